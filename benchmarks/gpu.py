@@ -17,6 +17,7 @@ from statistics import geometric_mean
 
 from gpu_harness import Bench, Cells
 
+from ctaflow.calibrate.holdout import was_fitted
 from ctaflow.runtime import detect_preset
 from ctaflow.runtime.driver import get_driver
 from ctaflow.runtime.stages import StageOptions
@@ -64,11 +65,11 @@ def paper(bench: Bench) -> Iterator[Figure]:
     yield Figure("The paper's GEMM over cuBLAS", _against(bench, ours, "single"), 1 / 0.97)
     plan = make_plan(ours)
     silent = _Silent(*(getattr(plan, field.name) for field in fields(plan)))
-    # Over a host link, fences have the system's scope as between GPUs, and the queue is across PCIe.
+    # Over a host link, fences have the system's scope as between GPUs, and the flags are across PCIe.
     plans = [(silent, StageOptions()), (plan, StageOptions()), (plan, StageOptions(host_link=True))]
     silent_us, local_us, remote_us = bench.time_plans(plans, 3 * bench.samples)
     yield Figure("Producer that signals over one that doesn't", local_us / silent_us, 1.01)
-    yield Figure("The same, with system fences and a queue across PCIe", remote_us / silent_us, 1.01)
+    yield Figure("The same, with system fences and flags across PCIe", remote_us / silent_us, 1.01)
 
 
 def pipeline(bench: Bench) -> Iterator[Figure]:
@@ -109,15 +110,19 @@ def balance(bench: Bench) -> Iterator[Figure]:
 
 def planner(bench: Bench) -> Iterator[Figure]:
     """The planner's settings against the best of a measured sweep of tile, band and release."""
-    chains, ratios = [chain | PIPELINE for chain in CHAINS[:: bench.every]], []
+    chains, ratios, unseen = [chain | PIPELINE for chain in CHAINS[:: bench.every]], [], []
     for pick, sweep in zip(bench.picks(chains), bench.sweeps(chains, most=12), strict=True):
         rivals = [case for case in sweep[:2] if case.settings != pick.settings]
         pick_us, *rivals_us = bench.time([pick, *rivals])
         ratios.append(_report(pick, pick_us, "best swept", min(pick_us, *rivals_us)))
+        if not was_fitted(pick.workload, pick.system):
+            unseen.append(ratios[-1])
     yield Figure(
         f"Planner's pick over the sweep's best, geometric mean of {len(ratios)}", geometric_mean(ratios), 1.03
     )
     yield Figure("Planner's pick over the sweep's best, worst", max(ratios), 1.03)
+    if unseen:
+        yield Figure(f"The same, of the {len(unseen)} shapes that the fit never saw", max(unseen), 1.03)
 
 
 class _Silent(Plan):
@@ -134,8 +139,9 @@ def _report(ours: Case, ours_us: float, baseline: str, baseline_us: float) -> fl
     workload, settings = ours.workload, ours.settings
     place = f"{ours.devices} x {ours.sms} SMs" if ours.sms else "whole GPU"
     shape = f"{workload.tokens} x {workload.dims[0]} x {workload.dims[1]}"
+    tiles = " ".join(str(tile) for tile in (settings.first_tile, settings.tile) if tile)
     print(
-        f"  {place:11}{shape:>22}  {settings.tile!s:>10} band {settings.band:<2} {settings.release:4} "
+        f"  {place:11}{shape:>22}  {tiles:>21} band {settings.band:<2} {settings.release:4} "
         f"{ours_us:9.1f} µs   {baseline} {baseline_us:9.1f} µs   {ours_us / baseline_us:.3f}",
         flush=True,
     )

@@ -9,20 +9,18 @@ from itertools import chain
 from pathlib import Path
 from statistics import median
 
-from ctaflow.runtime.build import build_all
 from ctaflow.runtime.driver import get_driver
 from ctaflow.runtime.executor import Executor
 from ctaflow.runtime.measuring import measure_together
 from ctaflow.runtime.parameters import make_parameters
 from ctaflow.runtime.stages import StageOptions
-from ctaflow.runtime.stages.choice import choose_kernel
+from ctaflow.runtime.stages.choice import build_ahead
 from ctaflow.runtime.trial import Trial
 from ctaflow.sim.case import Case, Settings, Timing
 from ctaflow.sim.inputs.cells import case_from_cells, cells_from_case
 from ctaflow.sim.inputs.files import write_atomically
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.inputs.tables import csv_text
-from ctaflow.sim.operations import Tiled
 from ctaflow.sim.plan import Plan
 from ctaflow.sim.planner import latency_us, resolve
 from ctaflow.sim.strategies import candidates, make_plan
@@ -100,10 +98,7 @@ def _workers() -> ProcessPoolExecutor:
 
 
 def _build_ahead(cases: Iterable[Case]) -> None:
-    """All kernels side by side, where loading case after case would compile them one by one."""
-    gpu = get_driver().gpus()[0]
-    operations = (op for case in cases for op in make_plan(case).operations.values())
-    build_all(choose_kernel(op, gpu).source for op in operations if isinstance(op, Tiled))
+    build_ahead(map(make_plan, cases), get_driver().gpus()[0])
 
 
 def _case(system: str, cells: Cells) -> Case:

@@ -37,8 +37,14 @@ def store(system: System, row: MicroRow) -> Quantity:
 
 
 def fence(system: System, row: MicroRow) -> Quantity:
-    """The same in a stage that also fences and counts."""
+    """The same in a stage that also fences and raises a flag."""
     return store(system, row) + system.protocol.fence_us
+
+
+def count(system: System, row: MicroRow) -> Quantity:
+    """The same in a plain kernel, which counts as well."""
+    protocol, epilogue_us = system.protocol, system.plain.epilogue_cycles / system.power.top_clock_ghz / 1e3
+    return epilogue_us + protocol.store_us + protocol.fence_us + protocol.count_us
 
 
 def poll(system: System, row: MicroRow) -> Quantity:
@@ -90,7 +96,7 @@ FORMULAS: Mapping[str, Callable[..., Quantity]] = {
     formula.__name__: formula
     for formula in (
         *(launches, hops, host_launch, stream),
-        *(store, fence, poll),
+        *(store, fence, count, poll),
         *(peer_store, peer_copy, peer_load, host_store, host_load),
     )
 }

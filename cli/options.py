@@ -100,6 +100,7 @@ class CaseOptions(SystemOptions):
     handoff: Annotated[Text, option("NAME", "direct or copy.", _SETTINGS)] = None
     kernel: Annotated[Text, option("NAME", "tuned, plain or classical.", _SETTINGS)] = None
     tile: Annotated[Text, option("MxNxK", "Such as 128x256x64.", _SETTINGS)] = None
+    first_tile: Annotated[Text, option("MxNxK", "For the first layer of each pair.", _SETTINGS)] = None
     band: Annotated[Text, option("N", "Tile rows in a band.", _SETTINGS)] = None
     release: Annotated[Text, option("NAME", "row or band.", _SETTINGS)] = None
 

@@ -17,7 +17,7 @@ from ctaflow.runtime.runs import Run
 from ctaflow.runtime.schedule import Step, schedule, uses_nccl
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.geometry import Span
-from ctaflow.sim.operations import Collective, Copy, CublasGemm, Gemm, Norm, Pointwise, Tiled, TiledGemm
+from ctaflow.sim.operations import Collective, Copy, CublasGemm, Norm, Pointwise, Tiled, TiledGemm
 from ctaflow.sim.plan import Plan
 
 
@@ -77,8 +77,10 @@ class Executor:
         driver, parameters = self.driver, self.parameters
         for name, op in self.plan.operations.items():
             gpu = self.plan.devices[op.device].gpu
-            if isinstance(op, Gemm):
+            if isinstance(op, CublasGemm):
                 self._matrices[name] = parameters.matrix(gpu, op.layer, op.columns, op.sources[0].columns)
+            if isinstance(op, TiledGemm):
+                self._matrices[name] = self._packed_weights(gpu, op)
             if isinstance(op, TiledGemm | Pointwise) and op.bias:
                 self._biases[name] = driver.upload(gpu, parameters.bias(op.layer, op.targets[0].columns))
             if isinstance(op, Norm):
@@ -86,6 +88,15 @@ class Executor:
                 self._scales[name] = driver.upload(gpu, norm.scale.astype(np.float32))
                 if norm.shift is not None:
                     self._biases[name] = driver.upload(gpu, norm.shift.astype(np.float32))
+
+    def _packed_weights(self, gpu: int, op: TiledGemm) -> Matrix:
+        def fetch(part: Span) -> Matrix:
+            first = op.sources[0].columns.start
+            return self.parameters.matrix(
+                gpu, op.layer, op.columns, Span(first + part.start, first + part.stop)
+            )
+
+        return stages.pack_weights(self.driver, gpu, op, fetch)
 
     def _pack(self, step: Step, tokens: int, tiled: Mapping[str, Enqueue]) -> list[Enqueue]:
         op, rows, streams = step.launch.operation, step.launch.rows, [part.stream for part in step.parts]

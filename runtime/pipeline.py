@@ -85,6 +85,7 @@ class Pipeline:
         self._executor, self._driver, self._graph = executor, executor.driver, graph
         self._gpu = executor.plan.devices[0].gpu
         self._tokens = case.workload.tokens
+        self._abort_flag = executor.stages.abort_flag
         self._handover = self._driver.event(self._gpu)
         self._kept: dict[int, _Bound] = {}
         self._last = _LastCall(executor, home_stream(self._driver, self._gpu).handle, self._kept)
@@ -121,8 +122,13 @@ class Pipeline:
 
         `stream` is a CuPy or PyTorch stream of the first GPU; by default CuPy's current one.
         """
-        start = self._bound(self._tokens if tokens is None else tokens).start
-        start(self._follow(stream or self._driver.cupy.cuda.get_current_stream(self._gpu)))
+        # Each Python call adds a few per cent to the host's time, so the usual case makes few.
+        tokens, last = self._tokens if tokens is None else tokens, self._last
+        bound = self._kept.get(tokens) or self._bound(tokens)
+        stream = stream or self._driver.cupy.cuda.get_current_stream(self._gpu)
+        bound.start(
+            last.handle if stream is last.stream and not self._abort_flag[0] else self._follow(stream)
+        )
 
     def inputs(self, tokens: int | None = None) -> tuple[Shard, ...]:
         """Where `launch` reads. Fill every shard: replicas are separate copies.

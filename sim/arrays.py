@@ -30,6 +30,12 @@ def smaller(first: Quantity, second: Quantity) -> Quantity:
     return first if first <= second else second
 
 
+def softly_larger(first: Quantity, second: Quantity, sharpness: Quantity) -> Quantity:
+    """The larger of two times, and a little more when they are close."""
+    longer = larger(larger(first, second), 1e-30)
+    return longer * (1 + (smaller(first, second) / longer) ** sharpness) ** (1 / sharpness)
+
+
 def choose(condition: Quantity, if_true: Quantity, if_false: Quantity) -> Quantity:
     """`np.where`, likewise."""
     if type(condition) is np.ndarray:

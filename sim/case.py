@@ -32,6 +32,8 @@ class Settings:
     kernel: KernelKind | None = None
     """None means `tuned`."""
     tile: Tile | None = None
+    first_tile: Tile | None = None
+    """For the first layer of each pair. Beside a given `tile`, None means that one."""
     band: int | None = None
     release: Release | None = None
 
@@ -47,21 +49,24 @@ class Settings:
         for name in ("groups", "chunk_rows", "band"):
             if getattr(self, name) is not None:
                 store_count(self, name, limits.MAX_TOKENS)
-        if self.tile is not None:
-            object.__setattr__(self, "tile", _checked_tile(self.tile))
+        for name in ("tile", "first_tile"):
+            if (sides := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _checked_tile(name, sides))
+        if self.first_tile == self.tile:
+            object.__setattr__(self, "first_tile", None)
 
     def given(self) -> dict[str, object]:
         """The fields that are not None, in the order of the case table."""
         return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}
 
 
-def _checked_tile(sides: tuple[int, ...]) -> Tile:
+def _checked_tile(name: str, sides: tuple[int, ...]) -> Tile:
     if isinstance(sides, str) or len(sides) != 3:
-        raise InputError(f"tile needs three sides, such as (128, 256, 64), not {sides!r}")
+        raise InputError(f"{name} needs three sides, such as (128, 256, 64), not {sides!r}")
     for side in sides:
-        check_count("a side of tile", side, 1024)
+        check_count(f"a side of {name}", side, 1024)
         if side % 16:
-            raise InputError(f"the sides of tile must be multiples of 16, and {side} is not")
+            raise InputError(f"the sides of {name} must be multiples of 16, and {side} is not")
     return Tile(*map(int, sides))
 
 

@@ -2,6 +2,9 @@
 
 Consumer tiles that become ready together form a *group*, and share one counter of the scoreboard. A group of
 one tile is the paper's scheme; a row or a band of a GEMM needs one atomic for each tile and not hundreds.
+
+A GEMM that starts by K ranges takes its tiles in their planned order, ready or not. Its groups are then the
+ranges of each row of tiles, one for each column of its producers' tiles.
 """
 
 from dataclasses import dataclass
@@ -35,10 +38,13 @@ class Intake:
     """Group g enters as `tiles[offsets[g]:offsets[g + 1]]`, in that order."""
     feeds: tuple[Feed, ...]
     """Empty for a source, whose queue is prefilled with `tiles`."""
+    range_ends: tuple[int, ...] = ()
+    """The column at which each K range ends, if it starts by ranges. Its queue is then prefilled too, and
+    range i of tile row r is group `r * len(range_ends) + i`."""
 
     @property
     def groups(self) -> int:
-        return len(self.offsets) - 1
+        return len(self.feeds[0].counts) if self.feeds else len(self.offsets) - 1
 
 
 def tile_order(rows: int, columns: int, band: int) -> Ints:
@@ -72,16 +78,20 @@ def tile_boxes(op: Tiled, tokens: int) -> Ints:
 def _by_rows(op: Tiled, producers: list[Tiled], tokens: int) -> Intake:
     """The closed form for a consumer that reads whole rows, as a GEMM does."""
     rows, columns = op.grid_rows(tokens), op.grid_columns
-    band = op.band if op.release == "band" or not producers else 1
+    band = op.walked_band(fed=bool(producers))
     offsets = np.minimum(np.arange(ceil_div(rows, band) + 1) * band, rows) * columns
-    height = band * op.tile_shape[0]
+    written = [tile_boxes(producer, tokens) for producer in producers]
+    by_ranges = bool(producers) and op.starts_by_ranges
+    ends = np.unique(np.concatenate([boxes[:, 3] for boxes in written])) if by_ranges else np.empty(0, int)
+    height, across = op.tile_shape[0] * (1 if by_ranges else band), max(len(ends), 1)
     feeds = []
-    for producer in producers:
-        boxes = tile_boxes(producer, tokens)
+    for producer, boxes in zip(producers, written, strict=True):
         first, past = boxes[:, 0] // height, ceil_div(boxes[:, 1], height)
         tile, step = _expand(past - first)
-        feeds.append(_feed(producer, tokens, tile, first[tile] + step, len(offsets) - 1))
-    return Intake(offsets, tile_order(rows, columns, band), tuple(feeds))
+        group = (first[tile] + step) * across + np.searchsorted(ends, boxes[tile, 3])
+        feeds.append(_feed(producer, tokens, tile, group, int(ceil_div(tokens, height)) * across))
+    range_ends = tuple((ends - op.sources[0].columns.start).tolist())
+    return Intake(offsets, tile_order(rows, columns, band), tuple(feeds), range_ends)
 
 
 def _derived(op: UserStage, producers: list[Tiled], tokens: int) -> Intake:

@@ -18,13 +18,17 @@ class Tile(NamedTuple):
 
 
 PLAIN_TILE = Tile(128, 256, 64)
+HALF_TILE = Tile(128, 128, 64)
+
+KEPT_L2_SHARE = 0.42
+"""Of L2, for the weights that tuned kernels keep there. Each half of L2 holds copies of the other's lines."""
 
 # Widths in small steps let a GEMM of a few waves fill its last one. The largest tiles spend the least energy.
-_HOPPER_WIDTHS = {128: (256, 240, 224, 192, 160, 144, 128, 80), 256: (192, 160), 192: (96,), 64: (128,)}
+_HOPPER_WIDTHS = {128: (256, 240, 224, 192, 160, 144, 128, 80), 256: (192, 160), 192: (256, 96), 64: (128,)}
 
 _TUNED_TILES: dict[Architecture, tuple[Tile, ...]] = {
     "hopper": tuple(Tile(m, n, 64) for m, widths in _HOPPER_WIDTHS.items() for n in widths),
-    "blackwell": (PLAIN_TILE, Tile(128, 128, 64)),
+    "blackwell": (PLAIN_TILE, HALF_TILE),
 }
 
 
@@ -38,9 +42,24 @@ def cluster_size(architecture: Architecture, kernel: KernelKind) -> int:
     return 2 if (architecture, kernel) == ("hopper", "tuned") else 1
 
 
+def runs_alone(tile: Tile, waves: float) -> bool:
+    """Whether its CTAs do without clusters.
+
+    A small tile waits for the bytes that its own SM takes in, which a partner can only delay. And within one
+    wave, neighbours are so well in step that L2 serves their common loads once anyway.
+    """
+    return _is_small(tile) and waves <= 1
+
+
 def takes_turns(tile: Tile) -> bool:
     """Whether Hopper's two math warpgroups compute alternate tiles, which hides each epilogue.
 
     That needs a whole tile's sums to fit in one warpgroup's registers. Larger tiles are shared by both.
+    So are small ones that can be halved: their loads go on during the epilogue, and two write it sooner.
     """
-    return tile.m * tile.n <= 128 * 192
+    return tile.m * tile.n <= 128 * 192 and not (_is_small(tile) and tile.m % 128 == 0)
+
+
+def _is_small(tile: Tile) -> bool:
+    """Whether an SM of Hopper takes longer to take in its operands than to multiply them."""
+    return tile.m * tile.n < 64 * (tile.m + tile.n)

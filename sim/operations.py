@@ -1,11 +1,12 @@
 """The operations that a Plan is made of. Engines know these, and never a strategy's name."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
-from ctaflow.sim.arrays import Quantity, ceil_div
+from ctaflow.sim.arrays import Quantity, ceil_div, choose
 from ctaflow.sim.geometry import Region, Span
-from ctaflow.sim.kernels import KernelKind, Tile
+from ctaflow.sim.kernels import KEPT_L2_SHARE, KernelKind, Tile
 from ctaflow.sim.workload import GATED, Activation, UserKernel
 
 Release = Literal["row", "band"]
@@ -55,11 +56,20 @@ class Tiled(Operation):
         raise NotImplementedError
 
     @property
+    def starts_by_ranges(self) -> bool:
+        """Whether a tile starts on the first columns of its input, before its whole row exists."""
+        return False
+
+    @property
     def grid_columns(self) -> int:
         return int(ceil_div(self.targets[0].columns.size, self.tile_shape[1]))
 
     def grid_rows(self, tokens: Quantity) -> Quantity:
         return ceil_div(tokens, self.tile_shape[0])
+
+    def walked_band(self, fed: bool) -> int:
+        """Tiles that producers release row by row are taken row by row, whatever the band."""
+        return self.band if self.release == "band" or not fed else 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,10 +103,31 @@ class TiledGemm(Gemm, Tiled):
     cluster: int
     bias: bool
     activation: Activation
+    by_ranges: bool = False
 
     @property
     def tile_shape(self) -> tuple[int, int]:
         return self.tile.m, self.tile.n // (2 if self.gated else 1)
+
+    @property
+    def starts_by_ranges(self) -> bool:
+        return self.by_ranges
+
+    def kept_bytes(
+        self, tokens: Quantity, fed: bool, element_bytes: int, l2_bytes_per_sm: Quantity
+    ) -> Quantity:
+        """How much of its weights it lets L2 keep. It marks the rest as the first to go.
+
+        Weights that go round and round a cache too small for them always miss, unless most only pass through.
+        But a second cluster that reads them in the same wave may then miss too, which pays only if a third of
+        them is kept.
+        """
+        kept_bytes = KEPT_L2_SHARE * l2_bytes_per_sm * self.sms
+        wave_rows = max(self.walked_band(fed), self.sms / self.grid_columns)
+        readers = wave_rows / self.cluster
+        pays = choose(3 * kept_bytes >= self.n * self.k * element_bytes, readers <= 2, readers <= 1)
+        marks = pays & (self.grid_rows(tokens) > wave_rows) & (self.kernel == "tuned")
+        return choose(marks, kept_bytes, math.inf)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -75,7 +75,7 @@ class Plan:
         return tuple(dict.fromkeys(region.buffer for region in (*self.inputs, *used, *self.outputs)))
 
     def signals(self, op: Tiled) -> bool:
-        """Whether it fences and counts its tiles. A lone stage does, so that it shows the protocol's cost."""
+        """Whether it signals its tiles. A lone stage does, so that it shows the protocol's cost."""
         return bool(self.consumers[op.name]) or not self.producers[op.name]
 
     @property

@@ -4,12 +4,13 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ctaflow.calibrate.rows import ClockRow, MicroRow, SustainRow, clock_gemm, sustained_gemm
 from ctaflow.runtime.measuring import measure
 from ctaflow.runtime.results import Measurement
 from ctaflow.sim.case import Case, Settings
-from ctaflow.sim.kernels import PLAIN_TILE
+from ctaflow.sim.kernels import PLAIN_TILE, KernelKind
 from ctaflow.sim.system import System
 from ctaflow.sim.trace import Trace, tiles_of
 from ctaflow.sim.workload import Workload
@@ -18,6 +19,7 @@ SAMPLES = 5
 _COOLING_S = 1.0
 _SUSTAINED_RUNS = 700
 _SUSTAIN_ROWS = 18
+_WAVE_ROWS = 8
 
 
 class FallbackError(Exception):
@@ -70,19 +72,23 @@ def clock_over_time(system: System) -> Iterator[SustainRow]:
 
 
 def protocol_steps(system: System) -> Iterator[MicroRow]:
-    """From a pipeline of one wave a stage, in which no tile queues behind another."""
-    settings = Settings("pipeline", split="layers", tile=PLAIN_TILE, band=1, release="row")
-    workload = Workload(8 * PLAIN_TILE.m, (4 * PLAIN_TILE.n,) * 3)
-    run, trace = traced(Case(workload, system, devices=2, sms=32, settings=settings))
-    producer, consumer = (tiles_of(trace, name) for name in run.tile_cycles)
+    """From pipelines of one wave a stage, in which no tile queues behind another."""
+    flagging, silent = _one_wave(system, "tuned")
+    counting, polling = _one_wave(system, "plain")
     released_us, taken_us = (
-        np.sort(tiles, order="tile")[moment].reshape(8, -1).max(axis=1)
-        for tiles, moment in ((producer, "signalled_us"), (consumer, "taken_us"))
+        np.sort(tiles, order="tile")[moment].reshape(_WAVE_ROWS, -1).max(axis=1)
+        for tiles, moment in ((counting, "signalled_us"), (polling, "taken_us"))
     )
-    for benchmark, times_us in (
-        ("store", consumer["signalled_us"] - consumer["end_us"]),
-        ("fence", producer["signalled_us"] - producer["end_us"]),
-        ("poll", taken_us - released_us),
-    ):
+    signalling = {"store": silent, "fence": flagging, "count": counting}
+    steps_us = {name: tiles["signalled_us"] - tiles["end_us"] for name, tiles in signalling.items()}
+    for benchmark, times_us in (*steps_us.items(), ("poll", taken_us - released_us)):
         if (median_us := round(float(np.median(times_us)), 3)) > 0:
             yield MicroRow(gpu=system.gpu.model, benchmark=benchmark, latency_us=median_us)
+
+
+def _one_wave(system: System, kernel: KernelKind) -> list[NDArray[np.void]]:
+    """The tiles of a producer, and those of its consumer."""
+    settings = Settings("pipeline", split="layers", kernel=kernel, tile=PLAIN_TILE, band=1, release="row")
+    workload = Workload(_WAVE_ROWS * PLAIN_TILE.m, (4 * PLAIN_TILE.n,) * 3)
+    run, trace = traced(Case(workload, system, devices=2, sms=32, settings=settings))
+    return [tiles_of(trace, name) for name in run.tile_cycles]

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ctaflow.calibrate.results import Progress
-from ctaflow.runtime.build import build_all
 from ctaflow.runtime.handles import GpuInfo
-from ctaflow.runtime.stages.choice import choose_kernel
+from ctaflow.runtime.stages.choice import build_ahead
 from ctaflow.sim.case import Case, Settings
-from ctaflow.sim.operations import Tiled
 from ctaflow.sim.planner import resolve
 from ctaflow.sim.processes import processes
 from ctaflow.sim.strategies import make_plan
@@ -25,8 +23,7 @@ def prepare(cases: Sequence[Case], gpu: GpuInfo, progress: Progress) -> dict[Cas
             planned[case] = replace(case, settings=settings)
             progress("Planning", len(planned), len(cases))
     progress("Compiling", 0, 1)
-    operations = (op for case in planned.values() for op in make_plan(case).operations.values())
-    build_all({choose_kernel(op, gpu).source for op in operations if isinstance(op, Tiled)})
+    build_ahead(map(make_plan, planned.values()), gpu)
     return planned
 
 

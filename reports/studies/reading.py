@@ -153,7 +153,11 @@ def _name(key: str, taken: Mapping[str, object]) -> str:
 
 def _is_one_value(name: str, value: object) -> bool:
     """Widths and a tile's sides may be written as a list of numbers."""
-    return name in ("dims", "tile") and isinstance(value, list) and {type(item) for item in value} == {int}
+    return (
+        name in ("dims", "tile", "first_tile")
+        and isinstance(value, list)
+        and {type(item) for item in value} == {int}
+    )
 
 
 def _level(file: TomlFile, name: str, value: object) -> Level:

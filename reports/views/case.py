@@ -74,7 +74,7 @@ def _describe_timing(timing: Timing) -> str:
 def settings_data(settings: Settings) -> dict[str, object]:
     """The settings that a strategy uses, spelt as in a case table."""
     given = settings.given().items()
-    return {name: str(item) if name == "tile" else item for name, item in given if name != "strategy"}
+    return {name: str(item) if name.endswith("tile") else item for name, item in given if name != "strategy"}
 
 
 def case_data(case: Case) -> dict[str, object]:

@@ -107,6 +107,27 @@ __device__ inline void send_to_cta(u32 rank, const void *place, Barrier &barrier
                "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w) : "memory");
 }
 
+// A count in shared memory that one thread raises and another reads.
+struct Progress {
+  u32 count;
+
+  // A cluster's set-up barrier releases nothing by itself.
+  __device__ void init() {
+    count = 0;
+    asm volatile("fence.acq_rel.cta;" ::: "memory");
+  }
+
+  __device__ void release(u32 value) {
+    asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(shared_address(this)), "r"(value) : "memory");
+  }
+
+  __device__ u32 acquire() const {
+    u32 value;
+    asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(shared_address(this)) : "memory");
+    return value;
+  }
+};
+
 // A barrier among some warps of the CTA. Number 0 belongs to __syncthreads.
 template <u32 NUMBER, u32 WARPS>
 __device__ inline void sync_warps() {
@@ -143,19 +164,38 @@ __device__ inline void prefetch_map(const TensorMap &map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ inline void load_box(u32 place, const TensorMap &map, Barrier &landed, int row, int column) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%3, %4}], [%2];"
-               ::"r"(place), "l"(&map), "r"(landed.address()), "r"(column), "r"(row) : "memory");
+// The policy that makes what a load brings the first to leave L2.
+__device__ inline u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
 }
 
-// Loads into the same place of both CTAs of a pair, and counts on the same barrier of each.
-__device__ inline void multicast_box(u32 place, const TensorMap &map, Barrier &landed, int row, int column) {
-  constexpr unsigned short BOTH = 0b11;
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               ".multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;"
-               ::"r"(place), "l"(&map), "r"(landed.address()), "r"(column), "r"(row), "h"(BOTH) : "memory");
-}
+// A box of a matrix on its way to shared memory, where its bytes count on a barrier.
+struct BoxLoad {
+  u32 place;
+  const TensorMap &map;
+  Barrier &landed;
+  int row, column;
+
+#define CTAFLOW_LOAD(SUFFIX, MORE, ...)                                                                     \
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" SUFFIX         \
+               " [%0], [%1, {%3, %4}], [%2]" MORE ";"                                                       \
+               ::"r"(place), "l"(&map), "r"(landed.address()), "r"(column), "r"(row), ##__VA_ARGS__    \
+               : "memory")
+
+  __device__ void alone() const { CTAFLOW_LOAD("", ""); }
+  __device__ void alone(u64 policy) const { CTAFLOW_LOAD(".L2::cache_hint", ", %5", "l"(policy)); }
+
+  // Into the same place of both CTAs of a pair, counting on the same barrier of each.
+  static constexpr unsigned short BOTH = 0b11;
+  __device__ void for_both() const { CTAFLOW_LOAD(".multicast::cluster", ", %5", "h"(BOTH)); }
+  __device__ void for_both(u64 policy) const {
+    CTAFLOW_LOAD(".multicast::cluster.L2::cache_hint", ", %5, %6", "h"(BOTH), "l"(policy));
+  }
+
+#undef CTAFLOW_LOAD
+};
 
 __device__ inline void store_box(const TensorMap &map, u32 place, int row, int column) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"

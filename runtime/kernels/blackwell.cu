@@ -4,6 +4,9 @@
 // Beside the roles of gemm.cuh, one thread issues the multiplies and eight warps drain their sums. Tensor
 // memory holds two tiles of sums, so one tile drains while the next is multiplied.
 #include "epilogue.cuh"
+#include "loader.cuh"
+#include "scheduler.cuh"
+#include "storer.cuh"
 #include "tensor_memory.cuh"
 
 namespace ctaflow {
@@ -19,6 +22,7 @@ constexpr u32 power_of_two_from(u32 least, u32 power = 32) {
 constexpr u32 TENSOR_COLUMNS = power_of_two_from(BUFFERS * TILE_N);
 
 static_assert(TILE_M == 128 && TILE_N <= 256, "a tile has a row for each lane, and 256 columns at most");
+static_assert(LAST_COLUMNS == SLAB_COLUMNS, "tensor memory is read a full slab at a time");
 static_assert(CLUSTER == 1 && TEAMS == 1, "a CTA works alone, on one tile at a time");
 static_assert(STEPS + BUFFERS + SLABS + 3 < MAILBOXES, "unread mail could be overwritten");
 
@@ -101,7 +105,7 @@ __device__ inline void drain_tiles(const Stage &stage, const Gemm &gemm, Shared 
       float values[SlabWriter::SUMS], ups[SlabWriter::SUMS] = {};
       read_slab(values, address + column);
       if constexpr (GATED) read_slab(ups, address + OUTPUT_COLUMNS + column);
-      writer.write(values, ups, left + column);
+      writer.write(values, ups, left, across);
     }
     fence_before_barrier();
     __syncwarp();
@@ -114,7 +118,7 @@ blackwell_gemm(const __grid_constant__ Stage stage, const __grid_constant__ Gemm
   Shared &shared = shared_memory();
   Sums &sums = reinterpret_cast<Sums &>(shared.spare);
   const int warp = uniform(threadIdx.x / WARP);
-  if (warp == 1) prefetch_maps(gemm);
+  if (warp == 1) prepare_loads(gemm, shared);
   if (warp == 2) {
     if (elect_one()) sums.init();
     init_barriers(shared, 1);
@@ -122,12 +126,14 @@ blackwell_gemm(const __grid_constant__ Stage stage, const __grid_constant__ Gemm
   if (warp == ISSUE_WARP) allocate_columns(&sums.address, TENSOR_COLUMNS);
   __syncwarp();
   fence_before_barrier();
+  begin_set_up();
+  if (warp == 1) load_head(gemm, shared);
   if (warp == 0) {
-    schedule_tiles(stage, shared);
+    schedule_tiles(stage, gemm, shared);
   } else {
     end_set_up();
     fence_after_barrier();
-    if (warp == 1) load_tiles(gemm, shared);
+    if (warp == 1) load_tiles(stage, gemm, shared);
     else if (warp < FIRST_DRAIN_WARP) store_tiles(stage, gemm, shared, warp - 2);
     else if (warp < ISSUE_WARP) drain_tiles(stage, gemm, shared, sums, warp);
     else multiply_tiles(stage, gemm, shared, sums);

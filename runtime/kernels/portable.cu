@@ -2,6 +2,9 @@
 //
 // It is written to be plainly right. Each warp computes 16 rows, and so reads all of the tile's weights.
 #include "epilogue.cuh"
+#include "loader.cuh"
+#include "scheduler.cuh"
+#include "storer.cuh"
 
 namespace ctaflow {
 
@@ -74,12 +77,14 @@ extern "C" __global__ void __launch_bounds__((FIRST_MATH_WARP + MATH_WARPS) * WA
 portable_gemm(const __grid_constant__ Stage stage, const __grid_constant__ Gemm gemm) {
   Shared &shared = shared_memory();
   const int warp = uniform(threadIdx.x / WARP);
-  if (warp == 1) prefetch_maps(gemm);
+  if (warp == 1) prepare_loads(gemm, shared);
   if (warp == 2) init_barriers(shared, MATH_WARPS);
   __syncwarp();
-  if (warp == 0) return schedule_tiles(stage, shared);
+  begin_set_up();
+  if (warp == 1) load_head(gemm, shared);
+  if (warp == 0) return schedule_tiles(stage, gemm, shared);
   end_set_up();
-  if (warp == 1) load_tiles(gemm, shared);
+  if (warp == 1) load_tiles(stage, gemm, shared);
   else if (warp < FIRST_MATH_WARP) store_tiles(stage, gemm, shared, warp - 2);
   else compute_tiles(stage, gemm, shared, warp - FIRST_MATH_WARP);
 }

@@ -5,7 +5,8 @@
 //   ctaflow::Cta cta(stage);
 //   for (int tile; (tile = cta.prologue()) != ctaflow::NO_TILE; cta.epilogue()) { ... }
 //
-// A warp-specialised kernel gives `Taker` to one warp and `Signal` to another.
+// A warp-specialised kernel gives `Taker` to one warp and `Signal` to another. A GEMM may also take its tiles
+// before their input exists, and follow the flags of their K ranges with a `Watch`.
 //
 // The host never resets anything. What crosses between kernels is stamped with the run's epoch, which each
 // stage counts for itself, and every counter is cleared by its last user. Counters stay with the producer, so
@@ -42,9 +43,9 @@ struct Edge {
   u32 counter;    // the group's word of the scoreboard
   u32 needed;     // the count at which the group is ready
   u32 tail;       // the word of the scoreboard that counts the entries in the consumer's queue
-  u32 capacity;   // the consumer's tiles
+  u32 capacity;   // the consumer's tiles; for a flag, its value: the column at which its K range ends, or 0
   u32 first;      // where the group starts in the consumer's order; for a flag, its place in the inbox
-  u32 size;       // the group's tiles; 0 if another producer fills the queue and this one raises a flag
+  u32 size;       // the group's tiles; 0 if it raises a flag and fills no queue
 };
 
 // What a stage that gave up leaves for the host.
@@ -74,6 +75,9 @@ struct Stage {
   u32 tile_count;
   u32 inbox_words;
   u32 prefilled;
+  u32 dealt_rounds;          // how many tickets each taker has without a draw: 1 or more
+  u32 ranges;                // of K. If not 0, the inbox is only a flag for each range of each row of tiles
+  u32 range_flags;           // in this run
   Scope scope;
 };
 
@@ -88,10 +92,41 @@ __device__ inline void delay_for_tests(int tile) {
 #endif
 }
 
+// For the trace: the moment from which the tile could be started.
+__device__ inline void trace_taken(const Stage &stage, int tile) {
+  if (stage.times) stage.times[tile].taken_ns = now_ns();
+}
+
+// Bounds a spin.
+class Patience {
+ public:
+  __device__ explicit Patience(const Stage &stage) : stage(stage) {}
+
+  // False once the deadline has passed or another stage has given up. Then the run is aborted, for want of
+  // this word of the inbox.
+  __device__ bool lasts(u32 word) {
+    const u64 now = now_ns();
+    if (now - checked < ABORT_POLL_NS) return true;
+    checked = now;
+    if (now - began <= stage.deadline_ns && !load_relaxed(stage.abort)) return true;
+    store_relaxed(&stage.stall->word, word);
+    store_relaxed(&stage.stall->tokens, stage.tokens);
+    store_relaxed(stage.abort, 1);
+    return false;
+  }
+
+ private:
+  static constexpr u64 ABORT_POLL_NS = 200'000;  // The flag is across PCIe, so short waits never read it.
+
+  const Stage &stage;
+  const u64 began = now_ns();
+  u64 checked = began;
+};
+
 // Takes tiles from the queue, BATCH neighbouring entries at a time. A whole warp calls every method.
 //
-// A ticket is a batch's place in the queue. Each taker's first is its own index, which saves an atomic at the
-// start, and makes a grid of one CTA for each tile the classical integration.
+// A ticket is a batch's place in the queue. The first rounds are dealt out by the takers' indices, which
+// saves atomics at the start, and makes a grid of one CTA for each tile the classical integration.
 template <u32 BATCH = 1>
 class Taker {
  public:
@@ -108,25 +143,29 @@ class Taker {
     const int tile = mine ? await_tile(slot) : NO_TILE;
     __syncwarp();  // A vote alone would not pass what one lane acquired on to the others.
     if (__any_sync(ALL_LANES, mine && tile == NO_TILE)) return NO_TILE;
-    if (mine && stage.times) stage.times[tile].taken_ns = now_ns();
+    if (mine && !stage.ranges) trace_taken(stage, tile);
     return tile;
   }
 
-  // Draws the next ticket. Call it once after each `take` that gave a tile.
+  // Gets the next ticket. Call it once after each `take` that gave a tile.
   __device__ void advance() {
+    const u32 batches = (stage.tile_count - 1) / BATCH + 1, dealt = min(stage.dealt_rounds * takers, batches);
+    if (ticket + takers < dealt) {
+      ticket += takers;
+      return;
+    }
     if (lane_id() == 0) {
       // Whoever closes the run must not move the epoch before every taker has read it.
-      if (ticket < takers) fence(Scope::gpu);
+      if (ticket < dealt) fence(Scope::gpu);
       const u32 drawn = atomicAdd(&stage.counters->tickets, 1);
-      if (drawn == (stage.tile_count - 1) / BATCH) close_run();
-      ticket = takers + drawn;
+      if (drawn == batches - dealt + min(takers, batches) - 1) close_run();
+      ticket = dealt + drawn;
     }
     ticket = __shfl_sync(ALL_LANES, ticket, 0);
   }
 
  private:
   static constexpr u32 NEVER = ~0u;
-  static constexpr u64 ABORT_POLL_NS = 200'000;  // The flag is across PCIe, so short waits never read it.
 
   const Stage &stage;
   const u32 takers;
@@ -145,32 +184,57 @@ class Taker {
     return tile;
   }
 
-  // The protocol's only spin: until a word of the inbox bears this run's epoch.
+  // Spins until a word of the inbox bears this run's epoch.
   __device__ u32 await(u32 index) const {
-    const u64 began = now_ns();
-    for (u64 next_check = began + ABORT_POLL_NS;;) {
+    Patience patience(stage);
+    do {
       const u64 word = load_acquire(stage.inbox + index);
       // An aborted run keeps its epoch, and may have left places that a shorter run behind it doesn't have.
       if (epoch_of(word) == epoch && u32(word) < stage.tile_count) return u32(word);
-      const u64 now = now_ns();
-      if (now < next_check) continue;
-      if (now - began > stage.deadline_ns || load_relaxed(stage.abort)) break;
-      next_check = now + ABORT_POLL_NS;
-    }
-    store_relaxed(&stage.stall->word, index);
-    store_relaxed(&stage.stall->tokens, stage.tokens);
-    store_relaxed(stage.abort, 1);
+    } while (patience.lasts(index));
     return NEVER;
   }
 
-  // There is one draw for each batch, so by the last, every word that this run will read has been read.
+  // Every taker draws after its last take, so by the last draw, each has read all that it will of the queue.
   __device__ void close_run() const {
     fence(Scope::gpu);
     *stage.counters = {.epoch = epoch + 1, .tickets = 0, .doorbell = 0};
     // Runs with few tokens leave old stamps behind, which would pass for new once the epoch has wrapped.
-    // Refreshing one word in each run keeps them all young.
-    store_relaxed(stage.inbox + epoch % stage.inbox_words, stamp(epoch));
+    // Refreshing one word in each run keeps them all young. This run's range flags may still be watched.
+    const u32 word = epoch % stage.inbox_words;
+    if (word >= stage.range_flags) store_relaxed(stage.inbox + word, stamp(epoch));
   }
+};
+
+// Follows the K ranges of one row of tiles from left to right. A whole warp calls every method.
+class Watch {
+ public:
+  static constexpr u32 WHOLE_ROW = ~0u;
+
+  __device__ Watch(const Stage &stage, u32 row, u32 epoch)
+      : stage(stage), epoch(epoch), next(row * stage.ranges), end(next + stage.ranges) {}
+
+  // Waits for one more range at least, and returns how many of the row's first columns may be read.
+  // If the run is aborted, it sets `aborted` and returns WHOLE_ROW.
+  __device__ u32 await_more(bool &aborted) {
+    Patience patience(stage);
+    while (WAITS && !aborted) {
+      const u32 flag = next + lane_id();
+      const u64 word = flag < end ? load_acquire(stage.inbox + flag) : stamp(~epoch);
+      __syncwarp();  // A vote alone would not pass what one lane acquired on to the others.
+      const u32 raised = __clz(__brev(__ballot_sync(ALL_LANES, epoch_of(word) != epoch)));
+      next += raised;
+      if (raised) return next == end ? WHOLE_ROW : __shfl_sync(ALL_LANES, u32(word), raised - 1);
+      aborted = __any_sync(ALL_LANES, !patience.lasts(next));
+    }
+    return WHOLE_ROW;
+  }
+
+ private:
+  const Stage &stage;
+  const u32 epoch;
+  u32 next;
+  const u32 end;
 };
 
 // Signals one tile. A whole warp calls every method, with its lanes side by side on the tile's edges.
@@ -188,11 +252,11 @@ class Signal {
   __device__ void send() {
     __syncwarp();
     while (__any_sync(ALL_LANES, next < end)) {
-      u32 *const counter = stage.scoreboard + edge.counter;
-      const bool ready = next < end && count_in(counter, stage.scope) + 1 == edge.needed;
-      if (ready) store_relaxed(counter, 0);
+      const bool ready = next < end && completes_group();
       __syncwarp();  // Passes what the last arriver inherited on to the lanes that help it publish.
-      for (u32 lanes = __ballot_sync(ALL_LANES, ready); lanes; lanes &= lanes - 1) publish(__ffs(lanes) - 1);
+      if (ready && !edge.size) raise_flag();
+      for (u32 lanes = __ballot_sync(ALL_LANES, ready && edge.size); lanes; lanes &= lanes - 1)
+        publish(__ffs(lanes) - 1);
       next += WARP;
       read_edge();
     }
@@ -210,12 +274,26 @@ class Signal {
     if (next < end) edge = stage.edges[next];
   }
 
-  // Puts the group of one lane's edge into the consumer's queue, or raises its flag.
-  __device__ void publish(u32 owner) const {
-    const bool owns = lane_id() == owner, fills = owns && edge.size;
-    const u32 tail = fills ? atomicAdd(stage.scoreboard + edge.tail, edge.size) : 0;
+  // A group that waits for this tile alone needs no count.
+  __device__ bool completes_group() const {
+    if (edge.needed == 1) return true;
+    u32 *const counter = stage.scoreboard + edge.counter;
+    if (count_in(counter, stage.scope) + 1 != edge.needed) return false;
+    store_relaxed(counter, 0);
+    return true;
+  }
+
+  __device__ void raise_flag() const {
     fence(stage.scope);
-    if (owns && !fills) store_relaxed(edge.inbox + edge.first, stamp(epoch));
+    store_relaxed(edge.inbox + edge.first, stamp(epoch, edge.capacity));
+    if (edge.first == 0) store_relaxed(edge.doorbell, 1);
+  }
+
+  // Puts the group of one lane's edge into the consumer's queue.
+  __device__ void publish(u32 owner) const {
+    const bool owns = lane_id() == owner;
+    const u32 tail = owns ? atomicAdd(stage.scoreboard + edge.tail, edge.size) : 0;
+    fence(stage.scope);
     const auto from_owner = [owner](auto value) { return __shfl_sync(ALL_LANES, value, owner); };
     u64 *const slots = reinterpret_cast<u64 *>(from_owner(reinterpret_cast<u64>(edge.inbox + tail)));
     const u32 first = from_owner(edge.first);
@@ -223,8 +301,8 @@ class Signal {
     const u32 size = from_owner(tail + edge.size <= edge.capacity ? edge.size : 0);
 #pragma unroll 1
     for (u32 i = lane_id(); i < size; i += WARP) store_relaxed(slots + i, stamp(epoch, first + i));
-    if (fills && tail == 0) store_relaxed(edge.doorbell, 1);
-    if (fills && tail + size == edge.capacity) store_relaxed(stage.scoreboard + edge.tail, 0);
+    if (owns && tail == 0) store_relaxed(edge.doorbell, 1);
+    if (owns && tail + size == edge.capacity) store_relaxed(stage.scoreboard + edge.tail, 0);
   }
 };
 

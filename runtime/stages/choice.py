@@ -2,8 +2,10 @@
 
 import os
 import warnings
+from collections.abc import Iterable
+from dataclasses import replace
 
-from ctaflow.runtime.build import architecture
+from ctaflow.runtime.build import architecture, build_all
 from ctaflow.runtime.handles import GpuInfo
 from ctaflow.runtime.selfcheck import GEMM_VARIABLE, explain_failure, find_failure
 from ctaflow.runtime.stages.blackwell import blackwell_kernel, portable_kernel
@@ -12,10 +14,25 @@ from ctaflow.runtime.stages.kernel import StageKernel
 from ctaflow.runtime.stages.user import user_stage_kernel
 from ctaflow.sim.errors import HardwareError, check_choice
 from ctaflow.sim.operations import Tiled, TiledGemm, UserStage
+from ctaflow.sim.plan import Plan
 
 _FALLBACK = "mma.sync"
 _NATIVE = {9: "wgmma", 10: "tcgen05"}
 """By the major compute capability."""
+
+
+def kernel_in(plan: Plan, op: Tiled, gpu: GpuInfo) -> StageKernel:
+    """Its kernel, built for its place in the plan."""
+    kernel = choose_kernel(op, gpu)
+    if plan.producers[op.name]:
+        return kernel
+    return replace(kernel, source=replace(kernel.source, defines=(*kernel.source.defines, ("GEMM_UNFED", 1))))
+
+
+def build_ahead(plans: Iterable[Plan], gpu: GpuInfo) -> None:
+    """Compiles all their kernels side by side, where loading plan after plan would do so one by one."""
+    placed = ((plan, op) for plan in plans for op in plan.operations.values())
+    build_all(kernel_in(plan, op, gpu).source for plan, op in placed if isinstance(op, Tiled))
 
 
 def choose_kernel(op: Tiled, gpu: GpuInfo) -> StageKernel:

@@ -16,13 +16,16 @@ def hopper_kernel(op: TiledGemm) -> StageKernel:
             f"the {op.kernel} kernel is not built for the tile {op.tile}, so that can be predicted but not "
             f"run. It has: {', '.join(map(str, tiles))}"
         )
-    layout = GemmLayout(op, cluster=op.cluster, teams=2 if takes_turns(op.tile) else 1)
+    teams = 2 if takes_turns(op.tile) else 1
+    transposed = teams == 1 and op.tile.m % 128 != 0
+    layout = GemmLayout(op, cluster=op.cluster, teams=teams, transposed=transposed)
+    wgmma = _wgmma_defines(op.tile.m if transposed else op.tile.n)
     return StageKernel(
         name=f"wgmma {op.kernel} {op.tile}",
         source=Source(
             "hopper.cu",
             "sm_90a",
-            (*layout.defines(), ("GEMM_HELD", _held_slabs(layout)), *_wgmma_defines(op.tile.n)),
+            (*layout.defines(), ("GEMM_HELD", _held_slabs(layout)), *wgmma),
         ),
         entry="hopper_gemm",
         threads=_THREADS,
@@ -35,7 +38,7 @@ def hopper_kernel(op: TiledGemm) -> StageKernel:
 def _held_slabs(layout: GemmLayout) -> int:
     """A shared tile hides its epilogue by holding its last slabs back, if it has the registers for that."""
     op = layout.op
-    return 2 if op.kernel == "tuned" and layout.teams == 1 and op.tile.m == 128 else 0
+    return 2 if op.kernel == "tuned" and op.tile.m == 128 and op.tile.n > 192 else 0
 
 
 def _wgmma_defines(columns: int) -> Defines:

@@ -2,21 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ctaflow.runtime.build import Source
 from ctaflow.runtime.driver import Argument, Driver
-from ctaflow.runtime.handles import Matrix, Memory
+from ctaflow.runtime.handles import Matrix
+from ctaflow.runtime.stages.packing import GemmWeights
+from ctaflow.sim.arrays import Ints
 from ctaflow.sim.operations import Tiled
-
-
-class GemmWeights(NamedTuple):
-    """A GEMM's own slice of a layer. If gated, the gate's rows come first and then the up's."""
-
-    matrix: Matrix
-    """`op.n` rows of `op.k` columns."""
-    bias: Memory | None = None
-    """`op.n` float32 values."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +19,8 @@ class Operands:
     sources: tuple[Matrix, ...]
     targets: tuple[Matrix, ...]
     weights: GemmWeights | None
+    ready_tiles: Ints | None
+    """All its tiles in their order, if it waits for no producer."""
 
     @property
     def tokens(self) -> int:

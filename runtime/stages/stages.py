@@ -12,8 +12,9 @@ from ctaflow.runtime.buffers import view_of
 from ctaflow.runtime.build import Defines, build_all
 from ctaflow.runtime.driver import Driver
 from ctaflow.runtime.handles import Enqueue, Matrix, Stream
-from ctaflow.runtime.stages.choice import choose_kernel
-from ctaflow.runtime.stages.kernel import GemmWeights, Operands, StageKernel
+from ctaflow.runtime.stages.choice import kernel_in
+from ctaflow.runtime.stages.kernel import Operands, StageKernel
+from ctaflow.runtime.stages.packing import GemmWeights
 from ctaflow.runtime.stages.stalls import describe_stall
 from ctaflow.runtime.stages.state import State, Tables, upload_tables
 from ctaflow.runtime.stages.structs import STAGE, STALL, TILE_TIMES, pack
@@ -66,7 +67,9 @@ class Stages:
         largest = wire(plan, plan.workload.tokens)
         self._ops = {name: wiring.op for name, wiring in largest.items()}
         gpus = driver.gpus() if largest else ()
-        self.kernels = {name: choose_kernel(op, gpus[self._gpu(op.device)]) for name, op in self._ops.items()}
+        self.kernels = {
+            name: kernel_in(plan, op, gpus[self._gpu(op.device)]) for name, op in self._ops.items()
+        }
         for name, op in self._ops.items():
             self._check_fits(op, self.kernels[name])
         self._load_kernels()
@@ -76,7 +79,7 @@ class Stages:
         }
         self._alarm = driver.allocate_host(STALL.itemsize * (1 + len(largest)))
         records = driver.host_view(self._alarm, STALL)
-        self._abort_flag, self._stalls = records.view(np.uint32)[:1], records[1:]
+        self.abort_flag, self._stalls = records.view(np.uint32)[:1].data, records[1:]
         self._tables: dict[int, dict[str, Tables]] = {}
         self.reset()
 
@@ -94,7 +97,7 @@ class Stages:
 
     @property
     def stalled(self) -> bool:
-        return bool(self._abort_flag[0])
+        return bool(self.abort_flag[0])
 
     @property
     def abort_address(self) -> int:
@@ -118,7 +121,7 @@ class Stages:
         """Starts afresh, as is needed after a run in which not every stage was launched and finished."""
         for state in self._states.values():
             state.reset(self._options.first_epoch)
-        self._abort_flag[:], self._stalls[:] = 0, 0
+        self.abort_flag[0], self._stalls[:] = 0, 0
 
     def trace(self, tokens: int, starts_us: Mapping[str, float] | None = None) -> Trace:
         """The last run, which had this many tokens. Its launches began at `starts_us`, or else at 0."""
@@ -188,7 +191,8 @@ class Stages:
         sources, targets = (
             tuple(view_of(buffers, r, Span(0, tokens)) for r in part) for part in (op.sources, op.targets)
         )
-        operands = Operands(op, sources, targets, self._weights.get(op.name))
+        ready = None if tables.wiring.intake.feeds else tables.wiring.intake.tiles
+        operands = Operands(op, sources, targets, self._weights.get(op.name), ready)
         arguments = [self._stage_struct(tables, tokens), *kernel.arguments(self._driver, operands)]
         batches = int(ceil_div(tables.wiring.tile_count, kernel.cluster))
         clusters = batches if op.kernel == "classical" else min(batches, op.sms // kernel.cluster)
@@ -231,7 +235,10 @@ class Stages:
             "tokens": tokens,
             "tile_count": wiring.tile_count,
             "inbox_words": state.inbox_words,
-            "prefilled": not wiring.intake.feeds,
+            "prefilled": not wiring.queued,
+            "dealt_rounds": wiring.dealt_rounds,
+            "ranges": len(wiring.intake.range_ends),
+            "range_flags": wiring.range_flags,
             "scope": leaves_gpu or self._options.host_link,
         }
         return pack(STAGE, {**fields, **tables.addresses})

@@ -11,7 +11,10 @@ from ctaflow.runtime.stages.wiring import Wiring
 def describe_stall(driver: Driver, wiring: Wiring, state: State, word: int) -> str:
     """Which tile a stage lacked, and from whom, given the word of its inbox that it waited for."""
     intake = wiring.intake
-    if word < wiring.tile_count:
+    if intake.range_ends:
+        feed = next(index for index, each in enumerate(intake.feeds) if each.counts[word])
+        tile = word // len(intake.range_ends) * wiring.op.grid_columns
+    elif word < wiring.tile_count:
         epoch = driver.read(state.counters, COUNTERS)["epoch"][0]
         queue = driver.read(state.inbox, np.uint64)[: wiring.tile_count]
         queued = queue[queue >> EPOCH_SHIFT == epoch] % 2**EPOCH_SHIFT

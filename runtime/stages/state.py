@@ -55,7 +55,7 @@ class Tables:
 def upload_tables(driver: Driver, wiring: Wiring, states: Mapping[str, State]) -> Tables:
     state = states[wiring.op.name]
     arrays: dict[str, NDArray[Any]] = {"order": wiring.intake.tiles.astype(np.int32)}
-    if len(wiring.intake.feeds) > 1:
+    if wiring.queued and len(wiring.intake.feeds) > 1:
         arrays["join_offsets"], arrays["joins"] = (part.astype(np.uint32) for part in wiring.joins())
     if wiring.outlets:
         consumers = [states[outlet.consumer or wiring.op.name] for outlet in wiring.outlets]

@@ -19,7 +19,7 @@ TILE_TIMES = _struct(wide="taken_ns start_ns end_ns signalled_ns cycles sm")
 STAGE = _struct(
     wide="counters inbox order join_offsets joins edge_offsets edges scoreboard abort stall "
     "times deadline_ns",
-    narrow="tokens tile_count inbox_words prefilled scope",
+    narrow="tokens tile_count inbox_words prefilled dealt_rounds ranges range_flags scope",
 )
 STALL = _struct(narrow="word tokens")
 EPOCH_SHIFT = 32

@@ -22,7 +22,7 @@ def make_trace(plan: Plan, times: Mapping[str, NDArray[np.void]], starts_us: Map
         gpu = gpus[name]
         if gpu not in origins_ns:
             local = [other for other in times if gpus[other] == gpu]
-            first_ns = min(int(times[other]["taken_ns"].min()) for other in local)
+            first_ns = min(int(times[other][f].min()) for other in local for f in ("taken_ns", "start_ns"))
             if producers := plan.producers[name]:
                 first_us = max(_first_row_us(plan, p, parts[p]) for p in producers)
             else:
@@ -33,6 +33,8 @@ def make_trace(plan: Plan, times: Mapping[str, NDArray[np.void]], starts_us: Map
         part["tile"], part["sm"] = np.arange(len(rows)), rows["sm"]
         for moment in ("taken", "start", "end", "signalled"):
             part[f"{moment}_us"] = (rows[f"{moment}_ns"].astype(np.int64) - origins_ns[gpu]) / 1000
+        # A head start begins before the scheduler has noted the tile.
+        part["taken_us"] = np.minimum(part["taken_us"], part["start_us"])
     ctas = np.concatenate([np.empty(0, CTA), *parts.values()])
     for device in np.unique(ctas["device"]):
         here = ctas["device"] == device

@@ -2,6 +2,7 @@
 
 A consumer has one queue, whose tail must stay on one device. So its first producer, the *lead*, fills the
 queue, and each of the others raises a flag for each group, which the consumer joins before it starts a tile.
+A GEMM that starts by K ranges has no queue: every producer raises the flags of its own ranges.
 """
 
 from collections.abc import Sequence
@@ -43,8 +44,22 @@ class Wiring:
         return len(self.intake.tiles)
 
     @property
+    def queued(self) -> bool:
+        """Whether producers fill its queue. If not, it takes its tiles in their planned order."""
+        return bool(self.intake.feeds) and not self.range_flags
+
+    @property
+    def dealt_rounds(self) -> int:
+        """Tickets that each taker has without a draw. A short tile ends sooner than the first draw would."""
+        return 2 if self.op.starts_by_ranges else 1
+
+    @property
+    def range_flags(self) -> int:
+        return self.intake.groups if self.intake.range_ends else 0
+
+    @property
     def inbox_words(self) -> int:
-        return self.flag(max(len(self.intake.feeds), 1), 0)
+        return self.range_flags or self.flag(max(len(self.intake.feeds), 1), 0)
 
     @property
     def scoreboard_words(self) -> int:
@@ -93,15 +108,18 @@ def wire(plan: Plan, tokens: int) -> dict[str, Wiring]:
 def _outlet(producer: Tiled, consumer: Wiring, index: int, name: str | None) -> Outlet:
     feed, offsets = consumer.intake.feeds[index], consumer.intake.offsets
     tile, group = _owners(feed.offsets), feed.groups
-    if index == 0:
+    fills = index == 0 and consumer.queued
+    if fills:
         unfed = np.flatnonzero(feed.counts == 0)
         tile = np.concatenate((tile, _level_with(producer, feed, consumer, unfed)))
         group = np.concatenate((group, unfed))
     edges = np.zeros(len(group), EDGE)
     edges["counter"], edges["needed"] = group, np.maximum(feed.counts[group], 1)
-    edges["capacity"] = consumer.tile_count
-    if index == 0:
+    if fills:
         edges["first"], edges["size"] = offsets[group], np.diff(offsets)[group]
+        edges["capacity"] = consumer.tile_count
+    elif ends := consumer.intake.range_ends:
+        edges["first"], edges["capacity"] = group, np.array(ends)[group % len(ends)]
     else:
         edges["first"] = consumer.flag(index, 0) + group
     return Outlet(name, tile, edges, consumer.intake.groups, leads=index == 0)

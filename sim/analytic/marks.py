@@ -49,9 +49,8 @@ def pairs_of(marks: int) -> Pairs:
 
 def queue_band(plan: Plan, op: Tiled) -> int:
     """Tile rows that enter its queue together, and are walked column by column."""
-    if not plan.producers[op.name]:
-        return op.band
-    return op.band if op.release == "band" and isinstance(op, TiledGemm) else 1
+    fed = bool(plan.producers[op.name])
+    return op.walked_band(fed) if isinstance(op, TiledGemm) or not fed else 1
 
 
 def group_rows(plan: Plan, op: Tiled) -> int:
@@ -88,3 +87,13 @@ def queue_range(
     # A row is whole only once the walk has reached the last column of its band.
     walked_rows = np.minimum(np.ceil(rows / band) * band, op.grid_rows(tokens))
     return ahead, walked_rows * (columns - 1) + rows
+
+
+def early_part(
+    plan: Plan, op: Tiled, tokens: Quantity, marks: Floats, needed_rows: int
+) -> tuple[Floats, Floats]:
+    """For each mark: the waves that work on its rows ahead of the last, and their share of the columns."""
+    ahead, through = queue_range(plan, op, tokens, marks, needed_rows)
+    early_tiles = np.maximum(np.floor((through - 1) / op.sms) * op.sms - ahead, 0)
+    band_rows = np.minimum(queue_band(plan, op), op.grid_rows(tokens) - ahead / op.grid_columns)
+    return np.ceil(early_tiles / op.sms), np.minimum(np.floor(early_tiles / band_rows) / op.grid_columns, 1)

@@ -113,8 +113,8 @@ class Output:
         )
 
         latency_us = route.latency_us if route and sends.all_rows else 0.0
-        idle = handover(system, op, op, latency_us)
-        busy = idle if classical else handover(system, op, op, latency_us, busy=True)
+        idle = handover(system, timeline.plan, op, latency_us)
+        busy = idle if classical else handover(system, timeline.plan, op, latency_us, busy=True)
         signals = timeline.plan.signals(op)
         self.signal_us = idle.store_us + idle.fence_us * signals
         self._busy_signal_us = busy.store_us + busy.fence_us * signals

@@ -11,7 +11,7 @@ from ctaflow.sim.analytic.outputs import Output, Sends
 from ctaflow.sim.analytic.terms import Terms
 from ctaflow.sim.analytic.timeline import Timeline
 from ctaflow.sim.arrays import Floats, Quantity, ceil_div, larger
-from ctaflow.sim.hardware.tiles import tile_work
+from ctaflow.sim.hardware.tiles import signal_steps, tile_work
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.operations import Tiled, TiledGemm
 
@@ -35,7 +35,7 @@ class Pace:
         wave, probed, lone = (
             wave_among(timeline, op, tile, sms, others) for sms in (op.sms, op.sms * _PROBED_SHARE, 1)
         )
-        self._wave_us, self.lone_us = wave.total_us, lone.total_us
+        self.wave_us, self.lone_us = wave.total_us, lone.total_us
         self._relief_us = (wave.total_us - probed.total_us) / (op.sms * (1 - _PROBED_SHARE))
         """What each idle SM takes off a wave, as the others get its power and its HBM bandwidth."""
         self._neighbours = [neighbour for neighbour, _ in neighbours]
@@ -74,7 +74,7 @@ class Pace:
         left = self.tiles - (ahead + full_waves * self.sms)
         own = left - (self.tiles - through)
         last_us = self._last_wave_us(np.minimum(np.maximum(own, occupancy), left))
-        wave_us = self._wave_us
+        wave_us = self.wave_us
         if self._neighbours:
             shared = 1 - self._alone.total_us / wave_us
             scale = 1 + shared * (company(self._neighbours, ahead / self.tiles, through / self.tiles) - 1)
@@ -83,7 +83,7 @@ class Pace:
         return last_us + full_waves * (wave_us + (self.output.stall_us + self.output.held_us))
 
     def _last_wave_us(self, tiles: Quantity) -> Quantity:
-        return larger(self._wave_us - (self.sms - tiles) * self._relief_us, self.lone_us)
+        return larger(self.wave_us - (self.sms - tiles) * self._relief_us, self.lone_us)
 
 
 def paces_of(timeline: Timeline, ops: Sequence[Tiled], sends: Sequence[Sends]) -> list[Pace]:
@@ -102,7 +102,8 @@ def paces_of(timeline: Timeline, ops: Sequence[Tiled], sends: Sequence[Sends]) -
         # Partitions are timed as if each were alone, so only stages on a whole GPU load one another here.
         others = [] if timeline.partitioned else neighbours[op.name]
         around = tuple((keys[other.op.name], *map(hashable, other[1:])) for other in others)
-        role = *map(hashable, sent), timeline.plan.signals(op), op.for_io, op.targets[0].share.parts
+        signal = timeline.plan.signals(op), signal_steps(timeline.plan, op)
+        role = *map(hashable, sent), signal, op.for_io, op.targets[0].share.parts
         beside = [(other, tiles[other.op.name]) for other in others]
         paces.append(
             timeline.once((keys[op.name], around, role), Pace, timeline, op, sent, tiles[op.name], beside)

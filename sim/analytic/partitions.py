@@ -15,6 +15,8 @@ from ctaflow.sim.arrays import Floats, Quantity
 from ctaflow.sim.system import System
 
 _SHORTEST_US = 1e-3
+_COPY_WEIGHT = 1e-3
+"""Copies run beside the kernels, so their gaps count only where nothing else runs."""
 
 
 class Sharing(NamedTuple):
@@ -26,13 +28,11 @@ class Sharing(NamedTuple):
 
 def sharing(system: System, gpu: int, activities: Sequence[Activity], shape: tuple[int, ...]) -> Sharing:
     """`shape` is that of the cases."""
-    table = np.empty((5, len(activities), *shape))
+    table = np.empty((6, len(activities), *shape))
     for index, (start_us, end_us, load) in enumerate(activities):
-        for row, value in zip(
-            table, (start_us, end_us, load.running_us, load.work_nj, load.hbm_bytes), strict=True
-        ):
+        for row, value in zip(table, (start_us, end_us, *load), strict=True):
             row[index] = value
-    starts_us, ends_us, running_us, work_nj, hbm_bytes = table
+    starts_us, ends_us, running_us, cycles, work_nj, hbm_bytes = table
     lengths_us = np.maximum(ends_us - starts_us, np.maximum(running_us, _SHORTEST_US))
     edges_us = np.concatenate([starts_us, starts_us + lengths_us])
     order = np.argsort(edges_us, axis=0, kind="stable")
@@ -46,7 +46,8 @@ def sharing(system: System, gpu: int, activities: Sequence[Activity], shape: tup
 
     # Launch gaps don't lengthen, and partitions that do the same have theirs at the same time.
     at_work = rate(running_us)
-    running = rate(running_us**2 / lengths_us) / (at_work + TINY) + TINY
+    weights_us = np.where(cycles > 0, running_us, running_us * _COPY_WEIGHT)
+    running = rate(weights_us * running_us / lengths_us) / (rate(weights_us) + TINY) + TINY
     top_ghz = system.power.top_clock_ghz
     clock_ghz = system.power.clock_ghz(rate(work_nj) / (running * top_ghz * 1e3)) * system.node.speed(gpu)
     clocked = top_ghz / clock_ghz

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ctaflow.sim.analytic.cases import anywhere, hashable, latest, per_case
-from ctaflow.sim.analytic.marks import group_rows, marked_rows, pairs_of, queue_band, queue_range
+from ctaflow.sim.analytic.marks import early_part, group_rows, marked_rows, pairs_of, queue_band, queue_range
 from ctaflow.sim.analytic.outputs import sends_of, tile_usage
 from ctaflow.sim.analytic.pace import Pace, paces_of
 from ctaflow.sim.analytic.ports import Usage
@@ -26,6 +26,7 @@ from ctaflow.sim.operations import Tiled
 
 
 class _Stage(NamedTuple):
+    op: Tiled
     pace: Pace
     first_us: Quantity
     """When it takes its first tile."""
@@ -80,6 +81,7 @@ class _Pipeline:
         """What transfers of earlier phases still need of each port."""
         self.stages: dict[str, _Stage] = {}
         self._spans_us: dict[Hashable, Floats] = {}
+        self._early: dict[Hashable, tuple[Floats, Floats]] = {}
         self._pairs = pairs_of(len(marks))
 
     def add(self, op: Tiled, pace: Pace, usage: Usage, crossed: Quantity) -> None:
@@ -91,7 +93,9 @@ class _Pipeline:
         slowest_us = latest([pace.busy_us, *(stage.slowest_us for stage in producers)])
         between_us = self._between_us(op, pace, slowest_us)
         if producers:
-            fed_us = reduce(np.maximum, [stage.visible_us for stage in producers]) + output.poll_us
+            fed_us = (
+                reduce(np.maximum, [self._fed_us(op, pace, stage) for stage in producers]) + output.poll_us
+            )
             arrival_us = np.maximum(fed_us, start_us)
             first_us = per_case(arrival_us[0])
             signalled_us = self._pairs.latest(arrival_us, between_us)
@@ -110,7 +114,27 @@ class _Pipeline:
         overhead = _overhead(pace, producers, larger(start_us - timeline.frontier_us, 0.0))
         overhead = overhead.plus(Terms.of_transfer(op, held_us))
         visible_us = signalled_us + output.visibility_us
-        self.stages[op.name] = _Stage(pace, first_us, end_us, visible_us, slowest_us, overhead)
+        self.stages[op.name] = _Stage(op, pace, first_us, end_us, visible_us, slowest_us, overhead)
+
+    def _fed_us(self, op: Tiled, pace: Pace, producer: _Stage) -> Quantity:
+        """For each mark, the start from which its tiles could run without waiting for this producer.
+
+        A tile that starts by K ranges needs the producer's first wave of its rows, and the last one only by
+        the time that it gets there.
+        """
+        if not op.starts_by_ranges:
+            return producer.visible_us
+        source, made = op.sources[0].columns, producer.op.targets[0].columns
+        key = producer.pace, group_rows(self._timeline.plan, op)
+        if key not in self._early:
+            self._early[key] = early_part(
+                self._timeline.plan, producer.op, self._timeline.tokens, self._marks, key[-1]
+            )
+        waves, share = self._early[key]
+        first_wave_us = waves * producer.pace.wave_us
+        last_wave_us = share * (made.size / source.size * pace.wave_us)
+        left_us = (made.start - source.start) / source.size * pace.wave_us
+        return producer.visible_us - (left_us + np.minimum(first_wave_us, last_wave_us))
 
     def _held_us(
         self, op: Tiled, pace: Pace, usage: Usage, crossed: Quantity, first_us: Quantity, sent_us: Quantity

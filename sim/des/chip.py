@@ -101,7 +101,11 @@ class Chip(Pool[KernelLane]):
         load_nj = sum(
             lane.jobs * share * demand.work_nj / demand.cycles
             for lane, share, demand in zip(lanes, shares, demands, strict=True)
+            if demand.sms
         )
+        if not all(demand.sms for demand in demands):
+            # Copies take no cycles of an SM, and draw what it costs to keep HBM busy.
+            load_nj += self.system.gpu.hbm_bytes_per_us * power.hbm_byte_pj / power.top_clock_ghz / 1e6
         cycles_per_us = float(power.clock_ghz(load_nj)) * self._speed * 1e3
         wanted = [share * cycles_per_us / d.cycles for share, d in zip(shares, demands, strict=True)]
         rates = self._within_hbm(demands, wanted)

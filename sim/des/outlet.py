@@ -9,7 +9,7 @@ from ctaflow.sim.dependencies import Feed
 from ctaflow.sim.des.critical_path import START, Step
 from ctaflow.sim.des.fabric import Flow
 from ctaflow.sim.des.machine import Machine
-from ctaflow.sim.des.queues import Scoreboard, WorkQueue
+from ctaflow.sim.des.queues import Release, Scoreboard
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.hardware.tiles import handover, store_buffer_bytes, tile_bytes
 from ctaflow.sim.operations import Tiled
@@ -37,7 +37,7 @@ class Outlet:
 
         self.idle_signal_us, self.busy_signal_us = (
             float(costs.store_us + (costs.fence_us if plan.signals(op) else 0.0))
-            for costs in (handover(system, op, op, self._latency_us, busy=busy) for busy in (False, True))
+            for costs in (handover(system, plan, op, self._latency_us, busy=busy) for busy in (False, True))
         )
 
     def _row_flows(self, row: int) -> tuple[Flow, ...]:
@@ -46,11 +46,11 @@ class Outlet:
         targets = [target.device for target in op.targets if target.share.rows(tokens).overlap(rows).size]
         return self._machine.fabric.flows(op.device, targets, "sm")
 
-    def connect(self, feed: Feed, consumer: Tiled, queue: WorkQueue) -> Scoreboard:
-        costs = handover(self._machine.system, self._op, consumer, self._latency_us)
+    def connect(self, feed: Feed, consumer: Tiled, release: Release) -> Scoreboard:
+        costs = handover(self._machine.system, self._machine.plan, self._op, self._latency_us)
         # A classical CTA pays its prologue whether or not it had to wait.
         delay_us = costs.visibility_us + (0.0 if consumer.kernel == "classical" else costs.prologue_us)
-        self._scoreboards.append(Scoreboard(feed, queue, float(delay_us)))
+        self._scoreboards.append(Scoreboard(feed, release, float(delay_us)))
         return self._scoreboards[-1]
 
     def send(self, flows: tuple[Flow, ...], tile: Computed, signal_us: float, cause: Step) -> simpy.Event:

@@ -1,12 +1,17 @@
 """The protocol's two structures: a consumer's work queue, and a producer's scoreboard."""
 
 from collections import deque
+from collections.abc import Callable
 from functools import partial
+from typing import TypeAlias
 
 import simpy
 
 from ctaflow.sim.dependencies import Feed, Intake
 from ctaflow.sim.des.critical_path import START, Step
+
+Release: TypeAlias = Callable[[int, Step], None]
+"""Says, ahead of the time, when a consumer sees that a producer has done its part of a group."""
 
 
 class WorkQueue:
@@ -19,9 +24,9 @@ class WorkQueue:
         """Tiles that no SM has taken or is waiting for."""
         self._pollers: deque[simpy.Event] = deque()
         self._intake = intake
-        self.awaited = [0] * intake.groups
+        self.awaited = [0] * (len(intake.offsets) - 1)
         """For each group, the producers that have yet to release it."""
-        for feed in intake.feeds:
+        for feed in () if intake.range_ends else intake.feeds:
             for group in feed.counts.nonzero()[0].tolist():
                 self.awaited[group] += 1
         for group, producers in enumerate(self.awaited):
@@ -43,7 +48,16 @@ class WorkQueue:
         self._pollers.append(event := simpy.Event(self.env))
         return event
 
-    def release(self, group: int, cause: Step, _: simpy.Event) -> None:
+    def release(self, group: int, seen: Step) -> None:
+        timer = self.env.timeout(max(seen[0] - self.env.now, 0.0))
+        timer.callbacks.append(partial(self._arrive, group, seen))
+
+    def first_missing(self) -> tuple[int, int]:
+        """A tile that isn't ready, and the group that it waits for."""
+        group = next(group for group, producers in enumerate(self.awaited) if producers)
+        return self.tiles(group)[0], group
+
+    def _arrive(self, group: int, cause: Step, _: simpy.Event) -> None:
         self.awaited[group] -= 1
         if not self.awaited[group]:
             for tile in self.tiles(group):
@@ -56,13 +70,13 @@ class WorkQueue:
 class Scoreboard:
     """One producer's counters towards one consumer."""
 
-    def __init__(self, feed: Feed, queue: WorkQueue, delay_us: float) -> None:
+    def __init__(self, feed: Feed, release: Release, delay_us: float) -> None:
         """`delay_us` runs from when a counter reaches zero until a polling consumer could start."""
         self.producer = feed.producer
         self.counts: list[int] = feed.counts.tolist()
         # Views index about as fast as lists, and leave the garbage collector nothing to walk.
         self._offsets, self._groups = feed.offsets.data, feed.groups.data
-        self._queue, self._delay_us = queue, delay_us
+        self._release, self._delay_us = release, delay_us
         self._latest = [START] * len(self.counts)
 
     def count(self, tile: int, signalled: Step) -> None:
@@ -73,7 +87,5 @@ class Scoreboard:
             if signalled[0] > latest[group][0]:
                 latest[group] = signalled
             if not counts[group]:
-                seen, env = (latest[group][0] + self._delay_us, "fences", latest[group]), self._queue.env
+                self._release(group, (latest[group][0] + self._delay_us, "fences", latest[group]))
                 latest[group] = START
-                timer = env.timeout(max(seen[0] - env.now, 0.0))
-                timer.callbacks.append(partial(self._queue.release, group, seen))

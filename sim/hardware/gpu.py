@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ctaflow.sim.arrays import Quantity, larger, smaller
+from ctaflow.sim.arrays import Quantity, softly_larger
 from ctaflow.sim.kernels import Architecture
 from ctaflow.sim.parameters import parameter
 
@@ -24,6 +24,12 @@ class Gpu:
     )
     l2_bytes_per_cycle: float = parameter(
         "B/cycle", "The same for all SMs together", 8800.0, low=1, better="higher"
+    )
+    multicast_share: float = parameter(
+        "",
+        "What a byte that a partner multicasts costs in L2's time and energy, against an SM's own",
+        0.5,
+        high=1,
     )
     stream_bytes_per_cycle: float = parameter(
         "B/cycle", "What one SM loads and stores in an element-wise kernel", 44.0, low=0.1, better="higher"
@@ -61,6 +67,4 @@ class Gpu:
 
     def overlapped(self, compute: Quantity, memory: Quantity) -> Quantity:
         """The time of two things that overlap: the longer, and a little more when they are close."""
-        longer = larger(larger(compute, memory), 1e-30)
-        ratio = smaller(compute, memory) / longer
-        return longer * (1 + ratio**self.overlap_sharpness) ** (1 / self.overlap_sharpness)
+        return softly_larger(compute, memory, self.overlap_sharpness)

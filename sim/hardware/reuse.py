@@ -1,8 +1,9 @@
 """HBM traffic of a tiled GEMM, from the reuse of its operands in L2."""
 
+import math
 from typing import NamedTuple
 
-from ctaflow.sim.arrays import Quantity, ceil_div, larger, smaller
+from ctaflow.sim.arrays import Quantity, ceil_div, choose, larger, smaller
 from ctaflow.sim.hardware.gpu import Gpu
 
 
@@ -21,6 +22,8 @@ class Walk(NamedTuple):
     """One tile."""
     cluster: int = 1
     """Neighbours in a column that load their weights together."""
+    kept_bytes: Quantity = math.inf
+    """Of the weights, which stay because any others only pass through L2. Infinite if none are marked so."""
 
     @property
     def in_flight(self) -> Quantity:
@@ -54,6 +57,8 @@ def tile_traffic(gpu: Gpu, walk: Walk, *, crowd: Quantity = 1.0, drift: Quantity
 
     next_run = gpu.miss_share(distance(walk.rows, walk.columns))
     next_band = gpu.miss_share(distance(wave_rows, walk.columns))
+    passing = 1 - walk.kept_bytes / (walk.columns * walk.weight_bytes)
+    next_band = choose(walk.kept_bytes < math.inf, smaller(next_band, larger(passing, 0.0)), next_band)
     next_wave = gpu.miss_share(distance(wave_rows, wave_columns))
     # Tiles that are in flight together read the same weights, but as far apart in time as in the queue.
     lag_bytes = drift * distance(wave_rows, wave_columns) / in_flight

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ctaflow.sim.arrays import Quantity, ceil_div, choose, larger, smaller
+from ctaflow.sim.arrays import Quantity, ceil_div, choose, larger, smaller, softly_larger
 from ctaflow.sim.hardware.host_memory import host_read_cycles
 from ctaflow.sim.hardware.protocol import Handover
 from ctaflow.sim.hardware.reuse import Walk, tile_traffic
 from ctaflow.sim.hardware.work import Work
-from ctaflow.sim.kernels import PLAIN_TILE, takes_turns
+from ctaflow.sim.kernels import PLAIN_TILE, cluster_size, takes_turns
 from ctaflow.sim.operations import Tiled, TiledGemm, UserStage
 from ctaflow.sim.parameters import parameter
 
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 PLAIN_AREA = PLAIN_TILE.m * PLAIN_TILE.n
 MMA_ROWS = {"hopper": 64, "blackwell": 128}
 """Rows of one tensor-core instruction. Each such slice of a tile reads the whole panel of weights."""
+_FEED_SHARPNESS = 12
+"""An L2 that is nearly full of requests also slows an SM that waits for its own port."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,17 +77,25 @@ def store_buffer_bytes(system: System, op: Tiled) -> Quantity:
 
 
 def handover(
-    system: System, producer: Tiled, consumer: Tiled, latency_us: Quantity = 0.0, *, busy: Quantity = False
+    system: System, plan: Plan, producer: Tiled, latency_us: Quantity = 0.0, *, busy: Quantity = False
 ) -> Handover:
     """`busy` says that the producer's SM goes on to another tile, whose loads its fence must wait behind."""
     backlog_us = smaller(kernel_of(system, producer).busy_fence_us, _loading_us(system, producer)) * busy
-    cluster = consumer.cluster if isinstance(consumer, TiledGemm) else 1
-    costs = system.protocol.handover(latency_us, cluster, backlog_us)
+    counts, queues = signal_steps(plan, producer)
+    costs = system.protocol.handover(latency_us, backlog_us, counts=counts, queues=queues)
     if not _hides_epilogue(system, producer):
         return costs
     # The epilogue costs no throughput, but the tile still waits for it, and only half of the warps do it.
     writing_us = 2 * _writing_cycles(system, producer) / system.power.top_clock_ghz / 1e3
     return costs._replace(store_us=costs.store_us + writing_us)
+
+
+def signal_steps(plan: Plan, producer: Tiled) -> tuple[bool, bool]:
+    """Whether it counts its tiles, and whether it fills a queue. A lone stage signals as if to itself."""
+    consumers = (plan.operations[name] for name in plan.consumers[producer.name])
+    consumer = next((op for op in consumers if isinstance(op, Tiled)), producer)
+    queues = not consumer.starts_by_ranges
+    return queues or consumer.tile_shape[0] > producer.tile_shape[0], queues
 
 
 def _loading_us(system: System, op: Tiled) -> Quantity:
@@ -129,21 +139,22 @@ def _hides_epilogue(system: System, op: Tiled) -> bool:
 
 def _gemm_tile(system: System, plan: Plan, op: TiledGemm, tokens: Quantity, crowd: Quantity) -> Work:
     gpu, kernel, size = system.gpu, kernel_of(system, op), plan.workload.element_bytes
-    walk = _walk(plan, op, tokens)
+    walk = _walk(system, plan, op, tokens)
     m, n, k = op.tile.m, op.tile.n, _depth(op)
     tensor_cycles = 2 * m * n * k / gpu.peak_flop_per_cycle(size)
     smem_cycles = (m + ceil_div(m, MMA_ROWS[gpu.architecture]) * n) * k * size / gpu.smem_bytes_per_cycle
-    panel_bytes, busy_sms = walk.input_bytes + walk.weight_bytes, walk.in_flight * crowd
-    feed_cycles = panel_bytes / smaller(gpu.feed_bytes_per_cycle, gpu.l2_bytes_per_cycle / busy_sms)
+    # A cluster takes neighbours in the queue, which lie in one column of a band, or else in one row.
+    in_column = smaller(walk.band, walk.rows) > 1
+    input_bytes = walk.input_bytes / choose(in_column, 1, walk.cluster)
+    own_bytes = input_bytes + walk.weight_bytes / choose(in_column, walk.cluster, 1)
+    panel_bytes = walk.input_bytes + walk.weight_bytes
+    loaded_bytes = own_bytes + gpu.multicast_share * (panel_bytes - own_bytes)
+    l2_cycles = loaded_bytes * walk.in_flight * crowd / gpu.l2_bytes_per_cycle
+    feed_cycles = softly_larger(panel_bytes / gpu.feed_bytes_per_cycle, l2_cycles, _FEED_SHARPNESS)
     cycles = larger(larger(tensor_cycles / kernel.efficiency, smem_cycles), feed_cycles)
 
     traffic = tile_traffic(gpu, walk, crowd=crowd, drift=_drift(system, kernel, walk, crowd, cycles))
     hbm_bytes = traffic.total_bytes
-    # A cluster takes neighbours in the queue, which lie in one column of a band, or else in one row.
-    in_column = smaller(walk.band, walk.rows) > 1
-    input_bytes = walk.input_bytes / choose(in_column, 1, op.cluster)
-    loaded_bytes = input_bytes + walk.weight_bytes / choose(in_column, op.cluster, 1)
-
     cycles = larger(cycles, host_read_cycles(system, plan, op, input_bytes * walk.in_flight))
     if plan.producers[op.name] and system.protocol.sync == "lamport_software":
         # Tensor cores can't look for the sentinel, so threads do first; and someone must write it back.
@@ -175,9 +186,12 @@ def _depth(op: TiledGemm) -> int:
     return int(ceil_div(op.k, op.tile.k)) * op.tile.k
 
 
-def _walk(plan: Plan, op: TiledGemm, tokens: Quantity) -> Walk:
-    """Tiles that are released row by row are taken row by row, whatever the band."""
-    band = op.band if op.release == "band" or not plan.producers[op.name] else 1
+def _walk(system: System, plan: Plan, op: TiledGemm, tokens: Quantity) -> Walk:
+    fed, gpu = bool(plan.producers[op.name]), system.gpu
     rows, line_bytes = op.grid_rows(tokens), _depth(op) * plan.workload.element_bytes
     panels = tokens / rows * line_bytes, op.n / op.grid_columns * line_bytes
-    return Walk(rows, op.grid_columns, band, op.sms, *panels, tile_bytes(plan, op, tokens), op.cluster)
+    kept_bytes = op.kept_bytes(tokens, fed, plan.workload.element_bytes, gpu.l2_mb * 1e6 / gpu.sms)
+    # Those that run alone for one wave share their loads too.
+    sharers = min(cluster_size(gpu.architecture, op.kernel), op.sms)
+    sizes = *panels, tile_bytes(plan, op, tokens)
+    return Walk(rows, op.grid_columns, op.walked_band(fed), op.sms, *sizes, sharers, kept_bytes)

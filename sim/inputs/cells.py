@@ -105,7 +105,7 @@ def cell_text(column: str, value: object) -> str:
     if isinstance(value, Mapping):
         return " ".join(f"{key}={cell_text(key, item)}" for key, item in value.items())
     if isinstance(value, tuple | list):
-        return {"dims": "-", "tile": "x"}.get(column, ",").join(map(str, value))
+        return {"dims": "-", "tile": "x", "first_tile": "x"}.get(column, ",").join(map(str, value))
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

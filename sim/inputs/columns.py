@@ -40,6 +40,7 @@ SETTING_COLUMNS: Mapping[str, Parser] = {
     "handoff": _one_of(get_args(Handoff)),
     "kernel": _one_of(get_args(KernelKind)),
     "tile": values.tile,
+    "first_tile": values.tile,
     "band": values.count,
     "release": _one_of(get_args(Release)),
 }

@@ -64,9 +64,12 @@ def _notes(trial: Trial, engine: Engine) -> Iterator[str]:
         yield "repeats has no effect on a rested prediction; use duty looped."
     if case.timing.launch_us is not None and case.timing.launch == "queued":
         yield "launch_us has no effect on queued launches; use launch eager."
-    tile, kernel = case.settings.tile, case.settings.kernel or "tuned"
-    if tile and tile not in shipped_tiles(case.system.gpu.architecture, kernel):
-        yield f"The runtime has no {kernel} kernel with {tile} tiles, so this can be predicted but not run."
+    kernel = case.settings.kernel or "tuned"
+    for tile in (case.settings.tile, case.settings.first_tile):
+        if tile and tile not in shipped_tiles(case.system.gpu.architecture, kernel):
+            yield (
+                f"The runtime has no {kernel} kernel with {tile} tiles, so this can be predicted but not run."
+            )
     if not trial.fits:
         yield (
             f"{case.settings.strategy} does not fit in memory: it needs {trial.gpu_bytes / 1e9:,.1f} GB "

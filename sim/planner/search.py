@@ -15,6 +15,8 @@ from ctaflow.sim.strategies import STRATEGIES, open_options
 
 _ENUMERATE_UP_TO = 400
 """Settings times operations. A larger space is searched by descent."""
+_LEADING = ("split", "first_tile")
+"""These change what suits all other settings, so each of their values gets a descent of its own."""
 _VALUES_PER_RUNNER_UP = 3
 """A tile and its band go together, so the descent also crosses this share of each setting's values."""
 _MARGIN = 0.08
@@ -92,12 +94,14 @@ def _screen(case: Case) -> list[Trial]:
     if size * len(guess.plan.operations) <= _ENUMERATE_UP_TO:
         tried = list(product(*axes))
     else:
-        for value in axes[0]:  # The first setting, such as the split, changes what suits all the others.
+        leading = [index for index, name in enumerate(options) if name in _LEADING]
+        for values in product(*(axes[index] for index in leading)):
+            fixed = {index: (value,) for index, value in zip(leading, values, strict=True)}
             # A tile that suits a poor band can be a trap, and so can the reverse: start with each in turn.
             for order in (range(len(axes)), range(len(axes))[::-1]):
-                _descend([(value,), *axes[1:]], order, rank)
+                _descend([fixed.get(index, axis) for index, axis in enumerate(axes)], order, rank)
         tried = list(trials)
-    return [trials[values] for values in sorted(tried, key=rank)]
+    return list({trials[values].case.settings: trials[values] for values in sorted(tried, key=rank)}.values())
 
 
 def _descend(axes: list[Values], order: range, rank: Callable[[Values], tuple[bool, float]]) -> None:

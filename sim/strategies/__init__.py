@@ -41,17 +41,17 @@ def open_options(case: Case) -> Options:
 def candidates(case: Case) -> list[Case]:
     """Every complete setting of the case's strategy. Settings that it doesn't use are dropped."""
     options = open_options(case)
-    return [
-        replace(case, settings=Settings(case.settings.strategy, **dict(zip(options, values, strict=True))))
-        for values in product(*options.values())
-    ]
+    combinations = (dict(zip(options, values, strict=True)) for values in product(*options.values()))
+    distinct = dict.fromkeys(Settings(case.settings.strategy, **values) for values in combinations)
+    return [replace(case, settings=settings) for settings in distinct]
 
 
 def make_plan(case: Case) -> Plan:
     """The case must give every setting that its strategy uses. Any other is dropped."""
     strategy, given = strategy_of(case), case.settings.given()
     options = open_options(case)
-    if missing := [name for name, values in options.items() if name not in given and len(values) > 1]:
+    undecided = (name for name, values in options.items() if len(values) > 1 and None not in values)
+    if missing := [name for name in undecided if name not in given]:
         raise InputError(f"a plan for {strategy.name} needs {' and '.join(missing)}")
     settings = Settings(strategy.name, **{name: values[0] for name, values in options.items()})
     return plan_blocks(replace(case, settings=settings), strategy.add_layers)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ctaflow.sim.case import Case
 from ctaflow.sim.geometry import Buffer, Region, Span
+from ctaflow.sim.kernels import PLAIN_TILE, Tile
 from ctaflow.sim.operations import Norm, Pointwise
 from ctaflow.sim.plan import Plan
 from ctaflow.sim.strategies.builder import Builder, Layout
@@ -42,6 +43,10 @@ class Block:
 
     def columns(self, layer: int) -> Span:
         return Span(0, self.workload.layers[layer].outputs)
+
+    def tile(self, layer: int) -> Tile:
+        settings, is_first = self.case.settings, (layer - self.layers.start) % 2 == 0
+        return (settings.first_tile if is_first else None) or settings.tile or PLAIN_TILE
 
     def tensor(self, layer: int) -> str:
         """Blocks reuse their tensors. Outputs alternate, as the next block reads one as its residual."""

@@ -2,7 +2,6 @@
 
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.kernels import PLAIN_TILE
 from ctaflow.sim.strategies.block import Block
 from ctaflow.sim.strategies.builder import Layout
 from ctaflow.sim.strategies.cublas_layers import add_bias
@@ -39,7 +38,7 @@ def _chains(block: Block, first: int, *, backwards: bool) -> list[TiledChain]:
     if first == block.layers[-1]:
         return [TiledChain(block, [Step(first, block.columns(first))], range(devices))]
     size = devices // groups
-    step = (block.case.settings.tile or PLAIN_TILE).n // block.workload.layers[first].projections
+    step = block.tile(first).n // block.workload.layers[first].projections
     chains = []
     for group, span in enumerate(shards(block.columns(first), groups, step)):
         members = range(group * size, (group + 1) * size)

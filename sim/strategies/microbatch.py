@@ -6,13 +6,13 @@ from ctaflow.sim.strategies.block import Block
 from ctaflow.sim.strategies.builder import Layout
 from ctaflow.sim.strategies.cublas_layers import add_layer
 from ctaflow.sim.strategies.movement import Place, gather, whole
-from ctaflow.sim.strategies.splitting import CUBLAS_STEP, Piece, Stage, assign
+from ctaflow.sim.strategies.splitting import Piece, Stage, assign
 from ctaflow.sim.strategies.strategy import Options, Strategy, chunk_options, needs_devices, split_options
 
 
 def add_layers(block: Block) -> Layout:
     case, builder = block.case, block.builder
-    stages = [Stage(block.columns(i), block.workload.layers[i].weights, CUBLAS_STEP) for i in block.layers]
+    stages = [Stage(block.columns(i), block.workload.layers[i].weights) for i in block.layers]
     pieces = assign(stages, range(case.devices), case.placement[0].sms, case.settings.split or "layers")
     readers = [whole(piece.device for piece in stage) for stage in pieces]
     layout = block.input([place.device for place in readers[0]])

@@ -14,7 +14,7 @@ from ctaflow.sim.workload import WIDTH_STEP
 
 SM_STEP = 2
 """SMs are dealt out in pairs, which suits clusters."""
-CUBLAS_STEP = 64
+_CUBLAS_STEP = 64
 """Uneven shards for cuBLAS are cut at multiples of its narrowest fast tile."""
 
 
@@ -24,8 +24,8 @@ class Stage(NamedTuple):
     columns: Span
     work: float
     """In any unit that the whole chain shares."""
-    step: int
-    """Cuts fall on multiples of this many columns, where the stage is wide enough."""
+    step: int | None = None
+    """Cuts fall on multiples of this many columns, where the stage is wide enough. None is for cuBLAS."""
     divisible: bool = True
 
 
@@ -51,15 +51,16 @@ def assign(stages: Sequence[Stage], devices: Sequence[int], sms: int, split: Spl
     return pieces
 
 
-def shards(columns: Span, count: int, step: int = CUBLAS_STEP) -> list[Span]:
+def shards(columns: Span, count: int, step: int | None = None) -> list[Span]:
     """Up to `count` shards: equal if they can be, and fewer if the columns run out."""
     return [span for span in cut(columns, [1] * count, step) if span.size]
 
 
-def cut(columns: Span, weights: Sequence[int], step: int) -> list[Span]:
+def cut(columns: Span, weights: Sequence[int], step: int | None) -> list[Span]:
     """Spans in proportion to the weights. Some are empty if there are too few columns."""
     total = sum(weights)
-    exact = step == CUBLAS_STEP and all(columns.size * w % (total * WIDTH_STEP) == 0 for w in weights)
+    exact = step is None and all(columns.size * w % (total * WIDTH_STEP) == 0 for w in weights)
+    step = step or _CUBLAS_STEP
     if exact or columns.size < step * len(weights):
         step = WIDTH_STEP
     steps = ceil_div(columns.size, step)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case
-from ctaflow.sim.kernels import shipped_tiles
+from ctaflow.sim.kernels import HALF_TILE, shipped_tiles
 from ctaflow.sim.strategies.block import Block
 from ctaflow.sim.strategies.builder import Layout
 
@@ -48,7 +48,23 @@ def tiling_options(case: Case) -> Options:
     )
     rows = ceil_div(case.workload.tokens, min(tile.m for tile in tiles))
     bands = tuple(dict.fromkeys(min(band, rows) for band in _BANDS))
-    return {"kernel": (kernel,), "tile": tiles, "band": bands, "release": ("band", "row")}
+    return {
+        "kernel": (kernel,),
+        **_first_tile_options(case),
+        "tile": tiles,
+        "band": bands,
+        "release": ("band", "row"),
+    }
+
+
+def _first_tile_options(case: Case) -> Options:
+    """A layer of half tiles makes the left half of its rows a wave sooner, and the next can start on that."""
+    settings = case.settings
+    if settings.first_tile:
+        return {"first_tile": (settings.first_tile,)}
+    side_by_side = case.workload.depth > 1 and case.devices > 1
+    searched = side_by_side and not settings.tile and settings.kernel in (None, "tuned")
+    return {"first_tile": (None, HALF_TILE)} if searched else {}
 
 
 def chunk_options(case: Case) -> Options:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.geometry import Buffer, Span
-from ctaflow.sim.kernels import PLAIN_TILE, cluster_size
+from ctaflow.sim.kernels import cluster_size, runs_alone
 from ctaflow.sim.operations import Tiled, TiledGemm, UserStage
 from ctaflow.sim.strategies.block import Block
 from ctaflow.sim.strategies.builder import Layout
@@ -33,7 +33,6 @@ class TiledChain:
     def __init__(self, block: Block, steps: Sequence[Step], devices: Sequence[int]) -> None:
         self._block, self._steps = block, steps
         self._settings = block.case.settings
-        self._tile = self._settings.tile or PLAIN_TILE
         self._sms = block.case.placement[0].sms
         depths = [block.workload.layers[steps[0].layer].inputs, *(step.columns.size for step in steps)]
         self._stages = [self._stage(step, depth) for step, depth in zip(steps, depths, strict=False)]
@@ -69,6 +68,12 @@ class TiledChain:
             sources = {region.device: region for region in held}
         return held or tuple(Buffer(tensor, *piece).region() for piece in pieces)
 
+    @property
+    def _polls_across_link(self) -> bool:
+        """Signals lie in the consumer's memory, unless that is the host's. There many flags cost too much."""
+        case = self._block.case
+        return case.sms is not None and case.system.link.between_partitions == "host"
+
     def _tensor(self, index: int) -> str:
         step, later = self._steps[index], self._steps[index + 1 : index + 2]
         if later and later[0].user:
@@ -85,7 +90,7 @@ class TiledChain:
             return Stage(step.columns, tiles * user.cta_us * flop_per_us, width, divisible=False)
         projections = self._block.workload.layers[step.layer].projections
         flop = 2.0 * tokens * depth * step.columns.size * projections
-        return Stage(step.columns, flop, self._tile.n // projections)
+        return Stage(step.columns, flop, self._block.tile(step.layer).n // projections)
 
     def _share_devices(self) -> dict[tuple[int, int], int]:
         """SMs by stage and device, for stages that run side by side on a device. Others take turns."""
@@ -118,16 +123,20 @@ class TiledChain:
                 name=f"{step.user.name} on device {piece.device}", user=step.user, sms=sms, **fields
             )
         layer = self._block.workload.layers[step.layer]
-        cluster = min(cluster_size(self._block.case.system.gpu.architecture, kernel), sms)
+        tile = self._block.tile(step.layer)
+        rows, columns = self._block.workload.tokens, piece.columns.size * layer.projections
+        alone = runs_alone(tile, ceil_div(rows, tile.m) * ceil_div(columns, tile.n) / sms)
+        cluster = 1 if alone else min(cluster_size(self._block.case.system.gpu.architecture, kernel), sms)
         return TiledGemm(
             name=f"layer {step.layer} on device {piece.device}",
             layer=step.layer,
             columns=piece.columns,
             gated=layer.projections > 1,
-            tile=self._tile,
+            tile=tile,
             cluster=cluster,
             sms=sms - sms % cluster,
             bias=layer.bias and not step.partial,
             activation=layer.activation,
+            by_ranges=kernel == "tuned" and not self._polls_across_link,
             **fields,
         )

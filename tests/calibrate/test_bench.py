@@ -18,6 +18,7 @@ from ctaflow.runtime import driver as driver_module
 from ctaflow.runtime import small_kernels
 from ctaflow.runtime.build import build
 from ctaflow.runtime.handles import PeerInfo
+from ctaflow.runtime.stages import choice
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
@@ -115,7 +116,7 @@ def test_several_gpus_add_links_and_collectives(machine, tmp_path):
 
 def test_cases_are_planned_in_workers_and_their_kernels_built(monkeypatch):
     built = []
-    monkeypatch.setattr(planning, "build_all", built.extend)
+    monkeypatch.setattr(choice, "build_all", built.extend)
     case = Case(Workload(256, (512,) * 3), H200, sms=64, settings=Settings("pipeline", kernel="plain"))
     assert planning.prepare([case], StandIn().gpus()[0], no_progress) == {case: resolve(case)}
     assert {source.file for source in built} == {"hopper.cu"}

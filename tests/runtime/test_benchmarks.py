@@ -28,7 +28,7 @@ def test_rows_give_verdicts_and_a_case_table(monkeypatch, tmp_path, capsys, requ
     status = gpu.main()
 
     verdicts = [line.split()[-1] for line in capsys.readouterr().out.splitlines() if " target " in line]
-    assert len(verdicts) == 9
+    assert len(verdicts) == 10
     assert status == ("MISSED" in verdicts)
     strategies = {row.case.settings.strategy for row in read_cases(table).rows}
     assert strategies == {"single", "pipeline", "microbatch", "tp"}

@@ -21,6 +21,7 @@ ROUND_NUMBERS = {
     "gpu.l2_bytes_per_cycle": 1e9,
     "power.limit_w": 1e9,
     "plain.efficiency": 1.0,
+    "tuned.efficiency": 1.0,
     **{key: 0.0 for key, spec in System(name="").specs() if spec.unit in ("µs", "cycles")},
 }
 

@@ -11,8 +11,10 @@ from ctaflow.sim.system import System
 from ctaflow.sim.workload import UserKernel, Workload
 
 
-def pipeline(workload, devices=2, band=2, release="band", tile=(128, 256, 64), split="layers"):
-    settings = Settings("pipeline", split=split, tile=tile, band=band, release=release)
+def pipeline(
+    workload, devices=2, band=2, release="band", tile=(128, 256, 64), split="layers", kernel="plain", **more
+):
+    settings = Settings("pipeline", split=split, kernel=kernel, tile=tile, band=band, release=release, **more)
     return make_plan(Case(workload, System(name="test"), devices=devices, settings=settings))
 
 
@@ -57,6 +59,15 @@ def test_three_rows_worked_by_hand(release, offsets, tiles, counts):
     source = intake(plan, producer, 300)
     assert not source.feeds
     assert list(source.tiles) == [0, 3, 1, 4, 2, 5, 6, 7, 8]
+
+
+def test_a_tuned_gemm_has_a_group_for_each_k_range_of_each_row():
+    plan = pipeline(Workload(300, (64, 520, 512)), kernel="tuned", first_tile=(64, 256, 64))
+    queue = intake(plan, [*plan.operations.values()][-1], 300)
+    assert (queue.range_ends, list(queue.tiles)) == ((256, 512, 520), [0, 2, 1, 3, 4, 5])
+    # Two rows of producer tiles make one of the consumer's, but for the last.
+    assert list(queue.feeds[0].groups) == [0, 1, 2, 0, 1, 2, 3, 4, 5, 3, 4, 5, 6, 7, 8]
+    assert list(queue.feeds[0].counts) == [2] * 6 + [1] * 3
 
 
 def test_a_lone_stage_counts_every_tile_into_its_sink():

@@ -7,6 +7,7 @@ needs is worked out here from the boxes that tiles read and write, and not from 
 Left out: deadlines and aborts, which end a run with an error, and the doorbell, which only delays a launch.
 """
 
+import math
 from dataclasses import dataclass
 
 from ctaflow.runtime.stages.wiring import wire
@@ -35,6 +36,8 @@ class Variant:
     moves_epoch: bool = True
     last_draw_closes: bool = True
     refreshes_stamps: bool = True
+    spares_watched_flags: bool = True
+    watches_every_flag: bool = True
 
 
 class StageModel:
@@ -44,6 +47,7 @@ class StageModel:
         self.batches = -(-wiring.tile_count // self.batch)
         persistent = min(self.batches, wiring.op.sms // self.batch)
         self.takers = self.batches if wiring.op.kernel == "classical" else persistent
+        self.dealt = min(wiring.dealt_rounds * self.takers, self.batches)
         self.needs = _needs(plan, wiring.op, tokens)
         if wiring.outlets:
             # An outlet's number stands for the address of its consumer's inbox.
@@ -70,16 +74,19 @@ class StageModel:
             yield Spawn(self.work, (tile, epoch), inherits=True)
         yield Spawn(self.advance, (ticket, epoch))
 
-    def advance(self, _ticket, epoch):
+    def advance(self, ticket, epoch):
+        if ticket + self.takers < self.dealt:
+            yield Spawn(self.turn, (ticket + self.takers, epoch))
+            return
         drawn = yield add((self.name, "tickets"), 1)
-        if drawn == (self.batches - 1 if self.variant.last_draw_closes else 0):
+        if drawn == (self.batches - self.dealt + self.takers - 1 if self.variant.last_draw_closes else 0):
             yield from self.close_run(epoch)
-        yield Spawn(self.turn, (self.takers + drawn, epoch))
+        yield Spawn(self.turn, (self.dealt + drawn, epoch))
 
     def await_tile(self, slot, epoch):
-        place = (yield from self.await_word(slot, epoch)) if self.wiring.intake.feeds else slot
+        place = (yield from self.await_word(slot, epoch)) if self.wiring.queued else slot
         tile = int(self.wiring.intake.tiles[place])
-        if len(self.wiring.intake.feeds) > 1 and self.variant.joins_flags:
+        if self.wiring.queued and len(self.wiring.intake.feeds) > 1 and self.variant.joins_flags:
             offsets, joins = self.wiring.joins()
             for flag in joins[offsets[tile] : offsets[tile + 1]].tolist():
                 yield from self.await_word(flag, epoch)
@@ -95,12 +102,28 @@ class StageModel:
     def close_run(self, epoch):
         yield store((self.name, "epoch"), (epoch + self.variant.moves_epoch) % EPOCHS)
         yield store((self.name, "tickets"), 0)
-        if self.variant.refreshes_stamps:
-            yield store((self.name, "inbox", epoch % self.inbox_words), (epoch, 0))
+        word = epoch % self.inbox_words
+        watched = word < self.wiring.range_flags and self.variant.spares_watched_flags
+        if self.variant.refreshes_stamps and not watched:
+            yield store((self.name, "inbox", word), (epoch, 0))
+
+    def watch(self, tile, epoch):
+        """`Watch::await_more`, one flag at a time. The lanes' wider look passes through the same states."""
+        ranges = len(self.wiring.intake.range_ends)
+        first = tile // self.wiring.op.grid_columns * ranges
+        for flag in range(first, first + ranges)[0 if self.variant.watches_every_flag else -1 :]:
+            word, acquire = (self.name, "inbox", flag), self.variant.take_acquires
+            _, columns = yield load(word, until=lambda stamp: stamp[0] == epoch, acquire=acquire)
+            yield self.require(tile, columns)
+
+    def require(self, tile, columns=math.inf):
+        needed = frozenset(other for other, left in self.needs[tile].items() if left < columns)
+        return Require(needed, f"tile {tile} of {self.name} starts early, without")
 
     def work(self, tile, epoch):
         """The kernel's body, then `Signal::send`."""
-        yield Require(self.needs[tile], f"tile {tile} of {self.name} starts early, without")
+        yield from self.watch(tile, epoch)
+        yield self.require(tile)
         yield Count((self.name, tile))
         if self.variant.waits_for_stores:
             yield Learn((self.name, tile))
@@ -110,17 +133,19 @@ class StageModel:
     def count_in(self, index, epoch):
         edge, variant = self.edges[index], self.variant
         word = (self.name, "scoreboard", edge["counter"])
-        count = yield add(word, 1, acquire=variant.count_acquires, release=variant.count_releases)
-        if count + 1 == edge["needed"]:
+        if edge["needed"] > 1:
+            count = yield add(word, 1, acquire=variant.count_acquires, release=variant.count_releases)
+            if count + 1 != edge["needed"]:
+                return
             if variant.clears_counter:
                 yield store(word, 0)
-            yield from self.publish(edge, epoch)
+        yield from self.publish(edge, epoch)
 
     def publish(self, edge, epoch):
         consumer = self.wiring.outlets[edge["inbox"]].consumer or self.name
         first, size, tail_word = edge["first"], edge["size"], (self.name, "scoreboard", edge["tail"])
         if not size:
-            yield from self.enter(consumer, first, epoch, 0)
+            yield from self.enter(consumer, first, epoch, edge["capacity"])
             return
         if self.variant.tail_is_atomic:
             tail = yield add(tail_word, size)
@@ -140,19 +165,19 @@ class StageModel:
 
 
 def _needs(plan, op, tokens):
-    """For each tile, the producers' tiles that write something that it reads."""
+    """For each tile, the producers' tiles that write something that it reads, and where each starts."""
     boxes = tile_boxes(op, tokens)
     if not isinstance(op, UserStage):
         boxes[:, 2:] = op.sources[0].columns
     elif op.user.reads:
         boxes = op.user.reads(boxes)
     return [
-        frozenset(
-            (producer, tile)
+        {
+            (producer, tile): other[2]
             for producer in plan.producers[op.name]
             for tile, other in enumerate(tile_boxes(plan.operations[producer], tokens).tolist())
             if max(top, other[0]) < min(bottom, other[1]) and max(left, other[2]) < min(right, other[3])
-        )
+        }
         for top, bottom, left, right in boxes.tolist()
     ]
 

@@ -1,5 +1,7 @@
 """In every interleaving and across runs, each tile runs once and none early. Broken variants are caught."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -16,7 +18,7 @@ SIDE = 16
 """Of a tile. Sizes below count tiles."""
 
 
-def stage(name, columns, *, first=0, reads=0, sms=1, cluster=1, band=1, kernel="plain", halo=None):
+def stage(name, columns, *, first=0, reads=0, sms=1, cluster=1, band=1, kernel="plain", halo=None, rows=1):
     """A GEMM that reads `reads` columns of tiles; or a kernel that reads its own box plus a `halo`."""
     span = Span(first * SIDE, (first + columns) * SIDE)
     common = {
@@ -33,7 +35,7 @@ def stage(name, columns, *, first=0, reads=0, sms=1, cluster=1, band=1, kernel="
         shape = {"tile_rows": SIDE, "tile_columns": SIDE}
         user = UserKernel(name=name, after_layer=0, cta_us=1, **shape, reads=lambda box: box + np.array(halo))
         return UserStage(user=user, **common)
-    tile = Tile(SIDE, SIDE, SIDE)
+    tile = Tile(rows * SIDE, SIDE, SIDE)
     return TiledGemm(
         layer=0,
         columns=span,
@@ -42,8 +44,12 @@ def stage(name, columns, *, first=0, reads=0, sms=1, cluster=1, band=1, kernel="
         cluster=cluster,
         bias=False,
         activation="none",
+        by_ranges=kernel == "tuned",
         **common,
     )
+
+
+tuned = partial(stage, kernel="tuned")
 
 
 def plan(rows, *stages, **producers):
@@ -67,6 +73,16 @@ PLANS = {
         1, stage("a", 1), stage("b", 1, first=1), stage("c", 2, halo=(0, 0, 0, 0)), c="ab"
     ),
     "a lone stage": plan(2, stage("a", 1, sms=2)),
+    "ranges": plan(1, tuned("a", 3), tuned("b", 2, reads=3, sms=2), b="a"),
+    "ranges of two rows": plan(2, tuned("a", 2), tuned("b", 1, reads=2), b="a"),
+    "ranges, drawn tickets": plan(1, tuned("a", 1), tuned("b", 5, reads=1, sms=2), b="a"),
+    "ranges, odd tiles": plan(3, tuned("a", 1), tuned("b", 1, reads=1, sms=2, cluster=2), b="a"),
+    "ranges, fan-in": plan(2, tuned("a", 1), tuned("b", 1, first=1), tuned("c", 1, reads=2), c="ab"),
+    "ranges, counted": plan(2, tuned("a", 2), tuned("b", 1, reads=2, rows=2), b="a"),
+    "ranges around a user's kernel": plan(
+        1, tuned("a", 2), stage("b", 2, halo=(0, 0, 0, 0)), tuned("c", 1, reads=2), b="a", c="b"
+    ),
+    "a lone stage with ranges": plan(3, tuned("a", 2, sms=2)),
 }
 WRAP = [2 * SIDE, *[SIDE] * (EPOCHS - 1), 2 * SIDE]
 """A long run, short ones until the epoch has come round, and a long one again."""
@@ -81,12 +97,14 @@ def test_every_tile_runs_once_and_none_early_across_two_runs(name):
     assert check(*twice(name)) > 100
 
 
-def test_the_token_count_may_change_between_runs_although_flags_then_move():
-    assert check(PLANS["fan-in"], [SIDE, 2 * SIDE - 1, SIDE]) > 100
+@pytest.mark.parametrize("name", ["fan-in", "ranges, fan-in"])
+def test_the_token_count_may_change_between_runs(name):
+    assert check(PLANS[name], [SIDE, 2 * SIDE - 1, SIDE]) > 100
 
 
-def test_the_epoch_may_wrap_while_old_stamps_lie_in_the_queue():
-    assert check(PLANS["halo"], WRAP, first_epoch=EPOCHS - 1) > 100
+@pytest.mark.parametrize("name", ["halo", "ranges of two rows"])
+def test_the_epoch_may_wrap_while_old_stamps_lie_in_the_inbox(name):
+    assert check(PLANS[name], WRAP, first_epoch=EPOCHS - 1) > 100
 
 
 @pytest.mark.parametrize(
@@ -100,6 +118,13 @@ def test_the_epoch_may_wrap_while_old_stamps_lie_in_the_queue():
         ("joins_flags", "fan-in", "starts early"),
         ("tail_is_atomic", "two rows", "deadlock|twice"),
         ("last_draw_closes", "two rows", "starts early|deadlock|twice"),
+        ("waits_for_stores", "ranges", "starts early"),
+        ("publish_releases", "ranges", "starts early"),
+        ("take_acquires", "ranges", "starts early"),
+        ("count_acquires", "ranges, counted", "starts early"),
+        ("watches_every_flag", "ranges", "starts early"),
+        ("spares_watched_flags", "ranges", "starts early"),
+        ("last_draw_closes", "ranges, drawn tickets", "starts early|deadlock|twice"),
     ],
 )
 def test_a_missing_step_is_caught_within_one_run(step, name, symptom):
@@ -118,6 +143,7 @@ def test_a_missing_reset_shows_only_in_the_second_run(step, symptom):
         check(halo, runs, Variant(**{step: False}))
 
 
-def test_old_stamps_pass_for_new_unless_they_are_refreshed():
+@pytest.mark.parametrize("name", ["halo", "ranges of two rows"])
+def test_old_stamps_pass_for_new_unless_they_are_refreshed(name):
     with pytest.raises(Violation, match="starts early|twice"):  # noqa: RUF043
-        check(PLANS["halo"], WRAP, Variant(refreshes_stamps=False))
+        check(PLANS[name], WRAP, Variant(refreshes_stamps=False))

@@ -27,9 +27,15 @@ START = r"start"
 COUNT = r"atom\.acq_rel\.(sys|gpu)\.global\.add"
 PUBLISH = r"st\.relaxed\.sys\.global\.u64"
 POLL = r"ld\.acquire\.sys"
+SIGNAL = f"{COUNT}|{PUBLISH}"
+FENCE = r"fence\.acq_rel\.(sys|gpu)"
 TMA_LOAD = r"cp\.async\.bulk\.tensor\.2d\.shared"
+WEIGHTS_NEXT = r"mbarrier\.arrive\.expect_tx"
+"""Only weights, which no producer writes, need it. The source of a step whose weights came early has none."""
+STORES_DONE = r"cp\.async\.bulk\.wait_group 0"
 TMA_STORE = r"cp\.async\.bulk\.tensor\.2d\.global"
 TMA_FENCE = r"fence\.proxy\.async\.global"
+FENCED = f"{TMA_FENCE}|{WEIGHTS_NEXT}"
 CTA_BARRIER = r"bar\.sync 0"
 WARP_BARRIER = r"bar\.warp\.sync"
 BARRIER_WAIT = r"mbarrier\.try_wait"
@@ -42,27 +48,24 @@ Route = namedtuple("Route", "first between last")
 
 PROTOCOL = {
     "counters acquire and release at system scope": Route(START, r"atom\.acq_rel\.sys", PUBLISH),
-    "slots are published with a release": Rule(COUNT, r"fence\.acq_rel\.(sys|gpu)", PUBLISH),
+    "slots are published with a release": Rule(COUNT, FENCE, PUBLISH),
     "that release can have system scope": Route(COUNT, r"fence\.acq_rel\.sys", PUBLISH),
     "helping lanes inherit from the last arriver": Rule(COUNT, WARP_BARRIER, PUBLISH),
     "the spin acquires, and watches its deadline": Rule(POLL, r"mov\.u64 \S+ %globaltimer", POLL),
 }
 PLAIN_STORES = {
     "all threads wait for the one that acquired": Rule(POLL, CTA_BARRIER, r"ld\.global\.v4"),
-    "all threads have stored before one signals": Rule(r"st\.global\.v4", CTA_BARRIER, COUNT),
+    "all threads have stored before one signals": Rule(r"st\.global\.v4", CTA_BARRIER, SIGNAL),
+    "a signal with no count has a release too": Rule(r"st\.global\.v4", FENCE, PUBLISH),
 }
 TMA = {
-    "stores are complete, not just read, before the signal": Rule(
-        TMA_STORE, r"cp\.async\.bulk\.wait_group 0", COUNT
-    ),
-    "that wait covers the last store": Rule(
-        TMA_STORE, r"cp\.async\.bulk\.commit_group", r"cp\.async\.bulk\.wait_group 0"
-    ),
-    "the signalling lanes wait for the storing one": Rule(
-        r"cp\.async\.bulk\.wait_group 0", WARP_BARRIER, COUNT
-    ),
-    "the loader fences before it loads": Rule(START, TMA_FENCE, TMA_LOAD),
-    "it does so for each tile, after its mail": Rule(TMA_FENCE, BARRIER_WAIT, TMA_FENCE),
+    "stores are complete, not just read, before the signal": Rule(TMA_STORE, STORES_DONE, SIGNAL),
+    "that wait covers the last store": Rule(TMA_STORE, r"cp\.async\.bulk\.commit_group", STORES_DONE),
+    "the signalling lanes wait for the storing one": Rule(STORES_DONE, WARP_BARRIER, SIGNAL),
+    "a signal with no count has a release too": Rule(STORES_DONE, FENCE, PUBLISH),
+    "the watch passes on what all its lanes acquired": Rule(POLL, WARP_BARRIER, r"st\.release\.cta\.shared"),
+    "the loader fences after its mail": Rule(r"ld\.shared", FENCED, TMA_LOAD),
+    "and after each further K range": Rule(r"ld\.acquire\.cta\.shared", FENCED, TMA_LOAD),
     "slabs are fenced before TMA reads them": Rule(
         r"stmatrix", r"fence\.proxy\.async\.shared", r"mbarrier\.arrive"
     ),
@@ -180,8 +183,11 @@ def test_a_users_kernel_keeps_every_rule(architecture):
         ("fence.acq_rel.gpu", "nanosleep.u32 0", "slots are published with a release"),
         ("ld.acquire.sys", "ld.relaxed.sys", "the spin acquires, and watches its deadline"),
         ("%globaltimer", "0", "the spin acquires, and watches its deadline"),
-        ("fence.proxy.async.global", "nanosleep.u32 0", "the loader fences before it loads"),
-        ("fence.proxy.async.global", "@%p1 fence.proxy.async.global", "the loader fences before it loads"),
+        ("fence.proxy.async.global", "nanosleep.u32 0", "the loader fences after its mail"),
+        ("fence.proxy.async.global", "@%p1 fence.proxy.async.global", "and after each further K range"),
+        ("ld.acquire.cta", "ld.relaxed.cta", "and after each further K range"),
+        ("st.release.cta", "st.relaxed.cta", "the watch passes on what all its lanes acquired"),
+        ("fence.acq_rel.gpu", "nanosleep.u32 0", "a signal with no count has a release too"),
         ("tcgen05.wait::ld", "tcgen05.wait::st", "sums have arrived before they are used"),
         ("bulk.commit_group", "bulk.commit_group; @%p1 ret", "every way out passes the last barrier"),
     ],
@@ -205,4 +211,7 @@ def test_a_fence_in_the_wrong_place_is_caught():
 def test_a_kernel_built_without_its_waits_is_caught():
     source, rules = KERNELS[BLACKWELL]
     careless = replace(source, defines=(*source.defines, ("CTAFLOW_NO_WAITS", 1)))
-    assert broken_rules(build(careless).ptx, rules) == ["the spin acquires, and watches its deadline"]
+    assert broken_rules(build(careless).ptx, rules) == [
+        "the spin acquires, and watches its deadline",
+        "the watch passes on what all its lanes acquired",
+    ]

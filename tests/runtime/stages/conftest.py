@@ -8,7 +8,7 @@ import pytest
 from ctaflow.runtime.devices import home_stream, open_devices
 from ctaflow.runtime.driver import get_driver
 from ctaflow.runtime.handles import Matrix, Memory
-from ctaflow.runtime.stages import GemmWeights, StageOptions, Stages
+from ctaflow.runtime.stages import GemmWeights, StageOptions, Stages, pack_weights
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.kernels import PLAIN_TILE
 from ctaflow.sim.operations import Tiled
@@ -71,9 +71,9 @@ class Rig:
 
     def _upload(self, op):
         weights, bias = (part[:, slice(*op.columns)] for part in self.layers[op.layer])
-        return GemmWeights(
-            Matrix.over(self.driver.upload(0, weights), op.n, op.k), self.driver.upload(0, bias)
-        )
+        matrix = Matrix.over(self.driver.upload(0, weights), op.n, op.k)
+        blocks = pack_weights(self.driver, 0, op, lambda columns: matrix.cut(columns=columns))
+        return GemmWeights(blocks, self.driver.upload(0, bias))
 
     def random_input(self, tokens=None):
         workload = self.plan.workload

@@ -1,6 +1,7 @@
 """The Hopper kernel: every variant compiles cleanly anywhere, and is right on a GPU."""
 
 import re
+from dataclasses import replace
 from typing import get_args
 
 import pytest
@@ -22,8 +23,9 @@ def on_hopper():
         pytest.skip("needs a Hopper GPU")
 
 
-def assert_compiles_cleanly(plan):
-    binary = build(hopper_kernel(next(iter(plan.operations.values()))).source)
+def assert_compiles_cleanly(plan, *, fed=True):
+    source = hopper_kernel(next(iter(plan.operations.values()))).source
+    binary = build(source if fed else replace(source, defines=(*source.defines, ("GEMM_UNFED", 1))))
     assert "wgmma.mma_async" in binary.ptx
     assert " 0 bytes stack frame, 0 bytes spill stores" in binary.log
     # ptxas reports so where it has to serialise the multiplies or ignore setmaxnreg.
@@ -31,10 +33,11 @@ def assert_compiles_cleanly(plan):
 
 
 @each_variant
-def test_compiles_without_spills(pipeline_plan, kernel, tile):
+@pytest.mark.parametrize("fed", [True, False])
+def test_compiles_without_spills(pipeline_plan, kernel, tile, fed):
     # Of all epilogues, this one needs the most registers.
     assert_compiles_cleanly(
-        pipeline_plan(Workload(8, (8, 8), "gelu", bias=True), 1, kernel=kernel, tile=tile)
+        pipeline_plan(Workload(8, (8, 8), "gelu", bias=True), 1, kernel=kernel, tile=tile), fed=fed
     )
 
 
@@ -58,6 +61,15 @@ class TestOnGpu:
         ragged = rig(pipeline_plan(workload, 2, 8, kernel=kernel, tile=tile, band=3))
         for tokens in (None, 1, 257):
             ragged.assert_right(tokens)
+
+    @pytest.mark.parametrize(
+        "first_tile", [(128, 128, 64), (64, 128, 64), (256, 160, 64), (128, 80, 64)], ids=str
+    )
+    def test_layers_with_tiles_of_their_own(self, rig, pipeline_plan, first_tile):
+        """Their K ranges end within steps, are more than a warp, and may take several tiles each."""
+        mixed = rig(pipeline_plan(Workload(700, (264, 5640, 520, 264)), 3, 8, first_tile=first_tile))
+        for tokens in (None, 130):
+            mixed.assert_right(tokens)
 
     @pytest.mark.parametrize("activation", get_args(Activation))
     def test_activation(self, rig, pipeline_plan, activation):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from ctaflow.sim.errors import StallError
-from ctaflow.sim.kernels import Tile
+from ctaflow.sim.kernels import HALF_TILE
 from ctaflow.sim.workload import Workload
 
 pytestmark = pytest.mark.gpu
@@ -20,11 +20,18 @@ GATED = Workload(900, (264, 1544, 520), "swiglu")
 DELAYS = (("CTAFLOW_DELAY_NS", 20_000),)
 
 
+@pytest.fixture(params=["tuned", "plain"])
+def kernel(request):
+    """The first follows the flags of K ranges, and the second a queue."""
+    return request.param
+
+
 @pytest.fixture(params=["chain", "fan-in and fan-out"])
-def plan(request, pipeline_plan):
+def plan(request, pipeline_plan, kernel):
     if request.param == "chain":
-        return pipeline_plan(CHAIN, 3, 8)
-    fanned = pipeline_plan(GATED, 4, 8, split="balanced", tile=Tile(128, 128, 64), release="row")
+        return pipeline_plan(CHAIN, 3, 8, kernel=kernel)
+    first_tile = HALF_TILE if kernel == "tuned" else None
+    fanned = pipeline_plan(GATED, 4, 8, split="balanced", kernel=kernel, first_tile=first_tile, release="row")
     assert max(map(len, fanned.producers.values())) > 1 and max(map(len, fanned.consumers.values())) > 1
     return fanned
 
@@ -100,18 +107,30 @@ def test_a_dead_producer_is_named_in_time_and_the_process_goes_on(rig, plan, pos
     stalling.assert_right()
 
 
-def test_the_trace_shows_no_tile_starting_before_its_row_was_computed(rig, pipeline_plan):
-    traced = rig(pipeline_plan(CHAIN, 3, 8), trace=True)
+def test_the_trace_shows_no_tile_ahead_of_its_input(rig, pipeline_plan, kernel):
+    traced = rig(pipeline_plan(CHAIN, 3, 8, kernel=kernel), trace=True)
     traced.assert_right()
     ctas = traced.stages.trace(CHAIN.tokens).ctas
     first, second = (ctas[ctas["operation"] == index].reshape(6, -1) for index in (0, 1))
-    assert np.all(second["taken_us"].min(axis=1) >= first["end_us"].max(axis=1))
+    needed = first[:, :1] if kernel == "tuned" else first
+    assert np.all(second["taken_us"].min(axis=1) >= needed["end_us"].max(axis=1))
+    assert np.all(second["end_us"].min(axis=1) >= first["end_us"].max(axis=1))
     assert np.all(
         np.diff([ctas[f"{step}_us"] for step in ("taken", "start", "end", "signalled")], axis=0) >= 0
     )
     assert set(first["sm"].flat) == set(range(8))
     cycles = next(iter(traced.stages.tile_cycles(CHAIN.tokens).values()))
     assert 4 * 1024 < np.median(cycles) < 50 * 1024, "five steps take 1024 cycles each at the peak"
+
+
+def test_a_tile_starts_before_its_whole_row_exists(rig, pipeline_plan):
+    # The one row takes the producer four waves, and the consumer one.
+    traced = rig(pipeline_plan((128, (4096, 8192, 2048)), 2, 8, band=1), trace=True)
+    for _ in range(2):
+        traced.assert_right()
+    ctas = traced.stages.trace(128).ctas
+    producer, consumer = (ctas[ctas["operation"] == index] for index in (0, 1))
+    assert consumer["start_us"].max() < producer["start_us"].max()
 
 
 def test_memcheck_is_clean():
@@ -122,4 +141,4 @@ def test_memcheck_is_clean():
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "2 passed" in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout
+    assert "4 passed" in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout

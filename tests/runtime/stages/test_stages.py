@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 from ctaflow.runtime.executor import Executor
+from ctaflow.runtime.handles import Matrix
 from ctaflow.runtime.parameters import make_parameters
-from ctaflow.runtime.stages import StageOptions, Stages
+from ctaflow.runtime.stages import StageOptions, Stages, pack_weights, packing
 from ctaflow.runtime.stages.wiring import wire
 from ctaflow.sim.errors import InputError, StallError
 from ctaflow.sim.plan import Phase
+from ctaflow.sim.workload import Workload
 
 from ..stand_in import StandIn
 
@@ -30,7 +32,7 @@ def load(plan, **options):
 def give_up(stages, stage, word, tokens):
     """What a CTA writes when its deadline has passed."""
     stages._stalls[stage] = (word, tokens)
-    stages._abort_flag[:] = 1
+    stages.abort_flag[0] = 1
 
 
 def test_a_missing_flag_is_traced_to_its_producer_at_the_calls_token_count(fan_in):
@@ -47,6 +49,29 @@ def test_an_empty_queue_is_traced_to_the_lead(fan_in):
     give_up(stages, 2, 5, 1000)
     with pytest.raises(StallError, match=rf"tile 0 .*'{next(iter(fan_in.operations))}' did not"):
         stages.check()
+
+
+def test_a_missing_k_range_is_traced_to_its_producer(pipeline_plan):
+    plan = pipeline_plan((1000, (1024, 1024, 512)), 3)
+    _, right_half, consumer = plan.operations
+    stages = load(plan).stages
+    give_up(stages, 2, 2 * 4 + 3, 1000)  # The last of four ranges in the third row.
+    with pytest.raises(StallError, match=rf"'{consumer}' stalled at tile 4 \(row 2.*'{right_half}' did not"):
+        stages.check()
+
+
+@pytest.mark.parametrize("activation", ["none", "swiglu"])
+@pytest.mark.parametrize("fetched_bytes", [1, 2**27])
+def test_packed_weights_hold_each_steps_columns_as_a_block(
+    pipeline_plan, monkeypatch, activation, fetched_bytes
+):
+    (op,) = pipeline_plan(Workload(8, (72, 136), activation), 1).operations.values()
+    driver, bits = StandIn(), np.arange(1, op.n * op.k + 1, dtype=np.uint16).reshape(op.n, op.k)
+    matrix = Matrix.over(driver.upload(0, bits), op.n, op.k)
+    monkeypatch.setattr(packing, "_FETCHED_BYTES", fetched_bytes)
+    blocks = pack_weights(driver, 0, op, lambda columns: matrix.cut(columns=columns))
+    packed = driver.read(blocks.memory, np.uint16).reshape(2, -1, 64)
+    assert np.array_equal(np.hstack(packed), np.pad(bits, ((0, 256 - 136), (0, 128 - 72))))
 
 
 @pytest.mark.parametrize("epoch", [0, 1, 2**32 - 1])

@@ -1,6 +1,7 @@
 """The tables that the protocol reads, played through as `protocol.cuh` plays them."""
 
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -23,10 +24,17 @@ class Run:
 
     def ready(self):
         for inbox, (name, wiring) in zip(self.inboxes, self.wirings.items(), strict=True):
-            places = inbox[: wiring.tile_count] if wiring.intake.feeds else range(wiring.tile_count)
-            offsets, joins = wiring.joins() if len(wiring.intake.feeds) > 1 else (None, None)
+            places = inbox[: wiring.tile_count] if wiring.queued else range(wiring.tile_count)
+            offsets, joins = (
+                wiring.joins() if wiring.queued and len(wiring.intake.feeds) > 1 else (None, None)
+            )
             for tile in (int(wiring.intake.tiles[place]) for place in places if place is not None):
-                flags = [] if joins is None else joins[offsets[tile] : offsets[tile + 1]]
+                ranges, row = len(wiring.intake.range_ends), tile // wiring.op.grid_columns
+                flags = (
+                    range(row * ranges, (row + 1) * ranges)
+                    if joins is None
+                    else joins[offsets[tile] : offsets[tile + 1]]
+                )
                 if (name, tile) not in self.done and all(inbox[flag] is not None for flag in flags):
                     yield name, tile
 
@@ -60,7 +68,7 @@ def inputs_of(plan, name, tile, tokens):
                 yield producer, index
 
 
-@settings(max_examples=40, suppress_health_check=list(HealthCheck))
+@settings(max_examples=80, suppress_health_check=list(HealthCheck))
 @given(
     tokens=st.integers(1, 400),
     dims=st.lists(st.sampled_from([8, 136, 384, 520]), min_size=2, max_size=4),
@@ -69,15 +77,18 @@ def inputs_of(plan, name, tile, tokens):
     release=st.sampled_from(["row", "band"]),
     band=st.integers(1, 3),
     user=st.booleans(),
+    kernel=st.sampled_from(["tuned", "plain"]),
+    first_tile=st.sampled_from([None, Tile(64, 80, 64), Tile(192, 256, 64)]),
     random=st.randoms(use_true_random=False),
 )
 def test_every_tile_runs_once_and_none_early(
-    pipeline_plan, tokens, dims, devices, split, release, band, user, random
+    pipeline_plan, tokens, dims, devices, split, release, band, user, kernel, first_tile, random
 ):
     # Its tiles read the columns of one producer each, so some groups get nothing from the lead.
     kernels = [UserKernel(name="scale", after_layer=0, cta_us=1, tile_rows=96, tile_columns=128)] * user
     workload = Workload(400, dims, kernels=kernels)
-    plan = pipeline_plan(workload, devices, split=split, release=release, band=band, tile=Tile(128, 128, 64))
+    tiles = {"kernel": kernel, "tile": Tile(128, 128, 64), "first_tile": first_tile}
+    plan = pipeline_plan(workload, devices, split=split, release=release, band=band, **tiles)
     run = Run(plan, tokens)
     while ready := list(run.ready()):
         assert len(set(ready)) == len(ready)
@@ -88,8 +99,9 @@ def test_every_tile_runs_once_and_none_early(
     assert not any(np.any(scoreboard) for scoreboard in run.scoreboards.values()), "the next run needs zeros"
 
 
-def test_fewer_tokens_fit_in_the_state_of_the_most(pipeline_plan):
-    plan = pipeline_plan((1000, (256, 1024, 256)), 5, split="balanced", release="row")
+@pytest.mark.parametrize("kernel", ["tuned", "plain"])
+def test_fewer_tokens_fit_in_the_state_of_the_most(pipeline_plan, kernel):
+    plan = pipeline_plan((1000, (256, 1024, 256)), 5, split="balanced", release="row", kernel=kernel)
     largest = wire(plan, 1000)
     for tokens in (1, 129, 999):
         for name, wiring in wire(plan, tokens).items():

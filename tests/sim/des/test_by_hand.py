@@ -44,6 +44,13 @@ def test_partitions_have_no_link_between_them(run):
     assert terms(run({"gpu.sms": 8}, sms=4)) == approx({"compute": 30, "ramp": 10})
 
 
+def test_a_copy_between_partitions_costs_the_clock_only_the_power_of_its_bytes(run):
+    chunks = {"strategy": "microbatch", "split": "layers", "handoff": "copy", "chunk_rows": 128}
+    values = {"gpu.sms": 8, "gpu.hbm_gb_s": 1000.0, "power.limit_w": 700.0}
+    assert "lost_clock" not in terms(run(values, sms=4, tokens=1280, **chunks))
+    assert "lost_clock" in terms(run(values | {"power.hbm_byte_pj": 1000.0}, sms=4, tokens=1280, **chunks))
+
+
 def test_pinned_host_memory_is_a_link_between_partitions(run):
     host = {"gpu.sms": 8, "link.between_partitions": "host", "link.host_one_direction_gb_s": 65.536}
     # A wave's stores take 4 µs, and its four consumers take 16 µs to load the whole row each.

@@ -73,8 +73,10 @@ def test_every_cta_runs_once_and_none_before_its_inputs_exist(case):
             for name in plan.producers[op.name]:
                 writes = tile_boxes(plan.operations[name], tokens)
                 needs = (reads[:, None, 0] < writes[:, 1]) & (writes[:, 0] < reads[:, None, 1])
-                ready_us = (needs * ctas_of(estimate.trace, name)["signalled_us"]).max(axis=1)
-                assert (ctas["start_us"] >= ready_us - SLACK_US).all()
+                signalled_us = needs * ctas_of(estimate.trace, name)["signalled_us"]
+                at_start = writes[:, 2] == 0 if op.starts_by_ranges else True
+                assert (ctas["start_us"] >= (signalled_us * at_start).max(axis=1) - SLACK_US).all()
+                assert (ctas["end_us"] >= signalled_us.max(axis=1) - SLACK_US).all()
 
 
 @settings(max_examples=40)

@@ -7,6 +7,7 @@ import pytest
 from pytest import approx
 
 from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.geometry import Span
 from ctaflow.sim.hardware.gpu import Gpu
 from ctaflow.sim.hardware.link import Link, exposed_bytes
 from ctaflow.sim.hardware.power import Power
@@ -42,20 +43,44 @@ def test_a_small_tile_waits_for_its_own_port_or_for_l2(sms, bytes_per_cycle):
     system = SYSTEM.varied(values | {"plain.fill_cycles": 0, "plain.epilogue_cycles": 0})
     plan, op = lone_gemm()
     work = tile_work(system, plan, replace(op, tile=Tile(64, 128, 64), sms=sms), 8192)
-    assert work.cycles == approx((64 + 128) * 8192 * 2 / bytes_per_cycle)
+    assert work.cycles == approx((64 + 128) * 8192 * 2 / bytes_per_cycle, rel=0.005)
 
 
 def test_a_cluster_loads_the_shared_weights_once():
-    plan, op = lone_gemm()
-    alone, paired = (tile_work(SYSTEM, plan, replace(op, cluster=size), 8192) for size in (1, 2))
-    assert alone.l2_bytes - paired.l2_bytes == approx(256 * 8192 * 2 / 2)
+    system = SYSTEM.varied({"gpu.multicast_share": 0.25})
+    alone, paired = (tile_work(system, *lone_gemm(kernel=kernel), 8192) for kernel in ("plain", "tuned"))
+    assert alone.l2_bytes - paired.l2_bytes == approx(256 * 8192 * 2 / 2 * (1 - 0.25))
+
+
+def test_weights_that_are_kept_in_l2_are_read_once_and_the_rest_in_every_band():
+    walk = WALK._replace(band=2, cluster=2, kept_bytes=8 * 4e6)
+    assert tile_traffic(NO_L2, walk).weight_bytes * 64 == approx(4e6 * (1 + 31 * 0.75), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "band", "width", "marks"),
+    [
+        ("tuned", 2, 8192, True),
+        ("tuned", 4, 8192, False),
+        ("tuned", 4, 4096, True),
+        ("tuned", 1, 2048, False),
+        ("plain", 2, 8192, False),
+    ],
+)
+def test_weights_pass_through_l2_only_where_few_clusters_of_a_wave_share_them(kernel, band, width, marks):
+    _, op = lone_gemm(kernel=kernel)
+    (target,) = op.targets
+    op = replace(
+        op, sms=64, band=band, columns=Span(0, width), targets=(replace(target, columns=Span(0, width)),)
+    )
+    assert (op.kept_bytes(8192, False, 2, 1e6) < np.inf) == marks
 
 
 def test_teams_that_take_turns_move_the_epilogue_into_the_handover():
     plan, op = lone_gemm(kernel="tuned")
     small = replace(op, tile=Tile(128, 128, 64), sms=16)
     assert tile_work(SYSTEM, plan, small, 8192).cycles == approx(65536)
-    assert handover(SYSTEM, small, small).store_us > handover(SYSTEM, op, op).store_us
+    assert handover(SYSTEM, plan, small).store_us > handover(SYSTEM, plan, op).store_us
 
 
 def test_speed_divides_a_tiles_time_even_when_power_sets_it():

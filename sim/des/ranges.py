@@ -1,0 +1,65 @@
+"""The flags of a GEMM that starts a tile on the first K ranges of its row."""
+
+from collections.abc import Generator
+
+import simpy
+
+from ctaflow.sim.dependencies import Intake
+from ctaflow.sim.des.critical_path import START, Step, later
+from ctaflow.sim.des.sharing import SAME_TIME_US
+
+
+class RangeFlags:
+    def __init__(self, env: simpy.Environment, intake: Intake, columns: int) -> None:
+        """`columns` is the number of the GEMM's tiles in a row."""
+        self._env, self._columns = env, columns
+        self.count = len(intake.range_ends)
+        """Of the ranges in a row."""
+        self.shares = [end / intake.range_ends[-1] for end in (0, *intake.range_ends)]
+        """Of K, in the first so many ranges."""
+        self._seen: list[Step | None] = [None] * intake.groups
+        self._missing = [self.count] * (intake.groups // self.count)
+        self._latest = [START] * len(self._missing)
+        self._wakers: dict[int, simpy.Event] = {}
+
+    def release(self, flag: int, seen: Step) -> None:
+        row = flag // self.count
+        self._seen[flag] = seen
+        self._missing[row] -= 1
+        if seen[0] > self._latest[row][0]:
+            self._latest[row] = seen
+        if self._wakers and flag in self._wakers:
+            self._wake(flag, seen)
+
+    def is_whole(self, tile: int, now_us: float) -> bool:
+        """Whether the tile's row exists. That is the steady state, and needs no look at its flags."""
+        row = tile // self._columns
+        return not self._missing[row] and self._latest[row][0] <= now_us
+
+    def await_more(
+        self, tile: int, done: int, step: Step
+    ) -> Generator[simpy.Event, object, tuple[int, Step]]:
+        """Waits until the tile's row has more than `done` ranges. Returns how many, and the step by then."""
+        first = tile // self._columns * self.count
+        flag, end = first + done, first + self.count
+        if not self._visible(flag):
+            if flag not in self._wakers:
+                self._wakers[flag] = simpy.Event(self._env)
+                if seen := self._seen[flag]:
+                    self._wake(flag, seen)
+            yield self._wakers[flag]
+        step = later(step, self._seen[flag] or START)
+        return next((other for other in range(flag + 1, end) if not self._visible(other)), end) - first, step
+
+    def first_missing(self) -> tuple[int, int]:
+        """A tile that isn't ready, and the flag that it waits for."""
+        flag = self._seen.index(None)
+        return flag // self.count * self._columns, flag
+
+    def _visible(self, flag: int) -> bool:
+        seen = self._seen[flag]
+        return seen is not None and seen[0] <= self._env.now + SAME_TIME_US
+
+    def _wake(self, flag: int, seen: Step) -> None:
+        timer = self._env.timeout(max(seen[0] - self._env.now, 0.0))
+        timer.callbacks.append(lambda ended: self._wakers.pop(flag).trigger(ended))

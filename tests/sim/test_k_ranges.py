@@ -1,0 +1,58 @@
+"""A tuned GEMM starts on the first K ranges of its row. Both engines, on the system of round numbers."""
+
+import pytest
+from pytest import approx
+
+from ctaflow.sim.analytic import estimate
+from ctaflow.sim.case import Settings, Timing
+from ctaflow.sim.des import simulate
+from ctaflow.sim.kernels import HALF_TILE, PLAIN_TILE
+from ctaflow.sim.workload import Workload
+
+
+@pytest.fixture(params=[simulate, estimate], ids=["des", "analytic"])
+def latency_us(request, planned):
+    """On partitions of four SMs, which have no link between them."""
+
+    def predicted(values=None, kernel="tuned", **options):
+        case = planned({"gpu.sms": 32} | (values or {}), sms=4, kernel=kernel, tile=PLAIN_TILE, **options)
+        return request.param(*case, Timing()).latency_us
+
+    return predicted
+
+
+@pytest.mark.parametrize("waves", [1, 2, 4])
+def test_only_the_last_waves_columns_are_left_when_the_producer_ends(latency_us, waves):
+    workload = Workload(128, (1024, 1024 * waves, 1024))
+    assert latency_us(workload=workload) == approx(10 * waves + 10, abs=0.01)
+    assert latency_us(workload=workload, kernel="plain") == approx(20 * waves, abs=0.01)
+
+
+def test_a_slower_consumer_starts_with_the_first_wave_and_never_waits_again(latency_us):
+    assert latency_us(workload=Workload(128, (512, 2048, 1024))) == approx(5 + 20, abs=0.01)
+
+
+@pytest.mark.parametrize(("layers", "ramp_us"), [(2, 5), (4, 5 + 10 + 5)])
+def test_a_first_layer_of_half_tiles_halves_the_next_ones_ramp(latency_us, layers, ramp_us):
+    assert latency_us(layers=layers) == approx(30 + 10 * (layers - 1), abs=0.01)
+    assert latency_us(layers=layers, first_tile=HALF_TILE) == approx(30 + ramp_us, abs=0.01)
+
+
+def test_a_flag_costs_a_fence_but_no_count_and_no_queue(latency_us):
+    costs = {"protocol.fence_us": 1.0, "protocol.count_us": 2.0, "protocol.publish_us": 4.0}
+    assert latency_us(costs) == approx(40 + 1, abs=0.01)
+    assert latency_us(costs, kernel="plain") == approx(40 + 7, abs=0.01)
+
+
+def test_through_host_memory_it_keeps_to_the_queue(planned):
+    plan, _ = planned({"gpu.sms": 8, "link.between_partitions": "host"}, sms=4, kernel="tuned")
+    assert not any(op.starts_by_ranges for op in plan.operations.values())
+
+
+def test_a_given_tile_holds_for_all_layers_unless_first_tile_is_given_too(planned):
+    def tiles(**settings):
+        return [op.tile for op in planned(layers=3, kernel="tuned", **settings)[0].operations.values()]
+
+    assert tiles(tile=PLAIN_TILE) == [PLAIN_TILE] * 3
+    assert tiles(tile=PLAIN_TILE, first_tile=HALF_TILE) == [HALF_TILE, PLAIN_TILE, HALF_TILE]
+    assert Settings(tile=HALF_TILE, first_tile=HALF_TILE) == Settings(tile=HALF_TILE)
