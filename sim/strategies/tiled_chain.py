@@ -1,7 +1,7 @@
 """A chain of kernels that all run at once, each storing its tiles where the next one reads them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,7 @@ class TiledChain:
         """Adds the kernels. The output goes straight to `places`, or stays where it is computed."""
         sources = {region.device: region for region in source}
         shares = self._share_devices()
+        by_ranges = self._can_use_ranges(shares)
         for index, (step, pieces) in enumerate(zip(self._steps, self._pieces, strict=True)):
             last = index == len(self._steps) - 1
             homes = places if last else whole(piece.device for piece in self._pieces[index + 1])
@@ -60,6 +61,7 @@ class TiledChain:
                     piece,
                     stream=f"stage {index}" if sms else "main",
                     sms=sms or self._sms,
+                    by_ranges=by_ranges,
                     sources=(sources[piece.device],),
                     targets=targets or (Buffer(tensor, *piece).region(),),
                     for_io=last and bool(places),
@@ -68,11 +70,15 @@ class TiledChain:
             sources = {region.device: region for region in held}
         return held or tuple(Buffer(tensor, *piece).region() for piece in pieces)
 
-    @property
-    def _polls_across_link(self) -> bool:
-        """Signals lie in the consumer's memory, unless that is the host's. There many flags cost too much."""
+    def _can_use_ranges(self, shares: Mapping[tuple[int, int], int]) -> bool:
+        """A consumer that starts by K ranges polls many flags, and takes its tiles in their planned order.
+
+        The first is dear across the host's link. The second needs all of the producer's CTAs to start at
+        once, but a user's kernel may land on one SM of a pair, and a cluster then waits until its stage ends.
+        """
         case = self._block.case
-        return case.sms is not None and case.system.link.between_partitions == "host"
+        through_host = case.sms is not None and case.system.link.between_partitions == "host"
+        return not through_host and not any(self._steps[index].user for index, _ in shares)
 
     def _tensor(self, index: int) -> str:
         step, later = self._steps[index], self._steps[index + 1 : index + 2]
@@ -110,7 +116,7 @@ class TiledChain:
                 shares |= {(index, device): count for index, count in zip(by_stage, counts, strict=True)}
         return shares
 
-    def _operation(self, step: Step, piece: Piece, *, sms: int, **fields: Any) -> Tiled:
+    def _operation(self, step: Step, piece: Piece, *, sms: int, by_ranges: bool, **fields: Any) -> Tiled:
         kernel = self._settings.kernel or "tuned"
         fields |= {
             "device": piece.device,
@@ -125,7 +131,9 @@ class TiledChain:
         layer = self._block.workload.layers[step.layer]
         tile = self._block.tile(step.layer)
         rows, columns = self._block.workload.tokens, piece.columns.size * layer.projections
-        alone = runs_alone(tile, ceil_div(rows, tile.m) * ceil_div(columns, tile.n) / sms)
+        waves = ceil_div(rows, tile.m) * ceil_div(columns, tile.n) / sms
+        # Lone CTAs would break up the pairs of a stage beside them.
+        alone = sms == self._sms and runs_alone(tile, waves)
         cluster = 1 if alone else min(cluster_size(self._block.case.system.gpu.architecture, kernel), sms)
         return TiledGemm(
             name=f"layer {step.layer} on device {piece.device}",
@@ -137,6 +145,6 @@ class TiledChain:
             sms=sms - sms % cluster,
             bias=layer.bias and not step.partial,
             activation=layer.activation,
-            by_ranges=kernel == "tuned" and not self._polls_across_link,
+            by_ranges=by_ranges and kernel == "tuned",
             **fields,
         )
