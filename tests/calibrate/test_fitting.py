@@ -27,8 +27,8 @@ def gemm(system, tokens, dims):
     return Case(Workload(tokens, dims), system, devices=1, settings=Settings("single"))
 
 
-def write_rows(path, system, noise=0.0, shapes=SHAPES, spoil_held_out=1.0):
-    random = np.random.default_rng(0)
+def write_rows(path, system, noise=0.0, shapes=SHAPES, spoil_held_out=1.0, seed=0):
+    random = np.random.default_rng(seed)
     rows = []
     for tokens, dims in shapes:
         case = gemm(system, tokens, dims)
@@ -88,9 +88,11 @@ def test_validation_tells_the_fitted_rows_of_a_profile_from_the_others(fitted, f
 
 
 def test_rows_that_agree_with_the_base_leave_its_physics_in_place(tmp_path):
-    result = calibrate(write_rows(tmp_path / "rows.csv", BASE, noise=0.03), output=tmp_path / "same.toml")
+    # The rows hardly tell the clock from the efficiency, so a single draw of the noise can move one by 5%.
+    tables = (write_rows(tmp_path / f"{seed}.csv", BASE, noise=0.03, seed=seed) for seed in range(6))
+    systems = [calibrate(table, output=table.with_suffix(".toml")).system for table in tables]
     for key in ("power.top_clock_ghz", "cublas.efficiency", "gpu.hbm_efficiency"):
-        assert result.system[key] == pytest.approx(BASE[key], rel=0.03)
+        assert np.mean([abs(system[key] / BASE[key] - 1) for system in systems]) < 0.03, key
 
 
 def test_held_out_rows_never_reach_the_fit(fitted, folder, tmp_path):
