@@ -89,11 +89,17 @@ def queue_range(
     return ahead, walked_rows * (columns - 1) + rows
 
 
-def early_part(
+def marked_waves(
     plan: Plan, op: Tiled, tokens: Quantity, marks: Floats, needed_rows: int
-) -> tuple[Floats, Floats]:
-    """For each mark: the waves that work on its rows ahead of the last, and their share of the columns."""
-    ahead, through = queue_range(plan, op, tokens, marks, needed_rows)
-    early_tiles = np.maximum(np.floor((through - 1) / op.sms) * op.sms - ahead, 0)
+) -> tuple[Floats, Floats, Floats]:
+    """The first, the last but one and the last wave on the last band that a consumer needs for each mark.
+
+    Returns the tiles ahead of each wave, the band's share of the columns among those, and the tiles needed.
+    """
+    last_rows = np.minimum((np.floor(marks / needed_rows) + 1) * needed_rows, tokens) - 1
+    ahead, through = queue_range(plan, op, tokens, last_rows, needed_rows)
     band_rows = np.minimum(queue_band(plan, op), op.grid_rows(tokens) - ahead / op.grid_columns)
-    return np.ceil(early_tiles / op.sms), np.minimum(np.floor(early_tiles / band_rows) / op.grid_columns, 1)
+    last = np.floor((through - 1) / op.sms)
+    first = np.minimum(np.floor((ahead + band_rows - 1) / op.sms), last)
+    earlier = np.stack([first, np.maximum(last - 1, first), last]) * op.sms
+    return earlier, np.floor(np.maximum(earlier - ahead, 0) / band_rows) / op.grid_columns, through

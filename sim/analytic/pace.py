@@ -10,7 +10,7 @@ from ctaflow.sim.analytic.neighbours import Neighbour, company, neighbours_of, r
 from ctaflow.sim.analytic.outputs import Output, Sends
 from ctaflow.sim.analytic.terms import Terms
 from ctaflow.sim.analytic.timeline import Timeline
-from ctaflow.sim.arrays import Floats, Quantity, ceil_div, larger
+from ctaflow.sim.arrays import Floats, Quantity, ceil_div, larger, smaller
 from ctaflow.sim.hardware.tiles import signal_steps, tile_work
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.operations import Tiled, TiledGemm
@@ -38,6 +38,7 @@ class Pace:
         self.wave_us, self.lone_us = wave.total_us, lone.total_us
         self._relief_us = (wave.total_us - probed.total_us) / (op.sms * (1 - _PROBED_SHARE))
         """What each idle SM takes off a wave, as the others get its power and its HBM bandwidth."""
+        self.first_wave_us = self._last_wave_us(smaller(self.tiles, op.sms))
         self._neighbours = [neighbour for neighbour, _ in neighbours]
         self._alone = timeline.elapsed(_tile(timeline, op, 1.0)[1], op.device, op.sms) if neighbours else wave
         self.output = output = Output(timeline, op, sends, wave.total_us)

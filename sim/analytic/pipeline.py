@@ -13,7 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ctaflow.sim.analytic.cases import anywhere, hashable, latest, per_case
-from ctaflow.sim.analytic.marks import early_part, group_rows, marked_rows, pairs_of, queue_band, queue_range
+from ctaflow.sim.analytic.marks import (
+    group_rows,
+    marked_rows,
+    marked_waves,
+    pairs_of,
+    queue_band,
+    queue_range,
+)
 from ctaflow.sim.analytic.outputs import sends_of, tile_usage
 from ctaflow.sim.analytic.pace import Pace, paces_of
 from ctaflow.sim.analytic.ports import Usage
@@ -81,7 +88,7 @@ class _Pipeline:
         """What transfers of earlier phases still need of each port."""
         self.stages: dict[str, _Stage] = {}
         self._spans_us: dict[Hashable, Floats] = {}
-        self._early: dict[Hashable, tuple[Floats, Floats]] = {}
+        self._known_waves: dict[Hashable, tuple[Floats, Floats]] = {}
         self._pairs = pairs_of(len(marks))
 
     def add(self, op: Tiled, pace: Pace, usage: Usage, crossed: Quantity) -> None:
@@ -119,22 +126,27 @@ class _Pipeline:
     def _fed_us(self, op: Tiled, pace: Pace, producer: _Stage) -> Quantity:
         """For each mark, the start from which its tiles could run without waiting for this producer.
 
-        A tile that starts by K ranges needs the producer's first wave of its rows, and the last one only by
-        the time that it gets there.
+        A tile that starts by K ranges needs each of the producer's waves only by the time that it gets there.
         """
         if not op.starts_by_ranges:
             return producer.visible_us
         source, made = op.sources[0].columns, producer.op.targets[0].columns
-        key = producer.pace, group_rows(self._timeline.plan, op)
-        if key not in self._early:
-            self._early[key] = early_part(
-                self._timeline.plan, producer.op, self._timeline.tokens, self._marks, key[-1]
+        leads_us, shares = self._waves(producer, group_rows(self._timeline.plan, op))
+        column_us = pace.first_wave_us / source.size
+        slack_us = (leads_us + shares * (made.size * column_us)).min(axis=0)
+        return producer.visible_us - (slack_us + (made.start - source.start) * column_us)
+
+    def _waves(self, producer: _Stage, needed_rows: int) -> tuple[Floats, Floats]:
+        """By wave and mark: its lead over the last wave, and the share of the columns ahead of it."""
+        timeline, pace = self._timeline, producer.pace
+        if (pace, needed_rows) not in self._known_waves:
+            ahead, shares, through = marked_waves(
+                timeline.plan, producer.op, timeline.tokens, self._marks, needed_rows
             )
-        waves, share = self._early[key]
-        first_wave_us = waves * producer.pace.wave_us
-        last_wave_us = share * (made.size / source.size * pace.wave_us)
-        left_us = (made.start - source.start) / source.size * pace.wave_us
-        return producer.visible_us - (left_us + np.minimum(first_wave_us, last_wave_us))
+            own_us = pace.between_us(ahead, np.minimum(ahead + pace.sms, through), pace.sms)
+            leads_us = np.maximum(pace.between_us(ahead, through, pace.sms) - own_us, 0.0)
+            self._known_waves[pace, needed_rows] = leads_us, shares
+        return self._known_waves[pace, needed_rows]
 
     def _held_us(
         self, op: Tiled, pace: Pace, usage: Usage, crossed: Quantity, first_us: Quantity, sent_us: Quantity

@@ -16,6 +16,11 @@ def shipped():
     return validate()
 
 
+@pytest.fixture(scope="module")
+def shipped_analytic():
+    return validate(engine="analytic")
+
+
 def test_the_shipped_rows_pass(shipped):
     assert shipped.passed
     assert all(group.held_out and group.fitted for group in shipped.groups if group.target)
@@ -26,13 +31,17 @@ def test_no_preset_saw_a_held_out_shape(shipped):
 
 
 @pytest.mark.parametrize("name", FITTED)
-def test_stored_errors_match_a_fresh_validation(shipped, name):
+def test_stored_errors_match_a_fresh_validation(shipped, shipped_analytic, name):
     system = load_system(name)
-    rows = [row for row in shipped.rows if row.case.system.gpu.model == system.gpu.model]
+    rows, analytic = (
+        [row for row in each.rows if row.case.system.gpu.model == system.gpu.model]
+        for each in (shipped, shipped_analytic)
+    )
     stored = [record for record in system.validation if record.gpu == system.gpu.model]
-    for fresh, kept in zip(accuracy_records(rows, rows), stored, strict=True):
+    for fresh, kept in zip(accuracy_records(rows, analytic), stored, strict=True):
         assert (fresh.strategy, fresh.devices, fresh.rows) == (kept.strategy, kept.devices, kept.rows)
         assert (fresh.mean, fresh.band) == pytest.approx((kept.mean, kept.band), abs=0.002)
+        assert fresh.analytic_band == pytest.approx(kept.analytic_band, abs=0.002)
 
 
 def test_every_preset_has_a_datasheet():

@@ -111,6 +111,23 @@ def test_the_worst_error_is_under_10_percent(errors):
     assert {seed: error for seed, error in errors.items() if error > 0.10} == {}
 
 
+@pytest.mark.parametrize(
+    ("system", "workload", "tile", "first_tile"),
+    [
+        ("hgx-h100", Workload(512, (1536, 8960, 1536)), (128, 80, 64), (128, 128, 64)),
+        ("hgx-h200", Workload(228, (4096, 14336, 4096), "swiglu"), (256, 160, 64), None),
+        ("h100-direct", Workload(512, (1536, 8960, 1536)), (192, 96, 64), None),
+    ],
+    ids=["the first burst is long", "the consumer's wave is part-empty", "the last wave but one binds"],
+)
+def test_k_ranges_arrive_with_the_bursts_that_carry_them(system, workload, tile, first_tile):
+    settings = Settings(
+        "pipeline", split="layers", kernel="tuned", tile=tile, first_tile=first_tile, band=4, release="band"
+    )
+    case = Case(workload, preset(system), devices=2, settings=settings)
+    assert error(case, make_plan(case)) < 0.03
+
+
 def test_terms_are_named_and_nothing_beats_the_floor():
     for seed in range(CASES):
         case, plan = drawn(seed)
