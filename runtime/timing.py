@@ -8,9 +8,10 @@ import numpy as np
 
 from ctaflow.runtime import small_kernels
 from ctaflow.runtime.devices import home_stream
-from ctaflow.runtime.driver import WAIT_S, Driver, collection_paused
+from ctaflow.runtime.driver import WAIT_S, Driver
 from ctaflow.runtime.handles import Enqueue, Event, Stream
 from ctaflow.runtime.runs import Branches
+from ctaflow.sim.collector import collection_paused
 
 GATE_S = 0.5
 """The longest that the gate holds. It ends a wait on a host that is itself blocked, as by a profiler."""

@@ -49,16 +49,13 @@ class Tiled(Operation):
     """Tile rows that are walked together, column by column."""
     release: Release
     """Whether its own tiles become ready a row or a band at a time."""
+    starts_by_ranges: bool = False
+    """Whether a tile of a GEMM starts on the first columns of its input, before its whole row exists."""
 
     @property
     def tile_shape(self) -> tuple[int, int]:
         """Rows and columns of the output that one CTA writes."""
         raise NotImplementedError
-
-    @property
-    def starts_by_ranges(self) -> bool:
-        """Whether a tile starts on the first columns of its input, before its whole row exists."""
-        return False
 
     @property
     def grid_columns(self) -> int:
@@ -103,15 +100,10 @@ class TiledGemm(Gemm, Tiled):
     cluster: int
     bias: bool
     activation: Activation
-    by_ranges: bool = False
 
     @property
     def tile_shape(self) -> tuple[int, int]:
         return self.tile.m, self.tile.n // (2 if self.gated else 1)
-
-    @property
-    def starts_by_ranges(self) -> bool:
-        return self.by_ranges
 
     def kept_bytes(
         self, tokens: Quantity, fed: bool, element_bytes: int, l2_bytes_per_sm: Quantity

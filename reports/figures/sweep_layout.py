@@ -10,6 +10,7 @@ from math import prod
 from ctaflow.reports.studies.findings import Contest
 from ctaflow.reports.studies.study import VARIANT, Axis, Level, Point, Study
 from ctaflow.reports.words import shortened
+from ctaflow.sim.arrays import ceil_div
 
 MOST_PANELS = 12
 _MOST_TICKS = 8
@@ -68,7 +69,7 @@ def panel_columns(panels: Sequence[object]) -> int:
 
 def ticked(count: int) -> range:
     """The positions, among `count` levels, that get a tick."""
-    return range(0, count, -(-count // _MOST_TICKS))
+    return range(0, count, ceil_div(count, _MOST_TICKS))
 
 
 def tick_label(axis: Axis, index: int) -> str:

@@ -12,7 +12,7 @@ from ctaflow.reports.figures.axes import LABEL_BOX
 from ctaflow.reports.figures.painting import link_rates, paint_device
 from ctaflow.reports.palette import INK, MUTED, rgb, strategy_colour, tint
 from ctaflow.reports.traces import device_name
-from ctaflow.sim.arrays import Floats, Ints
+from ctaflow.sim.arrays import Floats, Ints, ceil_div
 from ctaflow.sim.trace import Trace
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def _draw_devices(axes: Axes, panel: Panel, edges_us: Floats, link_height: float
             for name, column, row in _label_places(trace, device, operations):
                 place = (centres_us[column], device + top + (bottom - top) * row)
                 axes.text(*place, name, ha="center", va="center", size=7.5, bbox=LABEL_BOX)
-    shown = range(0, count, -(-count // _LABELLED_DEVICES))
+    shown = range(0, count, ceil_div(count, _LABELLED_DEVICES))
     detail = "\n{} SMs" if count <= _DETAILED_DEVICES else ""
     axes.set_yticks(
         [device + (top + bottom) / 2 for device in shown],

@@ -7,9 +7,9 @@ import functools
 
 from ctaflow.runtime.driver.kernels import Argument, KernelCalls
 from ctaflow.runtime.driver.memory import MemoryCalls, out_of_memory
-from ctaflow.runtime.driver.streams import WAIT_S, collection_paused
+from ctaflow.runtime.driver.streams import WAIT_S
 
-__all__ = ["WAIT_S", "Argument", "Driver", "collection_paused", "get_driver", "out_of_memory"]
+__all__ = ["WAIT_S", "Argument", "Driver", "get_driver", "out_of_memory"]
 
 
 class Driver(MemoryCalls, KernelCalls):

@@ -1,12 +1,11 @@
 """Streams, events and graphs: the order of work on a GPU, and the host's wait for it."""
 
-import gc
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from ctaflow.runtime.driver.gpus import GpuCalls
 from ctaflow.runtime.handles import Enqueue, Event, Partition, Stream
+from ctaflow.sim.collector import collection_paused
 from ctaflow.sim.errors import HardwareError, StallError
 
 WAIT_S = 60.0
@@ -97,15 +96,3 @@ class StreamCalls(GpuCalls):
         replay = self.bind(stream.gpu, self.cupy.cuda.runtime.graphLaunch, executable)
         self._release_with(replay, stream.gpu, "cuGraphExecDestroy", executable)
         return replay
-
-
-@contextmanager
-def collection_paused() -> Iterator[None]:
-    """Keeps Python's collector from freeing GPU memory, which waits for every kernel in flight."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -35,7 +35,7 @@ class Pace:
         wave, probed, lone = (
             wave_among(timeline, op, tile, sms, others) for sms in (op.sms, op.sms * _PROBED_SHARE, 1)
         )
-        self.wave_us, self.lone_us = wave.total_us, lone.total_us
+        self._wave_us, self.lone_us = wave.total_us, lone.total_us
         self._relief_us = (wave.total_us - probed.total_us) / (op.sms * (1 - _PROBED_SHARE))
         """What each idle SM takes off a wave, as the others get its power and its HBM bandwidth."""
         self.first_wave_us = self._last_wave_us(smaller(self.tiles, op.sms))
@@ -75,7 +75,7 @@ class Pace:
         left = self.tiles - (ahead + full_waves * self.sms)
         own = left - (self.tiles - through)
         last_us = self._last_wave_us(np.minimum(np.maximum(own, occupancy), left))
-        wave_us = self.wave_us
+        wave_us = self._wave_us
         if self._neighbours:
             shared = 1 - self._alone.total_us / wave_us
             scale = 1 + shared * (company(self._neighbours, ahead / self.tiles, through / self.tiles) - 1)
@@ -84,7 +84,7 @@ class Pace:
         return last_us + full_waves * (wave_us + (self.output.stall_us + self.output.held_us))
 
     def _last_wave_us(self, tiles: Quantity) -> Quantity:
-        return larger(self.wave_us - (self.sms - tiles) * self._relief_us, self.lone_us)
+        return larger(self._wave_us - (self.sms - tiles) * self._relief_us, self.lone_us)
 
 
 def paces_of(timeline: Timeline, ops: Sequence[Tiled], sends: Sequence[Sends]) -> list[Pace]:

@@ -1,13 +1,12 @@
 """Runs a Plan's launches in the order that their streams and dependencies allow."""
 
-import gc
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator
 from typing import Any
 
 import simpy
 
 from ctaflow.sim.case import Timing
+from ctaflow.sim.collector import collection_paused
 from ctaflow.sim.des.critical_path import START, Step, later, terms_us
 from ctaflow.sim.des.machine import Machine, Process
 from ctaflow.sim.des.stage import Stage
@@ -32,18 +31,6 @@ def simulate(plan: Plan, system: System, timing: Timing, *, trace: bool = False)
     throttled_us = float(system.power.throttled_us(timing, rested_us, energy_uj))
     terms["lost_clock"] += throttled_us
     return Estimate(terms, machine.recorder.trace(1 + throttled_us / rested_us) if machine.recorder else None)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Events and steps form no cycles, and walking them takes a quarter of a long simulation's time."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _awaited(launches: list[Launch]) -> list[list[int]]:
@@ -84,7 +71,8 @@ class _Host:
         for position, pending in enumerate(self._pending):
             if not pending:
                 env.process(self._launch(position))
-        with _collector_paused():
+        # Events and steps form no cycles, and walking them takes a quarter of a long simulation's time.
+        with collection_paused():
             env.run()
         if len(self._ends) < len(self._launches):
             raise self._stall()

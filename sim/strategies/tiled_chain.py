@@ -145,6 +145,6 @@ class TiledChain:
             sms=sms - sms % cluster,
             bias=layer.bias and not step.partial,
             activation=layer.activation,
-            by_ranges=by_ranges and kernel == "tuned",
+            starts_by_ranges=by_ranges and kernel == "tuned",
             **fields,
         )

@@ -44,7 +44,7 @@ def stage(name, columns, *, first=0, reads=0, sms=1, cluster=1, band=1, kernel="
         cluster=cluster,
         bias=False,
         activation="none",
-        by_ranges=kernel == "tuned",
+        starts_by_ranges=kernel == "tuned",
         **common,
     )
 
