@@ -21,10 +21,10 @@ from rich.table import Table
 from ctaflow.sim.analytic import estimate
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.des import simulate
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.kernels import PLAIN_TILE
 from ctaflow.sim.inputs.profiles import load_system
-from ctaflow.sim.kernels import PLAIN_TILE
 from ctaflow.sim.strategies import make_plan
-from ctaflow.sim.workload import Workload
 
 ROUNDS = 5
 TOKENS = 16384

@@ -19,11 +19,11 @@ from gpu_harness import Bench, Cells
 
 from ctaflow.calibrate.holdout import was_fitted
 from ctaflow.runtime import detect_preset
-from ctaflow.runtime.driver import get_driver
-from ctaflow.runtime.stages import StageOptions
+from ctaflow.runtime.cuda.driver import get_driver
+from ctaflow.runtime.launchers.stages import StageOptions
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.operations import Tiled
-from ctaflow.sim.plan import Plan
+from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.strategies import make_plan
 
 PAPER_GEMM: Cells = {"devices": 1, "tokens": 16384, "dims": (8192, 8192), "strategy": "pipeline"}

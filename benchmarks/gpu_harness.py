@@ -9,19 +9,19 @@ from itertools import chain
 from pathlib import Path
 from statistics import median
 
-from ctaflow.runtime.driver import get_driver
-from ctaflow.runtime.executor import Executor
-from ctaflow.runtime.measuring import measure_together
-from ctaflow.runtime.parameters import make_parameters
-from ctaflow.runtime.stages import StageOptions
-from ctaflow.runtime.stages.choice import build_ahead
-from ctaflow.runtime.trial import Trial
+from ctaflow.runtime.cuda.driver import get_driver
+from ctaflow.runtime.execution.executor import Executor
+from ctaflow.runtime.launchers.stages import StageOptions
+from ctaflow.runtime.launchers.stages.choice import build_ahead
+from ctaflow.runtime.measurement.measuring import measure_together
+from ctaflow.runtime.measurement.trial import Trial
+from ctaflow.runtime.weights.parameters import make_parameters
 from ctaflow.sim.case import Case, Settings, Timing
 from ctaflow.sim.inputs.cells import case_from_cells, cells_from_case
 from ctaflow.sim.inputs.files import write_atomically
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.inputs.tables import csv_text
-from ctaflow.sim.plan import Plan
+from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.planner import latency_us, resolve
 from ctaflow.sim.strategies import candidates, make_plan
 

@@ -7,11 +7,11 @@ from statistics import median
 
 import numpy as np
 
-from ctaflow.runtime import small_kernels
-from ctaflow.runtime.devices import home_stream
-from ctaflow.runtime.driver import get_driver
-from ctaflow.runtime.handles import BF16_BYTES, Matrix
-from ctaflow.runtime.timing import Stopwatch
+from ctaflow.runtime.cuda.devices import home_stream
+from ctaflow.runtime.cuda.driver import get_driver
+from ctaflow.runtime.cuda.handles import BF16_BYTES, Matrix
+from ctaflow.runtime.launchers import small_kernels
+from ctaflow.runtime.measurement.timing import Stopwatch
 
 SIDE = 8192
 MATRIX_BYTES = SIDE * SIDE * BF16_BYTES

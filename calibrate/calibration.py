@@ -10,9 +10,9 @@ from ctaflow.calibrate.measurements import Measurements, read_measurements
 from ctaflow.calibrate.profile import fit_system, validated
 from ctaflow.calibrate.results import Calibration, Progress, no_progress
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.files import PathLike, as_path, check_writable
 from ctaflow.sim.inputs.profiles import PRESETS, load_system, save_profile, user_overrides
-from ctaflow.sim.system import System
 
 
 def calibrate(
@@ -59,7 +59,7 @@ def calibrate(
 def _measure(base: System | None, folder: Path, progress: Progress) -> tuple[System, list[str]]:
     from ctaflow.calibrate.bench.detection import this_machine
     from ctaflow.calibrate.bench.steps import measure_machine
-    from ctaflow.runtime.driver import get_driver
+    from ctaflow.runtime.cuda.driver import get_driver
 
     driver = get_driver()
     base = this_machine(driver, base)

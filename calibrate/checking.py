@@ -7,11 +7,11 @@ from ctaflow.calibrate.groups import group_of
 from ctaflow.calibrate.holdout import was_fitted
 from ctaflow.calibrate.measurements import MeasuredCase
 from ctaflow.calibrate.results import CheckedRow, Errors, Progress
-from ctaflow.sim.evidence import Kind, kind_of
+from ctaflow.sim.hardware.records import Accuracy
 from ctaflow.sim.inputs.files import located
+from ctaflow.sim.planner.evidence import Kind, kind_of
+from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.search import best_trial
-from ctaflow.sim.records import Accuracy
-from ctaflow.sim.results import Engine
 
 _ROWS_FOR_A_BAND = 20
 """With fewer, a 90th percentile says little."""

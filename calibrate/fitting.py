@@ -11,10 +11,10 @@ from ctaflow.calibrate.measurements import Measurements
 from ctaflow.calibrate.results import FittedParameter, Progress
 from ctaflow.calibrate.rows import ClockRow, MicroRow, SustainRow
 from ctaflow.calibrate.solver import Observation, Solution
+from ctaflow.sim.hardware.parameters import Provenance
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import typed
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
-from ctaflow.sim.parameters import Provenance
-from ctaflow.sim.system import System
 
 GIVEN = (
     *("gpu.flop_per_cycle", "gpu.fp8_speedup", "gpu.smem_bytes_per_cycle", "gpu.hbm_gb_s"),

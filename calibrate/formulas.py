@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from ctaflow.calibrate.rows import MicroRow
 from ctaflow.sim.arrays import Quantity
 from ctaflow.sim.hardware.small_kernels import moving_work
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import elapsed
-from ctaflow.sim.system import System
 
 
 def launches(system: System, row: MicroRow) -> Quantity:

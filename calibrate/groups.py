@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ctaflow.calibrate.results import CheckedRow, Errors, GroupReport
 from ctaflow.sim.case import Case, Settings
-from ctaflow.sim.evidence import kind_of
+from ctaflow.sim.planner.evidence import kind_of
 
 PROTOTYPE = "probe"
 """The `source` of rows that the project's prototype measured, with the plain kernel."""

@@ -2,8 +2,8 @@
 
 import zlib
 
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.system import System
 
 ONE_IN = 3
 

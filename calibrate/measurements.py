@@ -9,15 +9,15 @@ from ctaflow.calibrate.formulas import FORMULAS
 from ctaflow.calibrate.rows import ClockRow, MicroRow, SustainRow
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError, check_choice
+from ctaflow.sim.hardware.kernels import KernelKind
+from ctaflow.sim.hardware.records import Machine
 from ctaflow.sim.inputs import typed, values
 from ctaflow.sim.inputs.cases import CaseRow, read_cases
 from ctaflow.sim.inputs.columns import is_blank
 from ctaflow.sim.inputs.files import PathLike, as_path, located, read_text
 from ctaflow.sim.inputs.nccl_log import CollectiveTime, read_nccl_log
 from ctaflow.sim.inputs.tables import read_table
-from ctaflow.sim.kernels import KernelKind
 from ctaflow.sim.operations import CollectiveKind
-from ctaflow.sim.records import Machine
 
 SHIPPED = Path(__file__).parent / "data"
 

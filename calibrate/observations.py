@@ -18,11 +18,11 @@ from ctaflow.sim.arrays import Floats, Quantity
 from ctaflow.sim.case import Timing
 from ctaflow.sim.hardware import tiles, work
 from ctaflow.sim.hardware.collectives import nccl_us
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
 from ctaflow.sim.operations import CollectiveKind, Tiled
-from ctaflow.sim.plan import Plan
+from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.strategies import make_plan
-from ctaflow.sim.system import System
 
 CASE_NOISE = 0.03
 WHOLE_GPU_NOISE = 0.015

@@ -6,8 +6,8 @@ import numpy as np
 
 from ctaflow.calibrate.results import Overlay, StageTimes
 from ctaflow.sim.case import Case
+from ctaflow.sim.plan.trace import CTA, Trace, tiles_of
 from ctaflow.sim.planner.trial import Trial
-from ctaflow.sim.trace import CTA, Trace, tiles_of
 
 APART = 0.03
 """Two traces have parted once their n-th tiles of a stage end further apart than this share of the run."""

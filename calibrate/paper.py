@@ -6,12 +6,12 @@ from functools import partial
 
 from ctaflow.calibrate.solver import solve_for
 from ctaflow.sim.case import Case, Settings
-from ctaflow.sim.kernels import PLAIN_TILE
-from ctaflow.sim.parameters import Provenance
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.kernels import PLAIN_TILE
+from ctaflow.sim.hardware.parameters import Provenance
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.planner import latency_us
 from ctaflow.sim.planner.trial import Trial
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import Workload
 
 GEMM_US = 1080.0
 PRODUCER_US = 1090.0

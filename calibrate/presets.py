@@ -10,14 +10,14 @@ from ctaflow.calibrate.profile import fit_system, validated
 from ctaflow.calibrate.results import Calibration, Progress, no_progress
 from ctaflow.calibrate.solver import solve_for
 from ctaflow.sim.case import Case, Settings
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind
+from ctaflow.sim.hardware.parameters import Provenance
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.files import PathLike, as_path, read_text
 from ctaflow.sim.inputs.profile_files import parse_profile
 from ctaflow.sim.inputs.profiles import PRESET_FOLDER, save_profile
-from ctaflow.sim.kernels import PLAIN_TILE, KernelKind
-from ctaflow.sim.parameters import Provenance
 from ctaflow.sim.planner import latency_us
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import Workload
 
 DATASHEETS = SHIPPED / "datasheets"
 _BELOW_THE_NOISE = ("link.latency_us", "launch.copy_us")

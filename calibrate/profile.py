@@ -10,10 +10,10 @@ from ctaflow.calibrate.holdout import is_held_out, shape_of
 from ctaflow.calibrate.measurements import MeasuredCase, Measurements
 from ctaflow.calibrate.results import DEFAULT_TOLERANCE, Calibration, Progress, Validation
 from ctaflow.calibrate.wiring import on_system
+from ctaflow.sim.hardware.records import Machine, MeasuredRange
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.files import located
 from ctaflow.sim.planner import resolve
-from ctaflow.sim.records import Machine, MeasuredRange
-from ctaflow.sim.system import System
 
 _FEWEST_FITTED_SHAPES = 2
 _SUSPECT_FACTOR = 4.0

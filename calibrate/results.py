@@ -8,10 +8,10 @@ from typing import TypeAlias
 import numpy as np
 
 from ctaflow.sim.case import Case
-from ctaflow.sim.parameters import Origin
-from ctaflow.sim.results import Engine
-from ctaflow.sim.system import System
-from ctaflow.sim.trace import Trace
+from ctaflow.sim.hardware.parameters import Origin
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.plan.trace import Trace
+from ctaflow.sim.planner.results import Engine
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Called with what is being done, the steps of it that are finished, and how many it has."""

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from ctaflow.sim.case import Case, Settings, Timing
-from ctaflow.sim.kernels import PLAIN_TILE, KernelKind
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind
+from ctaflow.sim.hardware.system import System
 
 CLOCK_WIDTH = 8192
 """Every side of the GEMM behind the clock's rows."""

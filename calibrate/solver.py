@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ctaflow.sim.arrays import Floats, Quantity
-from ctaflow.sim.parameters import Provenance
-from ctaflow.sim.system import System
+from ctaflow.sim.hardware.parameters import Provenance
+from ctaflow.sim.hardware.system import System
 
 PRIOR_WIDTH = 0.5
 """How far, in its logarithm, a parameter is expected to lie from the base's value."""

@@ -10,8 +10,8 @@ from ctaflow.sim.inputs.cells import cells_from_case
 from ctaflow.sim.inputs.files import write_atomically
 from ctaflow.sim.inputs.tables import csv_text, read_table
 from ctaflow.sim.inputs.values import FORMAT_VERSION
+from ctaflow.sim.plan.trace import CTA, Trace
 from ctaflow.sim.strategies import make_plan
-from ctaflow.sim.trace import CTA, Trace
 
 _COLUMNS = tuple(CTA.names or ())
 

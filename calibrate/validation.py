@@ -12,11 +12,11 @@ from ctaflow.calibrate.trace_tables import load_trace
 from ctaflow.calibrate.wiring import on_system
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError, check_choice
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.cases import read_cases
 from ctaflow.sim.inputs.files import PathLike
-from ctaflow.sim.results import Engine
-from ctaflow.sim.system import System
-from ctaflow.sim.trace import Trace
+from ctaflow.sim.plan.trace import Trace
+from ctaflow.sim.planner.results import Engine
 
 
 def validate(

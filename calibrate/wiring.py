@@ -7,9 +7,9 @@ import numpy as np
 
 from ctaflow.calibrate.measurements import MeasuredCase
 from ctaflow.sim.case import Case
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.files import located
 from ctaflow.sim.inputs.profiles import user_overrides
-from ctaflow.sim.system import System
 
 _WIRING = ("link.topology", "link.between_partitions", "node.gpus")
 

@@ -9,10 +9,10 @@ from ctaflow.cli.options import EngineOption, SystemOptions, Text, option, outpu
 from ctaflow.cli.output import Outputs, check_paths, print_report, progress_bar
 from ctaflow.cli.process import FAILED
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.files import exists, write_atomically
 from ctaflow.sim.inputs.profiles import PRESETS
-from ctaflow.sim.system import System
 
 _NODE = "The acceptance test"
 

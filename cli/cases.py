@@ -15,7 +15,7 @@ from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.cases import CaseTable, read_cases
 from ctaflow.sim.inputs.cells import case_from_cells
-from ctaflow.sim.trace import Trace
+from ctaflow.sim.plan.trace import Trace
 
 if TYPE_CHECKING:
     from ctaflow.runtime import Weights

@@ -6,12 +6,12 @@ from typing import Annotated, Any, cast, get_args
 import typer
 
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.columns import is_blank
 from ctaflow.sim.inputs.profiles import DEFAULT_PRESET, PRESETS, load_system
-from ctaflow.sim.results import Engine
+from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.strategies import STRATEGIES
-from ctaflow.sim.system import System
 
 Text = str | None
 

@@ -13,8 +13,8 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.errors import CtaflowError, StallError
 from ctaflow.sim.inputs.cases import CaseTable
 from ctaflow.sim.planner import resolve
+from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.processes import processes
-from ctaflow.sim.results import Engine
 
 _SAMPLE_S = 0.5
 """Rows run in this process at first, which shows what one costs."""

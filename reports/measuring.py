@@ -10,7 +10,7 @@ from ctaflow.reports import words
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import CtaflowError, InputError
 from ctaflow.sim.planner import latency_us
-from ctaflow.sim.results import Comparison, Prediction
+from ctaflow.sim.planner.results import Comparison, Prediction
 
 if TYPE_CHECKING:
     from ctaflow.runtime.results import Measurement

@@ -1,13 +1,13 @@
 """Devices, kernels and the protocol: runs and times a Plan on real GPUs."""
 
-from ctaflow.runtime.checkpoints import load_weights
 from ctaflow.runtime.diagnosis import doctor
+from ctaflow.runtime.execution.pipeline import Pipeline, prepare
 from ctaflow.runtime.machine import detect_preset
-from ctaflow.runtime.measuring import measure, measure_together
-from ctaflow.runtime.pipeline import Pipeline, prepare
+from ctaflow.runtime.measurement.measuring import measure, measure_together
+from ctaflow.runtime.measurement.tuning import measure_best
 from ctaflow.runtime.results import Diagnosis, Measurement
-from ctaflow.runtime.tuning import measure_best
-from ctaflow.runtime.weights import LayerWeights, NormWeights, Weights
+from ctaflow.runtime.weights.checkpoints import load_weights
+from ctaflow.runtime.weights.given import LayerWeights, NormWeights, Weights
 
 __all__ = [
     "Diagnosis",

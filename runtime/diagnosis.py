@@ -5,14 +5,15 @@ import importlib
 from collections.abc import Callable
 from itertools import permutations
 
-from ctaflow.runtime import cublas, machine, nccl
-from ctaflow.runtime.build import Source, build
-from ctaflow.runtime.devices import open_devices
-from ctaflow.runtime.driver import Driver, get_driver
-from ctaflow.runtime.installation import INSTALL_HINT, load_library
+from ctaflow.runtime import machine
+from ctaflow.runtime.cuda.build import Source, build
+from ctaflow.runtime.cuda.devices import open_devices
+from ctaflow.runtime.cuda.driver import Driver, get_driver
+from ctaflow.runtime.cuda.installation import INSTALL_HINT, load_library
+from ctaflow.runtime.launchers import cublas, nccl
 from ctaflow.runtime.results import Diagnosis, Finding
 from ctaflow.sim.errors import HardwareError
-from ctaflow.sim.plan import Device
+from ctaflow.sim.plan.plan import Device
 
 _PACKAGES = {
     "CuPy": "cupy",

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ctaflow.runtime.driver import Driver, get_driver
-from ctaflow.runtime.handles import GpuInfo
-from ctaflow.runtime.installation import cuda_version
+from ctaflow.runtime.cuda.driver import Driver, get_driver
+from ctaflow.runtime.cuda.handles import GpuInfo
+from ctaflow.runtime.cuda.installation import cuda_version
 from ctaflow.runtime.results import Clocks, Hardware
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import HardwareError

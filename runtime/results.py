@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ctaflow.runtime.handles import GpuInfo, PeerInfo
+from ctaflow.runtime.cuda.handles import GpuInfo, PeerInfo
 from ctaflow.sim.case import Case
-from ctaflow.sim.trace import Trace
+from ctaflow.sim.plan.trace import Trace
 
 TOLERANCE = 1e-2
 """The error against float64 that a block of two BF16 layers stays under."""

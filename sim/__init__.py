@@ -2,13 +2,13 @@
 
 from ctaflow.sim.case import Case, Settings, Timing
 from ctaflow.sim.errors import CtaflowError, HardwareError, InputError, StallError
+from ctaflow.sim.graph.workload import UserKernel, Workload
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.models import load_model
 from ctaflow.sim.inputs.profiles import load_system
+from ctaflow.sim.plan.trace import Trace
 from ctaflow.sim.planner import compare, predict, predict_array
-from ctaflow.sim.results import Comparison, Prediction
-from ctaflow.sim.system import System
-from ctaflow.sim.trace import Trace
-from ctaflow.sim.workload import UserKernel, Workload
+from ctaflow.sim.planner.results import Comparison, Prediction
 
 __all__ = [
     "Case",

@@ -6,11 +6,11 @@ from typing import Literal, get_args
 
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, check_choice, check_count, store_count
-from ctaflow.sim.kernels import KernelKind, Tile
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.kernels import KernelKind, Tile
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.operations import Release
-from ctaflow.sim.plan import Device
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.plan.plan import Device
 
 Io = Literal["native", "replicated", "sharded", "first"]
 Split = Literal["layers", "balanced"]

@@ -5,8 +5,8 @@ from typing import Literal
 
 from ctaflow.sim.arrays import Quantity, ceil_div
 from ctaflow.sim.geometry import Region, Span
-from ctaflow.sim.kernels import KernelKind, Tile
-from ctaflow.sim.workload import GATED, Activation, UserKernel
+from ctaflow.sim.graph.workload import GATED, Activation, UserKernel
+from ctaflow.sim.hardware.kernels import KernelKind, Tile
 
 Release = Literal["row", "band"]
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"]

@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import cycle, product
 
 from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.kernels import shipped_tiles
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.profiles import with_overrides
-from ctaflow.sim.kernels import shipped_tiles
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import Workload
 
 _TOKENS = (1024, 4096, 16384)
 _WIDTHS = (2048, 4096, 8192)

@@ -7,11 +7,11 @@ from itertools import permutations
 
 from ctaflow.calibrate.bench import kernels
 from ctaflow.runtime import machine
-from ctaflow.runtime.driver import Driver
+from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.sim.errors import HardwareError
+from ctaflow.sim.hardware.records import Machine
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.profiles import load_system, with_overrides
-from ctaflow.sim.records import Machine
-from ctaflow.sim.system import System
 
 
 def this_machine(driver: Driver, base: System | None) -> System:

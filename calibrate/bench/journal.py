@@ -5,10 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.hardware.records import Machine
 from ctaflow.sim.inputs.files import write_atomically
 from ctaflow.sim.inputs.tables import csv_text, read_table
 from ctaflow.sim.inputs.values import FORMAT_VERSION
-from ctaflow.sim.records import Machine
 
 STEP = "x_step"
 """The column that names the step which measured a row."""

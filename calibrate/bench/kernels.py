@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.calibrate.rows import ClockRow, MicroRow, SustainRow, clock_gemm, sustained_gemm
-from ctaflow.runtime.measuring import measure
+from ctaflow.runtime.measurement.measuring import measure
 from ctaflow.runtime.results import Measurement
 from ctaflow.sim.case import Case, Settings
-from ctaflow.sim.kernels import PLAIN_TILE, KernelKind
-from ctaflow.sim.system import System
-from ctaflow.sim.trace import Trace, tiles_of
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.plan.trace import Trace, tiles_of
 
 SAMPLES = 5
 _COOLING_S = 1.0

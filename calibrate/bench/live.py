@@ -9,14 +9,14 @@ from ctaflow.calibrate.groups import PLANNED, SWEPT
 from ctaflow.calibrate.measurements import MeasuredCase
 from ctaflow.calibrate.results import Progress
 from ctaflow.runtime import machine
-from ctaflow.runtime.driver import get_driver
+from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import HardwareError
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.cases import read_cases
 from ctaflow.sim.inputs.files import PathLike
 from ctaflow.sim.inputs.profiles import load_system
-from ctaflow.sim.system import System
-from ctaflow.sim.trace import Trace
+from ctaflow.sim.plan.trace import Trace
 
 _ONE_IN = 4
 _FEWEST = 4

@@ -11,15 +11,15 @@ from importlib import resources
 import numpy as np
 
 from ctaflow.calibrate.rows import MicroRow
-from ctaflow.runtime import nccl, small_kernels
-from ctaflow.runtime.build import Source, architecture, build
-from ctaflow.runtime.devices import open_devices
-from ctaflow.runtime.driver import Driver
-from ctaflow.runtime.handles import BF16_BYTES, Enqueue, Matrix, Memory, Stream
-from ctaflow.runtime.timing import Stopwatch
+from ctaflow.runtime.cuda.build import Source, architecture, build
+from ctaflow.runtime.cuda.devices import open_devices
+from ctaflow.runtime.cuda.driver import Driver
+from ctaflow.runtime.cuda.handles import BF16_BYTES, Enqueue, Matrix, Memory, Stream
+from ctaflow.runtime.launchers import nccl, small_kernels
+from ctaflow.runtime.measurement.timing import Stopwatch
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
 from ctaflow.sim.operations import CollectiveKind
-from ctaflow.sim.plan import Device
+from ctaflow.sim.plan.plan import Device
 
 MIB = 2**20
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ctaflow.calibrate.results import Progress
-from ctaflow.runtime.handles import GpuInfo
-from ctaflow.runtime.stages.choice import build_ahead
+from ctaflow.runtime.cuda.handles import GpuInfo
+from ctaflow.runtime.launchers.stages.choice import build_ahead
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.planner import resolve
 from ctaflow.sim.processes import processes

@@ -14,10 +14,10 @@ from ctaflow.calibrate.bench.micro import Microbenchmarks
 from ctaflow.calibrate.groups import PLANNED, SWEPT
 from ctaflow.calibrate.results import Progress
 from ctaflow.calibrate.trace_tables import save_trace
-from ctaflow.runtime.driver import Driver
+from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.sim.case import Case
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.cells import cells_from_case, command_line
-from ctaflow.sim.system import System
 
 
 class Step(NamedTuple):

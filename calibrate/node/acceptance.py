@@ -14,8 +14,8 @@ from ctaflow.calibrate.node.report import Check, Mode, NodeReport
 from ctaflow.calibrate.results import Progress
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, check_count
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.profiles import PRESETS, load_system
-from ctaflow.sim.system import System
 
 MAX_SECONDS = 86_400
 _SHORTEST_S = 0.3

@@ -11,8 +11,8 @@ from ctaflow.calibrate.node import sensors
 from ctaflow.calibrate.node.exercises import Checker, Exercise, Products, Stores
 from ctaflow.calibrate.node.machine import Load, NodeGpu, Reading
 from ctaflow.calibrate.node.sustain import Runner
-from ctaflow.runtime.driver import Driver, get_driver
-from ctaflow.runtime.handles import GpuInfo, Stream
+from ctaflow.runtime.cuda.driver import Driver, get_driver
+from ctaflow.runtime.cuda.handles import GpuInfo, Stream
 from ctaflow.runtime.machine import preset_for
 from ctaflow.sim.collector import collection_paused
 from ctaflow.sim.errors import CtaflowError, HardwareError

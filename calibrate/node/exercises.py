@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.calibrate.node.machine import GEMM_SHAPE
-from ctaflow.runtime.build import Source, architecture, build
-from ctaflow.runtime.cublas import Cublas
-from ctaflow.runtime.driver import Argument, Driver
-from ctaflow.runtime.handles import BF16_BYTES, Event, GpuInfo, Matrix, Memory, Stream
+from ctaflow.runtime.cuda.build import Source, architecture, build
+from ctaflow.runtime.cuda.driver import Argument, Driver
+from ctaflow.runtime.cuda.handles import BF16_BYTES, Event, GpuInfo, Matrix, Memory, Stream
+from ctaflow.runtime.launchers.cublas import Cublas
 
 _VECTOR_BYTES = 16
 _THREADS = 512

@@ -2,9 +2,9 @@
 
 from ctaflow.calibrate.node.machine import GEMM_SHAPE, LoadKind
 from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.planner import latency_us
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import Workload
 
 
 def preset_rate(system: System, kind: LoadKind) -> float | None:

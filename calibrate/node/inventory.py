@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ctaflow.calibrate.node.machine import NodeGpu
 from ctaflow.calibrate.node.report import Check
-from ctaflow.sim.system import System
+from ctaflow.sim.hardware.system import System
 
 _MEMORY_SLACK = 0.1
 """ECC and the driver keep some memory for themselves. A lost HBM stack takes an eighth or more."""

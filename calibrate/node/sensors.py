@@ -4,7 +4,7 @@ import contextlib
 import time
 
 from ctaflow.calibrate.node.machine import NodeGpu
-from ctaflow.runtime.handles import GpuInfo
+from ctaflow.runtime.cuda.handles import GpuInfo
 from ctaflow.runtime.machine import clocks, load_nvml
 
 _IDLE_PERCENT = 5

@@ -5,7 +5,7 @@ from collections import deque
 
 from ctaflow.calibrate.node.exercises import Exercise
 from ctaflow.calibrate.node.machine import Reading
-from ctaflow.runtime.handles import Event
+from ctaflow.runtime.cuda.handles import Event
 from ctaflow.sim.errors import HardwareError
 
 HANG_S = 20.0

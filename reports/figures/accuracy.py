@@ -12,7 +12,7 @@ from ctaflow.calibrate.results import CheckedRow, Overlay, Validation
 from ctaflow.reports.figures.axes import label_log_axis, panel_grid, shared_legend
 from ctaflow.reports.palette import FAINT, INK, MUTED, strategy_colour, tint
 from ctaflow.reports.words import counted
-from ctaflow.sim.trace import tiles_of
+from ctaflow.sim.plan.trace import tiles_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

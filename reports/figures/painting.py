@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.sim.arrays import Floats, Ints
-from ctaflow.sim.trace import Trace
+from ctaflow.sim.plan.trace import Trace
 
 Spans: TypeAlias = NDArray[np.void]
 

@@ -10,7 +10,7 @@ import numpy as np
 from ctaflow.reports import words
 from ctaflow.reports.figures.axes import LABEL_BOX
 from ctaflow.reports.palette import INK, MUTED, TERM_COLOURS, rgb, strategy_colour
-from ctaflow.sim.results import Prediction
+from ctaflow.sim.planner.results import Prediction
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

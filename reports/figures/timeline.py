@@ -13,7 +13,7 @@ from ctaflow.reports.figures.painting import link_rates, paint_device
 from ctaflow.reports.palette import INK, MUTED, rgb, strategy_colour, tint
 from ctaflow.reports.traces import device_name
 from ctaflow.sim.arrays import Floats, Ints, ceil_div
-from ctaflow.sim.trace import Trace
+from ctaflow.sim.plan.trace import Trace
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,13 +12,13 @@ from ctaflow.reports.measuring import objection
 from ctaflow.reports.paper import published
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import HardwareError
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.kernels import KernelKind
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.profiles import load_system
-from ctaflow.sim.kernels import KernelKind
+from ctaflow.sim.plan.trace import Trace
+from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.search import best_trial
-from ctaflow.sim.results import Engine
-from ctaflow.sim.system import System
-from ctaflow.sim.trace import Trace
-from ctaflow.sim.workload import Workload
 
 PAPER_SYSTEM = "paper-b200"
 _DEVICE_COUNTS = (2, 4, 8)

@@ -9,11 +9,11 @@ from ctaflow.reports.paper import published
 from ctaflow.reports.paper.bench import PAPER_SYSTEM
 from ctaflow.reports.paper.experiments import AgainstTp
 from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
 from ctaflow.sim.inputs.profiles import load_system
+from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.search import latency_us
-from ctaflow.sim.results import Engine
-from ctaflow.sim.workload import Workload
 
 _FURTHER_STAGE_US = 80.0
 """About one wave: what the paper's second stage adds to its first."""

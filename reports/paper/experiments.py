@@ -9,8 +9,8 @@ import numpy as np
 from ctaflow.reports.paper import published
 from ctaflow.reports.paper.bench import Bench
 from ctaflow.sim.case import Handoff, Settings
-from ctaflow.sim.kernels import PLAIN_TILE, KernelKind
-from ctaflow.sim.trace import Trace
+from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind
+from ctaflow.sim.plan.trace import Trace
 
 CHUNK_ROWS = (256, 512, 1024, 2048, 4096, 8192)
 SWEPT_TOKENS = (256, 512, 1024, 2048, 4096, 8192, 16384, 32768)

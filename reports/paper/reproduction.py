@@ -13,9 +13,9 @@ from ctaflow.reports.paper.experiments import STEPS, Results, run_experiments
 from ctaflow.reports.report import Report
 from ctaflow.reports.views.paper import reproduction_report
 from ctaflow.sim.errors import check_choice
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.profiles import load_system
-from ctaflow.sim.results import Engine
-from ctaflow.sim.system import System
+from ctaflow.sim.planner.results import Engine
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

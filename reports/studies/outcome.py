@@ -6,13 +6,13 @@ from typing import Literal
 
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import CtaflowError
-from ctaflow.sim.estimate import TERMS
-from ctaflow.sim.evidence import evidence
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.cells import cell_text
 from ctaflow.sim.inputs.columns import SETTING_COLUMNS
+from ctaflow.sim.plan.estimate import TERMS
+from ctaflow.sim.planner.evidence import evidence
+from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.search import best_trial
-from ctaflow.sim.results import Engine
 
 Status = Literal["ok", "failed", "skipped"]
 

@@ -16,7 +16,7 @@ from ctaflow.sim.inputs.files import PathLike, as_path, exists
 from ctaflow.sim.inputs.models import load_model
 from ctaflow.sim.inputs.profiles import PRESETS, load_system
 from ctaflow.sim.inputs.toml import TomlFile, read_toml
-from ctaflow.sim.results import Engine
+from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.strategies import STRATEGIES
 
 _OWN_KEYS = ("title", "description", "engine", "axes", "variants")

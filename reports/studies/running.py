@@ -16,7 +16,7 @@ from ctaflow.reports.studies.study import Point, Study
 from ctaflow.sim.errors import InputError, check_choice, check_count
 from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.inputs.files import PathLike, as_path
-from ctaflow.sim.results import Engine
+from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.strategies import strategy_of
 
 MAX_JOBS = 1024

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import TypeAlias
 
-from ctaflow.sim.results import Engine
+from ctaflow.sim.planner.results import Engine
 
 STRATEGY = "strategy"
 VARIANT = "variant"

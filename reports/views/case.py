@@ -6,7 +6,7 @@ from dataclasses import asdict
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Facts, Paragraph, Section
 from ctaflow.sim.case import Case, Settings, Timing
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.graph.workload import Workload
 
 _LAYOUTS = {
     "native": "input and output lie wherever suits each strategy",

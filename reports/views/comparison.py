@@ -19,10 +19,10 @@ from ctaflow.reports.views.case import (
 )
 from ctaflow.reports.views.run import measured_data, measured_section
 from ctaflow.reports.views.system import parameters_section
-from ctaflow.sim.estimate import TERMS
 from ctaflow.sim.inputs.cells import command_line
+from ctaflow.sim.plan.estimate import TERMS
+from ctaflow.sim.planner.results import Comparison, Prediction
 from ctaflow.sim.planner.sensitivity import DOUBT
-from ctaflow.sim.results import Comparison, Prediction
 
 _UPSETS = 3
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ctaflow.reports.blocks import Block, Column, Paragraph, Section, Table
 from ctaflow.reports.report import Report
-from ctaflow.runtime.handles import PeerInfo
+from ctaflow.runtime.cuda.handles import PeerInfo
 from ctaflow.runtime.results import Diagnosis, Finding
 
 

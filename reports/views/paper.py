@@ -20,8 +20,8 @@ from ctaflow.reports.views.paper_experiments import experiment_sections
 from ctaflow.reports.views.prediction import ENGINES
 from ctaflow.reports.views.system import parameters_section
 from ctaflow.sim.case import Case
-from ctaflow.sim.evidence import evidence
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.planner.evidence import evidence
 
 if TYPE_CHECKING:
     from ctaflow.reports.paper.reproduction import LocalRun, Reproduction

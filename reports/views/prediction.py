@@ -16,9 +16,9 @@ from ctaflow.reports.views.case import (
     settings_data,
 )
 from ctaflow.reports.views.system import parameters_section
-from ctaflow.sim.estimate import TERMS
 from ctaflow.sim.inputs.cells import command_line
-from ctaflow.sim.results import Prediction
+from ctaflow.sim.plan.estimate import TERMS
+from ctaflow.sim.planner.results import Prediction
 
 ENGINES = {"des": "the simulator", "analytic": "the analytical model"}
 RANKING_CAPTION = (

@@ -20,7 +20,7 @@ from ctaflow.reports.views.case import (
     settings_data,
 )
 from ctaflow.reports.views.system import parameters_section
-from ctaflow.sim.results import Prediction
+from ctaflow.sim.planner.results import Prediction
 
 if TYPE_CHECKING:
     from ctaflow.runtime.results import Clocks, Measurement

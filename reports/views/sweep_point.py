@@ -16,7 +16,7 @@ from ctaflow.reports.views.case import assignments, describe_settings
 from ctaflow.sim.case import Case
 from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.planner import predict
-from ctaflow.sim.results import Prediction
+from ctaflow.sim.planner.results import Prediction
 from ctaflow.sim.strategies import make_plan
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from itertools import groupby
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Column, Facts, Paragraph, Section, Table
 from ctaflow.reports.report import Report
-from ctaflow.sim.parameters import Provenance, Spec
-from ctaflow.sim.records import Machine
-from ctaflow.sim.system import System
+from ctaflow.sim.hardware.parameters import Provenance, Spec
+from ctaflow.sim.hardware.records import Machine
+from ctaflow.sim.hardware.system import System
 
 
 def system_report(system: System) -> Report:

@@ -3,7 +3,7 @@
 //   scheduler warp --mail--> loader warp --steps--> math warps --slabs--> two storer warps --> signal
 //
 // A step is 64 columns of both operands in shared memory, K-major with the 128-byte swizzle. A slab is
-// 64 rows of finished output there. runtime/stages/gemm.py sets the macros and fills `Gemm`.
+// 64 rows of finished output there. runtime/launchers/stages/gemm.py sets the macros and fills `Gemm`.
 // Each architecture adds its math warps to scheduler.cuh, loader.cuh and storer.cuh.
 #pragma once
 #include "async.cuh"

@@ -27,7 +27,7 @@ constexpr bool WAITS = false;
 constexpr bool WAITS = true;
 #endif
 
-// The structs down to `Stage` are filled by runtime/stages/structs.py.
+// The structs down to `Stage` are filled by runtime/launchers/stages/structs.py.
 
 // A stage's own counters.
 struct Counters {

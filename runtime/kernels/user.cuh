@@ -16,7 +16,7 @@ struct Box {
   int top, bottom, left, right;
 };
 
-// The stage's input and output, which have one shape. Filled by runtime/stages/user.py.
+// The stage's input and output, which have one shape. Filled by runtime/launchers/stages/user.py.
 struct Tensors {
   Rows source;
   Rows targets[CTAFLOW_TARGETS];  // One for each device that reads the output. All get the same values.

@@ -11,8 +11,8 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from ctaflow.runtime.build import Source, architecture, cache_folder, digest
-from ctaflow.runtime.handles import GpuInfo
+from ctaflow.runtime.cuda.build import Source, architecture, cache_folder, digest
+from ctaflow.runtime.cuda.handles import GpuInfo
 from ctaflow.sim.errors import CtaflowError
 from ctaflow.sim.inputs.files import write_atomically
 

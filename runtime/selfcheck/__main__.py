@@ -3,12 +3,12 @@
 import sys
 
 from ctaflow.runtime.machine import detect_preset
-from ctaflow.runtime.measuring import measure
+from ctaflow.runtime.measurement.measuring import measure
 from ctaflow.runtime.selfcheck import PASSED
 from ctaflow.sim.case import Case, Settings
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.kernels import shipped_tiles
 from ctaflow.sim.inputs.profiles import load_system
-from ctaflow.sim.kernels import shipped_tiles
-from ctaflow.sim.workload import Workload
 
 WORKLOAD = Workload(8203, (520, 1096, 776), "swiglu", bias=True)
 """Ragged on every side, with more steps than shared memory holds and several tiles for each CTA."""

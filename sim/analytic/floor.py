@@ -3,8 +3,8 @@
 import numpy as np
 
 from ctaflow.sim.arrays import Quantity
-from ctaflow.sim.plan import Plan
-from ctaflow.sim.system import System
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.plan.plan import Plan
 
 
 def floor_us(plan: Plan, system: System) -> Quantity:

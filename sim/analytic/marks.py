@@ -9,7 +9,7 @@ import numpy as np
 from ctaflow.sim.analytic.cases import TINY
 from ctaflow.sim.arrays import Floats, Ints, Quantity, ceil_div
 from ctaflow.sim.operations import Tiled, TiledGemm
-from ctaflow.sim.plan import Plan
+from ctaflow.sim.plan.plan import Plan
 
 _SHARES = np.array([0, 0, 0.5, 1, 1, 1])[:, None]
 _OFFSETS = np.array([0, 1, 0, -2, -1, 0])[:, None]

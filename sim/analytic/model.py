@@ -17,10 +17,10 @@ from ctaflow.sim.analytic.terms import Terms
 from ctaflow.sim.analytic.timeline import Stream, Timeline
 from ctaflow.sim.arrays import Floats, Quantity, ceil_div, larger, smaller
 from ctaflow.sim.case import Timing
-from ctaflow.sim.estimate import Estimate
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.operations import Copy, Tiled
-from ctaflow.sim.plan import Phase, Plan
-from ctaflow.sim.system import System
+from ctaflow.sim.plan.estimate import Estimate
+from ctaflow.sim.plan.plan import Phase, Plan
 
 _BATCH = 2048
 """Cases that are worked out together. It bounds the memory that a long array takes."""

@@ -12,7 +12,7 @@ import numpy as np
 from ctaflow.sim.analytic.cases import TINY
 from ctaflow.sim.analytic.timeline import Activity
 from ctaflow.sim.arrays import Floats, Quantity
-from ctaflow.sim.system import System
+from ctaflow.sim.hardware.system import System
 
 _SHORTEST_US = 1e-3
 _COPY_WEIGHT = 1e-3

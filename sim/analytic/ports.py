@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeAlias
 from ctaflow.sim.analytic.cases import TINY, latest
 from ctaflow.sim.arrays import Quantity, larger, smaller
 from ctaflow.sim.hardware.link import Port, Route
-from ctaflow.sim.plan import Plan
-from ctaflow.sim.system import System
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.plan.plan import Plan
 
 Usage: TypeAlias = Mapping[Port, float]
 """What a sender puts through each port, in a unit that all the senders share."""

@@ -10,10 +10,10 @@ from ctaflow.sim.analytic.ports import Ports
 from ctaflow.sim.analytic.terms import Terms
 from ctaflow.sim.arrays import Quantity, larger
 from ctaflow.sim.case import Timing
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Elapsed, Work, elapsed
 from ctaflow.sim.operations import Operation
-from ctaflow.sim.plan import Plan
-from ctaflow.sim.system import System
+from ctaflow.sim.plan.plan import Plan
 
 Stream: TypeAlias = tuple[int, str]
 T = TypeVar("T")

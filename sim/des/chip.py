@@ -8,9 +8,9 @@ from typing import NamedTuple
 import simpy
 
 from ctaflow.sim.des.sharing import Lane, Pool
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
-from ctaflow.sim.plan import Plan
-from ctaflow.sim.system import System
+from ctaflow.sim.plan.plan import Plan
 
 
 class Demand(NamedTuple):

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
-from ctaflow.sim.estimate import TERMS
-from ctaflow.sim.plan import Plan
+from ctaflow.sim.plan.estimate import TERMS
+from ctaflow.sim.plan.plan import Plan
 
 Busy: TypeAlias = tuple[str, float, float]
 """An operation at work: its name, and how long that takes at the top clock and at the one that it had."""

@@ -8,8 +8,8 @@ import simpy
 
 from ctaflow.sim.des.sharing import Lane, Pool
 from ctaflow.sim.hardware.link import Port
-from ctaflow.sim.plan import Plan
-from ctaflow.sim.system import System
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.plan.plan import Plan
 
 
 class LinkLane(Lane):

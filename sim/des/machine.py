@@ -10,8 +10,8 @@ from ctaflow.sim.des.chip import Chip
 from ctaflow.sim.des.critical_path import Occupancy, Step
 from ctaflow.sim.des.fabric import Fabric
 from ctaflow.sim.des.recorder import Recorder
-from ctaflow.sim.plan import Plan
-from ctaflow.sim.system import System
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.plan.plan import Plan
 
 Process: TypeAlias = Generator[simpy.Event, Any, Step]
 """A SimPy process that returns the step with which it ends."""

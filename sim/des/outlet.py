@@ -5,7 +5,6 @@ from typing import TypeAlias
 
 import simpy
 
-from ctaflow.sim.dependencies import Feed
 from ctaflow.sim.des.critical_path import START, Step
 from ctaflow.sim.des.fabric import Flow
 from ctaflow.sim.des.machine import Machine
@@ -13,6 +12,7 @@ from ctaflow.sim.des.queues import Release, Scoreboard
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.hardware.tiles import handover, store_buffer_bytes, tile_bytes
 from ctaflow.sim.operations import Tiled
+from ctaflow.sim.plan.dependencies import Feed
 
 Computed: TypeAlias = tuple[int, int, float, float, float]
 """A tile's id, its SM, and when it was taken, began its main loop and ended it."""

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import simpy
 
-from ctaflow.sim.dependencies import Feed, Intake
 from ctaflow.sim.des.critical_path import START, Step
+from ctaflow.sim.plan.dependencies import Feed, Intake
 
 Release: TypeAlias = Callable[[int, Step], None]
 """Says, ahead of the time, when a consumer sees that a producer has done its part of a group."""

@@ -4,9 +4,9 @@ from collections.abc import Generator
 
 import simpy
 
-from ctaflow.sim.dependencies import Intake
 from ctaflow.sim.des.critical_path import START, Step, later
 from ctaflow.sim.des.sharing import SAME_TIME_US
+from ctaflow.sim.plan.dependencies import Intake
 
 
 class RangeFlags:

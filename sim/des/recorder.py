@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.sim.operations import Operation
-from ctaflow.sim.plan import Plan
-from ctaflow.sim.trace import CTA, LAUNCH, TRANSFER, Trace
+from ctaflow.sim.plan.plan import Plan
+from ctaflow.sim.plan.trace import CTA, LAUNCH, TRANSFER, Trace
 
 
 class Recorder:

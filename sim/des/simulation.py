@@ -12,10 +12,10 @@ from ctaflow.sim.des.machine import Machine, Process
 from ctaflow.sim.des.stage import Stage
 from ctaflow.sim.des.untiled import CopyEngine, Exchange, Kernel
 from ctaflow.sim.errors import StallError
-from ctaflow.sim.estimate import Estimate
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.operations import Collective, Copy, Tiled
-from ctaflow.sim.plan import Launch, Plan
-from ctaflow.sim.system import System
+from ctaflow.sim.plan.estimate import Estimate
+from ctaflow.sim.plan.plan import Launch, Plan
 
 
 def simulate(plan: Plan, system: System, timing: Timing, *, trace: bool = False) -> Estimate:

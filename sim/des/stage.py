@@ -5,7 +5,6 @@ from collections.abc import Generator, Mapping
 
 import simpy
 
-from ctaflow.sim.dependencies import intake
 from ctaflow.sim.des.chip import KernelLane
 from ctaflow.sim.des.critical_path import Step, later, worked
 from ctaflow.sim.des.machine import Machine, Process
@@ -14,6 +13,7 @@ from ctaflow.sim.des.queues import Scoreboard, WorkQueue
 from ctaflow.sim.des.ranges import RangeFlags
 from ctaflow.sim.hardware.tiles import epilogue_cycles, handover, kernel_of, tile_work
 from ctaflow.sim.operations import Tiled
+from ctaflow.sim.plan.dependencies import intake
 
 
 class Stage:

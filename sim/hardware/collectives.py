@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from ctaflow.sim.arrays import Quantity, choose, smaller
+from ctaflow.sim.hardware.parameters import parameter
 from ctaflow.sim.hardware.small_kernels import moving_work
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.operations import CollectiveKind
-from ctaflow.sim.parameters import parameter
 
 if TYPE_CHECKING:
-    from ctaflow.sim.system import System
+    from ctaflow.sim.hardware.system import System
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from ctaflow.sim.arrays import Quantity, ceil_div, choose, larger, smaller
 from ctaflow.sim.hardware.cublas_tiling import K_STEP, PAIR, Tiling, pick_tiling
+from ctaflow.sim.hardware.parameters import parameter
 from ctaflow.sim.hardware.reuse import Walk, tile_traffic
 from ctaflow.sim.hardware.work import Work
-from ctaflow.sim.parameters import parameter
 
 if TYPE_CHECKING:
-    from ctaflow.sim.system import System
+    from ctaflow.sim.hardware.system import System
 
 _QUEUED_BAND = 4
 """Tile rows that its queue walks together."""

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.sim.arrays import Quantity
-from ctaflow.sim.kernels import Architecture
+from ctaflow.sim.hardware.kernels import Architecture
 
 K_STEP = 64
 PAIR = 2

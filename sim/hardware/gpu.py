@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ctaflow.sim.arrays import Quantity, softly_larger
-from ctaflow.sim.kernels import Architecture
-from ctaflow.sim.parameters import parameter
+from ctaflow.sim.hardware.kernels import Architecture
+from ctaflow.sim.hardware.parameters import parameter
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ from ctaflow.sim.arrays import Quantity
 from ctaflow.sim.operations import CollectiveKind, Operation
 
 if TYPE_CHECKING:
-    from ctaflow.sim.plan import Plan
-    from ctaflow.sim.system import System
+    from ctaflow.sim.hardware.system import System
+    from ctaflow.sim.plan.plan import Plan
 
 
 def host_read_cycles(system: System, plan: Plan, op: Operation, device_bytes: Quantity) -> Quantity:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ctaflow.sim.arrays import Quantity
-from ctaflow.sim.parameters import parameter
+from ctaflow.sim.hardware.parameters import parameter
 
 if TYPE_CHECKING:
     from ctaflow.sim.case import Timing
-    from ctaflow.sim.plan import Plan
+    from ctaflow.sim.plan.plan import Plan
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ctaflow.sim import limits
 from ctaflow.sim.arrays import Quantity, choose
-from ctaflow.sim.parameters import parameter
+from ctaflow.sim.hardware.parameters import parameter
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ctaflow.sim.arrays import Quantity, larger, smaller
+from ctaflow.sim.hardware.parameters import parameter
 from ctaflow.sim.hardware.work import Work
-from ctaflow.sim.parameters import parameter
 
 if TYPE_CHECKING:
     from ctaflow.sim.case import Timing

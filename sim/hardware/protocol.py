@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ctaflow.sim.arrays import Quantity
-from ctaflow.sim.parameters import parameter
+from ctaflow.sim.hardware.parameters import parameter
 
 Sync = Literal["counters", "hardware_signal", "lamport_software", "lamport_hardware"]
 

@@ -10,8 +10,8 @@ from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.operations import Norm, Operation, Pointwise
 
 if TYPE_CHECKING:
-    from ctaflow.sim.plan import Plan
-    from ctaflow.sim.system import System
+    from ctaflow.sim.hardware.system import System
+    from ctaflow.sim.plan.plan import Plan
 
 
 def streaming_work(

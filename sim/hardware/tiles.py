@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ctaflow.sim.arrays import Quantity, ceil_div, choose, larger, smaller, softly_larger
-from ctaflow.sim.eviction import eviction
 from ctaflow.sim.hardware.host_memory import host_read_cycles
+from ctaflow.sim.hardware.kernels import PLAIN_TILE, cluster_size, takes_turns
+from ctaflow.sim.hardware.parameters import parameter
 from ctaflow.sim.hardware.protocol import Handover
 from ctaflow.sim.hardware.reuse import Walk, tile_traffic
 from ctaflow.sim.hardware.work import Work
-from ctaflow.sim.kernels import PLAIN_TILE, cluster_size, takes_turns
 from ctaflow.sim.operations import Tiled, TiledGemm, UserStage
-from ctaflow.sim.parameters import parameter
+from ctaflow.sim.ops.eviction import eviction
 
 if TYPE_CHECKING:
-    from ctaflow.sim.plan import Plan
-    from ctaflow.sim.system import System
+    from ctaflow.sim.hardware.system import System
+    from ctaflow.sim.plan.plan import Plan
 
 PLAIN_AREA = PLAIN_TILE.m * PLAIN_TILE.n
 MMA_ROWS = {"hopper": 64, "blackwell": 128}

@@ -14,8 +14,8 @@ from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.operations import Collective, CublasGemm, Operation
 
 if TYPE_CHECKING:
-    from ctaflow.sim.plan import Plan
-    from ctaflow.sim.system import System
+    from ctaflow.sim.hardware.system import System
+    from ctaflow.sim.plan.plan import Plan
 
 
 def launch_work(system: System, plan: Plan, op: Operation, rows: Quantity, *, crowd: Quantity = 1.0) -> Work:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ctaflow.sim.arrays import Quantity, larger, smaller
 
 if TYPE_CHECKING:
-    from ctaflow.sim.system import System
+    from ctaflow.sim.hardware.system import System
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import typed, values
 from ctaflow.sim.inputs.cells import case_from_cells, cell_text, parse_cells
 from ctaflow.sim.inputs.columns import CASE_COLUMNS, NUMERIC_COLUMNS, RESULT_COLUMNS, is_blank
 from ctaflow.sim.inputs.files import PathLike, as_path, exists, located
 from ctaflow.sim.inputs.profiles import DEFAULT_PRESET, PRESETS
 from ctaflow.sim.inputs.tables import OWN_PREFIX, Table, lines_text, misnamed_column, read_table
-from ctaflow.sim.system import System
 
 _KNOWN_COLUMNS = (*CASE_COLUMNS, *RESULT_COLUMNS, "version")
 _OTHER_NAMES = {

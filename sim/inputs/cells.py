@@ -7,11 +7,11 @@ from typing import Any
 
 from ctaflow.sim.case import Case, Settings, Timing
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import columns, values
 from ctaflow.sim.inputs.models import load_model
 from ctaflow.sim.inputs.profiles import DEFAULT_PRESET, load_system, user_overrides
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import Workload
 
 
 def case_from_cells(cells: Mapping[str, object], *, system: System | None = None) -> Case:

@@ -6,10 +6,10 @@ from typing import Any, TypeAlias, get_args
 
 from ctaflow.sim import strategies
 from ctaflow.sim.case import Duty, Handoff, Io, LaunchMode, Split
+from ctaflow.sim.graph.workload import Activation, Dtype, NormKind
+from ctaflow.sim.hardware.kernels import KernelKind
 from ctaflow.sim.inputs import values
-from ctaflow.sim.kernels import KernelKind
 from ctaflow.sim.operations import Release
-from ctaflow.sim.workload import Activation, Dtype, NormKind
 
 Parser: TypeAlias = Callable[[str, object], Any]
 

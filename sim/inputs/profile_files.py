@@ -9,10 +9,10 @@ import numpy as np
 import tomli_w
 
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.hardware.parameters import Provenance
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import typed, values
 from ctaflow.sim.inputs.toml import TomlFile, parse_toml
-from ctaflow.sim.parameters import Provenance
-from ctaflow.sim.system import System
 
 _SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in typed.parameters()))
 _RECORDS = {

@@ -9,11 +9,11 @@ from typing import Any
 
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, LimitError, unknown
+from ctaflow.sim.hardware.parameters import Provenance
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import typed, values
 from ctaflow.sim.inputs.files import PathLike, as_path, exists, read_text, write_atomically
 from ctaflow.sim.inputs.profile_files import Profile, parse_profile, profile_text
-from ctaflow.sim.parameters import Provenance
-from ctaflow.sim.system import System
 
 PRESET_FOLDER = Path(__file__).parent.parent / "presets"
 PRESETS = tuple(sorted(path.stem for path in PRESET_FOLDER.glob("*.toml")))

@@ -9,9 +9,9 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.hardware.parameters import Spec
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import values
-from ctaflow.sim.parameters import Spec
-from ctaflow.sim.system import System
 
 
 @dataclass(frozen=True)

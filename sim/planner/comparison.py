@@ -7,9 +7,9 @@ from typing import get_args
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import check_choice, unknown
 from ctaflow.sim.planner.prediction import check_trace, explain
+from ctaflow.sim.planner.results import Comparison, Engine, Prediction
 from ctaflow.sim.planner.search import omissions, ranked_trials
 from ctaflow.sim.planner.sensitivity import upsets
-from ctaflow.sim.results import Comparison, Engine, Prediction
 from ctaflow.sim.strategies import STRATEGIES
 
 _CAUSES = {

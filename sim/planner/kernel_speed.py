@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ctaflow.sim.case import Case, Settings
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.operations import TiledGemm
+from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.search import latency_us
 from ctaflow.sim.planner.trial import Trial
-from ctaflow.sim.results import Engine
-from ctaflow.sim.workload import Workload
 
 _LEVEL_WITH_CUBLAS = 0.97
 

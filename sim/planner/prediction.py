@@ -6,13 +6,13 @@ from dataclasses import replace
 from ctaflow.sim import analytic
 from ctaflow.sim.case import Case, Timing
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.evidence import evidence
-from ctaflow.sim.kernels import shipped_tiles
+from ctaflow.sim.hardware.kernels import shipped_tiles
+from ctaflow.sim.planner.evidence import evidence
 from ctaflow.sim.planner.kernel_speed import kernel_speed
+from ctaflow.sim.planner.results import Engine, Prediction
 from ctaflow.sim.planner.search import best_trial
 from ctaflow.sim.planner.sensitivity import levers
 from ctaflow.sim.planner.trial import Trial
-from ctaflow.sim.results import Engine, Prediction
 
 
 def predict(case: Case, *, engine: Engine = "des", trace: bool = False) -> Prediction:

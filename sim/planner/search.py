@@ -9,8 +9,8 @@ from typing import Any, get_args
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import check_choice
+from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.trial import Trial, shortened
-from ctaflow.sim.results import Engine
 from ctaflow.sim.strategies import STRATEGIES, open_options
 
 _ENUMERATE_UP_TO = 400

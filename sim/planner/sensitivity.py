@@ -6,9 +6,9 @@ import numpy as np
 
 from ctaflow.sim import analytic
 from ctaflow.sim.arrays import Floats
-from ctaflow.sim.parameters import Provenance
+from ctaflow.sim.hardware.parameters import Provenance
+from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.trial import Trial
-from ctaflow.sim.results import Engine
 
 _LEVERS = 3
 _SMALLEST_LEVER = 0.005

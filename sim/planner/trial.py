@@ -6,8 +6,8 @@ from functools import cached_property
 
 from ctaflow.sim import analytic, des
 from ctaflow.sim.case import Case
-from ctaflow.sim.estimate import Estimate
-from ctaflow.sim.results import Engine
+from ctaflow.sim.plan.estimate import Estimate
+from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.strategies import make_plan
 
 

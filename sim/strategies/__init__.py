@@ -6,7 +6,7 @@ from itertools import product
 
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError, unknown
-from ctaflow.sim.plan import Plan
+from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.strategies.block import plan_blocks
 from ctaflow.sim.strategies.hybrid import HYBRID
 from ctaflow.sim.strategies.microbatch import MICROBATCH

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from ctaflow.sim.case import Case
 from ctaflow.sim.geometry import Buffer, Region, Span
-from ctaflow.sim.kernels import PLAIN_TILE, Tile
+from ctaflow.sim.hardware.kernels import PLAIN_TILE, Tile
 from ctaflow.sim.operations import Norm, Pointwise
-from ctaflow.sim.plan import Plan
+from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.strategies.builder import Builder, Layout
 from ctaflow.sim.strategies.movement import Place, gather, sharded, whole
 

@@ -9,7 +9,7 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.errors import LimitError
 from ctaflow.sim.geometry import ALL_ROWS, Buffer, Region
 from ctaflow.sim.operations import Operation, Tiled
-from ctaflow.sim.plan import Phase, Plan
+from ctaflow.sim.plan.plan import Phase, Plan
 
 Layout = tuple[Region, ...]
 """The regions that hold a tensor: each value at least once."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Split
 from ctaflow.sim.geometry import Span
-from ctaflow.sim.workload import WIDTH_STEP
+from ctaflow.sim.graph.workload import WIDTH_STEP
 
 SM_STEP = 2
 """SMs are dealt out in pairs, which suits clusters."""

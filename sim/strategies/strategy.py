@@ -6,7 +6,7 @@ from typing import Any
 
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case
-from ctaflow.sim.kernels import HALF_TILE, shipped_tiles
+from ctaflow.sim.hardware.kernels import HALF_TILE, shipped_tiles
 from ctaflow.sim.strategies.block import Block
 from ctaflow.sim.strategies.builder import Layout
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.geometry import Buffer, Span
-from ctaflow.sim.kernels import cluster_size, runs_alone
+from ctaflow.sim.graph.workload import UserKernel
+from ctaflow.sim.hardware.kernels import cluster_size, runs_alone
 from ctaflow.sim.operations import Tiled, TiledGemm, UserStage
 from ctaflow.sim.strategies.block import Block
 from ctaflow.sim.strategies.builder import Layout
 from ctaflow.sim.strategies.movement import Place, whole
 from ctaflow.sim.strategies.splitting import Piece, Stage, assign, share_sms
-from ctaflow.sim.workload import UserKernel
 
 
 @dataclass(frozen=True)

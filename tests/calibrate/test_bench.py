@@ -14,20 +14,20 @@ from ctaflow.calibrate.measurements import read_measurements
 from ctaflow.calibrate.results import no_progress
 from ctaflow.calibrate.rows import ClockRow, MicroRow, SustainRow
 from ctaflow.calibrate.trace_tables import load_trace
-from ctaflow.runtime import driver as driver_module
-from ctaflow.runtime import small_kernels
-from ctaflow.runtime.build import build
-from ctaflow.runtime.handles import PeerInfo
-from ctaflow.runtime.stages import choice
+from ctaflow.runtime.cuda import driver as driver_module
+from ctaflow.runtime.cuda.build import build
+from ctaflow.runtime.cuda.handles import PeerInfo
+from ctaflow.runtime.launchers import small_kernels
+from ctaflow.runtime.launchers.stages import choice
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import HardwareError, InputError
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.records import Machine
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.planner import resolve
 from ctaflow.sim.planner.trial import Trial
-from ctaflow.sim.records import Machine
 from ctaflow.sim.strategies import candidates
-from ctaflow.sim.workload import Workload
 
 from ..runtime.stand_in import StandIn
 

@@ -10,13 +10,13 @@ from ctaflow.calibrate import calibrate, solver, validate
 from ctaflow.calibrate.holdout import is_held_out
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.evidence import evidence
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.collectives import nccl_us
 from ctaflow.sim.inputs.cells import cells_from_case
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.inputs.tables import csv_text
 from ctaflow.sim.planner import latency_us
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.planner.evidence import evidence
 
 BASE = load_system("hgx-h200")
 TRUTH = {"power.top_clock_ghz": 1.3, "gpu.hbm_efficiency": 0.55}

@@ -12,11 +12,11 @@ from ctaflow.calibrate.results import CheckedRow, Errors
 from ctaflow.calibrate.trace_tables import load_trace, save_trace
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.planner import latency_us
 from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.strategies import candidates
-from ctaflow.sim.workload import Workload
 
 H200 = load_system("hgx-h200")
 

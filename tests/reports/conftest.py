@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from ctaflow.runtime.handles import GpuInfo
+from ctaflow.runtime.cuda.handles import GpuInfo
 from ctaflow.runtime.results import Clocks, Hardware, Measurement
 from ctaflow.sim import compare
 from ctaflow.sim.inputs.cells import case_from_cells
-from ctaflow.sim.plan import Device
-from ctaflow.sim.trace import CTA, TRANSFER, Trace
+from ctaflow.sim.plan.plan import Device
+from ctaflow.sim.plan.trace import CTA, TRANSFER, Trace
 
 
 @pytest.fixture(scope="session")

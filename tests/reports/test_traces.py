@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from ctaflow.reports import read_trace, write_trace
 from ctaflow.reports.traces import pack_lanes
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.plan import Device
-from ctaflow.sim.trace import CTA, Trace
+from ctaflow.sim.plan.plan import Device
+from ctaflow.sim.plan.trace import CTA, Trace
 
 
 def events_of(trace, path):

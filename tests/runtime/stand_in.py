@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import numpy as np
 
-from ctaflow.runtime.driver import Driver
-from ctaflow.runtime.handles import Event, GpuInfo, Kernel, Memory, Partition, PeerInfo, Stream
+from ctaflow.runtime.cuda.driver import Driver
+from ctaflow.runtime.cuda.handles import Event, GpuInfo, Kernel, Memory, Partition, PeerInfo, Stream
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 

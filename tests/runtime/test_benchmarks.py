@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 from types import SimpleNamespace
 
-from ctaflow.runtime import driver as driver_module
+from ctaflow.runtime.cuda import driver as driver_module
 from ctaflow.sim.inputs.cases import read_cases
 
 from .stand_in import StandIn

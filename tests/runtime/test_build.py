@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ctaflow.runtime import build as building
-from ctaflow.runtime.build import Source, architecture, build, digest
+from ctaflow.runtime.cuda import build as building
+from ctaflow.runtime.cuda.build import Source, architecture, build, digest
 from ctaflow.sim.errors import InputError
 
 TEXT = 'extern "C" __global__ void put(int *out) { *out = VALUE; }'

@@ -5,8 +5,8 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from ctaflow.runtime.driver import Driver, gpus
-from ctaflow.runtime.handles import Stream
+from ctaflow.runtime.cuda.driver import Driver, gpus
+from ctaflow.runtime.cuda.handles import Stream
 from ctaflow.sim.errors import StallError
 
 Status = IntEnum("Status", {"CUDA_SUCCESS": 0, "CUDA_ERROR_NOT_READY": 600})

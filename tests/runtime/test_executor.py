@@ -6,13 +6,13 @@ from itertools import permutations
 import numpy as np
 import pytest
 
-from ctaflow.runtime.handles import PeerInfo
-from ctaflow.runtime.loading import load
-from ctaflow.runtime.measuring import Subject
-from ctaflow.runtime.runs import Graphs, Run, as_graphs
+from ctaflow.runtime.cuda.handles import PeerInfo
+from ctaflow.runtime.execution.loading import load
+from ctaflow.runtime.execution.runs import Graphs, Run, as_graphs
+from ctaflow.runtime.measurement.measuring import Subject
 from ctaflow.sim.errors import HardwareError, InputError
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.inputs.profiles import with_overrides
-from ctaflow.sim.workload import Workload
 
 from .stand_in import StandIn
 from .support import BF16, error, expected, make_case, random_weights

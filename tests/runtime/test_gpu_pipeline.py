@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from ctaflow.runtime import detect_preset, prepare
-from ctaflow.runtime.driver import get_driver
-from ctaflow.runtime.stages import Stages
+from ctaflow.runtime.cuda.driver import get_driver
+from ctaflow.runtime.launchers.stages import Stages
 from ctaflow.sim.errors import InputError, StallError
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.graph.workload import Workload
 
 from .support import BF16, error, expected, make_case, random_weights
 

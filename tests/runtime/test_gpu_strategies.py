@@ -7,16 +7,17 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from ctaflow.runtime import detect_preset, measure, measure_best, measure_together, nccl
-from ctaflow.runtime.devices import home_stream
-from ctaflow.runtime.driver import get_driver
-from ctaflow.runtime.handles import Matrix
+from ctaflow.runtime import detect_preset, measure, measure_best, measure_together
+from ctaflow.runtime.cuda.devices import home_stream
+from ctaflow.runtime.cuda.driver import get_driver
+from ctaflow.runtime.cuda.handles import Matrix
+from ctaflow.runtime.launchers import nccl
 from ctaflow.sim.case import Case, Io, Settings, Timing
 from ctaflow.sim.errors import HardwareError, StallError
+from ctaflow.sim.graph.workload import Activation, Workload
 from ctaflow.sim.inputs.profiles import load_system, with_overrides
 from ctaflow.sim.operations import CollectiveKind
 from ctaflow.sim.strategies import STRATEGIES, candidates
-from ctaflow.sim.workload import Activation, Workload
 
 from .support import BF16, make_case
 

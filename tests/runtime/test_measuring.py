@@ -8,18 +8,19 @@ from types import SimpleNamespace
 import pytest
 
 from ctaflow import runtime
-from ctaflow.runtime import driver as driver_module
-from ctaflow.runtime import small_kernels, trial
-from ctaflow.runtime.build import Source, build
-from ctaflow.runtime.handles import PeerInfo
-from ctaflow.runtime.installation import import_cuda
-from ctaflow.runtime.loading import load
+from ctaflow.runtime.cuda import driver as driver_module
+from ctaflow.runtime.cuda.build import Source, build
+from ctaflow.runtime.cuda.handles import PeerInfo
+from ctaflow.runtime.cuda.installation import import_cuda
+from ctaflow.runtime.execution.loading import load
+from ctaflow.runtime.launchers import small_kernels
 from ctaflow.runtime.machine import preset_for
-from ctaflow.runtime.reference import sample_rows
-from ctaflow.runtime.tracing import record_trace
+from ctaflow.runtime.measurement import trial
+from ctaflow.runtime.measurement.reference import sample_rows
+from ctaflow.runtime.measurement.tracing import record_trace
 from ctaflow.sim.case import Settings, Timing
 from ctaflow.sim.errors import HardwareError
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.graph.workload import Workload
 
 from .stand_in import StandIn
 from .support import make_case, random_weights

@@ -6,11 +6,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from ctaflow.runtime import pipeline as pipeline_module
-from ctaflow.runtime.loading import load
-from ctaflow.runtime.pipeline import Pipeline
+from ctaflow.runtime.execution import pipeline as pipeline_module
+from ctaflow.runtime.execution.loading import load
+from ctaflow.runtime.execution.pipeline import Pipeline
 from ctaflow.sim.errors import HardwareError, InputError
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.graph.workload import Workload
 
 from .stand_in import StandIn
 from .support import make_case, random_weights

@@ -8,19 +8,19 @@ from dataclasses import replace
 import pytest
 
 from ctaflow.runtime import selfcheck
-from ctaflow.runtime.driver import get_driver
-from ctaflow.runtime.handles import GpuInfo
+from ctaflow.runtime.cuda.driver import get_driver
+from ctaflow.runtime.cuda.handles import GpuInfo
+from ctaflow.runtime.launchers.stages import choice
+from ctaflow.runtime.launchers.stages.choice import choose_kernel
 from ctaflow.runtime.machine import detect_preset
-from ctaflow.runtime.measuring import measure
+from ctaflow.runtime.measurement.measuring import measure
 from ctaflow.runtime.selfcheck import find_failure, run_apart
-from ctaflow.runtime.stages import choice
-from ctaflow.runtime.stages.choice import choose_kernel
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import HardwareError, InputError
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.kernels import PLAIN_TILE
 from ctaflow.sim.inputs.profiles import load_system
-from ctaflow.sim.kernels import PLAIN_TILE
 from ctaflow.sim.strategies import make_plan
-from ctaflow.sim.workload import Workload
 
 B200 = GpuInfo(
     index=0,
@@ -141,8 +141,8 @@ def measured():
 SPIN = "for (auto end = ctaflow::now_ns() + 60'000'000'000; ctaflow::now_ns() < end;) {}"
 BAD_KERNEL = """
 import sys
-from ctaflow.runtime.build import Source, architecture, build
-from ctaflow.runtime.driver import get_driver
+from ctaflow.runtime.cuda.build import Source, architecture, build
+from ctaflow.runtime.cuda.driver import get_driver
 driver = get_driver()
 text = '#include "ordering.cuh"\\nextern "C" __global__ void bad() { ' + sys.argv[1] + ' }'
 cubin = build(Source("bad.cu", architecture(driver.gpus()[0].capability), text=text)).cubin

@@ -3,9 +3,9 @@
 import pytest
 
 from ctaflow.sim.case import Case, Settings
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.strategies import candidates, make_plan
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import Workload
 
 ROUND_NUMBERS = {
     # A 128 x 256 tile with K = 1024 takes 10 µs, and its 65,536 bytes take 1 µs of a link.

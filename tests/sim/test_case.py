@@ -3,8 +3,8 @@ import pytest
 
 from ctaflow.sim.case import Case, Settings, Timing
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.system import System
 
 SYSTEM = System(name="test")
 

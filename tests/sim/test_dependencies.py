@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctaflow.sim.case import Case, Settings
-from ctaflow.sim.dependencies import intake, sink, tile_boxes, tile_order
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.graph.workload import UserKernel, Workload
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.plan.dependencies import intake, sink, tile_boxes, tile_order
 from ctaflow.sim.strategies import make_plan
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import UserKernel, Workload
 
 
 def pipeline(

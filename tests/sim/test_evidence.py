@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 
 from ctaflow.sim.case import Case, Settings
-from ctaflow.sim.evidence import ASSUMED_BAND, evidence
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.kernels import PLAIN_TILE
+from ctaflow.sim.hardware.records import Accuracy, MeasuredRange
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.profiles import load_system, with_overrides
-from ctaflow.sim.kernels import PLAIN_TILE
-from ctaflow.sim.records import Accuracy, MeasuredRange
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.planner.evidence import ASSUMED_BAND, evidence
 
 
 def record(gpu, link, strategy, kernel, devices, band):

@@ -6,8 +6,8 @@ from pytest import approx
 from ctaflow.sim.analytic import estimate
 from ctaflow.sim.case import Settings, Timing
 from ctaflow.sim.des import simulate
-from ctaflow.sim.kernels import HALF_TILE, PLAIN_TILE
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.kernels import HALF_TILE, PLAIN_TILE
 
 
 @pytest.fixture(params=[simulate, estimate], ids=["des", "analytic"])

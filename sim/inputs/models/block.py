@@ -9,12 +9,12 @@ from typing import Any
 
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, check_count
+from ctaflow.sim.graph.workload import GATED, WIDTH_STEP, Activation, Workload
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.files import PathLike
 from ctaflow.sim.inputs.models import families
 from ctaflow.sim.inputs.models.config import ConfigFile, read_config
 from ctaflow.sim.inputs.models.families import Family
-from ctaflow.sim.workload import GATED, WIDTH_STEP, Activation, Workload
 
 
 def load_model(

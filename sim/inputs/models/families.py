@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.graph.workload import NormKind
 from ctaflow.sim.inputs import values
-from ctaflow.sim.workload import NormKind
 
 Config: TypeAlias = Mapping[str, Any]
 WidthRule: TypeAlias = Callable[[Config, int], int]

@@ -13,9 +13,9 @@ from ctaflow.calibrate.node import accept_node, cuda_machine, exercises, sustain
 from ctaflow.calibrate.node.cuda_machine import CudaMachine
 from ctaflow.calibrate.node.machine import Load, Reading
 from ctaflow.calibrate.node.sustain import Runner
-from ctaflow.runtime.build import Source, build
-from ctaflow.runtime.driver import get_driver
-from ctaflow.runtime.handles import Memory
+from ctaflow.runtime.cuda.build import Source, build
+from ctaflow.runtime.cuda.driver import get_driver
+from ctaflow.runtime.cuda.handles import Memory
 from ctaflow.sim.errors import HardwareError
 
 from ...runtime.stand_in import StandIn

@@ -8,7 +8,7 @@ from ctaflow.reports import Report
 from ctaflow.reports.blocks import Chart, Section
 from ctaflow.reports.figures.painting import BESIDE, DARK, IDLE, LIGHT, link_rates, paint_device
 from ctaflow.reports.figures.timeline import Panel, draw_timelines
-from ctaflow.sim.trace import LAUNCH, TRANSFER
+from ctaflow.sim.plan.trace import LAUNCH, TRANSFER
 
 
 def test_each_wave_is_a_stripe_and_the_second_device_starts_a_wave_later(waves):

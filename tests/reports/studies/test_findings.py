@@ -10,7 +10,7 @@ from ctaflow.reports.palette import STRATEGY_COLOURS, rgb, tint
 from ctaflow.reports.studies.findings import effects
 from ctaflow.reports.studies.outcome import Outcome
 from ctaflow.reports.studies.reading import load_study
-from ctaflow.sim.estimate import TERMS
+from ctaflow.sim.plan.estimate import TERMS
 from ctaflow.sim.strategies import STRATEGIES
 
 TILING = {"split": "layers", "tile": "128x256x64", "band": 1, "release": "row"}

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from ctaflow.reports import comparison_report, prediction_report, words
-from ctaflow.sim.evidence import Evidence
 from ctaflow.sim.inputs.cells import case_from_cells
+from ctaflow.sim.planner.evidence import Evidence
 
 
 def changed(comparison, index, **changes):

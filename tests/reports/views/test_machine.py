@@ -4,7 +4,7 @@ import json
 
 from ctaflow.reports.views.doctor import doctor_report
 from ctaflow.reports.views.system import system_report
-from ctaflow.runtime.handles import GpuInfo, PeerInfo
+from ctaflow.runtime.cuda.handles import GpuInfo, PeerInfo
 from ctaflow.runtime.results import Diagnosis, Finding
 from ctaflow.sim.inputs.profiles import load_system
 

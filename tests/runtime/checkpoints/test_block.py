@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from ctaflow.runtime import load_weights
-from ctaflow.runtime.checkpoints.layouts import LAYOUTS
+from ctaflow.runtime.weights.checkpoints.layouts import LAYOUTS
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.inputs.models import load_model
 from ctaflow.sim.inputs.models.families import FAMILIES

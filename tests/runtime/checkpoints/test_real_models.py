@@ -9,7 +9,7 @@ import pytest
 from safetensors import safe_open
 
 from ctaflow.runtime import detect_preset, load_weights, measure, prepare
-from ctaflow.runtime.driver import get_driver
+from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.sim.inputs.models import load_model
 
 from ..support import BF16, error, expected, gelu, make_case

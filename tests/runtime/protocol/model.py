@@ -10,9 +10,9 @@ Left out: deadlines and aborts, which end a run with an error, and the doorbell,
 import math
 from dataclasses import dataclass
 
-from ctaflow.runtime.stages.wiring import wire
-from ctaflow.sim.dependencies import tile_boxes
+from ctaflow.runtime.launchers.stages.wiring import wire
 from ctaflow.sim.operations import UserStage
+from ctaflow.sim.plan.dependencies import tile_boxes
 
 from .explorer import Count, Learn, Require, Spawn, add, explore, load, store
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from ctaflow.sim.geometry import Buffer, Span
-from ctaflow.sim.kernels import Tile
+from ctaflow.sim.graph.workload import UserKernel, Workload
+from ctaflow.sim.hardware.kernels import Tile
 from ctaflow.sim.operations import TiledGemm, UserStage
-from ctaflow.sim.plan import Device, Phase, Plan
-from ctaflow.sim.workload import UserKernel, Workload
+from ctaflow.sim.plan.plan import Device, Phase, Plan
 
 from .explorer import Violation
 from .model import EPOCHS, Variant, check

@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ctaflow.runtime.build import build
-from ctaflow.runtime.stages.blackwell import blackwell_kernel, portable_kernel
-from ctaflow.runtime.stages.hopper import hopper_kernel
-from ctaflow.runtime.stages.user import checked_source
+from ctaflow.runtime.cuda.build import build
+from ctaflow.runtime.launchers.stages.blackwell import blackwell_kernel, portable_kernel
+from ctaflow.runtime.launchers.stages.hopper import hopper_kernel
+from ctaflow.runtime.launchers.stages.user import checked_source
 from ctaflow.sim.case import Case, Settings
+from ctaflow.sim.graph.workload import UserKernel, Workload
+from ctaflow.sim.hardware.kernels import PLAIN_TILE, shipped_tiles, takes_turns
 from ctaflow.sim.inputs.profiles import load_system
-from ctaflow.sim.kernels import PLAIN_TILE, shipped_tiles, takes_turns
 from ctaflow.sim.strategies import make_plan
-from ctaflow.sim.workload import UserKernel, Workload
 
 ROOT = Path(__file__).parents[3]
 

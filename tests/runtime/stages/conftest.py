@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ctaflow.runtime.devices import home_stream, open_devices
-from ctaflow.runtime.driver import get_driver
-from ctaflow.runtime.handles import Matrix, Memory
-from ctaflow.runtime.stages import GemmWeights, StageOptions, Stages, pack_weights
+from ctaflow.runtime.cuda.devices import home_stream, open_devices
+from ctaflow.runtime.cuda.driver import get_driver
+from ctaflow.runtime.cuda.handles import Matrix, Memory
+from ctaflow.runtime.launchers.stages import GemmWeights, StageOptions, Stages, pack_weights
 from ctaflow.sim.case import Case, Settings
-from ctaflow.sim.kernels import PLAIN_TILE
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.kernels import PLAIN_TILE
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.operations import Tiled
 from ctaflow.sim.strategies import make_plan
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import Workload
 
 POISON = 0xFFFF
 

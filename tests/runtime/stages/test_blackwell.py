@@ -7,13 +7,13 @@ from typing import get_args
 
 import pytest
 
-from ctaflow.runtime.build import build
-from ctaflow.runtime.driver import get_driver
-from ctaflow.runtime.stages import choice
-from ctaflow.runtime.stages.blackwell import blackwell_kernel, portable_kernel
+from ctaflow.runtime.cuda.build import build
+from ctaflow.runtime.cuda.driver import get_driver
+from ctaflow.runtime.launchers.stages import choice
+from ctaflow.runtime.launchers.stages.blackwell import blackwell_kernel, portable_kernel
 from ctaflow.sim.errors import InputError, StallError
-from ctaflow.sim.kernels import PLAIN_TILE, Tile, shipped_tiles
-from ctaflow.sim.workload import Activation, Workload
+from ctaflow.sim.graph.workload import Activation, Workload
+from ctaflow.sim.hardware.kernels import PLAIN_TILE, Tile, shipped_tiles
 
 TILES = shipped_tiles("blackwell", "tuned")
 

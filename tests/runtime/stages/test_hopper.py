@@ -6,12 +6,12 @@ from typing import get_args
 
 import pytest
 
-from ctaflow.runtime.build import build
-from ctaflow.runtime.driver import get_driver
-from ctaflow.runtime.stages.hopper import hopper_kernel
+from ctaflow.runtime.cuda.build import build
+from ctaflow.runtime.cuda.driver import get_driver
+from ctaflow.runtime.launchers.stages.hopper import hopper_kernel
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.kernels import PLAIN_TILE, KernelKind, Tile, shipped_tiles
-from ctaflow.sim.workload import Activation, Workload
+from ctaflow.sim.graph.workload import Activation, Workload
+from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind, Tile, shipped_tiles
 
 VARIANTS = [(kernel, tile) for kernel in get_args(KernelKind) for tile in shipped_tiles("hopper", kernel)]
 each_variant = pytest.mark.parametrize(("kernel", "tile"), VARIANTS, ids=str)

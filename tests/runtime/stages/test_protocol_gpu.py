@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from ctaflow.sim.errors import StallError
-from ctaflow.sim.kernels import HALF_TILE
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.kernels import HALF_TILE
 
 pytestmark = pytest.mark.gpu
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ctaflow.runtime.executor import Executor
-from ctaflow.runtime.handles import Matrix
-from ctaflow.runtime.parameters import make_parameters
-from ctaflow.runtime.stages import StageOptions, Stages, pack_weights, packing
-from ctaflow.runtime.stages.wiring import wire
+from ctaflow.runtime.cuda.handles import Matrix
+from ctaflow.runtime.execution.executor import Executor
+from ctaflow.runtime.launchers.stages import StageOptions, Stages, pack_weights, packing
+from ctaflow.runtime.launchers.stages.wiring import wire
+from ctaflow.runtime.weights.parameters import make_parameters
 from ctaflow.sim.errors import InputError, StallError
-from ctaflow.sim.plan import Phase
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.plan.plan import Phase
 
 from ..stand_in import StandIn
 

@@ -7,20 +7,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ctaflow.runtime.driver import get_driver
+from ctaflow.runtime.cuda.driver import get_driver
+from ctaflow.runtime.launchers.stages import StageOptions
+from ctaflow.runtime.launchers.stages.choice import kernel_in
+from ctaflow.runtime.launchers.stages.user import checked_source
 from ctaflow.runtime.machine import detect_preset
-from ctaflow.runtime.measuring import Subject, measure
-from ctaflow.runtime.stages import StageOptions
-from ctaflow.runtime.stages.choice import kernel_in
-from ctaflow.runtime.stages.user import checked_source
+from ctaflow.runtime.measurement.measuring import Subject, measure
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.graph.workload import UserKernel, Workload
+from ctaflow.sim.hardware.kernels import Tile
 from ctaflow.sim.inputs.profiles import load_system
-from ctaflow.sim.kernels import Tile
 from ctaflow.sim.operations import UserStage
 from ctaflow.sim.planner import predict
 from ctaflow.sim.strategies import make_plan
-from ctaflow.sim.workload import UserKernel, Workload
 
 from ..stand_in import StandIn
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ctaflow.runtime.stages.wiring import wire
-from ctaflow.sim.dependencies import tile_boxes
-from ctaflow.sim.kernels import Tile
+from ctaflow.runtime.launchers.stages.wiring import wire
+from ctaflow.sim.graph.workload import UserKernel, Workload
+from ctaflow.sim.hardware.kernels import Tile
 from ctaflow.sim.operations import UserStage
-from ctaflow.sim.workload import UserKernel, Workload
+from ctaflow.sim.plan.dependencies import tile_boxes
 
 
 class Run:

@@ -16,10 +16,10 @@ import pytest
 from ctaflow.sim.analytic import estimate, floor_us
 from ctaflow.sim.case import Case, Settings, Timing
 from ctaflow.sim.des import simulate
-from ctaflow.sim.estimate import TERMS
+from ctaflow.sim.graph.workload import UserKernel, Workload
 from ctaflow.sim.inputs.profiles import load_system
+from ctaflow.sim.plan.estimate import TERMS
 from ctaflow.sim.strategies import STRATEGIES, candidates, make_plan, open_options
-from ctaflow.sim.workload import UserKernel, Workload
 
 SYSTEMS = ("hgx-h100", "hgx-h200", "hgx-b200", "gb200-nvl72", "h100-direct", "h200-host")
 WHAT_IFS = (

@@ -5,9 +5,9 @@ from pytest import approx
 
 from ctaflow.sim.analytic import estimate, floor_us
 from ctaflow.sim.case import Timing
+from ctaflow.sim.graph.workload import UserKernel, Workload
 from ctaflow.sim.hardware.collectives import nccl_us
 from ctaflow.sim.hardware.cublas import gemm_work
-from ctaflow.sim.workload import UserKernel, Workload
 
 QUEUED = Timing()
 CHUNK_COPY_US = 4.0

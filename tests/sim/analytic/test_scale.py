@@ -8,7 +8,7 @@ from ctaflow.sim import limits
 from ctaflow.sim.analytic import estimate
 from ctaflow.sim.case import Timing
 from ctaflow.sim.errors import LimitError
-from ctaflow.sim.workload import Workload
+from ctaflow.sim.graph.workload import Workload
 
 MICROBATCH = {"strategy": "microbatch", "chunk_rows": 128, "handoff": "copy"}
 

@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 from ctaflow.sim.case import Timing
-from ctaflow.sim.workload import UserKernel, Workload
+from ctaflow.sim.graph.workload import UserKernel, Workload
 
 PROTOCOL = {
     "link.latency_us": 0.25,

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from ctaflow.sim.analytic import floor_us
 from ctaflow.sim.case import Case, Settings, Timing
-from ctaflow.sim.dependencies import tile_boxes
 from ctaflow.sim.des import simulate
-from ctaflow.sim.estimate import TERMS
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.inputs.profiles import PRESETS, load_system
 from ctaflow.sim.operations import Tiled
+from ctaflow.sim.plan.dependencies import tile_boxes
+from ctaflow.sim.plan.estimate import TERMS
 from ctaflow.sim.strategies import STRATEGIES, candidates, make_plan
-from ctaflow.sim.workload import Workload
 
 preset = cache(load_system)
 SLACK_US = 1e-6

@@ -7,8 +7,8 @@ import pytest
 from pytest import approx
 
 from ctaflow.sim.hardware.collectives import nccl_us, nccl_work, partition_work
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.operations import CollectiveKind
-from ctaflow.sim.system import System
 
 IDEAL = System(name="ideal").varied(
     {

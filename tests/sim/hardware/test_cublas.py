@@ -14,7 +14,7 @@ from pytest import approx
 
 from ctaflow.sim.hardware.cublas import gemm_work
 from ctaflow.sim.hardware.cublas_tiling import pick_tiling
-from ctaflow.sim.system import System
+from ctaflow.sim.hardware.system import System
 
 H200 = System(name="h200")
 PEAK = H200.varied(

@@ -7,18 +7,18 @@ import pytest
 from pytest import approx
 
 from ctaflow.sim.case import Case, Settings, Timing
-from ctaflow.sim.eviction import eviction
 from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.gpu import Gpu
+from ctaflow.sim.hardware.kernels import Tile
 from ctaflow.sim.hardware.link import Link, exposed_bytes
 from ctaflow.sim.hardware.power import Power
 from ctaflow.sim.hardware.reuse import Walk, tile_traffic
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.tiles import handover, tile_work
 from ctaflow.sim.hardware.work import Work, elapsed
-from ctaflow.sim.kernels import Tile
+from ctaflow.sim.ops.eviction import eviction
 from ctaflow.sim.strategies import candidates, make_plan
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import Workload
 
 SYSTEM = System(name="defaults")
 WALK = Walk(rows=64, columns=32, band=8, sms=64, input_bytes=2e6, weight_bytes=4e6, output_bytes=0.0)

@@ -6,11 +6,11 @@ import pytest
 
 from ctaflow.sim.case import Case, Settings, Timing
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.inputs.cases import read_cases
 from ctaflow.sim.inputs.cells import case_from_cells, cells_from_case, command_line
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.inputs.tables import csv_line, csv_text
-from ctaflow.sim.workload import Workload
 
 TABLE = """system,devices,sms,tokens,dims,activation,strategy,chunk_rows,tile,launch,launch_us,latency_us
 hgx-h100,2,64,1024,2048-2048-2048,,pipeline,,128x256x64,,,1.125

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.hardware.parameters import Provenance
+from ctaflow.sim.hardware.records import Machine
 from ctaflow.sim.inputs.profiles import PRESETS, load_system, save_profile
-from ctaflow.sim.parameters import Provenance
-from ctaflow.sim.records import Machine
 
 PROFILE = """version = 1
 base = "hgx-h100"

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from ctaflow.sim.case import Settings, Timing
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.inputs.cases import read_cases
 from ctaflow.sim.inputs.profiles import load_system
-from ctaflow.sim.workload import Workload
 
 SAMPLES = Path(__file__).with_name("version_1")
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.workload import UserKernel, Workload
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.operations import Collective, Copy, Gemm, Norm, Pointwise, TiledGemm, UserStage
 from ctaflow.sim.strategies import STRATEGIES, candidates, make_plan
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import UserKernel, Workload
 
 
 def activate(values, activation):

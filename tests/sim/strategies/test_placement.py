@@ -4,10 +4,10 @@ import pytest
 
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError, LimitError
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.operations import Collective, Copy, Gemm
 from ctaflow.sim.strategies import candidates, make_plan
-from ctaflow.sim.system import System
-from ctaflow.sim.workload import Workload
 
 LLAMA_8B = Workload(8192, (4096, 14336, 4096), "swiglu")
 TILING = {"tile": (128, 256, 64), "band": 4, "release": "band"}

@@ -1,0 +1,1 @@
+"""The layer over CUDA: the driver, memory, compiling, and the caller's arrays."""

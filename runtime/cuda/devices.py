@@ -1,0 +1,107 @@
+"""Opens a Plan's devices: whole GPUs or SM partitions, their streams, and the access between them."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import permutations
+
+from ctaflow.runtime.cuda.driver import Driver
+from ctaflow.runtime.cuda.handles import Partition, Stream
+from ctaflow.sim.errors import HardwareError
+from ctaflow.sim.plan.plan import Device, Plan
+
+_OLDEST_CAPABILITY = (9, 0)
+
+
+@dataclass(frozen=True)
+class DeviceSet:
+    driver: Driver
+    devices: tuple[Device, ...]
+
+    @property
+    def gpus(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(device.gpu for device in self.devices))
+
+    def stream(self, device: int, name: str = "main") -> Stream:
+        """The same stream for every case on these devices."""
+        return self.joint_stream((device,), name)
+
+    def joint_stream(self, devices: tuple[int, ...], name: str) -> Stream:
+        """A stream on the SMs of all these partitions, or of one whole GPU."""
+        first, partition = self.devices[devices[0]], None
+        if first.partition:
+            partition = _partition(self.driver, first, len(self.devices), tuple(sorted(devices)))
+        return _stream(self.driver, first.gpu, partition, name)
+
+
+def home_stream(driver: Driver, gpu: int) -> Stream:
+    """The stream of a whole GPU that runs start from and return to, and that fills memory."""
+    return _stream(driver, gpu, None, None)
+
+
+def open_devices(driver: Driver, devices: Sequence[Device]) -> DeviceSet:
+    """Opens whole GPUs, with all the peer access that they have, or equal partitions of one GPU."""
+    found, first = driver.gpus(), devices[0]
+    needed = max(device.gpu for device in devices) + 1
+    if needed > len(found):
+        raise HardwareError(
+            f"this case needs {needed} GPUs, and this machine has {len(found)}. Use fewer devices, or split "
+            f"one GPU into partitions with --sms {max(found[0].sms // len(devices) // 8 * 8, 2)}"
+        )
+    for gpu in (found[device.gpu] for device in devices):
+        if gpu.capability < _OLDEST_CAPABILITY:
+            raise HardwareError(f"GPU {gpu.index} ({gpu.name}) is too old: running needs Hopper or Blackwell")
+    if first.partition:
+        _groups(driver, first, len(devices))
+    for source, target in permutations(dict.fromkeys(device.gpu for device in devices), 2):
+        if driver.peer(source, target).access:
+            driver.enable_peer(source, target)
+    return DeviceSet(driver, tuple(devices))
+
+
+def check_links(driver: Driver, plan: Plan) -> None:
+    """Refuses a plan that crosses between two GPUs in a way that they lack. NCCL finds its own way."""
+    for op in plan.operations.values():
+        if len(op.devices) > 1:
+            continue
+        reached = [region.device for region in (*op.sources, *op.targets)]
+        fed = [plan.operations[name].device for name in plan.consumers[op.name]]
+        _check_pairs(driver, plan, op.device, reached, "access", "peer access")
+        _check_pairs(driver, plan, op.device, fed, "atomics", "native peer atomics, as the protocol needs,")
+
+
+def _check_pairs(
+    driver: Driver, plan: Plan, device: int, others: Iterable[int], trait: str, words: str
+) -> None:
+    source = plan.devices[device].gpu
+    for target in sorted({plan.devices[other].gpu for other in others} - {source}):
+        if not getattr(driver.peer(source, target), trait):
+            raise HardwareError(
+                f"GPU {source} has no {words} to GPU {target}. Choose GPUs that NVLink joins with "
+                "CUDA_VISIBLE_DEVICES (`ctaflow doctor` lists the pairs), or use --strategy tp"
+            )
+
+
+@functools.cache
+def _groups(driver: Driver, like: Device, count: int) -> Sequence[object]:
+    gpu, sms = like.gpu, like.sms
+    # Only a split that keeps each partition within the GPU's clusters lets cuBLAS use all its kernels.
+    made = driver.split(gpu, count, sms) or driver.split(gpu, count, sms, keep_clusters=False)
+    if not made:
+        info = driver.gpus()[gpu]
+        raise HardwareError(
+            f"GPU {gpu} ({info.name}, {info.sms} SMs) cannot be split into {count} x {sms} SMs. "
+            "A partition has an even number of SMs, at best a multiple of 8, and all must fit in the GPU"
+        )
+    return made
+
+
+@functools.cache
+def _partition(driver: Driver, like: Device, count: int, members: tuple[int, ...]) -> Partition:
+    groups = _groups(driver, like, count)
+    return driver.partition(like.gpu, [groups[member] for member in members])
+
+
+@functools.cache
+def _stream(driver: Driver, gpu: int, partition: Partition | None, name: str | None) -> Stream:
+    return driver.stream(gpu, partition)

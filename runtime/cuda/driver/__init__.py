@@ -1,0 +1,22 @@
+"""The one layer that talks to CUDA. Tests put a recording stand-in in its place.
+
+Every call names its GPU and leaves the thread's current device as it was.
+"""
+
+import functools
+
+from ctaflow.runtime.cuda.driver.kernels import Argument, KernelCalls
+from ctaflow.runtime.cuda.driver.memory import MemoryCalls, out_of_memory
+from ctaflow.runtime.cuda.driver.streams import WAIT_S
+
+__all__ = ["WAIT_S", "Argument", "Driver", "get_driver", "out_of_memory"]
+
+
+class Driver(MemoryCalls, KernelCalls):
+    """Every call of this package, on one object that a test can replace."""
+
+
+@functools.cache
+def get_driver() -> Driver:
+    """The process's driver. Raises HardwareError, saying what to install, where CUDA cannot start."""
+    return Driver()

@@ -1,0 +1,79 @@
+"""Loads compiled kernels, and packs their arguments and launches."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctaflow.runtime.cuda.driver.gpus import GpuCalls
+from ctaflow.runtime.cuda.handles import BF16_BYTES, Enqueue, Kernel, Matrix, Stream
+
+Argument = np.generic | NDArray[Any]
+"""A kernel's argument, passed by value: a NumPy scalar, or an array that holds a struct's bytes."""
+
+_TENSOR_MAP_BYTES = 128
+
+
+class KernelCalls(GpuCalls):
+    @functools.cache  # noqa: B019 (the driver and its modules last as long as the process)
+    def kernel(self, gpu: int, cubin: bytes, name: str, shared_bytes: int = 0, cluster: int = 1) -> Kernel:
+        """Loads a kernel now, as a lazy load at its first launch could block behind a spinning one.
+
+        It runs in clusters of `cluster` CTAs, unless it declares its own with `__cluster_dims__`.
+        """
+
+        def key(attribute: str) -> Any:
+            return getattr(self._cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{attribute}")
+
+        with self.on(gpu):
+            function = self.call("cuModuleGetFunction", self._module(gpu, cubin, cluster), name.encode())
+            self.call("cuFuncLoad", function)
+            if shared_bytes:
+                self.call("cuFuncSetAttribute", function, key("MAX_DYNAMIC_SHARED_SIZE_BYTES"), shared_bytes)
+            if cluster > 1 and not self.call("cuFuncGetAttribute", key("REQUIRED_CLUSTER_WIDTH"), function):
+                for side, size in (("WIDTH", cluster), ("HEIGHT", 1), ("DEPTH", 1)):
+                    self.call("cuFuncSetAttribute", function, key(f"REQUIRED_CLUSTER_{side}"), size)
+        return Kernel(gpu, int(function), shared_bytes)
+
+    @functools.cache  # noqa: B019
+    def _module(self, gpu: int, cubin: bytes, _cluster: int) -> Any:
+        """One for each size of cluster, which would otherwise hold for every use of its kernels."""
+        return self._call_on(gpu, "cuModuleLoadData", cubin)
+
+    def launch(
+        self, stream: Stream, kernel: Kernel, blocks: int, threads: int, arguments: Sequence[Argument]
+    ) -> Enqueue:
+        """Packs a launch, which reads any array among its arguments anew each time."""
+        values = [np.asarray(argument, order="C") for argument in arguments]
+        pointers = np.array([value.ctypes.data for value in values], np.uintp)
+        shape = (blocks, 1, 1, threads, 1, 1, kernel.shared_bytes)
+        launch = self.cupy.cuda.driver.launchKernel
+        enqueue: Any = self.bind(
+            stream.gpu, launch, kernel.handle, *shape, stream.handle, pointers.ctypes.data, 0
+        )
+        enqueue.arguments = values, pointers  # The launch holds only their addresses.
+        return enqueue  # type: ignore[no-any-return]
+
+    def tensor_map(self, matrix: Matrix, box: tuple[int, int], swizzle_bytes: int = 128) -> NDArray[Any]:
+        """A TMA descriptor for boxes of (rows, columns). Past the edge, loads give zeros and stores drop."""
+        cu = self._cu
+        swizzle = f"CU_TENSOR_MAP_SWIZZLE_{swizzle_bytes}B" if swizzle_bytes else "CU_TENSOR_MAP_SWIZZLE_NONE"
+        made = self._call_on(
+            matrix.memory.gpu or 0,
+            "cuTensorMapEncodeTiled",
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            2,
+            matrix.address,
+            [cu.cuuint64_t(matrix.columns), cu.cuuint64_t(matrix.rows)],
+            [cu.cuuint64_t(matrix.pitch * BF16_BYTES)],
+            [cu.cuuint32_t(box[1]), cu.cuuint32_t(box[0])],
+            [cu.cuuint32_t(1), cu.cuuint32_t(1)],
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cu.CUtensorMapSwizzle, swizzle),
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        return np.frombuffer(ctypes.string_at(made.getPtr(), _TENSOR_MAP_BYTES), np.uint8).copy()

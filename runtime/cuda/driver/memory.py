@@ -1,0 +1,91 @@
+"""Memory on GPUs and pinned on the host, and copies between them."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctaflow.runtime.cuda.driver.gpus import OUT_OF_MEMORY
+from ctaflow.runtime.cuda.driver.streams import StreamCalls
+from ctaflow.runtime.cuda.handles import BF16_BYTES, Enqueue, Matrix, Memory, Stream
+from ctaflow.sim.errors import HardwareError
+
+
+class MemoryCalls(StreamCalls):
+    def allocate(self, gpu: int, size: int) -> Memory:
+        """Uninitialised memory on a GPU. Peers that have access can reach it."""
+        with self.on(gpu):
+            status, address = self._cu.cuMemAlloc(max(size, 1))
+            if status:  # Arrays that CuPy has let go of may be what fills the GPU.
+                self.cupy.get_default_memory_pool().free_all_blocks()
+                status, address = self._cu.cuMemAlloc(max(size, 1))
+        if status.name == OUT_OF_MEMORY:
+            raise out_of_memory(gpu, f"{size / 1e9:.2f} GB more", self.free_bytes(gpu))
+        if status:
+            raise HardwareError(f"CUDA's cuMemAlloc failed with {status.name}")
+        memory = Memory(gpu, int(address), size)
+        self._release_with(memory, gpu, "cuMemFree", memory.address)
+        return memory
+
+    def allocate_host(self, size: int, *, through_gpu: int = 0) -> Memory:
+        """Uninitialised pinned host memory, which the host and every GPU can reach.
+
+        CUDA pins it through one GPU's context, which this opens.
+        """
+        flags = self._cu.CU_MEMHOSTALLOC_PORTABLE | self._cu.CU_MEMHOSTALLOC_DEVICEMAP
+        memory = Memory(None, int(self._call_on(through_gpu, "cuMemHostAlloc", max(size, 1), flags)), size)
+        self._release_with(memory, through_gpu, "cuMemFreeHost", memory.address)
+        return memory
+
+    def free_bytes(self, gpu: int) -> int:
+        return int(self._call_on(gpu, "cuMemGetInfo")[0])
+
+    def host_view(self, memory: Memory, dtype: Any) -> NDArray[Any]:
+        """Pinned host memory as an array, which keeps it alive."""
+        raw: Any = (ctypes.c_char * memory.size).from_address(memory.address)
+        raw.owner = memory
+        return np.frombuffer(raw, dtype)
+
+    def upload(self, gpu: int, array: NDArray[Any]) -> Memory:
+        """New memory that holds the array's bytes by the time this returns."""
+        memory = self.allocate(gpu, array.nbytes)
+        self.write(memory, array)
+        return memory
+
+    def write(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
+        """Copies the array's bytes in, and waits for that but for no stream of ours."""
+        array, gpu = np.ascontiguousarray(array), memory.gpu or 0
+        self._call_on(gpu, "cuMemcpy", memory.address + offset, array.ctypes.data, array.nbytes)
+        self.wait(Stream(gpu, 0))
+
+    def read(self, memory: Memory, dtype: Any) -> NDArray[Any]:
+        """A copy of the memory as it is now. It waits for no stream of ours."""
+        array = np.empty(memory.size // np.dtype(dtype).itemsize, dtype)
+        self._call_on(memory.gpu or 0, "cuMemcpy", array.ctypes.data, memory.address, array.nbytes)
+        return array
+
+    def fill(self, memory: Memory, byte: int = 0) -> None:
+        """Sets every byte, and waits for that. Bytes of 0xFF make every BF16 value a NaN."""
+        if memory.gpu is None:
+            ctypes.memset(memory.address, byte, memory.size)
+        else:
+            self._call_on(memory.gpu, "cuMemsetD8", memory.address, byte, memory.size)
+            self.wait(Stream(memory.gpu, 0))
+
+    def copy(self, stream: Stream, target: Matrix, source: Matrix) -> Enqueue:
+        """A copy engine's transfer between any two memories."""
+        runtime, row_bytes = self.cupy.cuda.runtime, source.columns * BF16_BYTES
+        how = runtime.memcpyDefault, stream.handle
+        if source.pitch == target.pitch == source.columns:
+            size = source.rows * row_bytes
+            return self.bind(stream.gpu, runtime.memcpyAsync, target.address, source.address, size, *how)
+        ends = (target.address, target.pitch * BF16_BYTES, source.address, source.pitch * BF16_BYTES)
+        return self.bind(stream.gpu, runtime.memcpy2DAsync, *ends, row_bytes, source.rows, *how)
+
+
+def out_of_memory(gpu: int, needed: str, free_bytes: int) -> HardwareError:
+    return HardwareError(
+        f"GPU {gpu} is out of memory: the run needs {needed}, and {free_bytes / 1e9:.2f} GB are free. "
+        "Use fewer tokens, narrower layers or more GPUs, or stop whatever else is using this one"
+    )

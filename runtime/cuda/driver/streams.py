@@ -1,0 +1,98 @@
+"""Streams, events and graphs: the order of work on a GPU, and the host's wait for it."""
+
+import time
+from collections.abc import Callable
+
+from ctaflow.runtime.cuda.driver.gpus import GpuCalls
+from ctaflow.runtime.cuda.handles import Enqueue, Event, Partition, Stream
+from ctaflow.sim.collector import collection_paused
+from ctaflow.sim.errors import HardwareError, StallError
+
+WAIT_S = 60.0
+"""How long the host waits for a stream unless it is told otherwise."""
+_SPIN_S = 0.005
+
+
+class StreamCalls(GpuCalls):
+    def __init__(self) -> None:
+        super().__init__()
+        self.rescues: list[Callable[[], None]] = []
+        """Each ends kernels that have no deadline of their own. `rescue` calls it once."""
+
+    def stream(self, gpu: int, partition: Partition | None = None) -> Stream:
+        """A new stream that doesn't wait for the default one. It is never destroyed, so reuse it."""
+        flags = self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+        if partition is None:
+            return Stream(gpu, int(self._call_on(gpu, "cuStreamCreate", flags)))
+        return Stream(gpu, int(self._call_on(gpu, "cuGreenCtxStreamCreate", partition.handle, flags, 0)))
+
+    def event(self, gpu: int, *, timed: bool = False) -> Event:
+        flags = 0 if timed else self._cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        event = Event(gpu, int(self._call_on(gpu, "cuEventCreate", flags)))
+        self._release_with(event, gpu, "cuEventDestroy", event.handle)
+        return event
+
+    def record(self, stream: Stream, event: Event, *, external: bool = False) -> None:
+        """`external` is for a captured stream: its graph then records the event for others to see."""
+        self._call_on(stream.gpu, "cuEventRecordWithFlags", event.handle, stream.handle, int(external))
+
+    def wait_event(self, stream: Stream, event: Event, *, external: bool = False) -> None:
+        """`external` is for a captured stream: its graph then waits for a record from outside."""
+        self._call_on(stream.gpu, "cuStreamWaitEvent", stream.handle, event.handle, int(external))
+
+    def wait_value(self, stream: Stream, address: int, value: int) -> None:
+        """Holds the stream until the 32-bit word reaches `value`, counting cyclically. It has no deadline."""
+        self._call_on(stream.gpu, "cuStreamWaitValue32", stream.handle, address, value, 0)
+
+    def write_value(self, stream: Stream, address: int, value: int) -> None:
+        self._call_on(stream.gpu, "cuStreamWriteValue32", stream.handle, address, value, 0)
+
+    def has_passed(self, event: Event) -> bool:
+        """Whether the work ahead of the event's last record has ended. It never waits."""
+        (status,) = self._cu.cuEventQuery(event.handle)
+        if status and status.name != "CUDA_ERROR_NOT_READY":
+            raise HardwareError(f"GPU {event.gpu} failed with {status.name}; restart the process to use it")
+        return not status
+
+    def elapsed_us(self, start: Event, stop: Event) -> float:
+        return float(self._call_on(start.gpu, "cuEventElapsedTime", start.handle, stop.handle)) * 1000
+
+    def wait(self, stream: Stream, deadline_s: float = WAIT_S) -> None:
+        """Blocks the host until the stream is idle."""
+        began = time.monotonic()
+        with self.on(stream.gpu):
+            while (status := self._cu.cuStreamQuery(stream.handle)[0]).name == "CUDA_ERROR_NOT_READY":
+                waited_s = time.monotonic() - began
+                if waited_s > deadline_s:
+                    self.rescue()
+                    raise StallError(f"GPU {stream.gpu} was still at work after {deadline_s:g} s")
+                if waited_s > _SPIN_S:
+                    time.sleep(waited_s / 100)
+        if status:
+            raise HardwareError(f"GPU {stream.gpu} failed with {status.name}; restart the process to use it")
+
+    def rescue(self) -> None:
+        """Ends what might otherwise spin for ever, after a wait has run out or a launch has failed."""
+        while self.rescues:
+            self.rescues.pop()()
+
+    def capture(self, stream: Stream, work: Enqueue) -> Callable[[int], None]:
+        """Makes a graph of what `work` puts on the stream, and on streams that it forks and joins.
+
+        The result launches the graph on the stream whose handle it is given.
+        """
+        mode = self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with self.on(stream.gpu), collection_paused():
+            self.call("cuStreamBeginCapture", stream.handle, mode)
+            try:
+                work()
+            except BaseException:
+                self._cu.cuStreamEndCapture(stream.handle)
+                raise
+            graph = self.call("cuStreamEndCapture", stream.handle)
+            executable = int(self.call("cuGraphInstantiate", graph, 0))
+            self.call("cuGraphDestroy", graph)
+            self.call("cuGraphUpload", executable, stream.handle)
+        replay = self.bind(stream.gpu, self.cupy.cuda.runtime.graphLaunch, executable)
+        self._release_with(replay, stream.gpu, "cuGraphExecDestroy", executable)
+        return replay

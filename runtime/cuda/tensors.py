@@ -1,0 +1,107 @@
+"""The caller's arrays, as the runtime sees them: CuPy's, and PyTorch's and others' by DLPack."""
+
+import functools
+import math
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctaflow.runtime.cuda.driver import Driver
+from ctaflow.runtime.cuda.handles import BF16_BYTES, Matrix, Memory
+from ctaflow.runtime.cuda.installation import INSTALL_HINT
+from ctaflow.sim.errors import HardwareError, InputError
+
+
+@functools.cache
+def bfloat16() -> np.dtype[Any]:
+    try:
+        import ml_dtypes
+    except ImportError as error:
+        raise HardwareError(f"BF16 arrays need ml_dtypes. To get it, {INSTALL_HINT}") from error
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+def to_host(array: Any) -> NDArray[Any]:
+    if torch := _torch_of(array):
+        tensor = array.detach().cpu()
+        if tensor.dtype != torch.bfloat16:
+            return np.asarray(tensor)
+        return np.asarray(tensor.view(torch.int16)).view(bfloat16())  # NumPy has no BF16 of its own.
+    return np.asarray(array.get() if hasattr(array, "__cuda_array_interface__") else array)
+
+
+def as_cupy(driver: Driver, matrix: Matrix) -> Any:
+    """A BF16 array over the matrix, which keeps its memory alive."""
+    cuda, memory = driver.cupy.cuda, matrix.memory
+    unowned = cuda.UnownedMemory(memory.address, memory.size, memory, memory.gpu or 0)
+    start = cuda.MemoryPointer(unowned, matrix.address - memory.address)
+    strides = (matrix.pitch * BF16_BYTES, BF16_BYTES)
+    return driver.cupy.ndarray((matrix.rows, matrix.columns), bfloat16(), start, strides)
+
+
+def as_matrix(driver: Driver, what: str, tensor: Any, gpu: int, width: int) -> Matrix:
+    """A view of a BF16 tensor, with all axes but the last as its rows. It does not keep the tensor alive."""
+    array = _imported(driver, what, tensor)
+    if array.dtype != bfloat16():
+        raise InputError(
+            f"{what} holds {array.dtype}, not BF16: use .to(torch.bfloat16) or .astype(ml_dtypes.bfloat16)"
+        )
+    if array.data.device_id != gpu:
+        raise InputError(f"{what} is on GPU {array.data.device_id}, and must be on GPU {gpu}")
+    if array.shape[-1:] != (width,):
+        raise InputError(f"{what} has the shape {array.shape}, and its last axis must be {width} wide")
+    if not array.flags.c_contiguous:
+        raise InputError(f"{what} must be contiguous")
+    return Matrix.over(Memory(gpu, array.data.ptr, array.nbytes), math.prod(array.shape[:-1]), width)
+
+
+def contiguous(driver: Driver, what: str, tensor: Any) -> Any:
+    """A PyTorch tensor stays one, and anything else becomes a CuPy array."""
+    if _torch_of(tensor):
+        return tensor.contiguous()
+    array = _imported(driver, what, tensor)
+    return array if array.flags.c_contiguous else array.copy()
+
+
+def empty_like(driver: Driver, tensor: Any, width: int) -> Any:
+    """From the tensor's own library, whose allocator knows when the caller's stream is done with it."""
+    shape = (*tensor.shape[:-1], width)
+    if _torch_of(tensor):
+        return tensor.new_empty(shape)
+    with tensor.device:
+        return driver.cupy.empty(shape, tensor.dtype)
+
+
+def current_stream(driver: Driver, gpu: int, tensor: Any) -> Any:
+    """The current stream of the tensor's library: PyTorch's, or else CuPy's."""
+    if torch := _torch_of(tensor):
+        return torch.cuda.current_stream(gpu)
+    return driver.cupy.cuda.get_current_stream(gpu)
+
+
+def handle_of(stream: Any) -> int:
+    for attribute in ("ptr", "cuda_stream"):
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    raise InputError(f"stream must be a CuPy or PyTorch stream, not {stream!r}")
+
+
+def _imported(driver: Driver, what: str, tensor: Any) -> Any:
+    if isinstance(tensor, driver.cupy.ndarray):
+        return tensor
+    cuda_device_type = 2
+    if not hasattr(tensor, "__dlpack_device__") or tensor.__dlpack_device__()[0] != cuda_device_type:
+        raise InputError(
+            f"{what} must be a CuPy array or a PyTorch tensor on a GPU, and this {type(tensor).__name__} is "
+            "not: use cupy.asarray(x) or x.cuda()"
+        )
+    return driver.cupy.from_dlpack(tensor.detach() if _torch_of(tensor) else tensor)
+
+
+def _torch_of(value: object) -> Any:
+    """The torch module if the value is one of its tensors. A caller who has one has imported it."""
+    torch = sys.modules.get("torch")
+    return torch if torch and isinstance(value, torch.Tensor) else None

@@ -1,0 +1,1 @@
+"""From a Plan to buffers, streams, graphs and a prepared pipeline."""

@@ -1,0 +1,115 @@
+"""One run of a Plan with every argument packed: as launches on streams, or as a graph for each GPU."""
+
+import graphlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from ctaflow.runtime.cuda.devices import home_stream
+from ctaflow.runtime.cuda.driver import Driver
+from ctaflow.runtime.cuda.handles import Enqueue, Event, Stream
+from ctaflow.runtime.execution.schedule import Part, Step
+from ctaflow.sim.plan.plan import Plan
+
+
+class Branches:
+    """Streams that start from one stream and return to it."""
+
+    def __init__(self, driver: Driver, streams: Iterable[Stream]) -> None:
+        self._driver = driver
+        self._ends = {stream: driver.event(stream.gpu) for stream in streams}
+
+    def run(self, origin: Stream, start: Event, work: Enqueue) -> None:
+        """Records `start` on the origin. What `work` enqueues follows that, and the origin follows it."""
+        driver, ends = self._driver, [item for item in self._ends.items() if item[0] != origin]
+        driver.record(origin, start)
+        for stream, _ in ends:
+            driver.wait_event(stream, start)
+        work()
+        for stream, end in ends:
+            driver.record(stream, end)
+            driver.wait_event(origin, end)
+
+
+class Run:
+    """Launches in the host's order, which is upstream first, so a run ends even if they are serialised."""
+
+    def __init__(self, driver: Driver, steps: Sequence[Step], work: Sequence[Sequence[Enqueue]]) -> None:
+        self.driver, self.steps, self.work = driver, steps, work
+        self.streams = tuple(dict.fromkeys(part.stream for step in steps for part in step.parts))
+        self._events: dict[Part, dict[int, Event]] = defaultdict(dict)
+        """One for each GPU that waits for the part: in a graph, an event is either inside or outside."""
+        for part in (part for step in steps for part in step.parts):
+            for other in part.waits:
+                self._events[other][part.stream.gpu] = driver.event(other.stream.gpu)
+
+    @property
+    def commands(self) -> int:
+        """How many entries a run takes in the GPUs' queues."""
+        waits = sum(len(part.waits) for step in self.steps for part in step.parts)
+        return sum(map(len, self.work)) + waits + len(self._events) + 3 * len(self.streams)
+
+    def enqueue(self) -> None:
+        for position in range(len(self.steps)):
+            self.enqueue_step(position)
+
+    def enqueue_step(self, position: int, *, captured: bool = False) -> None:
+        """`captured` says that its stream is being made into a graph, of which other GPUs are no part."""
+        parts = self.steps[position].parts
+        for part in parts:
+            gpu = part.stream.gpu
+            for other in part.waits:
+                outside = captured and other.stream.gpu != gpu
+                self.driver.wait_event(part.stream, self._events[other][gpu], external=outside)
+        for launch in self.work[position]:
+            launch()
+        for part in parts:
+            for gpu, event in self._events.get(part, {}).items():
+                self.driver.record(part.stream, event, external=captured and gpu != part.stream.gpu)
+
+
+class Graphs:
+    """A run as one CUDA graph for each GPU. Graphs of several GPUs have not been run on hardware."""
+
+    def __init__(self, run: Run, gpus: Sequence[int]) -> None:
+        self._run = run  # It owns what the graphs point at.
+        self.streams = tuple(home_stream(run.driver, gpu) for gpu in gpus)
+        self.replays = tuple(self._capture(stream) for stream in self.streams)
+        """Each launches its graph in the stream of that GPU whose handle it is given."""
+
+    def enqueue(self) -> None:
+        for stream, replay in zip(self.streams, self.replays, strict=True):
+            replay(stream.handle)
+
+    def _capture(self, home: Stream) -> Callable[[int], None]:
+        run, driver = self._run, self._run.driver
+        branches, start = (
+            Branches(driver, (s for s in run.streams if s.gpu == home.gpu)),
+            driver.event(home.gpu),
+        )
+
+        def work() -> None:
+            for position, step in enumerate(run.steps):
+                if step.parts[0].stream.gpu == home.gpu:
+                    run.enqueue_step(position, captured=True)
+
+        return driver.capture(home, lambda: branches.run(home, start, work))
+
+
+def as_graphs(plan: Plan, run: Run) -> Graphs | Run:
+    """The run as graphs, or as it is where graphs that one thread launches could hang or read stale events.
+
+    NCCL warns of the first. The second needs an order of the GPUs in which none waits for a later one, as a
+    graph waits for the record of an event that was launched last.
+    """
+    upstream: dict[int, set[int]] = defaultdict(set)
+    for step in run.steps:
+        gpu, *others = {part.stream.gpu for part in step.parts}
+        if others:
+            return run
+        waited = {other.stream.gpu for part in step.parts for other in part.waits}
+        producers = (plan.operations[name] for name in plan.producers[step.launch.operation.name])
+        upstream[gpu] |= (waited | {plan.devices[op.device].gpu for op in producers}) - {gpu}
+    try:
+        return Graphs(run, list(graphlib.TopologicalSorter(upstream).static_order()))
+    except graphlib.CycleError:
+        return run

@@ -1,0 +1,1 @@
+"""The launch of each kind of operation."""

@@ -1,0 +1,72 @@
+"""Which kernel serves a tiled operation."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ctaflow.runtime.cuda.build import architecture, build_all
+from ctaflow.runtime.cuda.handles import GpuInfo
+from ctaflow.runtime.launchers.stages.blackwell import blackwell_kernel, portable_kernel
+from ctaflow.runtime.launchers.stages.hopper import hopper_kernel
+from ctaflow.runtime.launchers.stages.kernel import StageKernel
+from ctaflow.runtime.launchers.stages.user import user_stage_kernel
+from ctaflow.runtime.selfcheck import GEMM_VARIABLE, explain_failure, find_failure
+from ctaflow.sim.errors import HardwareError, check_choice
+from ctaflow.sim.operations import Tiled, TiledGemm, UserStage
+from ctaflow.sim.plan.plan import Plan
+
+_FALLBACK = "mma.sync"
+_NATIVE = {9: "wgmma", 10: "tcgen05"}
+"""By the major compute capability."""
+
+
+def kernel_in(plan: Plan, op: Tiled, gpu: GpuInfo) -> StageKernel:
+    """Its kernel, built for its place in the plan."""
+    kernel = choose_kernel(op, gpu)
+    if isinstance(op, UserStage) and op.sms < plan.devices[op.device].sms:
+        # A lone CTA would take one SM of a pair, and a GEMM's cluster would then wait for this stage to end.
+        beside = (o for o in plan.operations.values() if isinstance(o, TiledGemm) and o.device == op.device)
+        kernel = replace(kernel, cluster=max((choose_kernel(o, gpu).cluster for o in beside), default=1))
+    if plan.producers[op.name]:
+        return kernel
+    return replace(kernel, source=replace(kernel.source, defines=(*kernel.source.defines, ("GEMM_UNFED", 1))))
+
+
+def build_ahead(plans: Iterable[Plan], gpu: GpuInfo) -> None:
+    """Compiles all their kernels side by side, where loading plan after plan would do so one by one."""
+    placed = ((plan, op) for plan in plans for op in plan.operations.values())
+    build_all(kernel_in(plan, op, gpu).source for plan, op in placed if isinstance(op, Tiled))
+
+
+def choose_kernel(op: Tiled, gpu: GpuInfo) -> StageKernel:
+    if gpu.capability[0] not in _NATIVE:
+        raise HardwareError(
+            f"stage {op.name!r} needs a Hopper or data-centre Blackwell GPU (compute capability 9 or 10), "
+            f"and {gpu.name} has {gpu.capability[0]}.{gpu.capability[1]}"
+        )
+    if isinstance(op, UserStage):
+        return user_stage_kernel(op, gpu)
+    assert isinstance(op, TiledGemm)
+    instruction = _choose_instruction(gpu)
+    if instruction == "wgmma":
+        return hopper_kernel(op)
+    kernel = portable_kernel if instruction == _FALLBACK else blackwell_kernel
+    return kernel(op, architecture(gpu.capability))
+
+
+def _choose_instruction(gpu: GpuInfo) -> str:
+    native = _NATIVE[gpu.capability[0]]
+    if forced := os.environ.get(GEMM_VARIABLE):
+        check_choice(f"{GEMM_VARIABLE} for {gpu.name}", forced, (native, _FALLBACK))
+        return forced
+    if native == "tcgen05" and (failure := find_failure(gpu, native)):
+        warnings.warn(
+            f"{explain_failure(gpu, native, failure)}. The portable {_FALLBACK} kernel stands in. Its "
+            "results are right, but it is far slower, so its timings say nothing about CTA-pipelining and "
+            "stay out of verdicts and fits",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return _FALLBACK
+    return native

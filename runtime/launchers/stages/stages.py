@@ -1,0 +1,245 @@
+"""Prepares and launches the tiled operations of a Plan."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctaflow.runtime.cuda.build import Defines, build_all
+from ctaflow.runtime.cuda.driver import Driver
+from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Stream
+from ctaflow.runtime.execution.buffers import view_of
+from ctaflow.runtime.launchers.stages.choice import kernel_in
+from ctaflow.runtime.launchers.stages.kernel import Operands, StageKernel
+from ctaflow.runtime.launchers.stages.packing import GemmWeights
+from ctaflow.runtime.launchers.stages.stalls import describe_stall
+from ctaflow.runtime.launchers.stages.state import State, Tables, upload_tables
+from ctaflow.runtime.launchers.stages.structs import STAGE, STALL, TILE_TIMES, pack
+from ctaflow.runtime.launchers.stages.tile_times import make_trace
+from ctaflow.runtime.launchers.stages.wiring import wire
+from ctaflow.sim.arrays import Ints, ceil_div
+from ctaflow.sim.errors import InputError, StallError, check_count
+from ctaflow.sim.geometry import Buffer, Span
+from ctaflow.sim.operations import Tiled
+from ctaflow.sim.plan.plan import Plan
+from ctaflow.sim.plan.trace import Trace
+
+_LEAST_DEADLINE_S = 5.0
+_SLOW_SM_FLOP_S = 2e11
+"""A thirtieth of an SM of Hopper. No healthy wait is as long as all the plan's work at that speed."""
+_KEPT_TOKEN_COUNTS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageOptions:
+    trace: bool = False
+    deadline_s: float | None = None
+    """How long a CTA waits for a tile. By default 5 s, and more for very large plans."""
+    stream_wait: bool = False
+    """Hold each consumer in its stream until its first tile is ready, so that its SMs don't spin."""
+    host_link: bool = False
+    """Keep the queues in pinned host memory, and fence as between GPUs."""
+    defines: Defines = ()
+    """For tests: the switches of `protocol.cuh`."""
+    first_epoch: int = 1
+    """For tests: where the epoch starts."""
+
+
+class Stages:
+    """The kernels and the protocol's state for every tiled operation of a Plan.
+
+    A run launches each of them once, upstream first, and starts only when the last run has ended.
+    """
+
+    def __init__(
+        self,
+        driver: Driver,
+        plan: Plan,
+        weights: Mapping[str, GemmWeights],
+        *,
+        options: StageOptions | None = None,
+    ) -> None:
+        self._driver, self._plan, self._weights = driver, plan, weights
+        self._options = options = options or StageOptions()
+        largest = wire(plan, plan.workload.tokens)
+        self._ops = {name: wiring.op for name, wiring in largest.items()}
+        gpus = driver.gpus() if largest else ()
+        self.kernels = {
+            name: kernel_in(plan, op, gpus[self._gpu(op.device)]) for name, op in self._ops.items()
+        }
+        for name, op in self._ops.items():
+            self._check_fits(op, self.kernels[name])
+        self._load_kernels()
+        self._states = {
+            name: State(driver, self._gpu(w.op.device), w, host_link=options.host_link, trace=options.trace)
+            for name, w in largest.items()
+        }
+        self._alarm = driver.allocate_host(STALL.itemsize * (1 + len(largest)))
+        records = driver.host_view(self._alarm, STALL)
+        self.abort_flag, self._stalls = records.view(np.uint32)[:1].data, records[1:]
+        self._tables: dict[int, dict[str, Tables]] = {}
+        self.reset()
+
+    def bind(
+        self, tokens: int, buffers: Mapping[Buffer, Matrix], streams: Mapping[str, Stream]
+    ) -> dict[str, Enqueue]:
+        """Each operation's launch. This allocates, so call it before a run's first launch.
+
+        A launch keeps its tables alive: hold on to it for as long as any graph that captured it.
+        """
+        check_count("tokens", tokens, self._plan.workload.tokens)
+        return {
+            name: self._bind(t, tokens, buffers, streams[name]) for name, t in self._upload(tokens).items()
+        }
+
+    @property
+    def stalled(self) -> bool:
+        return bool(self.abort_flag[0])
+
+    @property
+    def abort_address(self) -> int:
+        """Of the 32-bit flag behind `stalled`, which every GPU can read."""
+        return self._alarm.address
+
+    def check(self) -> None:
+        """Raises StallError if a run gave up, and is ready for the next. Call it with no run in flight."""
+        if not self.stalled:
+            return
+        # Stages further down stall because of the first that did.
+        first = np.flatnonzero(self._stalls["tokens"])[0]
+        name, (word, tokens) = list(self._ops)[first], self._stalls[first].item()
+        cause = describe_stall(self._driver, wire(self._plan, tokens)[name], self._states[name], word)
+        self.reset()
+        raise StallError(
+            f"{cause} within {self.deadline_s:g} s. The output is not valid; the next call starts afresh"
+        )
+
+    def reset(self) -> None:
+        """Starts afresh, as is needed after a run in which not every stage was launched and finished."""
+        for state in self._states.values():
+            state.reset(self._options.first_epoch)
+        self.abort_flag[0], self._stalls[:] = 0, 0
+
+    def trace(self, tokens: int, starts_us: Mapping[str, float] | None = None) -> Trace:
+        """The last run, which had this many tokens. Its launches began at `starts_us`, or else at 0."""
+        return make_trace(self._plan, self._times(tokens), starts_us or {})
+
+    def tile_cycles(self, tokens: int) -> dict[str, Ints]:
+        """The SM cycles of each tile's main loop in the last run."""
+        return {name: -rows["cycles"].astype(np.int64) for name, rows in self._times(tokens).items()}
+
+    def _times(self, tokens: int) -> dict[str, NDArray[np.void]]:
+        times = {}
+        for name, op in self._ops.items():
+            if (memory := self._states[name].times) is None:
+                raise InputError("this pipeline was prepared without a trace: prepare it with trace=True")
+            times[name] = self._driver.read(memory, TILE_TIMES)[: op.grid_rows(tokens) * op.grid_columns]
+        return times
+
+    def _gpu(self, device: int) -> int:
+        return self._plan.devices[device].gpu
+
+    @functools.cached_property
+    def deadline_s(self) -> float:
+        if self._options.deadline_s is not None:
+            return self._options.deadline_s
+        fewest_sms = min((op.sms for op in self._ops.values()), default=self._plan.devices[0].sms)
+        return max(_LEAST_DEADLINE_S, self._plan.workload.flop / (fewest_sms * _SLOW_SM_FLOP_S))
+
+    def _check_fits(self, op: Tiled, kernel: StageKernel) -> None:
+        if op.sms < kernel.cluster:
+            raise InputError(
+                f"stage {op.name!r} has {op.sms} SM, but its CTAs run in clusters of {kernel.cluster}. "
+                "Give it more SMs, or use --kernel plain"
+            )
+        if op.kernel == "classical" and op.sms < self._plan.devices[op.device].sms:
+            raise InputError(
+                f"stage {op.name!r} shares device {op.device}, but a classical kernel takes every SM that it "
+                "finds. Use --split layers with a device for each layer, or a persistent kernel"
+            )
+
+    def _load_kernels(self) -> None:
+        extra = self._options.defines
+        sources = {n: replace(k.source, defines=k.source.defines + extra) for n, k in self.kernels.items()}
+        binaries = build_all(sources.values())
+        self._loaded = {
+            name: self._driver.kernel(
+                self._gpu(self._ops[name].device),
+                binaries[sources[name]].cubin,
+                kernel.entry,
+                kernel.shared_bytes,
+                kernel.cluster,
+            )
+            for name, kernel in self.kernels.items()
+        }
+
+    def _upload(self, tokens: int) -> dict[str, Tables]:
+        if tokens not in self._tables:
+            if len(self._tables) == _KEPT_TOKEN_COUNTS:
+                del self._tables[next(iter(self._tables))]
+            wirings = wire(self._plan, tokens)
+            self._tables[tokens] = {
+                n: upload_tables(self._driver, w, self._states) for n, w in wirings.items()
+            }
+        return self._tables[tokens]
+
+    def _bind(self, tables: Tables, tokens: int, buffers: Mapping[Buffer, Matrix], stream: Stream) -> Enqueue:
+        op = tables.wiring.op
+        kernel = self.kernels[op.name]
+        sources, targets = (
+            tuple(view_of(buffers, r, Span(0, tokens)) for r in part) for part in (op.sources, op.targets)
+        )
+        ready = None if tables.wiring.intake.feeds else tables.wiring.intake.tiles
+        operands = Operands(op, sources, targets, self._weights.get(op.name), ready)
+        arguments = [self._stage_struct(tables, tokens), *kernel.arguments(self._driver, operands)]
+        batches = int(ceil_div(tables.wiring.tile_count, kernel.cluster))
+        clusters = batches if op.kernel == "classical" else min(batches, op.sms // kernel.cluster)
+        launch: Any = self._driver.launch(
+            stream, self._loaded[op.name], clusters * kernel.cluster, kernel.threads, arguments
+        )
+        if self._options.stream_wait:
+            launch = self._behind_doorbell(launch, tables, stream)
+        launch.keeps_alive = tables, operands, self._states, self._alarm
+        return launch  # type: ignore[no-any-return]
+
+    def _behind_doorbell(self, launch: Enqueue, tables: Tables, stream: Stream) -> Enqueue:
+        driver, wiring, states = self._driver, tables.wiring, self._states
+        led = [states[o.consumer].doorbell for o in wiring.outlets if o.consumer is not None and o.leads]
+
+        def enqueue() -> None:
+            if wiring.intake.feeds:
+                driver.wait_value(stream, states[wiring.op.name].doorbell, 1)
+            launch()
+            # A stream's wait has no deadline, so a producer rings once more as it ends, however it ended.
+            # If that ring is late, the next run merely spins.
+            for doorbell in led:
+                driver.write_value(stream, doorbell, 1)
+
+        return enqueue
+
+    def _stage_struct(self, tables: Tables, tokens: int) -> NDArray[np.void]:
+        wiring = tables.wiring
+        op, state = wiring.op, self._states[wiring.op.name]
+        consumers = [self._ops[outlet.consumer] for outlet in wiring.outlets if outlet.consumer is not None]
+        leaves_gpu = any(self._gpu(other.device) != state.gpu for other in consumers)
+        fields = {
+            "counters": state.counters.address,
+            "inbox": state.inbox.address,
+            "scoreboard": state.scoreboard.address,
+            "abort": self._alarm.address,
+            "stall": self._alarm.address + STALL.itemsize * (1 + list(self._ops).index(op.name)),
+            "times": state.times.address if state.times else 0,
+            "deadline_ns": round(self.deadline_s * 1e9),
+            "tokens": tokens,
+            "tile_count": wiring.tile_count,
+            "inbox_words": state.inbox_words,
+            "prefilled": not wiring.queued,
+            "dealt_rounds": wiring.dealt_rounds,
+            "ranges": len(wiring.intake.range_ends),
+            "range_flags": wiring.range_flags,
+            "scope": leaves_gpu or self._options.host_link,
+        }
+        return pack(STAGE, {**fields, **tables.addresses})

@@ -1,0 +1,30 @@
+"""Reads the cause of a stall from the state that the kernels left behind."""
+
+import numpy as np
+
+from ctaflow.runtime.cuda.driver import Driver
+from ctaflow.runtime.launchers.stages.state import State
+from ctaflow.runtime.launchers.stages.structs import COUNTERS, EPOCH_SHIFT
+from ctaflow.runtime.launchers.stages.wiring import Wiring
+
+
+def describe_stall(driver: Driver, wiring: Wiring, state: State, word: int) -> str:
+    """Which tile a stage lacked, and from whom, given the word of its inbox that it waited for."""
+    intake = wiring.intake
+    if intake.range_ends:
+        feed = next(index for index, each in enumerate(intake.feeds) if each.counts[word])
+        tile = word // len(intake.range_ends) * wiring.op.grid_columns
+    elif word < wiring.tile_count:
+        epoch = driver.read(state.counters, COUNTERS)["epoch"][0]
+        queue = driver.read(state.inbox, np.uint64)[: wiring.tile_count]
+        queued = queue[queue >> EPOCH_SHIFT == epoch] % 2**EPOCH_SHIFT
+        missing = intake.tiles[~np.isin(np.arange(wiring.tile_count), queued)]
+        feed, tile = 0, missing[0] if len(missing) else intake.tiles[word]  # It may have come too late.
+    else:
+        other, group = divmod(word - wiring.tile_count, intake.groups)
+        feed, tile = other + 1, intake.tiles[intake.offsets[group]]
+    row, column = divmod(int(tile), wiring.op.grid_columns)
+    return (
+        f"stage {wiring.op.name!r} stalled at tile {tile} (row {row}, column {column}): "
+        f"stage {intake.feeds[feed].producer!r} did not signal its inputs"
+    )

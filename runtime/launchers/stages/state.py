@@ -1,0 +1,67 @@
+"""The memory that the protocol keeps from run to run, and the tables for one token count."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctaflow.runtime.cuda.driver import Driver
+from ctaflow.runtime.cuda.handles import Memory
+from ctaflow.runtime.launchers.stages.structs import COUNTERS, EPOCH_SHIFT, TILE_TIMES, pack
+from ctaflow.runtime.launchers.stages.wiring import Wiring
+
+_DOORBELL_OFFSET = 8
+_LINE_BYTES = 128
+
+
+class State:
+    """One stage's part. Its queue lives with it, and so does the scoreboard of its consumers."""
+
+    def __init__(self, driver: Driver, gpu: int, largest: Wiring, *, host_link: bool, trace: bool) -> None:
+        self._driver = driver
+        self.gpu = gpu
+        self.inbox_words = largest.inbox_words
+        self.counters = driver.allocate(gpu, COUNTERS.itemsize)
+        size = 8 * self.inbox_words
+        self.inbox = driver.allocate_host(size) if host_link else driver.allocate(gpu, size)
+        self.scoreboard = driver.allocate(gpu, 4 * max(largest.scoreboard_words, 1))
+        self.times = driver.allocate(gpu, TILE_TIMES.itemsize * largest.tile_count) if trace else None
+
+    @property
+    def doorbell(self) -> int:
+        return self.counters.address + _DOORBELL_OFFSET
+
+    def reset(self, epoch: int) -> None:
+        """Makes it as it would be just before the run with this epoch. No kernel may be using it."""
+        stale = (epoch - 1) % 2**EPOCH_SHIFT << EPOCH_SHIFT
+        self._driver.write(self.counters, pack(COUNTERS, {"epoch": epoch}))
+        self._driver.write(self.inbox, np.full(self.inbox_words, stale, np.uint64))
+        self._driver.fill(self.scoreboard)
+
+
+@dataclass(frozen=True)
+class Tables:
+    """A stage's wiring on its GPU."""
+
+    wiring: Wiring
+    memory: Memory
+    addresses: Mapping[str, int]
+    """By their field of `Stage`."""
+
+
+def upload_tables(driver: Driver, wiring: Wiring, states: Mapping[str, State]) -> Tables:
+    state = states[wiring.op.name]
+    arrays: dict[str, NDArray[Any]] = {"order": wiring.intake.tiles.astype(np.int32)}
+    if wiring.queued and len(wiring.intake.feeds) > 1:
+        arrays["join_offsets"], arrays["joins"] = (part.astype(np.uint32) for part in wiring.joins())
+    if wiring.outlets:
+        consumers = [states[outlet.consumer or wiring.op.name] for outlet in wiring.outlets]
+        offsets, arrays["edges"] = wiring.dependency_array([(c.inbox.address, c.doorbell) for c in consumers])
+        arrays["edge_offsets"] = offsets.astype(np.uint32)
+    parts = [np.pad(array.view(np.uint8), (0, -array.nbytes % _LINE_BYTES)) for array in arrays.values()]
+    memory = driver.upload(state.gpu, np.concatenate(parts))
+    addresses = accumulate((part.size for part in parts), initial=memory.address)
+    return Tables(wiring, memory, dict(zip(arrays, addresses, strict=False)))

@@ -1,0 +1,1 @@
+"""Times, checks and traces runs."""

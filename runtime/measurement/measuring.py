@@ -1,0 +1,157 @@
+"""Measures cases: one harness for every strategy."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ctaflow.runtime import machine
+from ctaflow.runtime.cuda.driver import Driver, get_driver
+from ctaflow.runtime.execution.loading import load
+from ctaflow.runtime.execution.runs import Graphs
+from ctaflow.runtime.launchers.stages import StageOptions
+from ctaflow.runtime.measurement.kernel_speed import largest_gemm, speed_vs_cublas
+from ctaflow.runtime.measurement.reference import has_reference
+from ctaflow.runtime.measurement.timing import GATE_S
+from ctaflow.runtime.measurement.tracing import record_trace
+from ctaflow.runtime.measurement.trial import REST_S, Trial
+from ctaflow.runtime.results import TOLERANCE, Clocks, Measurement
+from ctaflow.runtime.weights.given import Array, Weights
+from ctaflow.sim import limits
+from ctaflow.sim.case import Case
+from ctaflow.sim.errors import check_count
+from ctaflow.sim.operations import TiledGemm
+
+SAMPLES = 7
+_UNSTEADY_SPREAD = 0.10
+
+
+def measure(
+    case: Case,
+    *,
+    weights: Weights | Sequence[Array] | None = None,
+    check: bool = True,
+    against_cublas: bool = True,
+    trace: bool = False,
+    samples: int | None = None,
+) -> Measurement:
+    """Times a case on this machine's GPUs, on random input. The planner fills in any setting that is unset.
+
+    `check` compares the output with a float64 reference; a wrong one is returned with `correct` false.
+    `against_cublas` also times our kernel alone beside cuBLAS. `samples` is the number of rested runs.
+    """
+    subject = Subject(get_driver(), case, weights)
+    take_turns([subject], samples)
+    return subject.result(check=check, against_cublas=against_cublas, trace=trace)
+
+
+def measure_together(
+    cases: Iterable[Case], *, check: bool = False, samples: int | None = None
+) -> list[Measurement]:
+    """Times the cases in turns, so that a drift in the machine touches all alike. All must fit at once."""
+    subjects = [Subject(get_driver(), case) for case in cases]
+    take_turns(subjects, samples)
+    return [subject.result(check=check) for subject in subjects]
+
+
+def take_turns(subjects: Sequence["Subject"], samples: int | None = None) -> None:
+    """Takes `samples` rested runs of each subject in turn, or one series of a looped one."""
+    samples = SAMPLES if samples is None else samples
+    check_count("samples", samples, limits.MAX_REPEATS)
+    for turn in range(samples):
+        for subject in subjects:
+            if subject.case.timing.duty == "rested" or turn == 0:
+                subject.sample(last=subject.case.timing.duty == "looped" or turn == samples - 1)
+
+
+class Subject:
+    """A case that is loaded and warm, and the samples taken of it so far."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        case: Case,
+        weights: Weights | Sequence[Array] | None = None,
+        *,
+        options: StageOptions | None = None,
+    ) -> None:
+        self.case, executor = load(driver, case, weights, options)
+        self.trial = Trial(executor, case.timing)
+        self._hardware = machine.hardware(driver, executor.devices.gpus)
+        self._samples_us: list[float] = []
+        self._clocks: tuple[Clocks, ...] = ()
+
+    def sample(self, *, last: bool) -> None:
+        looped = self.case.timing.duty == "looped"
+        self._samples_us += self.trial.looped_us() if looped else [self.trial.rested_us()]
+        if last:
+            self._clocks = machine.clocks(self._hardware.gpus)
+
+    def result(
+        self, *, check: bool = False, against_cublas: bool = False, trace: bool = False
+    ) -> Measurement:
+        workload, executor = self.case.workload, self.trial.executor
+        low, latency_us, high = np.percentile(self._counted_us, [10, 50, 90]).tolist()
+        spread, gemm = (high - low) / latency_us, largest_gemm(executor.plan)
+        result = Measurement(
+            case=self.case,
+            latency_us=latency_us,
+            samples_us=tuple(self._samples_us),
+            spread=spread,
+            method=self._method(),
+            hardware=self._hardware,
+            clocks=self._clocks,
+            error=self.trial.error() if check and has_reference(workload) else None,
+            tolerance=TOLERANCE * max(len(workload.layers) / 4, 1),
+            kernel="cuBLAS",
+            speed_vs_cublas=1.0,
+            notes=tuple(self._notes(spread, check)),
+        )
+        if isinstance(gemm, TiledGemm):
+            kernel = executor.stages.kernels[gemm.name]
+            speed = speed_vs_cublas(executor, gemm) if against_cublas else None
+            result = replace(result, kernel=kernel.name, speed_vs_cublas=speed, fallback=self._fallback)
+        if trace:
+            traced, cycles = record_trace(executor, gated=self.case.timing.launch == "queued")
+            result = replace(result, trace=traced, tile_cycles=cycles)
+        return result
+
+    @property
+    def _fallback(self) -> bool:
+        return any(kernel.fallback for kernel in self.trial.executor.stages.kernels.values())
+
+    @property
+    def _settles(self) -> bool:
+        return self.case.timing.duty == "looped" and self.case.timing.repeats is None
+
+    @property
+    def _counted_us(self) -> list[float]:
+        return self._samples_us[len(self._samples_us) // 2 :] if self._settles else self._samples_us
+
+    def _method(self) -> str:
+        timing, count = self.case.timing, len(self._samples_us)
+        runs = f"{count} runs, each after {REST_S * 1000:g} ms of rest or more"
+        if timing.duty == "looped":
+            runs = f"{'the last half of ' if self._settles else ''}{count} runs in a row"
+        if timing.launch == "eager":
+            launches = f"eager launches, which took this host {np.median(self.trial.host_us):.0f} µs each"
+        elif isinstance(self.trial.launcher, Graphs):
+            launches = "a graph queued behind a gate"
+        else:
+            launches = "launches queued behind a gate"
+        return f"median of {runs}; {launches}"
+
+    def _notes(self, spread: float, check: bool) -> Iterable[str]:
+        if note := machine.mismatch(self.trial.executor.driver, self.case):
+            yield note
+        if check and not has_reference(self.case.workload):
+            yield "the output was not checked, as a user's kernel has no `reference`"
+        if self._fallback:
+            yield "the portable fallback kernel ran, so this time says nothing about the method"
+        if self.trial.stopwatch.gate_expired:
+            yield (
+                f"the host could not queue a run within {GATE_S:g} s, so its own time counts: launches are "
+                "serialised (a profiler, CUDA_LAUNCH_BLOCKING), or too many for the driver's queue"
+            )
+        if spread > _UNSTEADY_SPREAD:
+            yield f"the samples spread by {spread:.0%}: check that nothing else uses the GPU, and take more"

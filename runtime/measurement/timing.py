@@ -1,0 +1,91 @@
+"""The stopwatch behind every measurement: CUDA events around work that starts and ends on one stream."""
+
+import functools
+from collections.abc import Iterable
+from itertools import pairwise
+
+import numpy as np
+
+from ctaflow.runtime.cuda.devices import home_stream
+from ctaflow.runtime.cuda.driver import WAIT_S, Driver
+from ctaflow.runtime.cuda.handles import Enqueue, Event, Stream
+from ctaflow.runtime.execution.runs import Branches
+from ctaflow.runtime.launchers import small_kernels
+from ctaflow.sim.collector import collection_paused
+
+GATE_S = 0.5
+"""The longest that the gate holds. It ends a wait on a host that is itself blocked, as by a profiler."""
+
+
+class Stopwatch:
+    """Times what is enqueued on `streams`, from a common start to the last one's end.
+
+    A gate holds the start until the host has queued everything, so the host's speed doesn't count. Run new
+    work once without it: a first call may load a module, and that waits for the gate.
+    """
+
+    def __init__(self, driver: Driver, streams: Iterable[Stream], *, deadline_s: float = WAIT_S) -> None:
+        streams = tuple(streams)
+        self._driver, self._deadline_s = driver, deadline_s
+        self._home = home_stream(driver, min(stream.gpu for stream in streams))
+        self._branches = Branches(driver, streams)
+        self._gate = _gate(driver, self._home)
+        self._marks: list[Event] = []
+        self.gate_expired = False
+        """Whether a gate has opened by its deadline, so that the host's time got into a result."""
+
+    def time(self, work: Enqueue, *, gated: bool = True) -> float:
+        """Microseconds for one run."""
+        return self.time_series(work, 1, ahead=1 if gated else None)[0]
+
+    def time_series(self, work: Enqueue, count: int, *, ahead: int | None) -> list[float]:
+        """Microseconds for each of `count` runs with no pause, of which `ahead` are queued behind the gate.
+
+        With 0 the gate opens just before the first launch, so that the host's time for the launches counts
+        and that for the stopwatch's own events doesn't. With None there is no gate.
+        """
+        driver, home, gate = self._driver, self._home, self._gate
+        self._marks += [driver.event(home.gpu, timed=True) for _ in range(count + 1 - len(self._marks))]
+
+        def open_and_work() -> None:
+            gate.open()
+            work()
+
+        with driver.on(home.gpu), collection_paused():
+            try:
+                if ahead is not None:
+                    gate.close()
+                for index in range(count):
+                    self._branches.run(home, self._marks[index], open_and_work if index == ahead else work)
+                driver.record(home, self._marks[count])
+            finally:
+                gate.open()
+            driver.wait(home, self._deadline_s * count)
+            self.gate_expired |= ahead is not None and gate.expired
+            return [driver.elapsed_us(start, stop) for start, stop in pairwise(self._marks[: count + 1])]
+
+
+class _Gate:
+    """A kernel that spins until the host opens it. One that waited a fixed time would let a slow host in."""
+
+    def __init__(self, driver: Driver, stream: Stream) -> None:
+        memory = driver.allocate_host(8)
+        self._words = driver.host_view(memory, np.uint32)
+        kernel = small_kernels.load(driver, stream.gpu, "harness.cu", "hold")
+        self._hold = driver.launch(stream, kernel, 1, 1, (np.uint64(memory.address), np.uint64(GATE_S * 1e9)))
+
+    def close(self) -> None:
+        self._words[:] = 0
+        self._hold()
+
+    def open(self) -> None:
+        self._words[0] = 1
+
+    @property
+    def expired(self) -> bool:
+        return bool(self._words[1])
+
+
+@functools.cache
+def _gate(driver: Driver, stream: Stream) -> _Gate:
+    return _Gate(driver, stream)

@@ -1,0 +1,57 @@
+"""The best of a measured sweep, as a baseline's users would find it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ctaflow.runtime.cuda.driver import get_driver
+from ctaflow.runtime.measurement.measuring import Subject, measure, take_turns
+from ctaflow.runtime.results import Measurement
+from ctaflow.runtime.weights.given import Array, Weights
+from ctaflow.sim.case import Case
+from ctaflow.sim.errors import HardwareError, LimitError
+from ctaflow.sim.planner import latency_us, resolve
+from ctaflow.sim.strategies import candidates
+
+_MOST_SCREENED = 48
+_SCREEN_SAMPLES = 3
+_FINALISTS = 4
+
+
+def measure_best(
+    case: Case,
+    *,
+    weights: Weights | Sequence[Array] | None = None,
+    check: bool = True,
+    against_cublas: bool = True,
+    trace: bool = False,
+    samples: int | None = None,
+) -> Measurement:
+    """As `measure`, but unset settings get the values that measure fastest, not those that the planner picks.
+
+    The winner is measured afresh, so that the luck that helped it to win is not reported. Of a space of more
+    than 48 settings, the 48 that the analytical model ranks first are tried.
+    """
+    if case.settings.strategy is None:
+        case = replace(case, settings=replace(case.settings, strategy=resolve(case).settings.strategy))
+    cases = candidates(case)
+    if len(cases) > _MOST_SCREENED:
+        cases = sorted(cases, key=lambda each: latency_us(each, "analytic"))[:_MOST_SCREENED]
+    tried = len(cases)
+    for kept, runs in ((_FINALISTS, _SCREEN_SAMPLES), (1, None)):
+        if len(cases) > kept:
+            cases = sorted(cases, key=lambda each: _latency_us(each, runs))[:kept]
+    best = measure(
+        cases[0], weights=weights, check=check, against_cublas=against_cublas, trace=trace, samples=samples
+    )
+    return replace(best, method=f"{best.method}; the best of {tried} settings") if tried > 1 else best
+
+
+def _latency_us(case: Case, samples: int | None) -> float:
+    """Endless for a setting that can't run here. If none can, measuring the first gives the reason."""
+    try:
+        subject = Subject(get_driver(), case)
+    except (HardwareError, LimitError):
+        return math.inf
+    take_turns([subject], samples)
+    return subject.result().latency_us

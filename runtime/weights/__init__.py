@@ -1,0 +1,1 @@
+"""Weights: as a caller gives them, from checkpoints or at random."""

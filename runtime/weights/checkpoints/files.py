@@ -1,0 +1,84 @@
+"""The tensors in a folder of safetensors files, read one at a time."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ctaflow.runtime.cuda.installation import INSTALL_HINT
+from ctaflow.runtime.cuda.tensors import bfloat16
+from ctaflow.sim.errors import HardwareError, InputError
+from ctaflow.sim.inputs.files import read_text
+
+_INDEX = "model.safetensors.index.json"
+_FLOATS = ("BF16", "F16", "F32", "F64")
+
+
+class Checkpoint:
+    """Only the shards that hold the tensors that are read need to be there."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.files = _indexed(folder / _INDEX) if (folder / _INDEX).exists() else _scanned(folder)
+        """By tensor name."""
+
+    def read(self, name: str, part: int | None = None) -> NDArray[Any]:
+        """The tensor, or one index of its first axis."""
+        path = self.files[name]
+        if not path.exists():
+            raise InputError(f"{name} is in the shard {path}, which is missing. Download that file")
+        with _open(path) as file:
+            if name not in set(file.keys()):
+                raise InputError(f"{path} lacks {name}, which {_INDEX} says is there")
+            view = file.get_slice(name)
+            if view.get_dtype() not in _FLOATS:
+                raise InputError(
+                    f"{name} is quantised to {view.get_dtype()}; use a BF16, FP16 or FP32 checkpoint"
+                )
+            if part is not None and part >= (count := view.get_shape()[0]):
+                raise InputError(f"there is no expert {part}: {name} holds experts 0 to {count - 1}")
+            tensor: NDArray[Any] = file.get_tensor(name) if part is None else view[part : part + 1][0]
+            return tensor
+
+
+def _indexed(index: Path) -> dict[str, Path]:
+    try:
+        # A shard lies beside its index, whatever folders its name has.
+        return {
+            name: index.parent / Path(file).name
+            for name, file in json.loads(read_text(index))["weight_map"].items()
+        }
+    except (json.JSONDecodeError, RecursionError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{index} has no weight_map from tensors to files; download it again") from error
+
+
+def _scanned(folder: Path) -> dict[str, Path]:
+    usual = folder / "model.safetensors"
+    paths = [usual] if usual.exists() else sorted(folder.glob("*.safetensors"))
+    if not paths:
+        raise InputError(
+            f"{folder} holds no .safetensors file. Download the model's weights (`hf download NAME`). "
+            "Pickled checkpoints (.bin, .pt) are not read, as loading one can run code"
+        )
+    files: dict[str, Path] = {}
+    for path in paths:
+        with _open(path) as file:
+            for name in list(file.keys()):
+                if files.setdefault(name, path) != path:
+                    raise InputError(f"{name} is in both {files[name]} and {path}; move one of them away")
+    return files
+
+
+def _open(path: Path) -> Any:
+    try:
+        import safetensors
+    except ImportError as error:
+        raise HardwareError(f"reading weights needs safetensors. To get it, {INSTALL_HINT}") from error
+    bfloat16()  # Teaches NumPy the type's name.
+    try:
+        return safetensors.safe_open(path, "numpy")
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path} is not a whole safetensors file ({error}). Download it again, or run `git lfs pull`"
+        ) from error

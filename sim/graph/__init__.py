@@ -1,0 +1,1 @@
+"""What is computed, with nothing of devices: tensors, nodes and workloads."""

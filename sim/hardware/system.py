@@ -1,0 +1,78 @@
+"""A System: the hardware, as data."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any
+
+from ctaflow.sim.errors import unknown
+from ctaflow.sim.hardware.collectives import Collectives
+from ctaflow.sim.hardware.cublas import Cublas
+from ctaflow.sim.hardware.gpu import Gpu
+from ctaflow.sim.hardware.launch import Launches
+from ctaflow.sim.hardware.link import Link
+from ctaflow.sim.hardware.node import Node
+from ctaflow.sim.hardware.parameters import Provenance, Spec
+from ctaflow.sim.hardware.power import Power
+from ctaflow.sim.hardware.protocol import Protocol
+from ctaflow.sim.hardware.records import Accuracy, Machine, MeasuredRange
+from ctaflow.sim.hardware.tiles import TUNED, Kernel
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class System:
+    """Sections of parameters. A parameter's key is `section.name`, such as `gpu.sms`."""
+
+    name: str
+    description: str = ""
+    profile: str | None = None
+    """The preset or the file that it was read from."""
+
+    gpu: Gpu = field(default_factory=Gpu)
+    power: Power = field(default_factory=Power)
+    node: Node = field(default_factory=Node)
+    link: Link = field(default_factory=Link)
+    launch: Launches = field(default_factory=Launches)
+    protocol: Protocol = field(default_factory=Protocol)
+    tuned: Kernel = TUNED
+    plain: Kernel = field(default_factory=Kernel)
+    cublas: Cublas = field(default_factory=Cublas)
+    collectives: Collectives = field(default_factory=Collectives)
+
+    provenance: Mapping[str, Provenance] = field(default_factory=dict)
+    """By key. A parameter that isn't here is assumed."""
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """What the user changed after the profile was read."""
+    notes: tuple[str, ...] = ()
+    machines: tuple[Machine, ...] = field(default=(), repr=False)
+    """Where the measurements behind the fit were taken."""
+    measured: MeasuredRange | None = field(default=None, repr=False)
+    validation: tuple[Accuracy, ...] = field(default=(), repr=False)
+
+    def __repr__(self) -> str:
+        return f"<System {self.name}{f' with {dict(self.overrides)}' if self.overrides else ''}>"
+
+    def specs(self) -> Iterator[tuple[str, Spec]]:
+        """Every parameter's key and meaning."""
+        for section in fields(self):
+            if is_dataclass(values := getattr(self, section.name)):
+                for item in fields(values):
+                    if "spec" in item.metadata:
+                        yield f"{section.name}.{item.name}", item.metadata["spec"]
+
+    def __getitem__(self, key: str) -> Any:
+        section, name = self._locate(key)
+        return getattr(getattr(self, section), name)
+
+    def varied(self, values: Mapping[str, Any]) -> "System":
+        """A copy with other values, unchecked and unrecorded. Arrays suit the analytical model."""
+        sections: dict[str, Any] = {}
+        for key, value in values.items():
+            section, name = self._locate(key)
+            sections[section] = replace(sections.get(section, getattr(self, section)), **{name: value})
+        return replace(self, **sections)
+
+    def _locate(self, key: str) -> tuple[str, str]:
+        section, _, name = key.partition(".")
+        if name not in getattr(getattr(self, section, None), "__dataclass_fields__", ()):
+            raise unknown("parameter", key, dict(self.specs()))
+        return section, name

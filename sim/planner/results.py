@@ -1,0 +1,103 @@
+"""What `predict` and `compare` return."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from html import escape
+from typing import Literal
+
+from ctaflow.sim.case import Case
+from ctaflow.sim.plan.trace import Trace
+from ctaflow.sim.planner.evidence import Evidence
+
+Engine = Literal["des", "analytic"]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Prediction:
+    """A model's latency for one case, with its reasons and how far it can be trusted."""
+
+    case: Case
+    """With every setting that its strategy uses filled in."""
+    engine: Engine
+    latency_us: float
+    terms_us: Mapping[str, float]
+    """Where the time goes along the critical path. They add up to `latency_us`."""
+    floor_us: float
+    """No strategy can beat this on these devices."""
+    looped_us: float
+    """The latency once runs without a pause have brought on the sustained power limit."""
+    memory_bytes: tuple[int, ...]
+    """For each device."""
+    fits: bool
+    evidence: Evidence
+    kernel: str
+    """The GEMM kernel, in words."""
+    speed_vs_cublas: float
+    """That kernel's predicted speed alone, on the plan's largest GEMM; 1 for cuBLAS itself."""
+    at_cublas_speed_us: float | None = None
+    """Where our kernel has never run on this GPU: the latency if it were as fast as cuBLAS."""
+    levers: Mapping[str, float] = field(default_factory=dict)
+    """The parameters that would help most: the share of the latency saved if each were twice as good."""
+    notes: tuple[str, ...] = ()
+    trace: Trace | None = field(default=None, repr=False)
+
+    @property
+    def strategy(self) -> str:
+        return str(self.case.settings.strategy)
+
+    @property
+    def tokens_per_s(self) -> float:
+        """With one request after another, each starting when the last has ended."""
+        return self.case.workload.tokens / self.looped_us * 1e6
+
+    def __str__(self) -> str:
+        fit = "" if self.fits else ", does not fit in memory"
+        return f"{self.strategy}: {self.latency_us:,.1f} µs predicted ({_band(self)}{fit})"
+
+    def _repr_html_(self) -> str:
+        return _html([self], [self.evidence.summary, *self.notes])
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Comparison:
+    """Every strategy at its best setting."""
+
+    case: Case
+    results: tuple[Prediction, ...]
+    """Fastest first, with any that doesn't fit in memory last."""
+    verdict: str
+    """Who wins and why, in a few sentences."""
+    ties: tuple[str, ...] = ()
+    """Strategies that the first leads by less than the error band."""
+    upsets: tuple[str, ...] | None = None
+    """Changes of assumed parameters under which another strategy wins; None if none was tried."""
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "\n".join([self.verdict, *map(str, self.results)])
+
+    def _repr_html_(self) -> str:
+        return _html(self.results, [self.verdict, *self.notes])
+
+
+def _band(result: Prediction) -> str:
+    return f"±{result.evidence.band:.0%}{'' if result.evidence.validated else ', unvalidated'}"
+
+
+def _html(results: Sequence[Prediction], paragraphs: Sequence[str]) -> str:
+    """A plain table for notebooks, which bring their own style."""
+    terms = [term for term in results[0].terms_us if any(r.terms_us[term] >= 0.5 for r in results)]
+    rows = [
+        ["strategy", "predicted µs", "band", *(f"{term.replace('_', ' ')} µs" for term in terms), "settings"]
+    ]
+    for result in results:
+        times = [f"{result.terms_us[term]:,.0f}" for term in terms]
+        settings = [f"{name}={value}" for name, value in result.case.settings.given().items()][1:]
+        name = result.strategy if result.fits else f"{result.strategy} (does not fit)"
+        rows.append([name, f"{result.latency_us:,.1f}", _band(result), *times, " ".join(settings)])
+    lines = [
+        "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+        for tag, row in zip(["th", *["td"] * len(results)], rows, strict=True)
+    ]
+    text = "".join(f"<p>{escape(line)}</p>" for line in [*paragraphs, *results[0].case.workload.notes])
+    return f"<table>{''.join(lines)}</table>{text}"
