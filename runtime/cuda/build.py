@@ -21,14 +21,22 @@ Defines = tuple[tuple[str, str | int], ...]
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _SETTINGS_HEADER = "ctaflow_settings.h"
+_HEADER_ALIASES = {
+    "async.cuh": ("ordering.cuh", "tma.cuh", "warp.cuh"),
+    "curves.cuh": ("activations.cuh",),
+    "loader.cuh": ("producer.cuh",),
+    "scheduler.cuh": ("tile_scheduler.cuh",),
+    "storer.cuh": ("epilogue_store.cuh",),
+}
+"""Released names that users' kernels may include, and the headers that each stands for."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """One variant of a kernel. It may include any header of `runtime/kernels` by its bare name."""
+    """One variant of a kernel. It may include any header under `runtime/kernels` by its bare name."""
 
     file: str
-    """A file of `runtime/kernels`, or the name that messages give to `text`."""
+    """The bare name of a file under `runtime/kernels`, or the name that messages give to `text`."""
     architecture: str
     defines: Defines = ()
     text: str | None = None
@@ -98,8 +106,13 @@ def _write_entry(path: Path, binary: Binary) -> None:
 
 @functools.cache
 def _shipped_files() -> dict[str, str]:
-    files = (resources.files("ctaflow.runtime") / "kernels").iterdir()
-    return dict(sorted((f.name, f.read_text("utf-8")) for f in files if f.name.endswith((".cu", ".cuh"))))
+    """The text of each, by its bare name."""
+    folders = (resources.files("ctaflow.runtime") / "kernels").iterdir()
+    files = (file for folder in folders if folder.is_dir() for file in folder.iterdir())
+    texts = {file.name: file.read_text("utf-8") for file in files if file.name.endswith((".cu", ".cuh"))}
+    for alias, names in _HEADER_ALIASES.items():
+        texts[alias] = "".join(f'#include "{name}"\n' for name in names)
+    return dict(sorted(texts.items()))
 
 
 def _options(source: Source) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""Launches of the kernels whose speed is that of memory. Their argument order is that of `kernels/`."""
+"""Launches of the memory-bound kernels of `kernels/elementwise/`, whose argument order they follow."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ _SOURCES_AND_TARGETS: dict[CollectiveKind, tuple[int, int]] = {
 }
 _VECTOR = 8
 _THREADS = 256
-_DEPTH = 2
+_UNROLL = 2
 """Vectors for each thread of `pointwise` and `combine`."""
 
 
@@ -112,7 +112,7 @@ def spoiler(driver: Driver, stream: Stream, flag_address: int) -> Callable[[Matr
 
 
 def _blocks(vectors: int) -> int:
-    return int(ceil_div(vectors, _THREADS * _DEPTH))
+    return int(ceil_div(vectors, _THREADS * _UNROLL))
 
 
 def _rows(matrix: Matrix | None) -> NDArray[np.uint64]:

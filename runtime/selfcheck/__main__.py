@@ -11,7 +11,7 @@ from ctaflow.sim.hardware.kernels import shipped_tiles
 from ctaflow.sim.inputs.profiles import load_system
 
 WORKLOAD = Workload(8203, (520, 1096, 776), "swiglu", bias=True)
-"""Ragged on every side, with more steps than shared memory holds and several tiles for each CTA."""
+"""Ragged on every side, with more k-blocks than shared memory holds and several tiles for each CTA."""
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """The NVRTC build and its disk cache."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -79,6 +80,29 @@ def test_builds_at_once_leave_one_sound_entry(cache):
 def test_an_error_in_a_users_code_names_the_line():
     with pytest.raises(InputError, match=r"mine\.cu\(2\).*missing"):
         build(Source("mine.cu", "sm_90a", text="\n__global__ void f() { missing(); }"))
+
+
+def test_no_two_kernel_files_share_a_bare_name():
+    names = [path.name for path in (Path(__file__).parents[2] / "runtime/kernels").rglob("*.cu*")]
+    assert sorted([*names, *building._HEADER_ALIASES]) == list(building._shipped_files())
+
+
+@pytest.mark.parametrize(
+    ("header", "name"),
+    [
+        ("async", "TensorMap"),
+        ("async", "elect_one"),
+        ("curves", "gelu"),
+        ("ordering", "now_ns"),
+        ("protocol", "Signal"),
+        ("tensor_memory", "Barrier"),
+        ("user", "Tensors"),
+        ("vectors", "Floats"),
+    ],
+)
+def test_a_users_kernel_can_include_a_released_header_alone(header, name):
+    text = f'#include "{header}.cuh"\nusing ctaflow::{name};\n{TEXT}'
+    assert "4711" in build(Source("put.cu", "sm_90a", (*SOURCE.defines, ("CTAFLOW_TARGETS", 1)), text)).ptx
 
 
 def test_architecture():

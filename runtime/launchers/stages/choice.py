@@ -30,7 +30,8 @@ def kernel_in(plan: Plan, op: Tiled, gpu: GpuInfo) -> StageKernel:
         kernel = replace(kernel, cluster=max((choose_kernel(o, gpu).cluster for o in beside), default=1))
     if plan.producers[op.name]:
         return kernel
-    return replace(kernel, source=replace(kernel.source, defines=(*kernel.source.defines, ("GEMM_UNFED", 1))))
+    defines = (*kernel.source.defines, ("GEMM_NO_UPSTREAM", 1))
+    return replace(kernel, source=replace(kernel.source, defines=defines))
 
 
 def build_ahead(plans: Iterable[Plan], gpu: GpuInfo) -> None:

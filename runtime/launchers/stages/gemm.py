@@ -15,15 +15,15 @@ from ctaflow.sim.ops.eviction import eviction
 SHARED_BYTES = 227 * 1024
 """The most that one CTA can have on Hopper and on Blackwell."""
 _BARRIER_BYTES = 2048
-_SLAB_ROWS = 64
-_STORERS = 2
-_NEEDED_STEPS, _MOST_STEPS = 5, 8
-_FEWEST_SLABS, _MOST_SLABS = 2, 8
-"""For each storer."""
-_PAIR_HEAD_STEPS = 3
-"""A head start can't multicast, so a pair's only lasts until its set-up is over."""
-_FIRST_WAVE = 174
-"""More than any GPU's SMs, and it rounds the struct `Gemm` up to its alignment."""
+_SUBTILE_M = 64
+_STORE_WARPS = 2
+_NEEDED_STAGES, _MAX_STAGES = 5, 8
+_MIN_EPI_STAGES, _MAX_EPI_STAGES = 2, 8
+"""For each store warp."""
+_CLUSTER_PRELOAD_K_BLOCKS = 3
+"""A preload can't multicast, so a cluster preloads only as much as fits in its set-up time."""
+_MAX_PRELOAD_CTAS = 174
+"""More than any GPU's SMs, and it rounds the struct `GemmParams` up to its alignment."""
 _MAP = "128u1"
 _TARGET = np.dtype(
     [("map", _MAP), ("last_map", _MAP), ("first_row", "i4"), ("past_row", "i4"), ("padding", "56u1")]
@@ -36,41 +36,41 @@ class GemmLayout:
 
     op: TiledGemm
     cluster: int = 1
-    teams: int = 1
-    transposed: bool = False
+    pingpong: bool = False
+    swap_ab: bool = False
 
     @property
-    def slab_columns(self) -> int:
+    def subtile_n(self) -> int:
         return 64 if self.op.tile_shape[1] >= 64 else 32
 
     @property
-    def last_columns(self) -> int:
-        """The last slab across a tile is as narrow as a swizzle allows."""
-        left = (self.op.tile_shape[1] - 1) % self.slab_columns + 1
+    def last_subtile_n(self) -> int:
+        """The last epilogue subtile along N is as narrow as a swizzle allows."""
+        left = (self.op.tile_shape[1] - 1) % self.subtile_n + 1
         return next(width for width in (16, 32, 64) if width >= left)
 
     @property
-    def steps(self) -> int:
-        """The first five hide the latency of memory. Past those, room for a tile's slabs is worth more."""
-        across = int(ceil_div(self.op.tile_shape[1], self.slab_columns))
-        whole_tile = self.op.tile.m // _SLAB_ROWS * across * self.teams // _STORERS
-        needed = min(self._steps_beside(_FEWEST_SLABS), _NEEDED_STEPS)
-        return min(max(needed, self._steps_beside(max(whole_tile, _FEWEST_SLABS))), _MOST_STEPS)
+    def num_stages(self) -> int:
+        """The first five hide memory's latency. Past those, room for a whole tile's epilogue gains more."""
+        subtiles = self.op.tile.m // _SUBTILE_M * int(ceil_div(self.op.tile_shape[1], self.subtile_n))
+        whole_tile = subtiles if self.pingpong else subtiles // _STORE_WARPS
+        needed = min(self._stages_beside(_MIN_EPI_STAGES), _NEEDED_STAGES)
+        return min(max(needed, self._stages_beside(max(whole_tile, _MIN_EPI_STAGES))), _MAX_STAGES)
 
     @property
-    def slabs(self) -> int:
-        room = SHARED_BYTES - _BARRIER_BYTES - self.steps * self._step_bytes
-        return min(room // self._slab_pair_bytes, _MOST_SLABS)
+    def epi_stages(self) -> int:
+        room = SHARED_BYTES - _BARRIER_BYTES - self.num_stages * self._k_block_bytes
+        return min(room // self._epi_stage_bytes, _MAX_EPI_STAGES)
 
-    def _steps_beside(self, slabs: int) -> int:
-        return (SHARED_BYTES - _BARRIER_BYTES - slabs * self._slab_pair_bytes) // self._step_bytes
-
-    @property
-    def _slab_pair_bytes(self) -> int:
-        return _STORERS * _SLAB_ROWS * self.slab_columns * BF16_BYTES
+    def _stages_beside(self, epi_stages: int) -> int:
+        return (SHARED_BYTES - _BARRIER_BYTES - epi_stages * self._epi_stage_bytes) // self._k_block_bytes
 
     @property
-    def _step_bytes(self) -> int:
+    def _epi_stage_bytes(self) -> int:
+        return _STORE_WARPS * _SUBTILE_M * self.subtile_n * BF16_BYTES
+
+    @property
+    def _k_block_bytes(self) -> int:
         tile = self.op.tile
         return (tile.m + tile.n) * tile.k * BF16_BYTES
 
@@ -79,66 +79,71 @@ class GemmLayout:
         settings: dict[str, str | int] = {
             "TILE_M": op.tile.m,
             "TILE_N": op.tile.n,
-            "CLUSTER": self.cluster,
+            "CLUSTER_SIZE": self.cluster,
             "CLUSTER_DIMS": f"__cluster_dims__({self.cluster})" if self.cluster > 1 else "",
-            "TEAMS": self.teams,
-            "TRANSPOSED": int(self.transposed),
-            "STEPS": self.steps,
-            "SLABS": self.slabs,
-            "SLAB_COLUMNS": self.slab_columns,
-            "LAST_COLUMNS": self.last_columns,
+            "PINGPONG": int(self.pingpong),
+            "SWAP_AB": int(self.swap_ab),
+            "NUM_STAGES": self.num_stages,
+            "EPI_STAGES": self.epi_stages,
+            "SUBTILE_N": self.subtile_n,
+            "LAST_SUBTILE_N": self.last_subtile_n,
             "SHARED_BYTES": SHARED_BYTES,
-            "FIRST_WAVE": _FIRST_WAVE,
-            "TARGETS": len(op.targets),
-            "BIAS": int(op.bias),
+            "MAX_PRELOAD_CTAS": _MAX_PRELOAD_CTAS,
+            "NUM_TARGETS": len(op.targets),
+            "HAS_BIAS": int(op.bias),
             "ACTIVATION": op.activation,
         }
         return tuple((f"GEMM_{name}", value) for name, value in settings.items())
 
     def arguments(self, driver: Driver, operands: Operands) -> list[Argument]:
-        """The struct `Gemm`."""
+        """The struct `GemmParams`."""
         op, weights = self.op, operands.weights
         assert weights is not None
-        gemm = np.zeros(1, _gemm_struct(len(op.targets)))
-        gemm["source"] = driver.tensor_map(operands.sources[0], (op.tile.m // self.cluster, op.tile.k))
-        gemm["weights"] = driver.tensor_map(weights.blocks, (op.tile.n // 2, op.tile.k))
+        params = np.zeros(1, _params_struct(len(op.targets)))
+        params["map_a"] = driver.tensor_map(operands.sources[0], (op.tile.m // self.cluster, op.tile.k))
+        params["map_b"] = driver.tensor_map(weights.blocks, (op.tile.n // 2, op.tile.k))
         for index, (region, matrix) in enumerate(zip(op.targets, operands.targets, strict=True)):
             rows = region.share.rows(operands.tokens)
-            widths = self.slab_columns, self.last_columns
-            maps = (driver.tensor_map(matrix, (_SLAB_ROWS, width), width * BF16_BYTES) for width in widths)
-            gemm["targets"][0, index] = (*maps, *(rows if rows.size else (0, 0)), 0)
-        gemm["bias"] = weights.bias.address if weights.bias else 0
-        gemm["columns"], gemm["grid_columns"] = op.columns.size, op.grid_columns
-        gemm["k_steps"], gemm["block_rows"] = self._k_steps, weights.blocks.rows // self._k_steps
+            widths = self.subtile_n, self.last_subtile_n
+            maps = (driver.tensor_map(matrix, (_SUBTILE_M, width), width * BF16_BYTES) for width in widths)
+            params["targets"][0, index] = (*maps, *(rows if rows.size else (0, 0)), 0)
+        params["bias"] = weights.bias.address if weights.bias else 0
+        params["columns"], params["grid_columns"] = op.columns.size, op.grid_columns
+        params["num_k_blocks"] = self._num_k_blocks
+        params["k_block_rows"] = weights.blocks.rows // self._num_k_blocks
         gpu = driver.gpus()[weights.blocks.memory.gpu or 0]
-        gemm["kept_steps"], gemm["last_readers"] = self._eviction(operands, gpu)
-        if op.kernel == "tuned" and op.sms <= _FIRST_WAVE and operands.ready_tiles is not None:
-            # A spare CTA mirrors its partner, which has the last tile.
-            first_tiles = operands.ready_tiles.take(np.arange(_FIRST_WAVE), mode="clip")
-            gemm["first_tiles"] = np.stack(np.divmod(first_tiles, op.grid_columns), axis=1)
-            gemm["head_steps"] = self._head_steps
-        return [gemm]
+        params["evict_b_from_k_block"], params["evict_a_from_column"] = self._eviction(operands, gpu)
+        if op.kernel == "tuned" and op.sms <= _MAX_PRELOAD_CTAS and operands.ready_tiles is not None:
+            # A spare CTA duplicates its peer's tile, which is the last.
+            first_tiles = operands.ready_tiles.take(np.arange(_MAX_PRELOAD_CTAS), mode="clip")
+            params["first_tiles"] = np.stack(np.divmod(first_tiles, op.grid_columns), axis=1)
+            params["preload_k_blocks"] = self._preload_k_blocks
+        return [params]
 
     def _eviction(self, operands: Operands, gpu: GpuInfo) -> tuple[int, int]:
-        """The step from which weights are evicted first, and the output column from which the source is."""
+        """The k-block from which B is evicted first, and the output column from which A is."""
         op, fed = self.op, operands.ready_tiles is None
         kept_bytes, drops_source = eviction(op, operands.tokens, fed, BF16_BYTES, gpu.l2_bytes / gpu.sms)
-        kept_steps = min(kept_bytes / (op.n * op.tile.k * BF16_BYTES), self._k_steps)
+        kept_k_blocks = min(kept_bytes / (op.n * op.tile.k * BF16_BYTES), self._num_k_blocks)
         last_wave_columns = op.sms // op.walked_band(fed) if drops_source else 0
-        return int(kept_steps), (op.grid_columns - last_wave_columns) * op.tile_shape[1]
+        return int(kept_k_blocks), (op.grid_columns - last_wave_columns) * op.tile_shape[1]
 
     @property
-    def _k_steps(self) -> int:
+    def _num_k_blocks(self) -> int:
         return int(ceil_div(self.op.k, self.op.tile.k))
 
     @property
-    def _head_steps(self) -> int:
-        """The loader asks for the next tile in a step of its own, so one is left to it."""
-        return min(self.steps, self._k_steps - 1, _PAIR_HEAD_STEPS if self.cluster > 1 else _MOST_STEPS)
+    def _preload_k_blocks(self) -> int:
+        """One k-block is left to the producer warp's loop, which is where it requests the next tile."""
+        most = _CLUSTER_PRELOAD_K_BLOCKS if self.cluster > 1 else _MAX_STAGES
+        return min(self.num_stages, self._num_k_blocks - 1, most)
 
 
-def _gemm_struct(targets: int) -> np.dtype[np.void]:
-    maps = [("source", _MAP), ("weights", _MAP), ("targets", _TARGET, (targets,))]
-    sizes = "columns", "grid_columns", "k_steps", "block_rows", "kept_steps", "last_readers", "head_steps"
-    first_tiles = ("first_tiles", "u1", (_FIRST_WAVE, 2))
+def _params_struct(targets: int) -> np.dtype[np.void]:
+    maps = [("map_a", _MAP), ("map_b", _MAP), ("targets", _TARGET, (targets,))]
+    sizes = (
+        *("columns", "grid_columns", "num_k_blocks", "k_block_rows"),
+        *("evict_b_from_k_block", "evict_a_from_column", "preload_k_blocks"),
+    )
+    first_tiles = ("first_tiles", "u1", (_MAX_PRELOAD_CTAS, 2))
     return np.dtype([*maps, ("bias", "u8"), *((name, "i4") for name in sizes), first_tiles])

@@ -16,16 +16,16 @@ def hopper_kernel(op: TiledGemm) -> StageKernel:
             f"the {op.kernel} kernel is not built for the tile {op.tile}, so that can be predicted but not "
             f"run. It has: {', '.join(map(str, tiles))}"
         )
-    teams = 2 if takes_turns(op.tile) else 1
-    transposed = teams == 1 and op.tile.m % 128 != 0
-    layout = GemmLayout(op, cluster=op.cluster, teams=teams, transposed=transposed)
-    wgmma = _wgmma_defines(op.tile.m if transposed else op.tile.n)
+    pingpong = takes_turns(op.tile)
+    swap_ab = not pingpong and op.tile.m % 128 != 0
+    layout = GemmLayout(op, cluster=op.cluster, pingpong=pingpong, swap_ab=swap_ab)
+    wgmma = _wgmma_defines(op.tile.m if swap_ab else op.tile.n)
     return StageKernel(
         name=f"wgmma {op.kernel} {op.tile}",
         source=Source(
             "hopper.cu",
             "sm_90a",
-            (*layout.defines(), ("GEMM_HELD", _held_slabs(layout)), *wgmma),
+            (*layout.defines(), ("GEMM_DEFERRED_SUBTILES", _deferred_subtiles(layout)), *wgmma),
         ),
         entry="hopper_gemm",
         threads=_THREADS,
@@ -35,18 +35,18 @@ def hopper_kernel(op: TiledGemm) -> StageKernel:
     )
 
 
-def _held_slabs(layout: GemmLayout) -> int:
-    """A shared tile hides its epilogue by holding its last slabs back, if it has the registers for that."""
+def _deferred_subtiles(layout: GemmLayout) -> int:
+    """Cooperative warpgroups hide half the epilogue in the next main loop, if they have the registers."""
     op = layout.op
     return 2 if op.kernel == "tuned" and op.tile.m == 128 and op.tile.n > 192 else 0
 
 
 def _wgmma_defines(columns: int) -> Defines:
-    sums = columns // 2
-    registers = ", ".join(f"%{index}" for index in range(sums))
+    size = columns // 2
+    registers = ", ".join(f"%{index}" for index in range(size))
     return (
         ("WGMMA_SHAPE", f'"m64n{columns}k16"'),
-        ("WGMMA_OPERANDS", f'"{{{registers}}}, %{sums}, %{sums + 1}"'),
-        ("WGMMA_FLAG", f'"%{sums + 2}"'),
-        ("WGMMA_SUMS(sums)", ", ".join(f'"+f"(sums[{index}])' for index in range(sums))),
+        ("WGMMA_OPERANDS", f'"{{{registers}}}, %{size}, %{size + 1}"'),
+        ("WGMMA_SCALE_D", f'"%{size + 2}"'),
+        ("WGMMA_ACCUM(accum)", ", ".join(f'"+f"(accum[{index}])' for index in range(size))),
     )

@@ -1,4 +1,4 @@
-"""Lays a GEMM's weights out for our kernels, so that what a step reads is one stretch of memory."""
+"""Lays a GEMM's weights out for our kernels, so that each k-block is one stretch of memory."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class GemmWeights(NamedTuple):
 
 
 def pack_weights(driver: Driver, gpu: int, op: TiledGemm, fetch: Callable[[Span], Matrix]) -> Matrix:
-    """Cuts the weights into a block for each step along K, and stacks those. Zeros fill each to whole tiles.
+    """Cuts the weights into k-blocks, and stacks those. Zeros fill each to whole tiles.
 
     `fetch` puts some of the `op.k` columns of all `op.n` rows on the GPU.
     """

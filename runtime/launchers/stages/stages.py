@@ -43,7 +43,7 @@ class StageOptions:
     host_link: bool = False
     """Keep the queues in pinned host memory, and fence as between GPUs."""
     defines: Defines = ()
-    """For tests: the switches of `protocol.cuh`."""
+    """For tests: the switches of `instrumentation.cuh`."""
     first_epoch: int = 1
     """For tests: where the epoch starts."""
 
@@ -237,7 +237,7 @@ class Stages:
             "tile_count": wiring.tile_count,
             "inbox_words": state.inbox_words,
             "prefilled": not wiring.queued,
-            "dealt_rounds": wiring.dealt_rounds,
+            "static_rounds": wiring.static_rounds,
             "ranges": len(wiring.intake.range_ends),
             "range_flags": wiring.range_flags,
             "scope": leaves_gpu or self._options.host_link,

@@ -1,4 +1,4 @@
-"""The structs of `protocol.cuh`, as NumPy lays them out."""
+"""The structs of `stage.cuh`, as NumPy lays them out."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,11 +19,11 @@ TILE_TIMES = _struct(wide="taken_ns start_ns end_ns signalled_ns cycles sm")
 STAGE = _struct(
     wide="counters inbox order join_offsets joins edge_offsets edges scoreboard abort stall "
     "times deadline_ns",
-    narrow="tokens tile_count inbox_words prefilled dealt_rounds ranges range_flags scope",
+    narrow="tokens tile_count inbox_words prefilled static_rounds ranges range_flags scope",
 )
 STALL = _struct(narrow="word tokens")
 EPOCH_SHIFT = 32
-"""A word of an inbox is an epoch above a place in the stage's order."""
+"""A word of an inbox has the epoch in its upper half, and a queue entry or a flag's value in its lower."""
 
 
 def pack(struct: np.dtype[np.void], fields: Mapping[str, Any]) -> NDArray[np.void]:

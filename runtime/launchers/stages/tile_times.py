@@ -33,7 +33,7 @@ def make_trace(plan: Plan, times: Mapping[str, NDArray[np.void]], starts_us: Map
         part["tile"], part["sm"] = np.arange(len(rows)), rows["sm"]
         for moment in ("taken", "start", "end", "signalled"):
             part[f"{moment}_us"] = (rows[f"{moment}_ns"].astype(np.int64) - origins_ns[gpu]) / 1000
-        # A head start begins before the scheduler has noted the tile.
+        # A preload begins before the scheduler has noted the tile.
         part["taken_us"] = np.minimum(part["taken_us"], part["start_us"])
     ctas = np.concatenate([np.empty(0, CTA), *parts.values()])
     for device in np.unique(ctas["device"]):

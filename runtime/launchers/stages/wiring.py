@@ -49,8 +49,8 @@ class Wiring:
         return bool(self.intake.feeds) and not self.range_flags
 
     @property
-    def dealt_rounds(self) -> int:
-        """Tickets that each taker has without a draw. A short tile ends sooner than the first draw would."""
+    def static_rounds(self) -> int:
+        """Rounds of tiles that are assigned by CTA index. A short tile would wait for the first atomic."""
         return 2 if self.op.starts_by_ranges else 1
 
     @property

@@ -1,6 +1,6 @@
 """`protocol.cuh`, access by access, on the tables that the runtime makes for a real Plan.
 
-A tile is computed and signalled by a thread of its own while its taker draws again, as in the
+A tile is computed and signalled by a thread of its own while its taker fetches again, as in the
 warp-specialised kernels; a kernel that does these in turn has a subset of those interleavings. What a tile
 needs is worked out here from the boxes that tiles read and write, and not from the arrays under test.
 
@@ -34,7 +34,7 @@ class Variant:
     take_acquires: bool = True
     joins_flags: bool = True
     moves_epoch: bool = True
-    last_draw_closes: bool = True
+    last_fetch_closes: bool = True
     refreshes_stamps: bool = True
     spares_watched_flags: bool = True
     watches_every_flag: bool = True
@@ -47,7 +47,7 @@ class StageModel:
         self.batches = -(-wiring.tile_count // self.batch)
         persistent = min(self.batches, wiring.op.sms // self.batch)
         self.takers = self.batches if wiring.op.kernel == "classical" else persistent
-        self.dealt = min(wiring.dealt_rounds * self.takers, self.batches)
+        self.static_tickets = min(wiring.static_rounds * self.takers, self.batches)
         self.needs = _needs(plan, wiring.op, tokens)
         if wiring.outlets:
             # An outlet's number stands for the address of its consumer's inbox.
@@ -75,13 +75,15 @@ class StageModel:
         yield Spawn(self.advance, (ticket, epoch))
 
     def advance(self, ticket, epoch):
-        if ticket + self.takers < self.dealt:
+        if ticket + self.takers < self.static_tickets:
             yield Spawn(self.turn, (ticket + self.takers, epoch))
             return
-        drawn = yield add((self.name, "tickets"), 1)
-        if drawn == (self.batches - self.dealt + self.takers - 1 if self.variant.last_draw_closes else 0):
+        fetched = yield add((self.name, "tickets"), 1)
+        if fetched == (
+            self.batches - self.static_tickets + self.takers - 1 if self.variant.last_fetch_closes else 0
+        ):
             yield from self.close_run(epoch)
-        yield Spawn(self.turn, (self.dealt + drawn, epoch))
+        yield Spawn(self.turn, (self.static_tickets + fetched, epoch))
 
     def await_tile(self, slot, epoch):
         place = (yield from self.await_word(slot, epoch)) if self.wiring.queued else slot
@@ -107,8 +109,8 @@ class StageModel:
         if self.variant.refreshes_stamps and not watched:
             yield store((self.name, "inbox", word), (epoch, 0))
 
-    def watch(self, tile, epoch):
-        """`Watch::await_more`, one flag at a time. The lanes' wider look passes through the same states."""
+    def poll_k_ranges(self, tile, epoch):
+        """`KRangePoller::await_more`, one flag at a time. Polling 32 at once reaches the same states."""
         ranges = len(self.wiring.intake.range_ends)
         first = tile // self.wiring.op.grid_columns * ranges
         for flag in range(first, first + ranges)[0 if self.variant.watches_every_flag else -1 :]:
@@ -122,7 +124,7 @@ class StageModel:
 
     def work(self, tile, epoch):
         """The kernel's body, then `Signal::send`."""
-        yield from self.watch(tile, epoch)
+        yield from self.poll_k_ranges(tile, epoch)
         yield self.require(tile)
         yield Count((self.name, tile))
         if self.variant.waits_for_stores:

@@ -31,7 +31,7 @@ SIGNAL = f"{COUNT}|{PUBLISH}"
 FENCE = r"fence\.acq_rel\.(sys|gpu)"
 TMA_LOAD = r"cp\.async\.bulk\.tensor\.2d\.shared"
 WEIGHTS_NEXT = r"mbarrier\.arrive\.expect_tx"
-"""Only weights, which no producer writes, need it. The source of a step whose weights came early has none."""
+"""Only weights, which no producer writes, need it. The A of a k-block whose B came early has none."""
 STORES_DONE = r"cp\.async\.bulk\.wait_group 0"
 TMA_STORE = r"cp\.async\.bulk\.tensor\.2d\.global"
 TMA_FENCE = r"fence\.proxy\.async\.global"
@@ -63,19 +63,19 @@ TMA = {
     "that wait covers the last store": Rule(TMA_STORE, r"cp\.async\.bulk\.commit_group", STORES_DONE),
     "the signalling lanes wait for the storing one": Rule(STORES_DONE, WARP_BARRIER, SIGNAL),
     "a signal with no count has a release too": Rule(STORES_DONE, FENCE, PUBLISH),
-    "the watch passes on what all its lanes acquired": Rule(POLL, WARP_BARRIER, r"st\.release\.cta\.shared"),
-    "the loader fences after its mail": Rule(r"ld\.shared", FENCED, TMA_LOAD),
+    "the poller passes on what all its lanes acquired": Rule(POLL, WARP_BARRIER, r"st\.release\.cta\.shared"),
+    "the producer warp fences for each tile": Rule(r"ld\.shared", FENCED, TMA_LOAD),
     "and after each further K range": Rule(r"ld\.acquire\.cta\.shared", FENCED, TMA_LOAD),
-    "slabs are fenced before TMA reads them": Rule(
+    "subtiles are fenced before TMA reads them": Rule(
         r"stmatrix", r"fence\.proxy\.async\.shared", r"mbarrier\.arrive"
     ),
 }
 TENSOR_MEMORY = {
     "multiplies follow a fence after their operands' barrier": Rule(BARRIER_WAIT, AFTER, r"tcgen05\.mma"),
     "multiplies are committed": Rule(r"tcgen05\.mma", r"tcgen05\.commit", BARRIER_WAIT),
-    "sums are read behind a fence": Rule(BEFORE, AFTER, r"tcgen05\.ld"),
-    "sums have arrived before they are used": Rule(r"tcgen05\.ld", r"tcgen05\.wait::ld", r"cvt\.rn\.bf16x2"),
-    "a drained buffer is fenced before its reuse": Rule(r"tcgen05\.ld", BEFORE, AFTER),
+    "the accumulator is read behind a fence": Rule(BEFORE, AFTER, r"tcgen05\.ld"),
+    "it has arrived before it is used": Rule(r"tcgen05\.ld", r"tcgen05\.wait::ld", r"cvt\.rn\.bf16x2"),
+    "it is fenced before its reuse": Rule(r"tcgen05\.ld", BEFORE, AFTER),
     "every way out passes the last barrier": Rule(r"tcgen05\.alloc", CTA_BARRIER, r"ret|exit|trap"),
     "tensor memory is freed only behind it": Rule(START, CTA_BARRIER, r"tcgen05\.dealloc"),
 }
@@ -138,8 +138,8 @@ def gemm(preset, kernel, tile, activation):
 def _kernels():
     """Each shape of code: tiles that differ only in size share one, and classical has that of plain."""
     kernels = {}
-    by_teams = {takes_turns(tile): tile for tile in shipped_tiles("hopper", "tuned")}
-    for kind, tile in (("plain", PLAIN_TILE), *(("tuned", tile) for tile in by_teams.values())):
+    by_schedule = {takes_turns(tile): tile for tile in shipped_tiles("hopper", "tuned")}
+    for kind, tile in (("plain", PLAIN_TILE), *(("tuned", tile) for tile in by_schedule.values())):
         op = gemm("hgx-h200", kind, tile, "none")
         kernels[f"wgmma {kind} {tile}"] = hopper_kernel(op).source, PROTOCOL | TMA
     for tile, activation in zip(shipped_tiles("blackwell", "tuned"), ("swiglu", "none"), strict=True):
@@ -183,12 +183,12 @@ def test_a_users_kernel_keeps_every_rule(architecture):
         ("fence.acq_rel.gpu", "nanosleep.u32 0", "slots are published with a release"),
         ("ld.acquire.sys", "ld.relaxed.sys", "the spin acquires, and watches its deadline"),
         ("%globaltimer", "0", "the spin acquires, and watches its deadline"),
-        ("fence.proxy.async.global", "nanosleep.u32 0", "the loader fences after its mail"),
+        ("fence.proxy.async.global", "nanosleep.u32 0", "the producer warp fences for each tile"),
         ("fence.proxy.async.global", "@%p1 fence.proxy.async.global", "and after each further K range"),
         ("ld.acquire.cta", "ld.relaxed.cta", "and after each further K range"),
-        ("st.release.cta", "st.relaxed.cta", "the watch passes on what all its lanes acquired"),
+        ("st.release.cta", "st.relaxed.cta", "the poller passes on what all its lanes acquired"),
         ("fence.acq_rel.gpu", "nanosleep.u32 0", "a signal with no count has a release too"),
-        ("tcgen05.wait::ld", "tcgen05.wait::st", "sums have arrived before they are used"),
+        ("tcgen05.wait::ld", "tcgen05.wait::st", "it has arrived before it is used"),
         ("bulk.commit_group", "bulk.commit_group; @%p1 ret", "every way out passes the last barrier"),
     ],
 )
@@ -213,5 +213,5 @@ def test_a_kernel_built_without_its_waits_is_caught():
     careless = replace(source, defines=(*source.defines, ("CTAFLOW_NO_WAITS", 1)))
     assert broken_rules(build(careless).ptx, rules) == [
         "the spin acquires, and watches its deadline",
-        "the watch passes on what all its lanes acquired",
+        "the poller passes on what all its lanes acquired",
     ]

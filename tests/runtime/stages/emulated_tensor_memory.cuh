@@ -2,7 +2,7 @@
 //
 // It does, slowly, what the PTX manual says of each instruction, and traps on a use that the manual forbids.
 // It can't show that the manual was read rightly, nor anything of the instructions' ordering.
-#include "async.cuh"
+#include "mbarrier.cuh"
 
 namespace ctaflow {
 
@@ -18,21 +18,21 @@ __device__ inline void require(bool condition) {
 __device__ inline u32 bits(u64 word, int first, int count) { return word >> first & (1ull << count) - 1; }
 
 // Hands out the last columns, so that an address that is taken for 0 shows.
-__device__ inline void allocate_columns(u32 *place, u32 columns) {
+__device__ inline void tmem_allocate(u32 *result, u32 columns) {
   require(columns >= 32 && columns <= COLUMNS && __popc(columns) == 1);
   if (lane_id() == 0) {
     require(atomicExch(&columns_held[sm_id()], columns) == 0);  // Else an earlier CTA left without freeing.
-    *place = COLUMNS - columns;
+    *result = COLUMNS - columns;
   }
 }
 
-__device__ inline void free_columns(u32 address, u32 columns) {
+__device__ inline void tmem_free(u32 address, u32 columns) {
   if (lane_id() == 0)
     require(address == COLUMNS - columns && atomicExch(&columns_held[sm_id()], 0) == columns);
 }
 
-__device__ inline void fence_before_barrier() { __threadfence(); }
-__device__ inline void fence_after_barrier() { __threadfence(); }
+__device__ inline void tcgen05_before_thread_sync() { __threadfence(); }
+__device__ inline void tcgen05_after_thread_sync() { __threadfence(); }
 
 __device__ inline float *cell(u32 address, u32 lane, u32 column) {
   return &tensor_memory[sm_id()][bits(address, 16, 16) + lane][bits(address, 0, 16) + column];
@@ -58,18 +58,18 @@ __device__ inline void read_row(float (&values)[16], u64 descriptor, u32 row) {
   }
 }
 
-__device__ __noinline__ void multiply(u32 sums, u64 source, u64 weights, u32 instruction, int accumulate) {
-  const u32 rows = bits(instruction, 24, 5) * 16, columns = bits(instruction, 17, 6) * 8;
-  require(rows == LANES && bits(sums, 16, 16) == 0 && bits(instruction, 0, 17) == 0x490);
-  require(source >> 46 == (1 | 2 << 15) && weights >> 46 == source >> 46);  // The version and the swizzle.
-  require_held(sums, columns);
+__device__ __noinline__ void umma(u32 accum, u64 desc_a, u64 desc_b, u32 instr_desc, int accumulate) {
+  const u32 rows = bits(instr_desc, 24, 5) * 16, columns = bits(instr_desc, 17, 6) * 8;
+  require(rows == LANES && bits(accum, 16, 16) == 0 && bits(instr_desc, 0, 17) == 0x490);
+  require(desc_a >> 46 == (1 | 2 << 15) && desc_b >> 46 == desc_a >> 46);  // The version and the swizzle.
+  require_held(accum, columns);
   for (u32 row = 0; row < rows; row++) {
     float left[16], right[16];
-    read_row(left, source, row);
-    float *const lane = cell(sums, row, 0);
+    read_row(left, desc_a, row);
+    float *const lane = cell(accum, row, 0);
 #pragma unroll 8
     for (u32 column = 0; column < columns; column++) {
-      read_row(right, weights, column);
+      read_row(right, desc_b, column);
       float sum = 0;
 #pragma unroll
       for (int k = 0; k < 16; k++) sum += left[k] * right[k];
@@ -79,21 +79,21 @@ __device__ __noinline__ void multiply(u32 sums, u64 source, u64 weights, u32 ins
   }
 }
 
-__device__ inline void arrive_after_multiplies(Barrier &barrier) {
+__device__ inline void umma_arrive(Barrier &barrier) {
   __threadfence();
   barrier.arrive();
 }
 
-__device__ inline void read_fragments(float *sums, u32 address) {
+__device__ inline void tmem_load(float *accum, u32 address) {
   const u32 first_lane = bits(address, 16, 16);
   require(first_lane % 16 == 0 && first_lane / 32 == threadIdx.x / WARP % 4);
   require_held(address, 16);
 #pragma unroll
   for (int i = 0; i < 8; i++)
-    sums[i] = __ldcg(cell(address, lane_id() / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane_id() % 4 * 2 + i % 2));
+    accum[i] = __ldcg(cell(address, lane_id() / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane_id() % 4 * 2 + i % 2));
 }
 
 template <int COUNT>
-__device__ inline void await_fragments(float (&)[COUNT]) {}
+__device__ inline void tmem_load_wait(float (&)[COUNT]) {}
 
 }  // namespace ctaflow

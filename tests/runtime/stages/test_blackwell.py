@@ -21,7 +21,7 @@ TILES = shipped_tiles("blackwell", "tuned")
 def emulated_kernel(op):
     kernel = blackwell_kernel(op, "sm_90a")
     emulation = Path(__file__).with_name("emulated_tensor_memory.cuh").read_text()
-    text = (resources.files("ctaflow.runtime") / "kernels" / kernel.source.file).read_text()
+    text = (resources.files("ctaflow.runtime") / "kernels/gemm" / kernel.source.file).read_text()
     return replace(
         kernel, source=replace(kernel.source, text=text.replace('#include "tensor_memory.cuh"', emulation))
     )
@@ -54,7 +54,7 @@ def test_a_tile_that_only_hopper_has_is_refused(pipeline_plan):
 
 
 @pytest.mark.gpu
-def test_the_portable_kernel_takes_a_tile_that_slabs_do_not_divide(rig, pipeline_plan, monkeypatch):
+def test_the_portable_kernel_takes_a_tile_that_subtiles_do_not_divide(rig, pipeline_plan, monkeypatch):
     monkeypatch.setenv("CTAFLOW_GEMM", "mma.sync")
     workload = Workload(500, (136, 392, 264), "geglu", bias=True)
     rig(pipeline_plan(workload, 2, 8, tile=Tile(128, 144, 64))).assert_right()
@@ -86,7 +86,7 @@ class TestOnGpu:
     def test_activation(self, rig, pipeline_plan, activation):
         rig(pipeline_plan(Workload(300, (72, 328), activation, bias=True), 1, 8)).assert_right()
 
-    def test_more_tiles_of_one_step_than_a_cta_has_mailboxes(self, rig, pipeline_plan):
+    def test_more_tiles_of_one_k_block_than_the_scheduler_has_stages(self, rig, pipeline_plan):
         rig(pipeline_plan(Workload(40_000, (8, 40)), 1, 8, tile=TILES[-1])).assert_right()
 
     def test_fan_in_and_several_targets(self, rig, pipeline_plan):

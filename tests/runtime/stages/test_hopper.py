@@ -25,7 +25,7 @@ def on_hopper():
 
 def assert_compiles_cleanly(plan, *, fed=True):
     source = hopper_kernel(next(iter(plan.operations.values()))).source
-    binary = build(source if fed else replace(source, defines=(*source.defines, ("GEMM_UNFED", 1))))
+    binary = build(source if fed else replace(source, defines=(*source.defines, ("GEMM_NO_UPSTREAM", 1))))
     assert "wgmma.mma_async" in binary.ptx
     assert " 0 bytes stack frame, 0 bytes spill stores" in binary.log
     # ptxas reports so where it has to serialise the multiplies or ignore setmaxnreg.
@@ -44,6 +44,15 @@ def test_compiles_without_spills(pipeline_plan, kernel, tile, fed):
 @pytest.mark.parametrize("activation", get_args(Activation))
 def test_every_activation_compiles_without_spills(pipeline_plan, activation):
     assert_compiles_cleanly(pipeline_plan(Workload(8, (8, 8), activation, bias=True), 1, tile=PLAIN_TILE))
+
+
+def test_the_gemms_headers_are_found_by_their_released_names(pipeline_plan):
+    (op,) = pipeline_plan((8, (8, 8)), 1).operations.values()
+    text = "".join(
+        f'#include "{name}.cuh"\n' for name in ("gemm", "epilogue", "loader", "scheduler", "storer")
+    )
+    text += "using ctaflow::run_producer_warp, ctaflow::run_scheduler_warp, ctaflow::run_store_warp;"
+    assert build(replace(hopper_kernel(op).source, file="mine.cu", text=text)).cubin
 
 
 def test_a_tile_that_is_not_shipped_is_refused(pipeline_plan):
@@ -66,7 +75,7 @@ class TestOnGpu:
         "first_tile", [(128, 128, 64), (64, 128, 64), (256, 160, 64), (128, 80, 64)], ids=str
     )
     def test_layers_with_tiles_of_their_own(self, rig, pipeline_plan, first_tile):
-        """Their K ranges end within steps, are more than a warp, and may take several tiles each."""
+        """Their K ranges end within k-blocks, are more than a warp, and may take several tiles each."""
         mixed = rig(pipeline_plan(Workload(700, (264, 5640, 520, 264)), 3, 8, first_tile=first_tile))
         for tokens in (None, 130):
             mixed.assert_right(tokens)
@@ -76,7 +85,7 @@ class TestOnGpu:
         rig(pipeline_plan(Workload(900, (328, 1096), activation, bias=True), 1, 8)).assert_right()
 
     @pytest.mark.parametrize("tile", shipped_tiles("hopper", "tuned")[::4], ids=str)
-    def test_many_tiles_of_one_step(self, rig, pipeline_plan, tile):
+    def test_many_tiles_of_one_k_block(self, rig, pipeline_plan, tile):
         rig(pipeline_plan(Workload(20_000, (8, 40, 264)), 2, 8, tile=tile, release="row")).assert_right()
 
     def test_stages_that_share_a_device_run_side_by_side(self, rig, pipeline_plan):

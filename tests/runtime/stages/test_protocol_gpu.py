@@ -120,7 +120,7 @@ def test_the_trace_shows_no_tile_ahead_of_its_input(rig, pipeline_plan, kernel):
     )
     assert set(first["sm"].flat) == set(range(8))
     cycles = next(iter(traced.stages.tile_cycles(CHAIN.tokens).values()))
-    assert 4 * 1024 < np.median(cycles) < 50 * 1024, "five steps take 1024 cycles each at the peak"
+    assert 4 * 1024 < np.median(cycles) < 50 * 1024, "five k-blocks take 1024 cycles each at the peak"
 
 
 def test_a_tile_starts_before_its_whole_row_exists(rig, pipeline_plan):

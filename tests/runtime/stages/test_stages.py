@@ -62,9 +62,7 @@ def test_a_missing_k_range_is_traced_to_its_producer(pipeline_plan):
 
 @pytest.mark.parametrize("activation", ["none", "swiglu"])
 @pytest.mark.parametrize("fetched_bytes", [1, 2**27])
-def test_packed_weights_hold_each_steps_columns_as_a_block(
-    pipeline_plan, monkeypatch, activation, fetched_bytes
-):
+def test_packed_weights_hold_each_k_block_in_one_piece(pipeline_plan, monkeypatch, activation, fetched_bytes):
     (op,) = pipeline_plan(Workload(8, (72, 136), activation), 1).operations.values()
     driver, bits = StandIn(), np.arange(1, op.n * op.k + 1, dtype=np.uint16).reshape(op.n, op.k)
     matrix = Matrix.over(driver.upload(0, bits), op.n, op.k)

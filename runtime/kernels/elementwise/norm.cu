@@ -29,7 +29,8 @@ extern "C" __global__ void norm_rows(Rows target, Rows source, const Floats *sca
   for (u32 column = threadIdx.x; column < columns; column += blockDim.x) {
     Floats result = widen(row[column]), gain = scale[column], offset = {};
     if (shift) offset = shift[column];
-    for (int i = 0; i < VECTOR; i++) result.at[i] = (result.at[i] - mean) * factor * gain.at[i] + offset.at[i];
+    for (int i = 0; i < VECTOR; i++)
+      result.at[i] = (result.at[i] - mean) * factor * gain.at[i] + offset.at[i];
     target.at(blockIdx.x, column) = narrow(result);
   }
 }

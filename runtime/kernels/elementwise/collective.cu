@@ -4,7 +4,7 @@
 using namespace ctaflow;
 
 constexpr int MAX_RANKS = 80;
-constexpr int DEPTH = 2;
+constexpr int UNROLL = 2;  // vectors that a thread has in flight
 
 // Whose buffers are read or written for a share of the rows. Rank i owns share i.
 enum class Who : u32 { everyone, root, owner };
@@ -24,22 +24,22 @@ struct Buffers {
 extern "C" __global__ void combine(const __grid_constant__ Buffers buffers, u32 ranks, Who from, Who to,
                                    u64 share_vectors, u64 all_vectors) {
   u32 owner = blockIdx.x % ranks;
-  u64 first = owner * share_vectors + u64(blockIdx.x / ranks) * blockDim.x * DEPTH + threadIdx.x;
+  u64 first = owner * share_vectors + u64(blockIdx.x / ranks) * blockDim.x * UNROLL + threadIdx.x;
   u64 past = min((owner + 1) * share_vectors, all_vectors);
   if (first >= past) return;
   Ranks sources(from, owner, ranks), targets(to, owner, ranks);
-  Floats sums[DEPTH] = {};
+  Floats sums[UNROLL] = {};
 #pragma unroll 2
   for (u32 rank = sources.first; rank < sources.past; rank++) {
 #pragma unroll
-    for (int i = 0; i < DEPTH; i++) {
+    for (int i = 0; i < UNROLL; i++) {
       // Past the end a thread rereads its first vector: a branch here would keep the loads from overlapping.
       u64 index = first + i * blockDim.x;
       add(sums[i], widen(buffers.of[rank][index < past ? index : first]));
     }
   }
 #pragma unroll
-  for (int i = 0; i < DEPTH; i++) {
+  for (int i = 0; i < UNROLL; i++) {
     u64 index = first + i * blockDim.x;
     if (index >= past) return;
     Vector sum = narrow(sums[i]);

@@ -37,7 +37,8 @@ __device__ inline Vector narrow(const Floats &floats) {
   Vector vector;
 #pragma unroll
   for (int i = 0; i < VECTOR / 2; i++)
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(vector.pairs[i]) : "f"(floats.at[2 * i + 1]), "f"(floats.at[2 * i]));
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
+        : "=r"(vector.pairs[i]) : "f"(floats.at[2 * i + 1]), "f"(floats.at[2 * i]));
   return vector;
 }
 

@@ -1,4 +1,4 @@
-// What surrounds a run: a gate that holds its start, random data, and a mark on the result of a stall.
+// What surrounds a run: a gate that holds its start, random data, and NaNs over the output of a stall.
 #include "vectors.cuh"
 
 using namespace ctaflow;
@@ -14,7 +14,7 @@ extern "C" __global__ void hold(Gate *gate, u64 deadline_ns) {
     if (now_ns() - began > deadline_ns) return store_relaxed(&gate->expired, 1);
 }
 
-// One CTA is enough: it nearly always has nothing to do.
+// Fills the target with NaNs if the flag is set. That is rare, so one CTA is enough.
 extern "C" __global__ void spoil_if(const u32 *flag, Vector *target, u64 count) {
   if (!__syncthreads_or(threadIdx.x == 0 && load_relaxed(flag))) return;
   for (u64 index = threadIdx.x; index < count; index += blockDim.x) target[index] = {{~0u, ~0u, ~0u, ~0u}};
@@ -27,7 +27,8 @@ __device__ u64 scramble(u64 bits) {
   return bits ^ bits >> 31;
 }
 
-// Normal values that depend only on the seed and on their place in the tensor, however it is cut. One CTA a row.
+// Normal values that depend only on the seed and on their place in the tensor, however it is cut.
+// One CTA a row.
 extern "C" __global__ void fill_normal(Rows target, u32 columns, u32 first_row, u32 first_column, u64 seed,
                                        float deviation) {
   u64 row_key = scramble(scramble(seed) + first_row + blockIdx.x);

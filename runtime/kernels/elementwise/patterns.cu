@@ -7,7 +7,7 @@ __device__ inline uint4 pattern(u64 index, u32 pass) {
   u64 bits = (index + 1) * 0x9E3779B97F4A7C15ull + pass * 0xD1B54A32D192ED03ull;
   bits ^= bits >> 29;
   const u32 low = bits, high = bits >> 32;
-  return make_uint4(low, ~low, high, ~high);  // Each wire carries both levels.
+  return make_uint4(low, ~low, high, ~high);  // Tests every bit as both 0 and 1.
 }
 
 __device__ inline u32 words_that_differ(uint4 a, uint4 b) {

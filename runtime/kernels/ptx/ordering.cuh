@@ -1,34 +1,11 @@
-// Loads, stores, atomics and fences with a stated place in PTX's memory model, and the clocks.
+// Loads, stores, atomics and fences on global memory, each with explicit semantics in PTX's memory model.
 #pragma once
+#include "basics.cuh"
 
 namespace ctaflow {
 
-using u32 = unsigned;
-using u64 = unsigned long long;
-
-constexpr u32 WARP = 32;
-constexpr u32 ALL_LANES = 0xffffffff;
-
-// Who must see an ordering: this GPU, or also its peers and the host. The wider one costs microseconds.
+// Who must observe an ordering: this GPU, or also its peers and the host. System scope costs microseconds.
 enum class Scope : u32 { gpu, system };
-
-__device__ inline u32 lane_id() {
-  u32 lane;
-  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return lane;
-}
-
-__device__ inline u32 sm_id() {
-  u32 sm;
-  asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
-  return sm;
-}
-
-__device__ inline u64 now_ns() {
-  u64 time;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  return time;
-}
 
 __device__ inline u64 load_acquire(const u64 *word) {
   u64 value;
@@ -50,8 +27,8 @@ __device__ inline void store_relaxed(u64 *word, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-// Adds one and returns the old count. It passes on this thread's writes, and inherits earlier callers'.
-__device__ inline u32 count_in(u32 *counter, Scope scope) {
+// Returns the old count. It releases this thread's writes, and acquires those of earlier callers.
+__device__ inline u32 atomic_increment_acq_rel(u32 *counter, Scope scope) {
   u32 old;
   if (scope == Scope::system)
     asm volatile("atom.acq_rel.sys.global.add.u32 %0, [%1], 1;" : "=r"(old) : "l"(counter) : "memory");
@@ -60,7 +37,7 @@ __device__ inline u32 count_in(u32 *counter, Scope scope) {
   return old;
 }
 
-// Makes a release of every relaxed store after it, for the price of one.
+// Every relaxed store after it acts as a release, so several stores pay for one fence.
 __device__ inline void fence(Scope scope) {
   if (scope == Scope::system)
     asm volatile("fence.acq_rel.sys;" ::: "memory");

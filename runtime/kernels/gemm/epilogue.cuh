@@ -1,0 +1,113 @@
+// From a warp's accumulator to subtiles in shared memory: bias, activation and rounding to BF16.
+// Accumulators have the layout that mma.cuh describes.
+#pragma once
+#include "activations.cuh"
+#include "gemm.cuh"
+#include "mma.cuh"
+
+namespace ctaflow {
+
+__device__ inline float activate(float x, float up) {
+  switch (ACTIVATION) {
+    case Activation::relu: return x < 0 ? 0 : x;  // Unlike fmaxf, it keeps a NaN.
+    case Activation::gelu: return gelu(x);
+    case Activation::swiglu: return silu(x) * up;
+    case Activation::geglu: return gelu(x) * up;
+    default: return x;
+  }
+}
+
+// Where the up projection starts in a thread's accumulator for a whole tile.
+constexpr int UP_OFFSET = GATED ? OUTPUT_N / 2 : 0;
+
+// The bias for SIZE values of an accumulator that starts at this column. `up` is for the up projection.
+template <int SIZE>
+__device__ inline void load_bias(float *values, const GemmParams &params, int column, bool up = false) {
+  const int own = column + lane_id() % 4 * 2;
+  const float *bias = params.bias + (up ? params.columns : 0) + own;
+#pragma unroll
+  for (int i = 0; i < SIZE; i += 4) {
+    const bool inside = 2 * i < params.columns - own;
+    const float2 pair = inside ? __ldg(reinterpret_cast<const float2 *>(bias + 2 * i)) : float2{};
+    values[i] = values[i + 2] = pair.x;
+    values[i + 1] = values[i + 3] = pair.y;
+  }
+}
+
+// Writes one warp's part of each subtile in turn: 16 rows, or 16 columns under SWAP_AB.
+class Epilogue {
+ public:
+  static constexpr int VALUES = SUBTILE_N / 2;  // of one subtile, in each thread
+  static constexpr int WORDS = VALUES / 2;      // the same as pairs of BF16
+
+  __device__ Epilogue(const GemmParams &params, SharedStorage &smem, int store_warp, int warp_in_subtile)
+      : params(params), smem(smem), store_warp(store_warp), warp_in_subtile(warp_in_subtile) {}
+
+  // One subtile of the tile that starts at column `left`. `accum_up` is read only if the layer is gated.
+  __device__ void write_subtile(const float *accum, const float *accum_up, int left, int epi_n) {
+    float biased[VALUES], biased_up[VALUES];
+    add_bias(biased, accum, left + subtile_column(epi_n), false, epi_n);
+    if constexpr (GATED) add_bias(biased_up, accum_up, left + subtile_column(epi_n), true, epi_n);
+    u32 words[WORDS];
+    activate_and_pack(words, biased, biased_up, epi_n);
+    copy_to_smem(words, epi_n);
+  }
+
+  // All subtiles along N, from an accumulator of TILE_N / 2 values.
+  __device__ void write_tile(const float *accum, int left) {
+#pragma unroll
+    for (int epi_n = 0; epi_n < SUBTILES_N; epi_n++) {
+      const float *subtile = accum + subtile_column(epi_n) / 2;
+      write_subtile(subtile, subtile + UP_OFFSET, left, epi_n);
+    }
+  }
+
+  // This and `copy_to_smem` are `write_subtile` in two parts, for an accumulator that has its bias already.
+  __device__ static void activate_and_pack(u32 *words, const float *accum, const float *accum_up, int epi_n) {
+#pragma unroll
+    for (int i = 0; i < VALUES; i += 2)
+      if (2 * i < subtile_width(epi_n))
+        words[i / 2] = pack_bf16(activate(accum[i], GATED ? accum_up[i] : 0),
+                                 activate(accum[i + 1], GATED ? accum_up[i + 1] : 0));
+  }
+
+  __device__ bool next_buffer_is_empty() const {
+    return smem.epi_empty_barriers[store_warp][pipe.index].test_wait(pipe.phase ^ 1);
+  }
+
+  __device__ void copy_to_smem(const u32 *words, int epi_n) {
+    smem.epi_empty_barriers[store_warp][pipe.index].wait(pipe.phase ^ 1);
+    const u32 start = smem_address(smem.subtiles[store_warp][pipe.index]);
+#pragma unroll
+    for (int i = 0; i < WORDS; i += 4)
+      if (4 * i < subtile_width(epi_n))
+        stmatrix_x4<SWAP_AB>(start + swizzled_offset(i / 4, epi_n), words + i);
+    fence_proxy_async_shared();  // TMA will read what every lane has written.
+    __syncwarp();
+    if (lane_id() == 0) smem.epi_full_barriers[store_warp][pipe.index].arrive();
+    pipe.advance();
+  }
+
+ private:
+  const GemmParams &params;
+  SharedStorage &smem;
+  const int store_warp, warp_in_subtile;
+  PipelineState<EPI_STAGES> pipe;
+
+  __device__ void add_bias(float *biased, const float *accum, int column, bool up, int epi_n) const {
+    if constexpr (HAS_BIAS) load_bias<VALUES>(biased, params, column, up);
+#pragma unroll
+    for (int i = 0; i < VALUES; i++)
+      if (2 * i < subtile_width(epi_n)) biased[i] = HAS_BIAS ? biased[i] + accum[i] : accum[i];
+  }
+
+  // Where TMA expects this lane's 16-byte chunk of a 16 x 16 block. The swizzle is as wide as the subtile.
+  __device__ u32 swizzled_offset(u32 block, int epi_n) const {
+    const u32 lane = lane_id(), chunks = subtile_width(epi_n) / 8;
+    const u32 row = SWAP_AB ? block * 16 + lane / 16 * 8 + lane % 8 : warp_in_subtile * 16 + lane % 16;
+    const u32 chunk = SWAP_AB ? 2 * warp_in_subtile + lane / 8 % 2 : 2 * block + lane / 16;
+    return (row * chunks + (chunk ^ (row * chunks / 8 % chunks))) * 16;
+  }
+};
+
+}  // namespace ctaflow

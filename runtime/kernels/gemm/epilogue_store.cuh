@@ -1,0 +1,54 @@
+// The store warps of a GEMM stage: two warps that send finished subtiles to the targets and signal each tile.
+#pragma once
+#include "tile_scheduler.cuh"
+
+namespace ctaflow {
+
+// Stores this warp's part of a tile, and returns once the stores are complete. One thread calls it.
+__device__ inline void store_subtiles(const GemmParams &params, SharedStorage &smem, int store_warp,
+                                      PipelineState<EPI_STAGES> &pipe, TileOrigin origin) {
+  const int top = origin.row + (!PINGPONG && !SWAP_AB ? store_warp * STORE_M : 0);
+  u32 previous = 0;
+#pragma unroll 1
+  for (int i = 0; i < NUM_SUBTILES; i++, pipe.advance()) {
+    const int epi_m = SWAP_AB ? i % SUBTILES_M : i / SUBTILES_N;
+    const int epi_n = SWAP_AB ? i / SUBTILES_M * STORE_WARPS + store_warp : i % SUBTILES_N;
+    const int row = top + epi_m * SUBTILE_M, column = origin.column + subtile_column(epi_n);
+    const bool narrow = subtile_width(epi_n) < SUBTILE_N;
+    const u32 address = smem_address(smem.subtiles[store_warp][pipe.index]);
+    smem.epi_full_barriers[store_warp][pipe.index].wait(pipe.phase);
+#pragma unroll 1
+    for (const Target &target : params.targets)
+      if (origin.row < target.past_row && origin.row + TILE_M > target.first_row)
+        tma_store(narrow ? target.last_map : target.map, address, row, column);
+    tma_store_commit();
+    tma_store_wait_read<1>();
+    if (i) smem.epi_empty_barriers[store_warp][previous].arrive();
+    previous = pipe.index;
+  }
+  tma_store_wait_read<0>();
+  smem.epi_empty_barriers[store_warp][previous].arrive();
+  tma_store_wait_complete();
+}
+
+// `store_warp` is 0 or 1. These warps wait for the stores and the signal's fence, so that no consumer has to.
+__device__ inline void run_store_warp(const Stage &stage, const GemmParams &params, SharedStorage &smem,
+                                      int store_warp) {
+  PipelineState<EPI_STAGES> pipe;
+  for (u32 work_index = PINGPONG ? store_warp : 0;; work_index += TILES_IN_FLIGHT) {
+    const WorkTileInfo work = fetch_work(smem, work_index);
+    if (work.tile == NO_TILE) return;
+    if (work.duplicate) continue;
+    Signal signal(stage, work.tile, work.epoch);
+    if (elect_one()) {
+      delay_for_tests(work.tile);
+      store_subtiles(params, smem, store_warp, pipe, tile_origin(params, work.tile));
+    }
+    // The signal must follow the elected lane's stores, and those of the other warp if they share the tile.
+    __syncwarp();
+    if constexpr (!PINGPONG) named_barrier_sync<1, STORE_WARPS>();
+    if (work_index % STORE_WARPS == store_warp) signal.send();
+  }
+}
+
+}  // namespace ctaflow

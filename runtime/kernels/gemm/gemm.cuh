@@ -1,0 +1,179 @@
+// What the warps of a warp-specialised GEMM stage share: targets = activation(A x B^T + bias), where A is the
+// stage's input and B its weights.
+//
+//   scheduler warp --tiles--> producer warp --k-blocks--> consumer warps --subtiles--> store warps
+//   tile_scheduler.cuh        producer.cuh               the .cu, epilogue.cuh       epilogue_store.cuh
+//
+// A k-block is 64 columns of A and B, K-major with the 128-byte swizzle. It fills one stage of the main
+// loop's pipeline in shared memory. An epilogue subtile is 64 rows of finished output there.
+//
+// Producer and consumer are CUTLASS's words for warps, so a kernel that writes A is called "upstream" here.
+// runtime/launchers/stages/gemm.py sets the macros and fills `GemmParams`.
+#pragma once
+#include "protocol.cuh"
+#include "tma.cuh"
+#include "warp.cuh"
+
+namespace ctaflow {
+
+enum class Activation { none, relu, gelu, swiglu, geglu };
+
+constexpr int SCHEDULER_WARP = 0, PRODUCER_WARP = 1, FIRST_STORE_WARP = 2;  // The consumers start at warp 4.
+
+constexpr int TILE_M = GEMM_TILE_M, TILE_N = GEMM_TILE_N, TILE_K = 64;
+constexpr int CLUSTER_SIZE = GEMM_CLUSTER_SIZE;  // 1, or 2 CTAs that multicast the operand they share
+constexpr int NUM_STAGES = GEMM_NUM_STAGES;      // k-blocks in shared memory at once
+constexpr int NUM_TARGETS = GEMM_NUM_TARGETS;
+constexpr bool HAS_BIAS = GEMM_HAS_BIAS;
+constexpr Activation ACTIVATION = Activation::GEMM_ACTIVATION;
+
+// Ping-pong: two consumer warpgroups take whole tiles in turns. Otherwise all consumers cooperate on each.
+constexpr bool PINGPONG = GEMM_PINGPONG;
+constexpr int TILES_IN_FLIGHT = PINGPONG ? 2 : 1;
+
+// The MMA computes B x A^T, and the epilogue transposes it back.
+constexpr bool SWAP_AB = GEMM_SWAP_AB;
+
+// Whether upstream kernels write A while this one runs. If not, it needs no proxy fence, and may preload: the
+// first k-blocks of its first tile are loaded during the set-up, before the scheduler has given any tile.
+#ifdef GEMM_NO_UPSTREAM
+constexpr bool HAS_UPSTREAM = false;
+#else
+constexpr bool HAS_UPSTREAM = true;
+#endif
+constexpr int MAX_PRELOAD_CTAS = GEMM_MAX_PRELOAD_CTAS;
+
+// A gated tile holds the gate's columns in its left half, and the same of the up projection in its right.
+constexpr bool GATED = ACTIVATION == Activation::swiglu || ACTIVATION == Activation::geglu;
+constexpr int OUTPUT_N = GATED ? TILE_N / 2 : TILE_N;
+
+constexpr int ROW_BYTES = TILE_K * 2, A_BYTES = TILE_M * ROW_BYTES, B_BYTES = TILE_N * ROW_BYTES;
+constexpr int K_BLOCK_BYTES = A_BYTES + B_BYTES;
+
+// Under ping-pong the store warps take tiles in turns. Otherwise each has half of every tile: half its rows,
+// or under SWAP_AB every other column of subtiles.
+constexpr int STORE_WARPS = 2, STORE_M = SWAP_AB ? TILE_M : TILE_M * TILES_IN_FLIGHT / STORE_WARPS;
+
+constexpr int EPI_STAGES = GEMM_EPI_STAGES;  // subtiles in shared memory at once, for each store warp
+constexpr int SUBTILE_M = 64, SUBTILE_N = GEMM_SUBTILE_N, SUBTILE_BYTES = SUBTILE_M * SUBTILE_N * 2;
+constexpr int LAST_SUBTILE_N = GEMM_LAST_SUBTILE_N;  // The last one along N may be narrower.
+constexpr int WARP_M = 16, WARPS_PER_SUBTILE = SUBTILE_M / WARP_M;
+
+// How many subtiles lie along a store warp's rows and along the tile's columns, and how many it stores.
+constexpr int SUBTILES_M = STORE_M / SUBTILE_M, SUBTILES_N = (OUTPUT_N + SUBTILE_N - 1) / SUBTILE_N;
+constexpr int NUM_SUBTILES = SUBTILES_M * SUBTILES_N / (SWAP_AB ? STORE_WARPS : 1);
+
+// `epi_n` is a subtile's index along N.
+__device__ constexpr int subtile_width(int epi_n) {
+  return epi_n < SUBTILES_N - 1 ? SUBTILE_N : LAST_SUBTILE_N;
+}
+
+// Widths are powers of two, so the last subtile may overlap its neighbour and write some values again.
+__device__ constexpr int subtile_column(int epi_n) {
+  return epi_n < SUBTILES_N - 1 ? epi_n * SUBTILE_N : OUTPUT_N - LAST_SUBTILE_N;
+}
+
+// The scheduler's pipeline has no empty barriers. The other two pipelines bound how far a reader can lag.
+constexpr int SCHEDULER_STAGES = 32;
+
+static_assert(CLUSTER_SIZE == 1 || CLUSTER_SIZE == 2, "a cluster is one CTA or a pair");
+static_assert(STORE_M % SUBTILE_M == 0, "each store warp needs a multiple of 64 rows");
+static_assert(TILE_N % 16 == 0, "each half of B must hold whole groups of 8 rows");
+static_assert(OUTPUT_N >= SUBTILE_N, "a subtile is wider than the tile");
+static_assert(!SWAP_AB || (TILE_N == 256 && !PINGPONG), "each store warp has every other 64 columns");
+static_assert(EPI_STAGES >= 2, "a store warp releases a subtile only once it has the next");
+static_assert(NUM_STAGES + TILES_IN_FLIGHT * (EPI_STAGES + 3) < SCHEDULER_STAGES,
+              "an unread work tile could be overwritten");
+
+struct Target {
+  TensorMap map, last_map;  // for a subtile, and for the last one along N
+  int first_row, past_row;  // It gets every tile that touches these rows.
+};
+
+struct GemmParams {
+  TensorMap map_a;  // boxes of TILE_M / CLUSTER_SIZE rows
+  TensorMap map_b;  // boxes of TILE_N / 2 rows. B is packed as its k-blocks, one below the other
+  Target targets[NUM_TARGETS];
+  const float *bias;
+  int columns;  // of the output
+  int grid_columns;
+  int num_k_blocks;
+  int k_block_rows;                      // of the packed B
+  int evict_b_from_k_block;              // from here on, B is loaded with the evict-first policy
+  int evict_a_from_column;               // likewise A, for tiles from this column of the output on
+  int preload_k_blocks;                  // 0 for no preload
+  uchar2 first_tiles[MAX_PRELOAD_CTAS];  // for the preload: each CTA's row and column in the grid
+};
+
+// A CTA's next tile.
+struct alignas(16) WorkTileInfo {
+  int tile;       // or NO_TILE at the end
+  int peer_tile;  // of the other CTA of the cluster
+  u32 epoch;
+  int duplicate;  // If the queue ends on half a pair, the spare CTA repeats its peer's and stores nothing.
+};
+
+struct SharedStorage {
+  unsigned char k_blocks[NUM_STAGES][K_BLOCK_BYTES];
+  unsigned char subtiles[STORE_WARPS][EPI_STAGES][SUBTILE_BYTES];
+  WorkTileInfo work_tiles[SCHEDULER_STAGES];
+  Barrier work_full_barriers[SCHEDULER_STAGES];
+  Barrier full_barriers[NUM_STAGES], empty_barriers[NUM_STAGES];
+  Barrier epi_full_barriers[STORE_WARPS][EPI_STAGES], epi_empty_barriers[STORE_WARPS][EPI_STAGES];
+  Barrier work_request_barrier;  // on which the producer warp asks the scheduler for the next tile
+  SharedCounter ready_k_blocks;  // how many k-blocks of A upstream has written, over all tiles so far
+  u64 mainloop[8];               // for what each architecture's main loop adds
+};
+
+static_assert(sizeof(SharedStorage) <= GEMM_SHARED_BYTES, "the launch gives too little shared memory");
+
+__device__ inline SharedStorage &shared_storage() {
+  extern __shared__ __align__(1024) unsigned char bytes[];
+  // The compiler would otherwise derive the address for every k-block, from a slow special register.
+  return *static_cast<SharedStorage *>(__cvta_shared_to_generic(warp_uniform(smem_address(bytes))));
+}
+
+// A tile's first row and column in the output.
+struct TileOrigin {
+  int row, column;
+};
+
+__device__ inline TileOrigin tile_origin(const GemmParams &params, u32 tile) {
+  const u32 row = tile / params.grid_columns;
+  return {int(row * TILE_M), int((tile - row * params.grid_columns) * OUTPUT_N)};
+}
+
+// Initialises all but the producer's `full_barriers`, ahead of `setup_arrive`. A warp initialises only one
+// barrier at a time, so WARPS warps, numbered by `part`, share the work.
+template <int WARPS = 1>
+__device__ inline void init_barriers(SharedStorage &smem, u32 consumer_arrivals, u32 part = 0) {
+  static_assert(SCHEDULER_STAGES % WARPS == 0);
+  if (!elect_one()) return;
+  // Loops of a known length keep the code short, which matters as the instruction caches start cold.
+#pragma unroll
+  for (int i = 0; i < SCHEDULER_STAGES; i += WARPS) smem.work_full_barriers[i + part].init(1);
+#pragma unroll
+  for (int i = 0; i < NUM_STAGES; i += WARPS)
+    if (i + part < NUM_STAGES) smem.empty_barriers[i + part].init(consumer_arrivals);
+#pragma unroll
+  for (int i = 0; i < STORE_WARPS * EPI_STAGES; i += WARPS) {
+    if (i + part >= STORE_WARPS * EPI_STAGES) break;
+    smem.epi_full_barriers[(i + part) % STORE_WARPS][(i + part) / STORE_WARPS].init(WARPS_PER_SUBTILE);
+    smem.epi_empty_barriers[(i + part) % STORE_WARPS][(i + part) / STORE_WARPS].init(1);
+  }
+  if (part == 0) smem.work_request_barrier.init(1), smem.ready_k_blocks.init();
+  fence_barrier_init();
+}
+
+// The barrier that ends the set-up. Every warp calls both halves. Between them, the scheduler takes the first
+// tile and the preload begins.
+__device__ inline void setup_arrive() {
+  if constexpr (CLUSTER_SIZE > 1) cluster_arrive_relaxed();
+  else asm volatile("barrier.sync 0;" ::: "memory");
+}
+
+__device__ inline void setup_wait() {
+  if constexpr (CLUSTER_SIZE > 1) cluster_wait();
+}
+
+}  // namespace ctaflow

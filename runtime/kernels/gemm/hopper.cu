@@ -1,0 +1,217 @@
+// The Hopper GEMM stage: the scheduler, producer and store warps of gemm.cuh in one warpgroup, and a wgmma
+// main loop in two consumer warpgroups.
+//
+// Cooperative warpgroups each compute half the rows of every tile. Ping-pong warpgroups each compute every
+// other tile whole, so that the epilogue of one overlaps the main loop of the other.
+//
+// A wgmma has 64 rows, so cooperative warpgroups can't halve 192. Such a tile swaps A and B, and each
+// warpgroup has every other 64 columns.
+#include "epilogue.cuh"
+#include "epilogue_store.cuh"
+#include "producer.cuh"
+#include "tile_scheduler.cuh"
+#include "wgmma.cuh"
+
+namespace ctaflow {
+
+constexpr int CONSUMER_WARPS = 2 * WARPGROUP_WARPS;
+constexpr int MMA_M = 64, MMA_K = 16;
+constexpr int NUM_MMAS = SWAP_AB ? 2 : SUBTILES_M;           // that a warpgroup issues for each MMA_K
+constexpr int ACCUM_SIZE = (SWAP_AB ? TILE_M : TILE_N) / 2;  // of one of those, in each thread
+
+// A tile's last subtiles that stay in registers until the next tile's main loop has started.
+constexpr int DEFERRED_SUBTILES = GEMM_DEFERRED_SUBTILES;
+constexpr int FIRST_DEFERRED = NUM_SUBTILES - DEFERRED_SUBTILES;
+
+static_assert(FIRST_DEFERRED >= 0, "more subtiles are deferred than a tile has");
+static_assert(!PINGPONG || !DEFERRED_SUBTILES, "only cooperative warpgroups defer subtiles");
+static_assert(ACCUM_SIZE <= 128 && NUM_MMAS * ACCUM_SIZE <= 192, "the accumulator doesn't fit in registers");
+
+// Inline PTX can't take an array, so the build spells out the shape and one operand for each register.
+__device__ inline void wgmma(float (&accum)[ACCUM_SIZE], u64 desc_a, u64 desc_b, int accumulate) {
+  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " WGMMA_SCALE_D ", 0;"
+               "wgmma.mma_async.sync.aligned." WGMMA_SHAPE ".f32.bf16.bf16 " WGMMA_OPERANDS
+               ", keep, 1, 1, 0, 0; }"
+               : WGMMA_ACCUM(accum) : "l"(desc_a), "l"(desc_b), "r"(accumulate));
+}
+
+// `top` is the warpgroup's first row of the MMA's first operand.
+__device__ inline void mma_k_block(float (&accum)[NUM_MMAS][ACCUM_SIZE], u32 k_block, int top, bool clear) {
+  constexpr int MMA_STRIDE = (SWAP_AB ? 2 : 1) * MMA_M * ROW_BYTES;
+  const u32 a = k_block, b = k_block + A_BYTES;
+  const u64 desc_a = make_gmma_desc((SWAP_AB ? b : a) + top * ROW_BYTES);
+  const u64 desc_b = make_gmma_desc(SWAP_AB ? a : b);
+  warpgroup_arrive();
+#pragma unroll
+  for (int k = 0; k < TILE_K; k += MMA_K)
+#pragma unroll
+    for (int m = 0; m < NUM_MMAS; m++)
+      wgmma(accum[m], desc_a + ((m * MMA_STRIDE + 2 * k) >> 4), desc_b + (2 * k >> 4), k || !clear);
+  warpgroup_commit_batch();
+}
+
+// The peer's multicasts write this pipeline stage too, so both CTAs' producers must learn that it is empty.
+__device__ inline void consumer_release(SharedStorage &smem, u32 index) {
+  if constexpr (CLUSTER_SIZE == 1) {
+    if (lane_id() == 0) smem.empty_barriers[index].arrive();
+  } else {
+    if (lane_id() < CLUSTER_SIZE) smem.empty_barriers[index].arrive_remote(lane_id());
+  }
+}
+
+// Ping-pong warpgroups read one pipeline, so their main loops must alternate. Each waits on its own barrier.
+__device__ inline Barrier &order_barrier(SharedStorage &smem, int turn) {
+  return reinterpret_cast<Barrier &>(smem.mainloop[turn]);
+}
+
+// `warpgroup` is 0 or 1.
+class ConsumerWarpgroup {
+ public:
+  __device__ ConsumerWarpgroup(const Stage &stage, const GemmParams &params, SharedStorage &smem,
+                               int warpgroup)
+      : stage(stage), params(params), smem(smem), turn(PINGPONG ? warpgroup : 0),
+        top(PINGPONG ? 0 : warpgroup * (SWAP_AB ? MMA_M : STORE_M)),
+        epilogue(params, smem, warpgroup, threadIdx.x / WARP % WARPGROUP_WARPS) {}
+
+  __device__ void run() {
+    const bool traces = threadIdx.x == (1 + turn) * WARPGROUP_WARPS * WARP;
+    pipe.advance(turn * params.num_k_blocks);
+    for (u32 work_index = turn;; work_index += TILES_IN_FLIGHT) {
+      const WorkTileInfo work = fetch_work_or_preloaded(stage, params, smem, work_index);
+      const int tile = warp_uniform(work.tile), duplicate = warp_uniform(work.duplicate);
+      if (tile == NO_TILE) return;
+      if constexpr (HAS_BIAS && SWAP_AB) init_swapped_accum_with_bias(tile_origin(params, tile).column);
+      else if constexpr (HAS_BIAS) init_accum_with_bias(tile_origin(params, tile).column);
+      if constexpr (PINGPONG) order_barrier(smem, turn).wait((work_index / 2 & 1) ^ (turn == 0));
+      smem.full_barriers[pipe.index].wait(pipe.phase);
+      if (traces && !duplicate) trace_start(stage, tile);
+      mainloop();
+      if constexpr (PINGPONG) {
+        if (lane_id() == 0) order_barrier(smem, 1 - turn).arrive();
+        pipe.advance(params.num_k_blocks);
+      }
+      warpgroup_wait<0>();
+      warpgroup_fence_operand(accum);
+      consumer_release(smem, previous);
+      if (traces && !duplicate) trace_end(stage, tile);
+      if (!duplicate) write_tile();
+    }
+  }
+
+ private:
+  const Stage &stage;
+  const GemmParams &params;
+  SharedStorage &smem;
+  const int turn, top;
+  Epilogue epilogue;
+  PipelineState<NUM_STAGES> pipe;
+  u32 previous = 0;  // the pipeline stage that the wgmmas in flight read
+  float accum[NUM_MMAS][ACCUM_SIZE];
+  u32 deferred[DEFERRED_SUBTILES ? DEFERRED_SUBTILES : 1][Epilogue::WORDS];
+  bool has_deferred = false;
+
+  // All warps of a warpgroup must take the same branch to every wgmma.
+  __device__ bool warpgroup_all(bool vote) const {
+    return named_barrier_and<WARPGROUP_WARPS>(2 + (top > 0), vote);
+  }
+
+  __device__ bool next_k_block_is_full() const {
+    return warpgroup_all(smem.full_barriers[pipe.index].test_wait(pipe.phase));
+  }
+
+  // Adding the bias in the epilogue would take registers that the largest tiles don't have.
+  __device__ void init_accum_with_bias(int column) {
+    load_bias<OUTPUT_N / 2>(accum[0], params, column);
+    if constexpr (GATED) load_bias<OUTPUT_N / 2>(accum[0] + UP_OFFSET, params, column, true);
+#pragma unroll
+    for (int i = ACCUM_SIZE; i < NUM_MMAS * ACCUM_SIZE; i++)
+      accum[i / ACCUM_SIZE][i % ACCUM_SIZE] = accum[0][i % ACCUM_SIZE];
+    warpgroup_fence_operand(accum);
+  }
+
+  // A lane has two output columns of each MMA, 8 apart. If gated, the second MMA is the up projection's.
+  __device__ void init_swapped_accum_with_bias(int left) {
+#pragma unroll
+    for (int m = 0; m < NUM_MMAS; m++) {
+      const int own = left + top + threadIdx.x / WARP % WARPGROUP_WARPS * WARP_M + lane_id() / 4;
+      const int column = own + (GATED ? 0 : m * TILE_N / 2);
+      const float *bias = params.bias + column + (GATED ? m * params.columns : 0);
+      const float pair[] = {column < params.columns ? bias[0] : 0, column + 8 < params.columns ? bias[8] : 0};
+#pragma unroll
+      for (int i = 0; i < ACCUM_SIZE; i++) accum[m][i] = pair[i / 2 % 2];
+    }
+    warpgroup_fence_operand(accum);
+  }
+
+  __device__ void consume_k_block(int k) {
+    smem.full_barriers[pipe.index].wait(pipe.phase);
+    mma_k_block(accum, smem_address(smem.k_blocks[pipe.index]), top, k == 0 && !HAS_BIAS);
+    warpgroup_wait<1>();
+    if (k) consumer_release(smem, previous);
+    previous = pipe.index;
+    pipe.advance();
+  }
+
+  // The previous tile's deferred subtiles are written between k-blocks, as soon as a buffer is empty. So the
+  // tensor cores don't wait for a link, which takes tens of microseconds over the burst of a whole wave.
+  // Only full k-blocks are consumed meanwhile, so that the subtiles never wait for upstream.
+  __device__ void mainloop() {
+    int k = 0;
+    if (has_deferred) {
+#pragma unroll
+      for (int i = 0; i < DEFERRED_SUBTILES; i++) {
+#pragma unroll 1
+        while (k < params.num_k_blocks && (k == 0 || !warpgroup_all(epilogue.next_buffer_is_empty())))
+          if (!HAS_UPSTREAM || k == 0 || next_k_block_is_full()) consume_k_block(k++);
+        epilogue.copy_to_smem(deferred[i], (FIRST_DEFERRED + i) % SUBTILES_N);
+      }
+      has_deferred = false;
+    }
+#pragma unroll 1
+    for (; k < params.num_k_blocks; k++) consume_k_block(k);
+  }
+
+  __device__ void write_tile() {
+#pragma unroll
+    for (int i = 0; i < NUM_SUBTILES; i++) {
+      u32 words[Epilogue::WORDS];
+      u32 *packed = i < FIRST_DEFERRED ? words : deferred[i - FIRST_DEFERRED];
+      const float *subtile = SWAP_AB ? accum[i / SUBTILES_M] + i % SUBTILES_M * Epilogue::VALUES
+                                     : accum[i / SUBTILES_N] + subtile_column(i % SUBTILES_N) / 2;
+      const float *subtile_up = subtile + (SWAP_AB ? ACCUM_SIZE : UP_OFFSET);
+      Epilogue::activate_and_pack(packed, subtile, subtile_up, i % SUBTILES_N);
+      // A full k-block means that the next tile can start. If not, deferring would only delay the signal.
+      if (i == FIRST_DEFERRED) has_deferred = next_k_block_is_full();
+      if (i < FIRST_DEFERRED || !has_deferred) epilogue.copy_to_smem(packed, i % SUBTILES_N);
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__((WARPGROUP_WARPS + CONSUMER_WARPS) * WARP, 1) GEMM_CLUSTER_DIMS
+hopper_gemm(const __grid_constant__ Stage stage, const __grid_constant__ GemmParams params) {
+  SharedStorage &smem = shared_storage();
+  const int warp = warp_uniform(threadIdx.x / WARP);
+  if (warp == PRODUCER_WARP) init_producer(params, smem);
+  if (warp >= WARPGROUP_WARPS) {
+    const int part = warp - WARPGROUP_WARPS;
+    if (part < TILES_IN_FLIGHT && elect_one()) order_barrier(smem, part).init(WARPGROUP_WARPS);
+    init_barriers<CONSUMER_WARPS>(smem, CONSUMER_WARPS / TILES_IN_FLIGHT * CLUSTER_SIZE, part);
+  }
+  __syncwarp();
+  setup_arrive();
+  if (warp == PRODUCER_WARP) preload(params, smem);
+  // The first warpgroup hands most of its registers to the consumers.
+  if (warp < WARPGROUP_WARPS) {
+    warpgroup_reg_dealloc<40>();
+    if (warp == SCHEDULER_WARP) return run_scheduler_warp(stage, params, smem);
+    setup_wait();
+    if (warp == PRODUCER_WARP) run_producer_warp(stage, params, smem);
+    else run_store_warp(stage, params, smem, warp - FIRST_STORE_WARP);
+  } else {
+    warpgroup_reg_alloc<232>();
+    setup_wait();
+    ConsumerWarpgroup(stage, params, smem, warp / WARPGROUP_WARPS - 1).run();
+  }
+}
+
+}  // namespace ctaflow

@@ -1,0 +1,82 @@
+// The tile scheduler of a GEMM stage: one warp that takes tiles from the queue, hands them to the other warps
+// of its cluster, and polls for their input. `work_index` counts the tiles of one CTA.
+#pragma once
+#include "gemm.cuh"
+
+namespace ctaflow {
+
+// Lane i has the tile for CTA i of the cluster.
+__device__ inline void publish_work(SharedStorage &smem, u32 work_index, int tile, u32 epoch) {
+  const u32 lane = lane_id(), slot = work_index % SCHEDULER_STAGES;
+  const int peer = __shfl_xor_sync(ALL_LANES, tile, CLUSTER_SIZE - 1);
+  const bool duplicate = tile == NO_TILE;
+  const WorkTileInfo work = {duplicate ? peer : tile, peer == NO_TILE ? tile : peer, epoch, duplicate};
+  if (lane >= CLUSTER_SIZE) return;
+  if constexpr (CLUSTER_SIZE == 1) {
+    smem.work_tiles[slot] = work;
+    smem.work_full_barriers[slot].arrive();
+  } else {
+    store_shared_remote(lane, &smem.work_tiles[slot], smem.work_full_barriers[slot],
+                        {work.tile, work.peer_tile, int(epoch), duplicate});
+  }
+}
+
+// The scheduler that acquired the tile's input may be in the peer CTA, hence the wait at cluster scope.
+__device__ inline WorkTileInfo fetch_work(const SharedStorage &smem, u32 work_index) {
+  const Barrier &full = smem.work_full_barriers[work_index % SCHEDULER_STAGES];
+  if constexpr (CLUSTER_SIZE == 1) full.wait(work_index / SCHEDULER_STAGES & 1);
+  else full.wait_acquire_cluster(work_index / SCHEDULER_STAGES & 1);
+  return smem.work_tiles[work_index % SCHEDULER_STAGES];
+}
+
+// The same, but a preloaded first tile comes from the parameters, with no wait and no epoch.
+__device__ inline WorkTileInfo fetch_work_or_preloaded(const Stage &stage, const GemmParams &params,
+                                                       const SharedStorage &smem, u32 work_index) {
+  if (HAS_UPSTREAM || work_index || !params.preload_k_blocks) return fetch_work(smem, work_index);
+  const uchar2 own = params.first_tiles[blockIdx.x], peer = params.first_tiles[blockIdx.x ^ CLUSTER_SIZE - 1];
+  const int columns = params.grid_columns;
+  return {own.x * columns + own.y, peer.x * columns + peer.y, 0, blockIdx.x >= stage.tile_count};
+}
+
+// Tells the producer warp how far along K the tile's A exists, until all of it does. An aborted run goes on
+// without waiting: the consumers still expect their k-blocks, and the host discards the output.
+__device__ inline void poll_k_ranges(const Stage &stage, const GemmParams &params, SharedStorage &smem,
+                                     u32 work_index, const WorkTileInfo &work, bool &aborted) {
+  KRangePoller poller(stage, u32(work.tile) / params.grid_columns, work.epoch);
+  for (u32 columns = 0; columns != KRangePoller::WHOLE_ROW;) {
+    const bool first = !columns;
+    columns = poller.await_more(aborted);
+    if (lane_id()) continue;
+    if (first && !work.duplicate) trace_taken(stage, work.tile);
+    smem.ready_k_blocks.store_release(work_index * params.num_k_blocks +
+                                      min(columns / TILE_K, params.num_k_blocks));
+  }
+}
+
+// It calls `setup_wait` itself. The first CTA of a cluster takes the tiles for both.
+__device__ inline void run_scheduler_warp(const Stage &stage, const GemmParams &params, SharedStorage &smem) {
+  const bool polls = HAS_UPSTREAM && stage.ranges;
+  bool aborted = false;
+  u32 work_index = 0;
+  if (blockIdx.x % CLUSTER_SIZE) {
+    setup_wait();
+    for (WorkTileInfo work; polls && (work = fetch_work(smem, work_index)).tile != NO_TILE; work_index++)
+      poll_k_ranges(stage, params, smem, work_index, work, aborted);
+    return;
+  }
+  Taker<CLUSTER_SIZE> taker(stage, blockIdx.x / CLUSTER_SIZE, gridDim.x / CLUSTER_SIZE);
+  int tile = taker.take();
+  setup_wait();
+  for (; warp_uniform(tile) != NO_TILE; work_index++) {
+    publish_work(smem, work_index, tile, taker.epoch);
+    __syncwarp();
+    if (polls) poll_k_ranges(stage, params, smem, work_index, {warp_uniform(tile), 0, taker.epoch}, aborted);
+    smem.work_request_barrier.wait(work_index & 1);
+    taker.advance();
+    tile = taker.take();
+  }
+  // Under ping-pong each warpgroup reads every other entry, and both must see the end.
+  for (int i = 0; i < TILES_IN_FLIGHT; i++) publish_work(smem, work_index + i, NO_TILE, 0);
+}
+
+}  // namespace ctaflow

@@ -1,0 +1,20 @@
+// Thread block clusters: their barrier, and addresses in distributed shared memory.
+#pragma once
+#include "basics.cuh"
+
+namespace ctaflow {
+
+// The same address in the shared memory of the CTA with this rank.
+__device__ inline u32 map_shared_rank(u32 address, u32 rank) {
+  u32 mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+__device__ inline void cluster_arrive_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+}  // namespace ctaflow

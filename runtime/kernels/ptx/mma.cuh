@@ -1,0 +1,40 @@
+// The warp-level mma.sync on BF16, and the moves of its fragments between registers and shared memory.
+//
+// An m16n8 accumulator fragment has four values in each lane: columns 2 * (lane % 4) and the next, first of
+// row lane / 4 and then of the row 8 below. wgmma and tcgen05.ld give the same layout, for every 8 columns.
+#pragma once
+#include "basics.cuh"
+
+namespace ctaflow {
+
+// accum += a x b^T
+__device__ inline void mma_m16n8k16(float *accum, const u32 (&a)[4], const u32 *b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(accum[0]), "+f"(accum[1]), "+f"(accum[2]), "+f"(accum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+__device__ inline u32 pack_bf16(float low, float high) {
+  u32 packed;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return packed;
+}
+
+// These two move four 8 x 8 matrices. Each quarter of the warp gives the addresses of one matrix's rows.
+__device__ inline void ldmatrix_x4(u32 (&words)[4], u32 smem) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(smem) : "memory");
+}
+
+template <bool TRANSPOSE>
+__device__ inline void stmatrix_x4(u32 smem, const u32 *words) {
+  if constexpr (TRANSPOSE)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(smem), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(smem), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
+}  // namespace ctaflow

@@ -1,0 +1,32 @@
+// Cooperation within a warp, and named barriers between some warps of a CTA.
+#pragma once
+#include "basics.cuh"
+
+namespace ctaflow {
+
+// True in one lane of a converged warp, always the same.
+__device__ inline bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// Lane 0's value. The compiler then knows that all lanes agree, and may use the uniform registers.
+__device__ inline int warp_uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+// ID 0 belongs to __syncthreads.
+template <u32 ID, u32 WARPS>
+__device__ inline void named_barrier_sync() {
+  asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(WARPS * WARP) : "memory");
+}
+
+// The same, and true if the vote is true in all threads of those warps.
+template <u32 WARPS>
+__device__ inline bool named_barrier_and(u32 id, bool vote) {
+  u32 all;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; bar.red.and.pred p, %1, %3, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(all) : "r"(id), "r"(u32(vote)), "n"(WARPS * WARP) : "memory");
+  return all;
+}
+
+}  // namespace ctaflow
