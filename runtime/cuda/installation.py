@@ -1,7 +1,7 @@
 """Finds CuPy, the driver and NVIDIA's libraries, and says how to get the one that is missing."""
 
-import ctypes
 import functools
+import importlib
 import os
 from typing import Any
 
@@ -10,6 +10,7 @@ from ctaflow.sim.errors import HardwareError
 OLDEST_CUDA = 13000
 INSTALL_HINT = "install the gpu extra: `pip install '.[gpu]'` or `uv sync --extra gpu` in ctaflow's folder"
 _WITHOUT_GPU = "`ctaflow predict` and `ctaflow compare` work without one"
+_BINDINGS = {"cublas": "nvmath.bindings.cublas", "nccl": "nccl.bindings.nccl"}
 
 
 def import_cuda() -> tuple[Any, Any]:
@@ -53,11 +54,15 @@ def cuda_version(number: int) -> str:
 
 
 @functools.cache
-def load_library(name: str) -> ctypes.CDLL:
-    """The copy that the process has loaded already, else that of a wheel, else the system's."""
+def load_library(name: str) -> Any:
+    """NVIDIA's Python bindings for it."""
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
-        return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
+        load_nvidia_dynamic_lib(name)  # The bindings would report a missing library only at their first call.
+        return importlib.import_module(_BINDINGS[name])
     except (ImportError, RuntimeError, OSError) as error:
-        raise HardwareError(f"NVIDIA's {name} library was not found. To get it, {INSTALL_HINT}") from error
+        raise HardwareError(
+            f"NVIDIA's {name} library, or its bindings {_BINDINGS[name]}, was not found. To get both, "
+            + INSTALL_HINT
+        ) from error

@@ -1,8 +1,9 @@
-"""cuBLAS's BF16 GEMM, called directly: CuPy refuses its own cuBLAS calls while a graph is captured."""
+"""cuBLAS's BF16 GEMM, through nvmath-python: CuPy refuses its own cuBLAS calls while a graph is captured."""
 
 import functools
-from ctypes import byref, c_float, c_int, c_size_t, c_void_p
 from typing import Any
+
+import numpy as np
 
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Memory, Stream
@@ -10,10 +11,8 @@ from ctaflow.sim.errors import HardwareError
 
 _WORKSPACE_BYTES = 32 * 2**20
 """What cuBLAS's manual recommends for Hopper and Blackwell."""
-_AS_IS, _TRANSPOSED = 0, 1
-_CUDA_R_16BF, _COMPUTE_32F, _DEFAULT_ALGORITHM = 14, 68, -1
-_ALLOC_FAILED = 3
-_ONE, _ZERO = c_float(1), c_float(0)
+_CUDA_R_16BF = 14
+_ALPHA, _BETA = np.ones(1, np.float32), np.zeros(1, np.float32)
 
 
 class Cublas:
@@ -30,15 +29,17 @@ class Cublas:
     def gemm(self, stream: Stream, source: Matrix, weights: Matrix, target: Matrix) -> Enqueue:
         """`target = source @ weights.T`. The launch keeps its workspace alive.
 
-        Sums are FP32, but cuBLAS's default math mode may add the parts of a split K in BF16.
+        It accumulates in FP32, but cuBLAS's default math mode may add the parts of a split K in BF16.
         """
         if stream not in self._workspaces:
             self._workspaces[stream] = self._driver.allocate(stream.gpu, _WORKSPACE_BYTES)
+        library = self._driver.library("cublas")
         # cuBLAS is column-major, so it is asked for the transposed product.
         arguments = (
-            *(_TRANSPOSED, _AS_IS, weights.rows, source.rows, source.columns),
-            *(byref(_ONE), *_operand(weights), *_operand(source), byref(_ZERO), *_operand(target)),
-            *(_COMPUTE_32F, _DEFAULT_ALGORITHM),
+            *(library.Operation.T, library.Operation.N, weights.rows, source.rows, source.columns),
+            *(_ALPHA.ctypes.data, *_operand(weights), *_operand(source)),
+            *(_BETA.ctypes.data, *_operand(target)),
+            *(library.ComputeType.COMPUTE_32F, library.GemmAlgo.DEFAULT),
         )
         handle, workspace = _handle(self._driver, stream), self._workspaces[stream]
         with self._driver.on(stream.gpu):
@@ -47,10 +48,7 @@ class Cublas:
 
 
 def version(library: Any) -> str:
-    parts = [c_int(), c_int(), c_int()]
-    for which, part in enumerate(parts):
-        _check("cublasGetProperty", library.cublasGetProperty(which, byref(part)))
-    return ".".join(str(part.value) for part in parts)
+    return ".".join(str(_call(library, "get_property", part)) for part in range(3))
 
 
 class _Handle:
@@ -60,24 +58,21 @@ class _Handle:
     """
 
     def __init__(self, driver: Driver, stream: Stream) -> None:
-        self._library, self._pointer = driver.library("cublas"), c_void_p()
+        self._library = driver.library("cublas")
         self._workspace_address: int | None = None
         with driver.on(stream.gpu):
-            _check("cublasCreate", self._library.cublasCreate_v2(byref(self._pointer)))
-            _check(
-                "cublasSetStream", self._library.cublasSetStream_v2(self._pointer, c_void_p(stream.handle))
-            )
+            self._pointer = _call(self._library, "create")
+            _call(self._library, "set_stream", self._pointer, stream.handle)
 
     def use(self, workspace: Memory) -> None:
         if workspace.address != self._workspace_address:  # A needless call would slow eager baselines.
             self._workspace_address = None  # It stays unknown if Ctrl-C comes next.
-            space = c_void_p(workspace.address), c_size_t(workspace.size)
-            _check("cublasSetWorkspace", self._library.cublasSetWorkspace_v2(self._pointer, *space))
+            _call(self._library, "set_workspace", self._pointer, workspace.address, workspace.size)
             self._workspace_address = workspace.address
 
-    def gemm(self, workspace: Memory, arguments: tuple[object, ...]) -> None:
+    def gemm(self, workspace: Memory, arguments: tuple[int, ...]) -> None:
         self.use(workspace)
-        _check("cublasGemmEx", self._library.cublasGemmEx(self._pointer, *arguments))
+        _call(self._library, "gemm_ex", self._pointer, *arguments)
 
 
 @functools.cache
@@ -85,11 +80,13 @@ def _handle(driver: Driver, stream: Stream) -> _Handle:
     return _Handle(driver, stream)
 
 
-def _operand(matrix: Matrix) -> tuple[c_void_p, int, int]:
-    return c_void_p(matrix.address), _CUDA_R_16BF, matrix.pitch
+def _operand(matrix: Matrix) -> tuple[int, int, int]:
+    return matrix.address, _CUDA_R_16BF, matrix.pitch
 
 
-def _check(name: str, status: int) -> None:
-    if status:
-        cause = ": the GPU is out of memory" if status == _ALLOC_FAILED else ""
-        raise HardwareError(f"{name} failed with status {status}{cause}")
+def _call(library: Any, name: str, *arguments: int) -> Any:
+    try:
+        return getattr(library, name)(*arguments)
+    except (library.cuBLASError, RuntimeError) as error:  # The latter if there is no driver.
+        cause = ". The GPU is out of memory" if "ALLOC_FAILED" in str(error) else ""
+        raise HardwareError(f"cuBLAS's {name} failed: {error}{cause}") from error

@@ -3,10 +3,10 @@
 Only the case of one rank has been run on hardware.
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
 from ctaflow.runtime.cuda.driver import Driver
@@ -14,9 +14,7 @@ from ctaflow.runtime.cuda.handles import BF16_BYTES, Enqueue, Matrix, Stream
 from ctaflow.sim.errors import HardwareError
 from ctaflow.sim.operations import CollectiveKind
 
-_BFLOAT16, _SUM, _ROOT = 9, 0, 0
-
-_Call = tuple[str, tuple[object, ...]]
+_ROOT = 0
 
 
 def collective(
@@ -31,79 +29,75 @@ def collective(
         )
     library = driver.library("nccl")
     communicators = _communicators(driver, tuple(stream.gpu for stream in streams))
-    calls: list[Callable[[], int]] = []
-    for rank, (stream, matrix) in enumerate(zip(streams, ranks, strict=True)):
-        name, arguments = _call(kind, matrix, rank, len(ranks))
-        place = communicators[rank], c_void_p(stream.handle)
-        calls.append(functools.partial(getattr(library, name), *arguments, *place))
+    function = getattr(library, kind)  # The kinds have NCCL's names.
+    calls = [
+        functools.partial(function, *_arguments(library, kind, matrix, rank, len(ranks)), own, stream.handle)
+        for rank, (own, stream, matrix) in enumerate(zip(communicators, streams, ranks, strict=True))
+    ]
 
     def enqueue() -> None:
         if not communicators:
             raise HardwareError("NCCL was aborted after a stall or an error; prepare the case again")
         try:
-            _as_group(library, kind, calls)
-        except HardwareError:
+            _as_group(library, calls)
+        except library.NCCLError as error:
             driver.rescue()  # An error is fatal to the communicators, and some ranks may have started.
-            raise
+            raise _failure(kind, error) from error
 
     return enqueue
 
 
 def version(library: Any) -> str:
-    code = c_int()
-    _check(library, "ncclGetVersion", library.ncclGetVersion(byref(code)))
-    return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+    code = library.get_version()
+    return f"{code // 10000}.{code // 100 % 100}.{code % 100}"
 
 
-def _as_group(library: Any, kind: CollectiveKind, calls: Sequence[Callable[[], int]]) -> None:
+def _as_group(library: Any, calls: Sequence[Callable[[], object]]) -> None:
     """Outside a group, the first rank's call could wait for a second that this thread has yet to make."""
-    _check(library, "ncclGroupStart", library.ncclGroupStart())
+    library.group_start()
     try:
         for call in calls:
-            _check(library, f"NCCL's {kind}", call())
+            call()
     finally:
-        status = library.ncclGroupEnd()
-    _check(library, "ncclGroupEnd", status)
+        library.group_end()
 
 
-def _call(kind: CollectiveKind, matrix: Matrix, rank: int, ranks: int) -> _Call:
-    """NCCL's function, and its arguments up to the communicator."""
-    count = matrix.rows * matrix.columns
-    whole, share = c_void_p(matrix.address), c_void_p(matrix.address + rank * (count // ranks) * BF16_BYTES)
-    whole_count, share_count = c_size_t(count), c_size_t(count // ranks)
-    calls: dict[CollectiveKind, _Call] = {
-        "all_reduce": ("ncclAllReduce", (whole, whole, whole_count, _BFLOAT16, _SUM)),
-        "all_gather": ("ncclAllGather", (share, whole, share_count, _BFLOAT16)),
-        "reduce_scatter": ("ncclReduceScatter", (whole, share, share_count, _BFLOAT16, _SUM)),
-        "broadcast": ("ncclBroadcast", (whole, whole, whole_count, _BFLOAT16, _ROOT)),
-        "reduce": ("ncclReduce", (whole, whole, whole_count, _BFLOAT16, _SUM, _ROOT)),
-    }
-    return calls[kind]
+def _arguments(library: Any, kind: CollectiveKind, matrix: Matrix, rank: int, ranks: int) -> tuple[int, ...]:
+    """Those ahead of the communicator."""
+    whole, count = matrix.address, matrix.rows * matrix.columns
+    share = whole + rank * (count // ranks) * BF16_BYTES
+    dtype, add = library.DataType.Bfloat16, library.RedOp.Sum
+    return {
+        "all_reduce": (whole, whole, count, dtype, add),
+        "all_gather": (share, whole, count // ranks, dtype),
+        "reduce_scatter": (whole, share, count // ranks, dtype, add),
+        "broadcast": (whole, whole, count, dtype, _ROOT),
+        "reduce": (whole, whole, count, dtype, add, _ROOT),
+    }[kind]
 
 
 @functools.cache
-def _communicators(driver: Driver, gpus: tuple[int, ...]) -> list[c_void_p]:
+def _communicators(driver: Driver, gpus: tuple[int, ...]) -> list[Any]:
     """They take seconds to make, so they last as long as the process, unless an abort empties the list."""
-    handles = (c_void_p * len(gpus))()
     library = driver.library("nccl")
-    status = library.ncclCommInitAll(handles, len(gpus), (c_int * len(gpus))(*gpus))
-    _check(library, "ncclCommInitAll", status)
-    communicators = [c_void_p(handle) for handle in handles]
+    try:
+        communicators = list(library.comm_init_all(len(gpus), list(gpus)))
+    except library.NCCLError as error:
+        raise _failure("comm_init_all", error) from error
+
+    def abort_rank() -> None:
+        with contextlib.suppress(library.NCCLError):  # The other ranks must still be aborted.
+            library.comm_abort(communicators.pop())
 
     def abort() -> None:
         """NCCL's kernels wait for their peers for ever, and freeing any memory would wait for them."""
         _communicators.cache_clear()
-        library.ncclGroupStart()
-        while communicators:
-            library.ncclCommAbort(communicators.pop())
-        library.ncclGroupEnd()
+        with contextlib.suppress(library.NCCLError):  # It would hide the stall or the error that led here.
+            _as_group(library, [abort_rank] * len(communicators))
 
     driver.rescues.append(abort)
     return communicators
 
 
-def _check(library: Any, name: str, status: int) -> None:
-    if status:
-        describe = library.ncclGetErrorString
-        describe.restype = c_char_p
-        raise HardwareError(f"{name} failed: {describe(status).decode()}. NCCL_DEBUG=WARN shows the cause")
+def _failure(name: str, error: Exception) -> HardwareError:
+    return HardwareError(f"NCCL's {name} failed: {error}. NCCL_DEBUG=WARN shows the cause")

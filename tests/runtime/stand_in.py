@@ -1,13 +1,14 @@
 """A recording stand-in for the driver: a node of any number of GPUs, in host memory.
 
 It logs every call, tracks which work is ordered after which, and does the arithmetic of cuBLAS, NCCL and the
-small kernels in NumPy, at once. Tiled kernels are only recorded.
+small kernels in NumPy, at once. Tiled kernels are only recorded. Calls to cuBLAS and NCCL must fit the
+signatures of NVIDIA's real bindings.
 """
 
 import bisect
 import contextlib
 import ctypes
-import functools
+import inspect
 import itertools
 import weakref
 from collections import defaultdict
@@ -15,6 +16,9 @@ from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
+from nccl.bindings import nccl
+from nvmath import CudaDataType
+from nvmath.bindings import cublas
 
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import Event, GpuInfo, Kernel, Memory, Partition, PeerInfo, Stream
@@ -317,70 +321,114 @@ def _fill(driver, _, rows, target, vectors, first_row, first_vector, seed, devia
 _KERNELS = {"pointwise": _pointwise, "norm": _norm, "combine": _combine, "fill": _fill}
 
 
+def _like(real):
+    """Binds a call to the real function's signature, and hands the method its arguments by those names."""
+    signature = inspect.signature(real)
+
+    def decorate(method):
+        def checked(self, *arguments):
+            named = signature.bind(*arguments).arguments
+            for name, value in named.items():
+                assert isinstance(value, {"comm": nccl.Comm, "devlist": list}.get(name, int)), name
+            return method(self, **named)
+
+        return checked
+
+    return decorate
+
+
 class _Cublas:
+    Operation, ComputeType, GemmAlgo = cublas.Operation, cublas.ComputeType, cublas.GemmAlgo
+    cuBLASError = cublas.cuBLASError
+
     def __init__(self, driver):
         self._driver, self._streams, self._workspaces = driver, {}, {}
 
-    def cublasCreate_v2(self, handle):
+    @_like(cublas.create)
+    def create(self):
         self._driver.calls.append(("cublasCreate", None))
-        handle._obj.value = len(self._streams) + 1
-        return 0
+        return len(self._streams) + 1
 
-    def cublasSetStream_v2(self, handle, stream):
-        self._streams[handle.value] = self._driver._streams[stream.value]
-        return 0
+    @_like(cublas.set_stream)
+    def set_stream(self, handle, stream_id):
+        self._streams[handle] = self._driver._streams[stream_id]
 
-    def cublasSetWorkspace_v2(self, handle, address, size):
-        self._driver.locate(address.value, size.value)
-        self._workspaces[handle.value] = address.value
-        return 0
+    @_like(cublas.set_workspace)
+    def set_workspace(self, handle, workspace, workspace_size_in_bytes):
+        self._driver.locate(workspace, workspace_size_in_bytes)
+        self._workspaces[handle] = workspace
 
-    def cublasGemmEx(self, handle, transpose_a, transpose_b, m, n, k, *rest):
-        _, a, _, lda, b, _, ldb, _, c, _, ldc, _, _ = rest
-        assert (transpose_a, transpose_b) == (1, 0)
+    @_like(cublas.gemm_ex)
+    def gemm_ex(self, handle, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc, **modes):
+        assert modes == {
+            **dict.fromkeys(("atype", "btype", "ctype"), CudaDataType.CUDA_R_16BF),
+            "transa": cublas.Operation.T,
+            "transb": cublas.Operation.N,
+            "compute_type": cublas.ComputeType.COMPUTE_32F,
+            "algo": cublas.GemmAlgo.DEFAULT,
+        }
+        assert [ctypes.c_float.from_address(scalar).value for scalar in (alpha, beta)] == [1, 0]
         array = self._driver.array  # Each is the transpose of cuBLAS's column-major matrix.
-        reads, writes = [array(a.value, m, k, lda), array(b.value, n, k, ldb)], [array(c.value, n, m, ldc)]
-        stream, workspace = self._streams[handle.value], self._workspaces[handle.value]
+        reads, writes = [array(a, m, k, lda), array(b, n, k, ldb)], [array(c, n, m, ldc)]
+        stream, workspace = self._streams[handle], self._workspaces[handle]
         self._driver.submit("cublas", stream, reads, writes, lambda a, b: b @ a.T, workspace=workspace)
-        return 0
+
+
+class NcclFailure(nccl.NCCLError):
+    """The real error would ask the library for its text, and tests run without the library."""
+
+    __init__ = Exception.__init__
 
 
 class _Nccl:
     """As NCCL's manual defines each call, for ranks that one thread groups."""
 
+    DataType, RedOp, NCCLError = nccl.DataType, nccl.RedOp, nccl.NCCLError
+
     def __init__(self, driver):
         self._driver, self._ranks, self._group = driver, {}, None
-        for kind in ("AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce"):
-            setattr(self, f"nccl{kind}", functools.partial(self._add, kind))
 
-    def ncclCommInitAll(self, handles, count, gpus):
-        self._driver.calls.append(("communicators", tuple(gpus)))
-        for rank in range(count):
-            handles[rank] = len(self._ranks) + 1
-            self._ranks[handles[rank]] = rank, count, gpus[rank]
-        return 0
+    @_like(nccl.comm_init_all)
+    def comm_init_all(self, ndev, devlist):
+        self._driver.calls.append(("communicators", tuple(devlist)))
+        first = len(self._ranks) + 1
+        self._ranks |= {first + rank: (rank, ndev, devlist[rank]) for rank in range(ndev)}
+        return [nccl.Comm(first + rank) for rank in range(ndev)]
 
-    def ncclCommAbort(self, handle):
-        self._driver.calls.append(("abort", self._ranks[handle.value][0]))
+    @_like(nccl.comm_abort)
+    def comm_abort(self, comm):
+        self._driver.calls.append(("abort", self._ranks[comm.handle][0]))
 
-    def ncclGroupStart(self):
+    @_like(nccl.group_start)
+    def group_start(self):
         self._group = []
-        return 0
 
-    def _add(self, kind, send, receive, count, dtype, *rest):
-        assert isinstance(count, ctypes.c_size_t) and dtype == 9
-        (rank, ranks, gpu), stream = self._ranks[rest[-2].value], self._driver._streams[rest[-1].value]
-        assert rank == len(self._group) and gpu == stream.gpu == self._driver.locate(send.value)[0].gpu
-        sent = self._driver.array(send.value, 1, count.value * (ranks if kind == "ReduceScatter" else 1))
-        received = self._driver.array(receive.value, 1, count.value * (ranks if kind == "AllGather" else 1))
+    all_reduce = _like(nccl.all_reduce)(lambda self, **named: self._add("AllReduce", **named))
+    broadcast = _like(nccl.broadcast)(lambda self, **named: self._add("Broadcast", **named))
+    reduce = _like(nccl.reduce)(lambda self, **named: self._add("Reduce", **named))
+
+    @_like(nccl.all_gather)
+    def all_gather(self, sendcount, **named):
+        self._add("AllGather", sendcount, **named)
+
+    @_like(nccl.reduce_scatter)
+    def reduce_scatter(self, recvcount, **named):
+        self._add("ReduceScatter", recvcount, **named)
+
+    def _add(self, kind, count, sendbuff, recvbuff, datatype, comm, stream, op=nccl.RedOp.Sum, root=0):
+        assert (datatype, op, root) == (nccl.DataType.Bfloat16, nccl.RedOp.Sum, 0)
+        (rank, ranks, gpu), stream = self._ranks[comm.handle], self._driver._streams[stream]
+        assert rank == len(self._group) and gpu == stream.gpu == self._driver.locate(sendbuff)[0].gpu
+        sent = self._driver.array(sendbuff, 1, count * (ranks if kind == "ReduceScatter" else 1))
+        received = self._driver.array(recvbuff, 1, count * (ranks if kind == "AllGather" else 1))
         reads = [] if kind == "Broadcast" and rank else [sent]
         self._group.append((stream, reads, [] if kind == "Reduce" and rank else [received]))
         self._kind, self._size = kind, ranks
-        return 0
 
-    def ncclGroupEnd(self):
+    @_like(nccl.group_end)
+    def group_end(self):
         if not self._group:
-            return 0
+            return
         group, kind, self._group = self._group, self._kind, None
         assert len(group) == self._size
 
@@ -394,4 +442,3 @@ class _Nccl:
                     array[...] = share
 
         self._driver.submit_together(f"nccl{kind}", group, compute)
-        return 0

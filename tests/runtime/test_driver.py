@@ -1,13 +1,18 @@
-"""The real driver layer, on a mock of the driver API."""
+"""The real driver layer, on a mock of the driver API, and the errors of cuBLAS and NCCL."""
 
+import sys
 from enum import IntEnum
 from unittest.mock import MagicMock
 
 import pytest
 
 from ctaflow.runtime.cuda.driver import Driver, gpus
-from ctaflow.runtime.cuda.handles import Stream
-from ctaflow.sim.errors import StallError
+from ctaflow.runtime.cuda.handles import Matrix, Stream
+from ctaflow.runtime.cuda.installation import load_library
+from ctaflow.runtime.launchers import cublas, nccl
+from ctaflow.sim.errors import HardwareError, StallError
+
+from .stand_in import NcclFailure, StandIn
 
 Status = IntEnum("Status", {"CUDA_SUCCESS": 0, "CUDA_ERROR_NOT_READY": 600})
 OK = Status.CUDA_SUCCESS
@@ -41,3 +46,34 @@ def test_a_wait_that_runs_out_calls_each_rescue_once(cu):
         with pytest.raises(StallError, match="GPU 1 was still at work"):
             driver.wait(Stream(1, 7), 0.001)
     rescue.assert_called_once_with()
+
+
+@pytest.mark.parametrize(("name", "function"), [("cublas", "gemm_ex"), ("nccl", "comm_init_all")])
+def test_a_library_needs_both_its_bindings_and_itself(monkeypatch, name, function):
+    load, find = load_library.__wrapped__, MagicMock()
+    monkeypatch.setattr("cuda.pathfinder.load_nvidia_dynamic_lib", find)
+    bindings = load(name)
+    assert callable(getattr(bindings, function))
+    find.side_effect = RuntimeError("no such file")
+    with pytest.raises(HardwareError, match=f"{name} library.*gpu extra"):
+        load(name)
+    find.side_effect = None
+    monkeypatch.setitem(sys.modules, bindings.__name__, None)
+    with pytest.raises(HardwareError, match=f"{bindings.__name__}.*gpu extra"):
+        load(name)
+
+
+def test_cublas_without_a_driver_is_a_hardware_error():
+    library = StandIn().library("cublas")
+    library.get_property = MagicMock(side_effect=RuntimeError("CUDA driver is not found"))
+    with pytest.raises(HardwareError, match="driver is not found"):
+        cublas.version(library)
+
+
+def test_a_rank_that_fails_to_abort_does_not_spare_the_others():
+    driver = StandIn(2)
+    ranks = [Matrix.over(driver.allocate(gpu, 16), 1, 8) for gpu in range(2)]
+    nccl.collective(driver, "all_reduce", [driver.stream(gpu) for gpu in range(2)], ranks)
+    abort = driver.library("nccl").comm_abort = MagicMock(side_effect=NcclFailure("system error"))
+    driver.rescue()
+    assert abort.call_count == 2

@@ -66,7 +66,7 @@ def test_the_check_fails_on_an_output_that_nothing_wrote(driver):
 
 
 def test_the_check_fails_on_a_missing_sum(driver, monkeypatch):
-    monkeypatch.setattr(driver.library("nccl"), "ncclGroupEnd", lambda: 0)
+    monkeypatch.setattr(driver.library("nccl"), "group_end", lambda: None)
     assert runtime.measure(make_case(CHAIN, "tp"), samples=1).error > 0.1
 
 

@@ -12,7 +12,7 @@ from ctaflow.runtime.execution.pipeline import Pipeline
 from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.graph.workload import Workload
 
-from .stand_in import StandIn
+from .stand_in import NcclFailure, StandIn
 from .support import make_case, random_weights
 
 CHAIN = Workload(48, (32, 32, 32))
@@ -102,9 +102,8 @@ def test_after_an_error_nccl_is_aborted_and_a_new_pipeline_runs(monkeypatch):
     driver, case = StandIn(2), make_case(CHAIN, "tp")
     old = Pipeline(*load(driver, case, None))
     with monkeypatch.context() as patch:
-        patch.setattr(driver.library("nccl"), "ncclGroupEnd", lambda: 2)
-        patch.setattr(driver.library("nccl"), "ncclGetErrorString", lambda _: b"system error", raising=False)
-        with pytest.raises(HardwareError, match="ncclGroupEnd failed: system error"):
+        patch.setattr(driver.library("nccl"), "group_end", Mock(side_effect=NcclFailure("system error")))
+        with pytest.raises(HardwareError, match="all_reduce failed: system error"):
             old.launch(stream=callers_stream(driver))
     assert sorted(rank for name, rank in driver.calls if name == "abort") == [0, 1]
     Pipeline(*load(driver, case, None)).launch(stream=callers_stream(driver))

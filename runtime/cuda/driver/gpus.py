@@ -28,7 +28,7 @@ class GpuCalls:
         return values[0] if len(values) == 1 else values
 
     def library(self, name: str) -> Any:
-        """cuBLAS or NCCL, as a ctypes library."""
+        """NVIDIA's bindings for `cublas` or `nccl`."""
         return load_library(name)
 
     def version(self) -> int:
