@@ -1,6 +1,6 @@
 """`python -m ctaflow.cli`."""
 
-from ctaflow.cli import main
+from ctaflow.cli.process import main
 
 if __name__ == "__main__":
     main()

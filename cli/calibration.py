@@ -5,9 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from ctaflow.cli import options
+from ctaflow.cli.exit_status import FAILED
 from ctaflow.cli.options import EngineOption, SystemOptions, Text, option, output_option, refuse, switch
 from ctaflow.cli.output import Outputs, check_paths, print_report, progress_bar
-from ctaflow.cli.process import FAILED
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import values

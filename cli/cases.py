@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 
 from ctaflow.cli import options
+from ctaflow.cli.exit_status import FAILED
 from ctaflow.cli.options import CaseOptions, EngineOption, JobsOption, Text, option, refuse, switch
 from ctaflow.cli.output import Outputs, TraceOption, check_paths, progress_bar
-from ctaflow.cli.process import FAILED
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.inputs import values

@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-FAILED = 1
-BAD_INPUT = 2
-INTERRUPTED = 130
+from ctaflow.cli.exit_status import BAD_INPUT, FAILED, INTERRUPTED
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from ctaflow.cli import options
+from ctaflow.cli.exit_status import FAILED
 from ctaflow.cli.options import EngineOption, JobsOption, SystemOptions, Text, option, output_option, switch
 from ctaflow.cli.output import Outputs, progress_bar
-from ctaflow.cli.process import FAILED
 
 
 def sweep(

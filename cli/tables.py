@@ -9,8 +9,8 @@ from contextlib import closing
 import msgspec
 import typer
 
+from ctaflow.cli.exit_status import BAD_INPUT, FAILED
 from ctaflow.cli.output import print_notes
-from ctaflow.cli.process import BAD_INPUT, FAILED
 from ctaflow.reports.batch import RowTimes
 from ctaflow.reports.words import printable
 from ctaflow.sim.inputs.cases import CaseTable

@@ -3,52 +3,40 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ctaflow.reports.paper.reproduction import Reproduction, reproduce
-    from ctaflow.reports.report import Report
-    from ctaflow.reports.studies.result import Sweep
-    from ctaflow.reports.studies.running import sweep
-    from ctaflow.reports.traces import read_trace, write_trace
-    from ctaflow.reports.views.comparison import comparison_report
-    from ctaflow.reports.views.prediction import prediction_report
-    from ctaflow.reports.views.run import run_report
-    from ctaflow.reports.views.validation import validation_report
-
-__all__ = [
-    "Report",
-    "Reproduction",
-    "Sweep",
-    "comparison_report",
-    "prediction_report",
-    "read_trace",
-    "reproduce",
-    "run_report",
-    "sweep",
-    "validation_report",
-    "write_trace",
-]
-
-_HOMES = {
+_MODULES = {
     "Report": "report",
-    "Reproduction": "paper.reproduction",
-    "Sweep": "studies.result",
+    "Reproduction": "reproducing",
+    "Sweep": "sweeping",
     "comparison_report": "views.comparison",
     "prediction_report": "views.prediction",
     "read_trace": "traces",
-    "reproduce": "paper.reproduction",
+    "reproduce": "reproducing",
     "run_report": "views.run",
-    "sweep": "studies.running",
+    "sweep": "sweeping",
     "validation_report": "views.validation",
     "write_trace": "traces",
 }
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from ctaflow.reports.report import Report as Report
+    from ctaflow.reports.reproducing import Reproduction as Reproduction
+    from ctaflow.reports.reproducing import reproduce as reproduce
+    from ctaflow.reports.sweeping import Sweep as Sweep
+    from ctaflow.reports.sweeping import sweep as sweep
+    from ctaflow.reports.traces import read_trace as read_trace
+    from ctaflow.reports.traces import write_trace as write_trace
+    from ctaflow.reports.views.comparison import comparison_report as comparison_report
+    from ctaflow.reports.views.prediction import prediction_report as prediction_report
+    from ctaflow.reports.views.run import run_report as run_report
+    from ctaflow.reports.views.validation import validation_report as validation_report
+else:
+    __all__ = list(_MODULES)
 
     def __getattr__(name):
         """Imports on first use, so that a quick command doesn't wait for the libraries of a sweep."""
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
     def __dir__():
         return __all__

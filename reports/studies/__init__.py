@@ -1,1 +1,1 @@
-"""What-if studies: reading one, running its points, keeping the rows and finding what they show."""
+"""What-if studies: reading one, evaluating its points, keeping the rows and finding what they show."""

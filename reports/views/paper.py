@@ -1,10 +1,7 @@
 """A reproduction of the paper: the verdict, the experiments, the checks and any local measurements."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from ctaflow.calibrate.paper import paper_pipeline
 from ctaflow.reports import words
@@ -12,6 +9,7 @@ from ctaflow.reports.blocks import Chart, Facts, Paragraph, Section
 from ctaflow.reports.figures.paper import BASELINES
 from ctaflow.reports.paper import published
 from ctaflow.reports.paper.experiments import Results
+from ctaflow.reports.paper.results import LocalRun, PaperResults
 from ctaflow.reports.report import Report
 from ctaflow.reports.views.case import assignments
 from ctaflow.reports.views.paper_checks import checks_sections
@@ -23,11 +21,8 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.planner.evidence import evidence
 
-if TYPE_CHECKING:
-    from ctaflow.reports.paper.reproduction import LocalRun, Reproduction
 
-
-def reproduction_report(reproduction: Reproduction) -> Report:
+def reproduction_report(reproduction: PaperResults) -> Report:
     """What `ctaflow reproduce` prints."""
     predicted, local = reproduction.predicted, reproduction.local
     sections = [
@@ -42,7 +37,7 @@ def reproduction_report(reproduction: Reproduction) -> Report:
     return Report("The paper's experiments", sections, data)
 
 
-def _facts(reproduction: Reproduction) -> dict[str, str]:
+def _facts(reproduction: PaperResults) -> dict[str, str]:
     system = reproduction.system
     trust = evidence(
         Case(Workload(), system, settings=paper_pipeline(reproduction.band)), reproduction.engine

@@ -1,20 +1,15 @@
 """The paper's experiments as JSON."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from ctaflow.reports.figures.paper import BASELINES
 from ctaflow.reports.paper import published
 from ctaflow.reports.paper.experiments import INTEGRATIONS, Results
-
-if TYPE_CHECKING:
-    from ctaflow.reports.paper.reproduction import LocalRun, Reproduction
+from ctaflow.reports.paper.results import LocalRun, PaperResults
 
 
-def reproduction_data(reproduction: Reproduction) -> dict[str, object]:
+def reproduction_data(reproduction: PaperResults) -> dict[str, object]:
     predicted, local = reproduction.predicted, reproduction.local
     return {
         "system": reproduction.system.name,

@@ -1,11 +1,8 @@
 """A sweep: who wins where, the crossovers, and the curves."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Block, Chart, Code, Column, Facts, Paragraph, Section, Table
@@ -15,13 +12,11 @@ from ctaflow.reports.figures.sweep_winners import draw_winners
 from ctaflow.reports.report import Report
 from ctaflow.reports.studies.findings import Contest, Crossover, Effect, effects
 from ctaflow.reports.studies.outcome import Outcome
+from ctaflow.reports.studies.results import StudyResults
 from ctaflow.reports.studies.study import VARIANT, Axis, Point
 from ctaflow.reports.views.case import assignments
 from ctaflow.reports.views.prediction import ENGINES
 from ctaflow.reports.views.sweep_point import point_section
-
-if TYPE_CHECKING:
-    from ctaflow.reports.studies.result import Sweep
 
 _TERMINAL_ROWS = 60
 _PAGE_ROWS = 1000
@@ -30,7 +25,7 @@ _FEW = 16
 """A count below this, such as of devices, has no use for a value between its points."""
 
 
-def sweep_report(sweep: Sweep) -> Report:
+def sweep_report(sweep: StudyResults) -> Report:
     """What `ctaflow sweep` prints."""
     study = sweep.study
     intro: list[Block] = [Paragraph(study.description)] if study.description else []
@@ -60,7 +55,7 @@ def sweep_report(sweep: Sweep) -> Report:
     return Report(study.title, sections, data)
 
 
-def _facts(sweep: Sweep) -> Facts:
+def _facts(sweep: StudyResults) -> Facts:
     study = sweep.study
     bands = sorted({outcome.band for outcome in sweep.outcomes.values() if outcome.status == "ok"})
     resumed = f", {sweep.resumed:,} of them from an earlier run" if sweep.resumed else ""
@@ -83,7 +78,7 @@ def _describe_axis(axis: Axis) -> str:
     return f"{axis.name}: {', '.join(labels)}"
 
 
-def _verdict(sweep: Sweep) -> str:
+def _verdict(sweep: StudyResults) -> str:
     contests = list(sweep.contests.values())
     if not contests:
         return "No point gave a result that fits in memory."
@@ -115,7 +110,7 @@ def _describe_winners(contests: Sequence[Contest]) -> str:
     return f"{words.listed(tally)}.{closeness}"
 
 
-def _cautions(sweep: Sweep) -> list[Block]:
+def _cautions(sweep: StudyResults) -> list[Block]:
     done = [outcome for outcome in sweep.outcomes.values() if outcome.status == "ok"]
     counts = {
         "unvalidated: no measured case matches": sum(not outcome.validated for outcome in done),
@@ -126,7 +121,7 @@ def _cautions(sweep: Sweep) -> list[Block]:
     return [Paragraph(" ".join(texts), "warning")] if texts else []
 
 
-def _charts(sweep: Sweep) -> Iterator[Chart]:
+def _charts(sweep: StudyResults) -> Iterator[Chart]:
     study, contests = sweep.study, sweep.contests
     if not contests or not study.conditions:
         return
@@ -197,7 +192,7 @@ def _crossover_data(crossover: Crossover) -> dict[str, object]:
     }
 
 
-def _place_columns(sweep: Sweep) -> list[Column]:
+def _place_columns(sweep: StudyResults) -> list[Column]:
     return [Column(axis.name, "number" if axis.is_numeric else "text") for axis in sweep.study.conditions]
 
 
@@ -205,7 +200,7 @@ def _labels(place: Point) -> list[str]:
     return [level.label for level in place]
 
 
-def _best_table(sweep: Sweep) -> list[Block]:
+def _best_table(sweep: StudyResults) -> list[Block]:
     contests, alone = list(sweep.contests.items()), len(sweep.study.strategies) == 1
     rivals = [] if alone else [Column("runner-up", "name", optional=True), Column("lead")]
     columns = [
@@ -233,7 +228,7 @@ def _rival(contest: Contest) -> list[str]:
     return [contest.runner_up, f"{contest.lead:.0%}{' tie' if contest.is_tie else ''}"]
 
 
-def _latency_table(sweep: Sweep) -> list[Block]:
+def _latency_table(sweep: StudyResults) -> list[Block]:
     strategies, contests = sweep.study.strategies, list(sweep.contests.items())
     rows = [
         _labels(place)
@@ -249,7 +244,7 @@ def _latency_table(sweep: Sweep) -> list[Block]:
     return [table, *_more(len(contests), _PAGE_ROWS, "the CSV")]
 
 
-def _failures(sweep: Sweep) -> list[Block]:
+def _failures(sweep: StudyResults) -> list[Block]:
     reasons = Counter(outcome.reason for outcome in sweep.outcomes.values() if outcome.status == "failed")
     lines = [f"{words.counted(count, 'row')}: {reason}" for reason, count in reasons.most_common(_LISTED)]
     return [*(Paragraph(line, "warning") for line in lines), *_more(len(reasons), _LISTED, "the CSV")]

@@ -11,7 +11,7 @@ from ctaflow.reports import reproduce
 from ctaflow.reports.paper import published
 from ctaflow.reports.paper.bench import Bench, measure_time
 from ctaflow.reports.paper.experiments import run_experiments
-from ctaflow.reports.paper.reproduction import LocalRun
+from ctaflow.reports.paper.results import LocalRun
 from ctaflow.sim.errors import HardwareError
 from ctaflow.sim.inputs.profiles import load_system
 

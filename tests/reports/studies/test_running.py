@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from ctaflow.reports import sweep
-from ctaflow.reports.studies import running, workers
+from ctaflow.reports import sweep, sweeping
+from ctaflow.reports.studies import workers
 from ctaflow.reports.studies.outcome import Outcome
 from ctaflow.sim import predict
 from ctaflow.sim.errors import InputError
@@ -142,9 +142,9 @@ def test_points_that_fail_are_recorded_and_tried_again(study_file, monkeypatch, 
             raise RuntimeError("two\nlines")
         return real(case, engine)
 
-    real, study = running.evaluate, study_file.small(("link.latency_us = [1, 4]", "devices = [2, 16]"))
+    real, study = sweeping.evaluate, study_file.small(("link.latency_us = [1, 4]", "devices = [2, 16]"))
     with monkeypatch.context() as patch:
-        patch.setattr(running, "evaluate", evaluate)
+        patch.setattr(sweeping, "evaluate", evaluate)
         result = sweep(study, jobs=1)
     assert result.failures == 8 and rows()[4]["reason"] == "RuntimeError: two lines"
     assert "6 rows: devices is 16" in printed(result.report())

@@ -1,4 +1,4 @@
-"""Runs a study: every point that its CSV doesn't have yet."""
+"""`sweep`: runs every point of a study that its CSV doesn't have yet."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
+from ctaflow.reports.report import Report
 from ctaflow.reports.studies import workers
 from ctaflow.reports.studies.outcome import Outcome, evaluate, failure
 from ctaflow.reports.studies.reading import load_study
-from ctaflow.reports.studies.result import Sweep
+from ctaflow.reports.studies.results import StudyResults
 from ctaflow.reports.studies.store import locked_store
 from ctaflow.reports.studies.study import Point, Study
+from ctaflow.reports.views.sweep import sweep_report
 from ctaflow.sim.errors import InputError, check_choice, check_count
 from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.inputs.files import PathLike, as_path
@@ -20,6 +22,17 @@ from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.strategies import strategy_of
 
 MAX_JOBS = 1024
+
+
+class Sweep(StudyResults):
+    """The results of a study, with their report."""
+
+    def report(self) -> Report:
+        """The verdict, the crossovers, the tables and the figures."""
+        return sweep_report(self)
+
+    def _repr_html_(self) -> str:
+        return self.report()._repr_html_()
 
 
 def sweep(

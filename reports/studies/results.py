@@ -1,20 +1,18 @@
-"""What `sweep` returns."""
+"""The outcome of every point of a study, as rows, contests and crossovers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from ctaflow.reports.report import Report
 from ctaflow.reports.studies.findings import Contest, Crossover, contests, crossovers
 from ctaflow.reports.studies.outcome import Outcome
 from ctaflow.reports.studies.store import row_inputs
 from ctaflow.reports.studies.study import Point, Study
-from ctaflow.reports.views.sweep import sweep_report
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Sweep:
+class StudyResults:
     """A study with the outcome of every point, which the file `csv` holds too."""
 
     study: Study
@@ -47,13 +45,6 @@ class Sweep:
     def crossovers(self) -> list[Crossover]:
         """Where the fastest strategy changes, along the longest numeric axis first."""
         return crossovers(self.study, self.contests)
-
-    def report(self) -> Report:
-        """The verdict, the crossovers, the tables and the figures."""
-        return sweep_report(self)
-
-    def _repr_html_(self) -> str:
-        return self.report()._repr_html_()
 
     def _numbers(self, point: Point) -> dict[str, object]:
         return {

@@ -1,15 +1,16 @@
 """`reproduce`: the paper's experiments, predicted and, where there is a GPU, measured."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import get_args
 
 from ctaflow import runtime
 from ctaflow.reports.paper.bench import PAPER_SYSTEM, Bench, fitted_band, measure_time, predict_time
-from ctaflow.reports.paper.checks import Checks, run_checks
-from ctaflow.reports.paper.experiments import STEPS, Results, run_experiments
+from ctaflow.reports.paper.checks import run_checks
+from ctaflow.reports.paper.experiments import STEPS, run_experiments
+from ctaflow.reports.paper.results import LocalRun, PaperResults
 from ctaflow.reports.report import Report
 from ctaflow.reports.views.paper import reproduction_report
 from ctaflow.sim.errors import check_choice
@@ -18,27 +19,8 @@ from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.planner.results import Engine
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class LocalRun:
-    """The experiments on the devices at hand."""
-
-    system: System
-    partitions: bool
-    measured: Results = field(repr=False)
-    predicted: Results = field(repr=False)
-    notes: tuple[str, ...]
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Reproduction:
-    """The paper's experiments as predicted on `system` and, in `local`, as measured here."""
-
-    system: System
-    engine: Engine
-    band: int
-    predicted: Results = field(repr=False)
-    checks: Checks = field(repr=False)
-    local: LocalRun | None
+class Reproduction(PaperResults):
+    """The results of the paper's experiments, with their report."""
 
     def report(self) -> Report:
         """The results beside the paper's own figures."""

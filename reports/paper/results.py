@@ -1,0 +1,31 @@
+"""All that a reproduction of the paper finds."""
+
+from dataclasses import dataclass, field
+
+from ctaflow.reports.paper.checks import Checks
+from ctaflow.reports.paper.experiments import Results
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.planner.results import Engine
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LocalRun:
+    """The experiments on the devices at hand."""
+
+    system: System
+    partitions: bool
+    measured: Results = field(repr=False)
+    predicted: Results = field(repr=False)
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PaperResults:
+    """The paper's experiments as predicted on `system` and, in `local`, as measured here."""
+
+    system: System
+    engine: Engine
+    band: int
+    predicted: Results = field(repr=False)
+    checks: Checks = field(repr=False)
+    local: LocalRun | None
