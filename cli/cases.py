@@ -10,6 +10,14 @@ from ctaflow.cli import options
 from ctaflow.cli.exit_status import FAILED
 from ctaflow.cli.options import CaseOptions, EngineOption, JobsOption, Text, option, refuse, switch
 from ctaflow.cli.output import Outputs, TraceOption, check_paths, progress_bar
+from ctaflow.cli.tables import print_table
+from ctaflow.reports.batch import measure_rows, predict_rows
+from ctaflow.reports.measuring import measure_at_best, measure_comparison
+from ctaflow.reports.traces import write_trace
+from ctaflow.reports.views.comparison import comparison_report
+from ctaflow.reports.views.prediction import prediction_report
+from ctaflow.reports.views.run import run_report
+from ctaflow.sim import planner
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.inputs import values
@@ -34,9 +42,6 @@ def compare(
     trace: TraceOption = None,
 ) -> None:
     """Rank every strategy at its best setting, and say why the winner wins. By default, the paper's case."""
-    from ctaflow.reports.views.comparison import comparison_report
-    from ctaflow.sim import planner
-
     _check_trace(trace, engine)
     asked = _on_this_machine(case, case_from_cells) if measure else case_from_cells(case.cells())
     comparison = planner.compare(
@@ -44,8 +49,6 @@ def compare(
     )
     measurements = None
     if measure:
-        from ctaflow.reports.measuring import measure_comparison
-
         with progress_bar(shown=not outputs.json) as progress:
             measurements = measure_comparison(comparison, progress=partial(progress, "Measuring"))
     _write_trace(comparison.results[0].trace, trace, outputs)
@@ -64,17 +67,12 @@ def predict(
 ) -> None:
     """Predict the latency of one strategy, and where its time goes."""
     if cases is not None:
-        from ctaflow.cli.tables import print_table
-        from ctaflow.reports.batch import predict_rows
-
         table = _read_table(cases, case.cells(), outputs, trace)
         outcomes = predict_rows(
             table, engine=options.read_engine(engine), jobs=options.read_count("jobs", jobs)
         )
         print_table(table, "predicted_us", outcomes, json=outputs.json)
         return
-    from ctaflow.reports.views.prediction import prediction_report
-    from ctaflow.sim import planner
 
     refuse("needs --cases", jobs=jobs)
     _check_trace(trace, engine)
@@ -96,12 +94,6 @@ def run(
     trace: TraceOption = None,
 ) -> None:
     """Run one strategy on this machine's GPUs, check its result, and print measured beside predicted time."""
-    from ctaflow.cli.tables import print_table
-    from ctaflow.reports.batch import measure_rows
-    from ctaflow.reports.measuring import measure_at_best
-    from ctaflow.reports.views.run import run_report
-    from ctaflow.sim import planner
-
     model = options.read_engine(engine)
     if cases is not None:
         refuse("does not go with --cases", layer=layer, expert=expert)
@@ -167,7 +159,6 @@ def _traces(path: Text, outputs: Outputs, engine: Text) -> bool:
 def _write_trace(trace: Trace | None, path: Text, outputs: Outputs) -> None:
     if path is None:
         return
-    from ctaflow.reports.traces import write_trace
 
     if trace is None:
         raise InputError("--trace has nothing to write: this case left no trace")

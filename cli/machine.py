@@ -7,6 +7,7 @@ import typer
 
 from ctaflow.cli.options import SystemOptions, Text, output_option, refuse
 from ctaflow.cli.output import JsonOption, print_report
+from ctaflow.reports.views.system import system_report
 from ctaflow.sim.inputs.profiles import save_profile
 
 
@@ -17,8 +18,6 @@ def show(
     json: JsonOption = False,
 ) -> None:
     """List a system's parameters, with their keys, units and origins."""
-    from ctaflow.reports.views.system import system_report
-
     if name is not None:
         refuse(f"names a second system beside {name}", system=system.system)
         system = replace(system, system=name)

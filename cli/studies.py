@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from ctaflow import reports
 from ctaflow.cli import options
 from ctaflow.cli.exit_status import FAILED
 from ctaflow.cli.options import EngineOption, JobsOption, SystemOptions, Text, option, output_option, switch
@@ -23,8 +24,6 @@ def sweep(
     dask: Annotated[Text, option("ADDRESS", "Run on Dask: a scheduler's address, or local.")] = None,
 ) -> None:
     """Run a what-if study over any workload, strategy or hardware parameters."""
-    from ctaflow import reports
-
     with progress_bar(shown=not outputs.json) as progress:
         result = reports.sweep(
             study,
@@ -46,8 +45,6 @@ def reproduce(
     measure: Annotated[bool, switch("--measure", "Also run them on the devices at hand.")] = False,
 ) -> None:
     """Redo the paper's experiments, beside its own numbers."""
-    from ctaflow import reports
-
     with progress_bar(shown=not outputs.json) as progress:
         result = reports.reproduce(
             engine=options.read_engine(engine),

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from ctaflow.reports.measuring import measure_at_best, objection
 from ctaflow.reports.studies.outcome import Outcome, evaluate, failure
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import CtaflowError, StallError
@@ -17,9 +18,9 @@ from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.processes import processes
 
 _SAMPLE_S = 0.5
-"""Rows run in this process at first, which shows what one costs."""
+"""Rows run in this process for this long at first, to learn how long a row takes."""
 _WORTH_PROCESSES_S = 4.0
-"""A few times what it costs to start them."""
+"""The remaining work that pays for starting worker processes: a few times their start-up."""
 _CHUNK_S = 0.2
 """Sending a row alone to a process costs more than predicting a simple one."""
 
@@ -97,8 +98,6 @@ def _cautions(outcome: Outcome) -> Iterator[str]:
 
 def measure_rows(table: CaseTable, *, engine: Engine = "des") -> RowTimes:
     """A row that can't run, or whose time says nothing about its strategy, gets the reason in its place."""
-    from ctaflow.reports.measuring import measure_at_best, objection
-
     for row in table.rows:
         try:
             run = measure_at_best(row.case, resolve(row.case, engine))

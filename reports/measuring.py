@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Measurements:
-    """By strategy."""
+class MeasuredComparison:
+    """What came of running each strategy, by its name."""
 
     runs: Mapping[str, Measurement]
     predicted_us: Mapping[str, float]
@@ -82,7 +82,7 @@ def _measure(case: Case, result: Prediction) -> Measurement:
 
 def measure_comparison(
     comparison: Comparison, *, progress: Callable[[int, int], None] | None = None
-) -> Measurements:
+) -> MeasuredComparison:
     """Runs every strategy. One that can't run is skipped with its reason; if none can, that is raised."""
     runs, predicted_us, errors = {}, {}, {}
     for done, result in enumerate(comparison.results):
@@ -96,4 +96,4 @@ def measure_comparison(
             predicted_us[result.strategy] = latency_us(run.case, result.engine)
     if not runs:
         raise errors[comparison.results[0].strategy]
-    return Measurements(runs, predicted_us, {name: str(error) for name, error in errors.items()})
+    return MeasuredComparison(runs, predicted_us, {name: str(error) for name, error in errors.items()})

@@ -7,7 +7,7 @@ from itertools import count
 from typing import get_args
 
 from ctaflow import runtime
-from ctaflow.reports.paper.bench import PAPER_SYSTEM, Bench, fitted_band, measure_time, predict_time
+from ctaflow.reports.paper.bench import PAPER_SYSTEM, PaperBench, fitted_band, measure_time, predict_time
 from ctaflow.reports.paper.checks import run_checks
 from ctaflow.reports.paper.experiments import STEPS, run_experiments
 from ctaflow.reports.paper.results import LocalRun, PaperResults
@@ -52,7 +52,9 @@ def reproduce(
 
     step()
     band, chosen = fitted_band(), system or load_system(PAPER_SYSTEM)
-    bench = Bench(system=chosen, band=band, timer=partial(predict_time, engine=engine), gpus=chosen.node.gpus)
+    bench = PaperBench(
+        system=chosen, band=band, timer=partial(predict_time, engine=engine), gpus=chosen.node.gpus
+    )
     classical = replace(bench, system=system or load_system("hgx-h200"))
     predicted = run_experiments(bench, classical, step)
     checks = run_checks(band, engine)
@@ -63,7 +65,7 @@ def reproduce(
     )
 
 
-def _run_here(model: Bench, step: Callable[[], None]) -> LocalRun:
+def _run_here(model: PaperBench, step: Callable[[], None]) -> LocalRun:
     notes: list[str] = []
     machine = replace(model, timer=partial(measure_time, notes=notes))
     return LocalRun(

@@ -74,7 +74,7 @@ def sweep(
 
 def _run(
     study: Study, done: Mapping[Point, Outcome], jobs: int | None, dask: str | None
-) -> workers.Results[Point]:
+) -> workers.Outcomes[Point]:
     tasks = _tasks(study, done)
     if len(done) == study.size or (jobs == 1 and dask is None):
         return workers.run_here(tasks)

@@ -20,8 +20,8 @@ from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.cells import cells_from_case, command_line
 
 
-class Step(NamedTuple):
-    """A measurement whose rows are stored together, or not at all."""
+class Benchmark(NamedTuple):
+    """One step of a calibration. Its rows are stored together, or not at all."""
 
     task: str
     """What the progress bar says."""
@@ -57,7 +57,7 @@ def measure_machine(driver: Driver, system: System, folder: Path, progress: Prog
     return list(dict.fromkeys(notes))
 
 
-def _steps(driver: Driver, system: System) -> Iterator[Step]:
+def _steps(driver: Driver, system: System) -> Iterator[Benchmark]:
     micro, sms = Microbenchmarks(driver, system.gpu.model), system.gpu.sms
     gpus = min(linked_gpus(driver), system.node.gpus)
     yield _step("Timing launches", "micro", micro.launches)
@@ -80,15 +80,15 @@ def _steps(driver: Driver, system: System) -> Iterator[Step]:
     yield _step("Timing the clock over time", "clock_over_time", partial(kernels.clock_over_time, system))
 
 
-def _step(task: str, table: str, measure: Callable[..., Iterable[Any]], *arguments: int) -> Step:
+def _step(task: str, table: str, measure: Callable[..., Iterable[Any]], *arguments: int) -> Benchmark:
     name = " ".join([task.removeprefix("Timing "), *map(str, arguments)])
-    return Step(task, table, name, lambda: map(asdict, measure(*arguments)))
+    return Benchmark(task, table, name, lambda: map(asdict, measure(*arguments)))
 
 
-def _case_step(case: Case, source: str) -> Step:
+def _case_step(case: Case, source: str) -> Benchmark:
     def measure(planned: Case) -> Iterator[Cells]:
         run = kernels.timed(planned)
         yield {**cells_from_case(run.case), "latency_us": round(run.latency_us, 1), "source": source}
 
     name = f"case {zlib.crc32(command_line(case).encode()):08x}"
-    return Step(f"Timing cases: {case.settings.strategy}", "cases", name, measure, case)
+    return Benchmark(f"Timing cases: {case.settings.strategy}", "cases", name, measure, case)

@@ -7,11 +7,11 @@ from itertools import permutations
 
 from ctaflow.calibrate.node.blame import LINK_TOTALS, find_culprits
 from ctaflow.calibrate.node.expected import link_total_gb_s, preset_rate
+from ctaflow.calibrate.node.interface import Load, LoadKind, NodeGpu, NodeUnderTest, Reading
 from ctaflow.calibrate.node.inventory import take_inventory
 from ctaflow.calibrate.node.judging import Sample, Standard, judge
-from ctaflow.calibrate.node.machine import Load, LoadKind, Machine, NodeGpu, Reading
 from ctaflow.calibrate.node.report import Check, Mode, NodeReport
-from ctaflow.calibrate.results import Progress
+from ctaflow.calibrate.results import Progress, no_progress
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, check_count
 from ctaflow.sim.hardware.system import System
@@ -32,7 +32,7 @@ def accept_node(
     seconds: float = 60.0,
     tolerance: float = 0.1,
     progress: Progress | None = None,
-    machine: Machine | None = None,
+    machine: NodeUnderTest | None = None,
 ) -> NodeReport:
     """Loads every GPU and every directed link, alone and all at once, and judges speed and bits.
 
@@ -42,9 +42,9 @@ def accept_node(
     """
     _check_options(preset, gpus, seconds, tolerance)
     if machine is None:
-        from ctaflow.calibrate.node.cuda_machine import CudaMachine
+        from ctaflow.calibrate.node.cuda_node import CudaNode
 
-        machine = CudaMachine()
+        machine = CudaNode()
     found = machine.gpus()
     preset = preset or machine.preset()
     system = load_system(preset)
@@ -81,7 +81,7 @@ class _LoadTest:
 
     def __init__(
         self,
-        machine: Machine,
+        machine: NodeUnderTest,
         system: System,
         gpus: Sequence[NodeGpu],
         seconds: float,
@@ -90,7 +90,7 @@ class _LoadTest:
     ) -> None:
         self.machine, self.system, self.gpus = machine, system, gpus
         self.seconds, self.tolerance = seconds, tolerance
-        self.progress = progress or (lambda step, done, total: None)
+        self.progress = progress or no_progress
         self.left_out = {gpu: f"{gpu.label} is busy: {why}" for gpu in gpus if (why := machine.busy(gpu))}
         self.loads: dict[LoadKind, list[Load]] = {
             kind: [Load(kind, ends) for ends in permutations(gpus, 2 if kind == "link" else 1)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ctaflow.calibrate.node.machine import NodeGpu
+from ctaflow.calibrate.node.interface import NodeGpu
 from ctaflow.calibrate.node.report import Check, Culprit
 
 LINK_TOTALS = ("links out", "links in")
@@ -24,7 +24,7 @@ def find_culprits(checks: Sequence[Check], tolerance: float) -> tuple[Culprit, .
 
 
 def _blame_links(links: Sequence[Check]) -> list[Culprit]:
-    """A GPU that is an end of several bad links takes their blame. A lone bad link leaves both ends."""
+    """A GPU that is an end of several bad links takes their blame. A lone bad link implicates both ends."""
     unexplained: dict[tuple[NodeGpu, ...], Check] = {}
     for link in links:
         if link.outcome == "fail":

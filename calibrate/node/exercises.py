@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from ctaflow.calibrate.node.machine import GEMM_SHAPE
+from ctaflow.calibrate.node.interface import GEMM_SHAPE
 from ctaflow.runtime.cuda.build import Source, architecture, build
 from ctaflow.runtime.cuda.driver import Argument, Driver
 from ctaflow.runtime.cuda.handles import BF16_BYTES, Event, GpuInfo, Matrix, Memory, Stream
@@ -16,7 +16,7 @@ from ctaflow.runtime.launchers.cublas import Cublas
 _VECTOR_BYTES = 16
 _THREADS = 512
 _PERIODS = (257, 263)
-"""The operands repeat after this many rows, so the host can afford their product. Primes match no tile."""
+"""The operands repeat after this many rows, so the host's reference is cheap. No tile divides a prime."""
 
 
 class Exercise(Protocol):

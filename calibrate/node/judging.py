@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ctaflow.calibrate.node.machine import NodeGpu, Reading
-from ctaflow.calibrate.node.report import Check, Mode, Outcome
+from ctaflow.calibrate.node.interface import NodeGpu, Reading
+from ctaflow.calibrate.node.report import Check, Mode, Verdict
 
 
 class Sample(NamedTuple):
@@ -63,7 +63,7 @@ def _median_without(rates: Mapping[str, float], subject: str) -> float | None:
     return statistics.median(others) if others else None
 
 
-def _outcome(standard: Standard, reading: Reading, sibling_rate: float | None) -> tuple[Outcome, str]:
+def _outcome(standard: Standard, reading: Reading, sibling_rate: float | None) -> tuple[Verdict, str]:
     if reading.skipped:
         return "inconclusive", f"skipped: {reading.skipped}"
     if reading.fault:

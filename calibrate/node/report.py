@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 from xml.etree import ElementTree
 
-from ctaflow.calibrate.node.machine import NodeGpu
+from ctaflow.calibrate.node.interface import NodeGpu
 
-Outcome = Literal["pass", "fail", "inconclusive"]
+Verdict = Literal["pass", "fail", "inconclusive"]
 Mode = Literal["alone", "all at once"]
 
-EXIT_STATUS: dict[Outcome, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
+EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
 """2 is taken: every command exits with it on bad input."""
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -25,7 +25,7 @@ class Check:
     mode: Mode | None = None
     subject: str
     gpus: tuple[NodeGpu, ...]
-    outcome: Outcome
+    outcome: Verdict
     detail: str
     rate: float | None = None
     preset_rate: float | None = None
@@ -61,7 +61,7 @@ class NodeReport:
     culprits: tuple[Culprit, ...]
 
     @property
-    def verdict(self) -> Outcome:
+    def verdict(self) -> Verdict:
         return worst_outcome(self.checks)
 
     @property
@@ -99,7 +99,7 @@ class NodeReport:
         ElementTree.SubElement(case, "system-out").text = "\n".join([*map(str, check.gpus), check.detail])
 
 
-def worst_outcome(checks: Sequence[Check]) -> Outcome:
+def worst_outcome(checks: Sequence[Check]) -> Verdict:
     outcomes = {check.outcome for check in checks}
     if "fail" in outcomes:
         return "fail"

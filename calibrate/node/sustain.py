@@ -4,7 +4,7 @@ import time
 from collections import deque
 
 from ctaflow.calibrate.node.exercises import Exercise
-from ctaflow.calibrate.node.machine import Reading
+from ctaflow.calibrate.node.interface import Reading
 from ctaflow.runtime.cuda.handles import Event
 from ctaflow.sim.errors import HardwareError
 
@@ -21,33 +21,33 @@ class Runner:
         self.exercise, self._driver = exercise, exercise.checker.driver
         self.fault: str | None = None
         self._events = [self._driver.event(exercise.checker.stream.gpu) for _ in range(_IN_FLIGHT)]
-        self._flying: deque[tuple[Event, float]] = deque()
+        self._in_flight: deque[tuple[Event, float]] = deque()
         self._ends: list[float] = []
 
     def advance(self, end: float) -> bool:
         """Returns at once, with whether there is more to do."""
         try:
             self._collect()
-            while len(self._flying) < _IN_FLIGHT and (
+            while len(self._in_flight) < _IN_FLIGHT and (
                 time.monotonic() < end or self._queued < 2 * _IN_FLIGHT
             ):
                 done = self._events[self._queued % _IN_FLIGHT]
                 self.exercise.enqueue(self._queued, done)
-                self._flying.append((done, time.monotonic()))
+                self._in_flight.append((done, time.monotonic()))
         except (HardwareError, RuntimeError) as error:  # CuPy's launches raise RuntimeError.
             self.fault = str(error)
-        return bool(self._flying) and not self.fault
+        return bool(self._in_flight) and not self.fault
 
     @property
     def _queued(self) -> int:
-        return len(self._ends) + len(self._flying)
+        return len(self._ends) + len(self._in_flight)
 
     def _collect(self) -> None:
-        if not self._flying:
+        if not self._in_flight:
             return
-        done, queued_at = self._flying[0]
+        done, queued_at = self._in_flight[0]
         if self._driver.has_passed(done):
-            self._flying.popleft()
+            self._in_flight.popleft()
             self._ends.append(time.monotonic())
         elif time.monotonic() - queued_at > HANG_S:
             raise HardwareError(f"it hung: a batch of a few milliseconds had not ended after {HANG_S:g} s")

@@ -46,5 +46,5 @@ def shared_legend(figure: Figure) -> None:
         handles, labels = axes.get_legend_handles_labels()
         entries.update(zip(labels, handles, strict=True))
     lines = math.ceil(sum(len(label) + 7 for label in entries) / _LEGEND_LETTERS)
-    abreast = math.ceil(len(entries) / lines)
-    figure.legend(entries.values(), entries.keys(), loc="outside upper center", ncols=abreast)
+    columns = math.ceil(len(entries) / lines)
+    figure.legend(entries.values(), entries.keys(), loc="outside upper center", ncols=columns)

@@ -10,8 +10,8 @@ import numpy as np
 from ctaflow.reports.figures.axes import LABEL_BOX, label_log_axis, panel_grid, shared_legend
 from ctaflow.reports.palette import INK, strategy_colour, tint
 from ctaflow.reports.paper import published
-from ctaflow.reports.paper.checks import Step
-from ctaflow.reports.paper.experiments import CHUNK_ROWS, HYBRID_TOKENS, Results
+from ctaflow.reports.paper.checks import SetupChange
+from ctaflow.reports.paper.experiments import CHUNK_ROWS, HYBRID_TOKENS, Experiments
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,7 +27,7 @@ BASELINES = {
 _PUBLISHED: dict[str, Any] = {"marker": "D", "color": INK, "linestyle": "none", "markersize": 6}
 
 
-def draw_gains(figure: Figure, results: Results, *, with_paper: bool) -> None:
+def draw_gains(figure: Figure, results: Experiments, *, with_paper: bool) -> None:
     figure.set_size_inches(10, 3.6)
     axes = figure.subplots()
     width = 0.8 / len(BASELINES)
@@ -55,7 +55,7 @@ def draw_gains(figure: Figure, results: Results, *, with_paper: bool) -> None:
     shared_legend(figure)
 
 
-def draw_chunk_sweep(figure: Figure, results: Results) -> None:
+def draw_chunk_sweep(figure: Figure, results: Experiments) -> None:
     for axes, scaling in zip(
         panel_grid(figure, len(results.scaling), height=3.2), results.scaling, strict=True
     ):
@@ -76,7 +76,7 @@ def draw_chunk_sweep(figure: Figure, results: Results) -> None:
     shared_legend(figure)
 
 
-def draw_token_sweep(figure: Figure, results: Results, *, with_paper: bool) -> None:
+def draw_token_sweep(figure: Figure, results: Experiments, *, with_paper: bool) -> None:
     times, gains = panel_grid(figure, 2, height=3.0)
     tokens = [point.tokens for point in results.token_sweep]
     for strategy in ("pipeline", "tp"):
@@ -102,7 +102,7 @@ def draw_token_sweep(figure: Figure, results: Results, *, with_paper: bool) -> N
     shared_legend(figure)
 
 
-def draw_hybrid(figure: Figure, results: Results) -> None:
+def draw_hybrid(figure: Figure, results: Experiments) -> None:
     for axes, tokens in zip(panel_grid(figure, len(HYBRID_TOKENS), height=3.2), HYBRID_TOKENS, strict=True):
         for offset, strategy in ((-0.2, "tp"), (0.2, "hybrid")):
             runs = [run for run in results.sharded if (run.strategy, run.tokens) == (strategy, tokens)]
@@ -127,7 +127,7 @@ def draw_hybrid(figure: Figure, results: Results) -> None:
     shared_legend(figure)
 
 
-def draw_steps(figure: Figure, steps: Sequence[Step]) -> None:
+def draw_steps(figure: Figure, steps: Sequence[SetupChange]) -> None:
     figure.set_size_inches(10, 1.0 + 0.4 * len(steps))
     axes = figure.subplots()
     rows, gains = range(len(steps)), [100 * step.gain for step in steps]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ctaflow.reports.figures.axes import label_log_axis, panel_grid, shared_legend
 from ctaflow.reports.figures.sweep_layout import (
-    Layout,
+    Facets,
     level_label,
     panel_columns,
     panel_title,
@@ -30,40 +30,40 @@ _MOST_LINES = 8
 _MARKERS = "osD^vP*X"
 
 
-def draw_curves(figure: Figure, layout: Layout, *, relative: bool) -> None:
+def draw_curves(figure: Figure, facets: Facets, *, relative: bool) -> None:
     """A line for each strategy or, if there is just one, for each level of the axis across."""
-    panels = layout.panels()
+    panels = facets.panels()
     grid = panel_grid(
         figure, len(panels), height=3.4 if len(panels) <= 2 else 2.7, columns=panel_columns(panels)
     )
     for axes, panel in zip(grid, panels, strict=True):
-        curves = _curves(layout, panel)
+        curves = _curves(facets, panel)
         times_us = np.array([curve for curve, _ in curves])
         if relative:
-            base_us = times_us[0] if layout.across else np.fmin.reduce(times_us)
+            base_us = times_us[0] if facets.across else np.fmin.reduce(times_us)
             times_us = 100 * (times_us / base_us - 1)
-        places = _place_levels(axes, layout.along)
+        places = _place_levels(axes, facets.along)
         for curve, (_, style) in zip(times_us, curves, strict=True):
             if not np.isnan(curve).all():
                 axes.plot(places, curve, **style, markevery=max(len(places) // 16, 1))
         _scale_values(axes, times_us, relative=relative)
         axes.set_title(panel_title(panel))
         axes.grid()
-    figure.supxlabel(layout.along.title)
-    base = f"that of {layout.across.levels[0].label}" if layout.across else "the fastest"
+    figure.supxlabel(facets.along.title)
+    base = f"that of {facets.across.levels[0].label}" if facets.across else "the fastest"
     figure.supylabel(f"Latency over {shortened(base, 36)} (%)" if relative else "Latency (µs)")
     shared_legend(figure)
 
 
-def _curves(layout: Layout, panel: Mapping[Axis, Level]) -> list[tuple[list[float], dict[str, Any]]]:
+def _curves(facets: Facets, panel: Mapping[Axis, Level]) -> list[tuple[list[float], dict[str, Any]]]:
     def times_us(levels: Mapping[Axis, Level], strategy: str) -> list[float]:
-        outcomes = (contest and contest.outcomes.get(strategy) for contest in layout.line(levels))
+        outcomes = (contest and contest.outcomes.get(strategy) for contest in facets.line(levels))
         return [outcome.latency_us if outcome else np.nan for outcome in outcomes]
 
-    strategies, across = layout.contenders, layout.across
+    strategies, across = facets.contenders, facets.across
     if across is None:
         return [
-            (times_us(panel, name), _style(name, name, 1.0, list(STRATEGIES).index(name), layout.along))
+            (times_us(panel, name), _style(name, name, 1.0, list(STRATEGIES).index(name), facets.along))
             for name in strategies
         ]
     levels = [across.levels[index] for index in _spread(len(across.levels), _MOST_LINES)]
@@ -75,7 +75,7 @@ def _curves(layout: Layout, panel: Mapping[Axis, Level]) -> list[tuple[list[floa
                 strategies[0],
                 1 - 0.65 * index / max(len(levels) - 1, 2),
                 index,
-                layout.along,
+                facets.along,
             ),
         )
         for index, level in enumerate(levels)

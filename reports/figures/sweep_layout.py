@@ -19,7 +19,7 @@ _FAR_BEHIND = 1.8
 
 
 @dataclass(frozen=True)
-class Layout:
+class Facets:
     """The axis that runs along a panel, the one across it, and those that tell panels apart."""
 
     study: Study
@@ -56,11 +56,11 @@ class Layout:
         return [self.results.get(tuple(place[axis] for axis in self.study.conditions)) for place in places]
 
 
-def lay_out(study: Study, results: Mapping[Point, Contest], *, crossed: bool) -> Layout:
+def lay_out(study: Study, results: Mapping[Point, Contest], *, crossed: bool) -> Facets:
     """The longest numeric axis runs along a panel. If `crossed`, the next goes across it."""
     along, *others = study.longest_first
     others.sort(key=lambda axis: (axis.name != VARIANT, -len(axis.levels)))
-    return Layout(study, results, along, others[0] if crossed and others else None)
+    return Facets(study, results, along, others[0] if crossed and others else None)
 
 
 def panel_columns(panels: Sequence[object]) -> int:

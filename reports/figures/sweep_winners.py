@@ -9,13 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ctaflow.reports.figures.axes import panel_grid, shared_legend
-from ctaflow.reports.figures.sweep_layout import (
-    Layout,
-    panel_columns,
-    panel_title,
-    tick_label,
-    ticked,
-)
+from ctaflow.reports.figures.sweep_layout import Facets, panel_columns, panel_title, tick_label, ticked
 from ctaflow.reports.palette import FAINT, INK, rgb, strategy_colour, tint
 from ctaflow.reports.studies.findings import Contest
 from ctaflow.reports.studies.study import VARIANT
@@ -25,22 +19,22 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def draw_winners(figure: Figure, layout: Layout) -> None:
+def draw_winners(figure: Figure, facets: Facets) -> None:
     """A cell for each point, in its winner's colour."""
-    panels, along, across = layout.panels(), layout.along, layout.across
+    panels, along, across = facets.panels(), facets.along, facets.across
     rows = [{across: level} for level in across.levels] if across else [{}]
     columns = min(panel_columns(panels), 2)
     grid = panel_grid(figure, len(panels), height=0.65 + min(0.42 * len(rows), 4.6), columns=columns)
     for axes, panel in zip(grid, panels, strict=True):
-        cells = [layout.line({**panel, **row}) for row in rows]
-        _draw_cells(axes, cells, abreast=len(along.levels) * min(len(panels), columns))
+        cells = [facets.line({**panel, **row}) for row in rows]
+        _draw_cells(axes, cells, cells_across=len(along.levels) * min(len(panels), columns))
         shown = ticked(len(along.levels))
         axes.set_xticks(shown, [tick_label(along, index) for index in shown])
         shown = ticked(len(rows)) if across else range(0)
         axes.set_yticks(shown, [tick_label(across, index) for index in shown] if across else [])
         axes.set_title(panel_title(panel))
-    winners = {contest.winner for contest in layout.results.values()}
-    for strategy in filter(winners.__contains__, layout.study.strategies):
+    winners = {contest.winner for contest in facets.results.values()}
+    for strategy in filter(winners.__contains__, facets.study.strategies):
         grid[0].fill_between([], [], color=strategy_colour(strategy), label=strategy)
     grid[0].fill_between([], [], color=FAINT, label="pale: a tie. %: the lead over the next")
     figure.supxlabel(along.title)
@@ -49,9 +43,9 @@ def draw_winners(figure: Figure, layout: Layout) -> None:
     shared_legend(figure)
 
 
-def _draw_cells(axes: Axes, cells: Sequence[Sequence[Contest | None]], *, abreast: int) -> None:
-    """`abreast` counts the cells across the whole figure, which decides how much text one holds."""
-    labelled = abreast <= 24 and len(cells) <= 11
+def _draw_cells(axes: Axes, cells: Sequence[Sequence[Contest | None]], *, cells_across: int) -> None:
+    """`cells_across` is counted over the whole figure, and decides how much text one holds."""
+    labelled = cells_across <= 24 and len(cells) <= 11
     pixels = np.full((len(cells), len(cells[0]), 3), 255, np.uint8)
     for row, line in enumerate(cells):
         for column, contest in enumerate(line):
@@ -62,7 +56,7 @@ def _draw_cells(axes: Axes, cells: Sequence[Sequence[Contest | None]], *, abreas
             if labelled and contest.lead is not None:
                 ink = INK if sum(rgb(colour)) > 400 else "white"
                 text = f"{contest.lead:.0%}"
-                if abreast <= 10:
+                if cells_across <= 10:
                     text = f"{contest.winner}\n{text}{' tie' if contest.is_tie else ''}"
                 axes.text(column, row, text, ha="center", va="center", color=ink, size=8)
     axes.imshow(pixels, origin="lower", aspect="auto", interpolation="none")

@@ -32,7 +32,7 @@ class Timed(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Bench:
+class PaperBench:
     """Some devices of a system, and the way in which cases are timed on them."""
 
     system: System

@@ -22,7 +22,7 @@ _REPLICATION_LAUNCH_US = 60.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step(AgainstTp):
+class SetupChange(AgainstTp):
     """One change on the way from the paper's set-up to the replication's, with all those before it."""
 
     change: str
@@ -38,7 +38,7 @@ class Checks:
     """The paper's GEMM by cuBLAS on `hgx-b200`, by duty."""
     replication_us: Mapping[str, float]
     """Predictions of the replication's figures."""
-    steps: tuple[Step, ...]
+    steps: tuple[SetupChange, ...]
 
 
 def run_checks(band: int, engine: Engine) -> Checks:
@@ -73,14 +73,14 @@ def _gains_by_arithmetic() -> dict[int, float]:
     return gains
 
 
-def _steps(band: int, engine: Engine) -> tuple[Step, ...]:
+def _steps(band: int, engine: Engine) -> tuple[SetupChange, ...]:
     steps = []
     pipeline = Case(Workload(), load_system(PAPER_SYSTEM), settings=paper_pipeline(band))
     tp = replace(pipeline, settings=Settings("tp"))
 
     def record(change: str) -> None:
         steps.append(
-            Step(change=change, pipeline_us=latency_us(pipeline, engine), tp_us=latency_us(tp, engine))
+            SetupChange(change=change, pipeline_us=latency_us(pipeline, engine), tp_us=latency_us(tp, engine))
         )
 
     record("The paper's set-up")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctaflow.reports.paper import published
-from ctaflow.reports.paper.bench import Bench
+from ctaflow.reports.paper.bench import PaperBench
 from ctaflow.sim.case import Handoff, Settings
 from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind
 from ctaflow.sim.plan.trace import Trace
@@ -83,7 +83,7 @@ class Sharded:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Results:
+class Experiments:
     """All four experiments on one bench."""
 
     integrations: Mapping[KernelKind, Integration]
@@ -103,7 +103,7 @@ def fastest(times_us: Iterable[float]) -> float:
     return min((time for time in times_us if not math.isnan(time)), default=math.nan)
 
 
-def run_experiments(bench: Bench, classical: Bench, step: Callable[[], None]) -> Results:
+def run_experiments(bench: PaperBench, classical: PaperBench, step: Callable[[], None]) -> Experiments:
     """The paper ran the classical integration on other GPUs, so that has a bench of its own."""
     integrations: dict[KernelKind, Integration] = {
         "plain": _integration(bench, "plain"),
@@ -121,10 +121,10 @@ def run_experiments(bench: Bench, classical: Bench, step: Callable[[], None]) ->
         for strategy in ("tp", "hybrid")
     )
     step()
-    return Results(integrations=integrations, scaling=scaling, token_sweep=token_sweep, sharded=sharded)
+    return Experiments(integrations=integrations, scaling=scaling, token_sweep=token_sweep, sharded=sharded)
 
 
-def _integration(bench: Bench, kernel: KernelKind) -> Integration:
+def _integration(bench: PaperBench, kernel: KernelKind) -> Integration:
     alone = replace(bench.case(Settings("single"), 2, layers=1), devices=1)
     consumer_us, trace = bench.timer(bench.case(bench.pipelined(kernel), 2), True)
     producer_us, handover_us = (math.nan, math.nan) if trace is None else _producer_and_handover_us(trace)
@@ -147,7 +147,7 @@ def _producer_and_handover_us(trace: Trace) -> tuple[float, float]:
     return float(producer["signalled_us"].max()), float(first["start_us"] - awaited["end_us"].max())
 
 
-def _scaling(bench: Bench, devices: int) -> Scaling:
+def _scaling(bench: PaperBench, devices: int) -> Scaling:
     def time_us(settings: Settings) -> float:
         return bench.time_us(bench.case(settings, devices, layers=devices))
 
@@ -170,7 +170,7 @@ def _scaling(bench: Bench, devices: int) -> Scaling:
     )
 
 
-def _token_point(bench: Bench, tokens: int) -> TokenPoint:
+def _token_point(bench: PaperBench, tokens: int) -> TokenPoint:
     pipeline_us, tp_us = (
         bench.time_us(bench.case(settings, 2, tokens=tokens))
         for settings in (bench.pipelined(), Settings("tp"))
@@ -178,7 +178,7 @@ def _token_point(bench: Bench, tokens: int) -> TokenPoint:
     return TokenPoint(tokens=tokens, pipeline_us=pipeline_us, tp_us=tp_us)
 
 
-def _sharded(bench: Bench, strategy: str, tokens: int, devices: int) -> Sharded:
+def _sharded(bench: PaperBench, strategy: str, tokens: int, devices: int) -> Sharded:
     if strategy == "tp":
         groups, settings, alone = devices, Settings("tp"), Settings("single")
     else:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ctaflow.reports.paper.checks import Checks
-from ctaflow.reports.paper.experiments import Results
+from ctaflow.reports.paper.experiments import Experiments
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.planner.results import Engine
 
@@ -14,8 +14,8 @@ class LocalRun:
 
     system: System
     partitions: bool
-    measured: Results = field(repr=False)
-    predicted: Results = field(repr=False)
+    measured: Experiments = field(repr=False)
+    predicted: Experiments = field(repr=False)
     notes: tuple[str, ...]
 
 
@@ -26,6 +26,6 @@ class PaperResults:
     system: System
     engine: Engine
     band: int
-    predicted: Results = field(repr=False)
+    predicted: Experiments = field(repr=False)
     checks: Checks = field(repr=False)
     local: LocalRun | None

@@ -17,7 +17,7 @@ from ctaflow.sim.processes import processes
 Key = TypeVar("Key")
 Task: TypeAlias = Callable[[], Outcome]
 Tasks: TypeAlias = Iterable[tuple[Key, Task]]
-Results: TypeAlias = Generator[tuple[Key, Outcome], None, None]
+Outcomes: TypeAlias = Generator[tuple[Key, Outcome], None, None]
 Start: TypeAlias = Callable[[], AbstractContextManager[Executor]]
 _Done: TypeAlias = tuple[list[Outcome], float]
 """A batch's outcomes, and the seconds that its slowest task took."""
@@ -31,12 +31,12 @@ _CONNECT_S = 10
 _DIED = "its worker died, perhaps for lack of memory"
 
 
-def run_here(tasks: Tasks[Key]) -> Results[Key]:
+def run_here(tasks: Tasks[Key]) -> Outcomes[Key]:
     """In order, in this process."""
     return ((key, _guarded(task)) for key, task in tasks)
 
 
-def run_on_cores(tasks: Tasks[Key], jobs: int | None) -> Results[Key]:
+def run_on_cores(tasks: Tasks[Key], jobs: int | None) -> Outcomes[Key]:
     """In the order in which they end, on `jobs` processes or else one a core."""
     import loky
 
@@ -44,7 +44,7 @@ def run_on_cores(tasks: Tasks[Key], jobs: int | None) -> Results[Key]:
     return _run(tasks, partial(processes, workers), workers)
 
 
-def run_on_dask(tasks: Tasks[Key], scheduler: str, jobs: int | None) -> Results[Key]:
+def run_on_dask(tasks: Tasks[Key], scheduler: str, jobs: int | None) -> Outcomes[Key]:
     """`scheduler` is an address, or `local` for a cluster on this machine that only it can reach."""
     with _dask_client(scheduler, jobs) as client:
         yield from _run(
@@ -52,7 +52,7 @@ def run_on_dask(tasks: Tasks[Key], scheduler: str, jobs: int | None) -> Results[
         )
 
 
-def _run(tasks: Tasks[Key], start: Start, workers: int) -> Results[Key]:
+def _run(tasks: Tasks[Key], start: Start, workers: int) -> Outcomes[Key]:
     """If a worker dies, each task that was lost with it runs again alone, which finds the one to blame."""
     remaining = iter(tasks)
     while True:
@@ -64,7 +64,7 @@ def _run(tasks: Tasks[Key], start: Start, workers: int) -> Results[Key]:
         yield from _one_by_one(deque(suspects), start)
 
 
-def _one_by_one(tasks: deque[tuple[Key, Task]], start: Start) -> Results[Key]:
+def _one_by_one(tasks: deque[tuple[Key, Task]], start: Start) -> Outcomes[Key]:
     while tasks:
         with start() as executor:
             if error := executor.submit(Outcome, "ok").exception():
@@ -78,8 +78,8 @@ def _one_by_one(tasks: deque[tuple[Key, Task]], start: Start) -> Results[Key]:
 
 def _stream(
     executor: Executor, tasks: Iterator[tuple[Key, Task]], window: int, suspects: list[tuple[Key, Task]]
-) -> Results[Key]:
-    """Results as they come. An executor that breaks gets no more tasks, and those it lost are suspects."""
+) -> Outcomes[Key]:
+    """An executor that breaks gets no more tasks, and those it lost are suspects."""
     running: dict[Future[_Done], list[tuple[Key, Task]]] = {}
     finished: queue.SimpleQueue[Future[_Done]] = queue.SimpleQueue()
     size = 1

@@ -7,7 +7,7 @@ from functools import partial
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Block, Chart, Code, Column, Facts, Paragraph, Section, Table
 from ctaflow.reports.figures.ranking import draw_ranking
-from ctaflow.reports.measuring import Measurements
+from ctaflow.reports.measuring import MeasuredComparison
 from ctaflow.reports.report import Report
 from ctaflow.reports.views import prediction as view
 from ctaflow.reports.views.case import (
@@ -27,7 +27,7 @@ from ctaflow.sim.planner.sensitivity import DOUBT
 _UPSETS = 3
 
 
-def comparison_report(comparison: Comparison, measurements: Measurements | None = None) -> Report:
+def comparison_report(comparison: Comparison, measurements: MeasuredComparison | None = None) -> Report:
     """The verdict, the ranking and the reasons, with the measured times if there are any."""
     case, results = comparison.case, comparison.results
     pick = results[0]
@@ -80,7 +80,7 @@ def _verdict(comparison: Comparison) -> list[Block]:
     return blocks
 
 
-def _ranking(comparison: Comparison, measurements: Measurements | None) -> list[Block]:
+def _ranking(comparison: Comparison, measurements: MeasuredComparison | None) -> list[Block]:
     columns = [
         Column("strategy", "name"),
         *map(Column, ("latency µs", "error band", "behind best")),

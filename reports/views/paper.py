@@ -8,7 +8,7 @@ from ctaflow.reports import words
 from ctaflow.reports.blocks import Chart, Facts, Paragraph, Section
 from ctaflow.reports.figures.paper import BASELINES
 from ctaflow.reports.paper import published
-from ctaflow.reports.paper.experiments import Results
+from ctaflow.reports.paper.experiments import Experiments
 from ctaflow.reports.paper.results import LocalRun, PaperResults
 from ctaflow.reports.report import Report
 from ctaflow.reports.views.case import assignments
@@ -53,7 +53,7 @@ def _facts(reproduction: PaperResults) -> dict[str, str]:
     }
 
 
-def _verdict(results: Results) -> str:
+def _verdict(results: Experiments) -> str:
     misses = {
         f"{BASELINES[name][0]} on {each.devices} GPUs": 100 * (each.gain(name) - gains[each.devices])
         for name, gains in published.GAINS.items()

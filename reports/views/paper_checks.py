@@ -8,17 +8,17 @@ from ctaflow.reports.blocks import Block, Chart, Column, Facts, Paragraph, Secti
 from ctaflow.reports.figures.paper import draw_steps
 from ctaflow.reports.paper import published
 from ctaflow.reports.paper.checks import Checks
-from ctaflow.reports.paper.experiments import Results
+from ctaflow.reports.paper.experiments import Experiments
 
 
-def checks_sections(checks: Checks, predicted: Results) -> list[Section]:
+def checks_sections(checks: Checks, predicted: Experiments) -> list[Section]:
     return [
         Section("Three checks by arithmetic", [_arithmetic(checks, predicted)]),
         Section("From the paper to the replication on 2 x H100, as predicted", _replication(checks)),
     ]
 
 
-def _arithmetic(checks: Checks, predicted: Results) -> Facts:
+def _arithmetic(checks: Checks, predicted: Experiments) -> Facts:
     def gains(baseline: str) -> str:
         return words.listed(words.percent(each.gain(baseline)) for each in predicted.scaling)
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from ctaflow.reports.figures.paper import BASELINES
 from ctaflow.reports.paper import published
-from ctaflow.reports.paper.experiments import INTEGRATIONS, Results
+from ctaflow.reports.paper.experiments import INTEGRATIONS, Experiments
 from ctaflow.reports.paper.results import LocalRun, PaperResults
 
 
@@ -22,7 +22,7 @@ def reproduction_data(reproduction: PaperResults) -> dict[str, object]:
     }
 
 
-def _gains_data(results: Results) -> Iterator[dict[str, object]]:
+def _gains_data(results: Experiments) -> Iterator[dict[str, object]]:
     for baseline, gains in published.GAINS.items():
         for scaling in results.scaling:
             yield {
@@ -43,7 +43,7 @@ def _local_data(local: LocalRun) -> dict[str, object]:
     }
 
 
-def _results_data(results: Results) -> dict[str, object]:
+def _results_data(results: Experiments) -> dict[str, object]:
     return {
         "integrations": {
             INTEGRATIONS[kernel]: {name: value for name, value in vars(each).items() if name != "trace"}

@@ -11,7 +11,7 @@ from ctaflow.reports.blocks import Block, Chart, Column, Paragraph, Section, Tab
 from ctaflow.reports.figures import paper as figures
 from ctaflow.reports.figures.timeline import Panel, draw_timelines
 from ctaflow.reports.paper import published
-from ctaflow.reports.paper.experiments import HYBRID_TOKENS, INTEGRATIONS, Results
+from ctaflow.reports.paper.experiments import HYBRID_TOKENS, INTEGRATIONS, Experiments
 from ctaflow.reports.views.prediction import TIMELINE_CAPTION
 
 _HANDOVER = (
@@ -20,7 +20,7 @@ _HANDOVER = (
 )
 
 
-def experiment_sections(predicted: Results, measured: Results | None) -> list[Section]:
+def experiment_sections(predicted: Experiments, measured: Experiments | None) -> list[Section]:
     """The figures show the measurements, if there are any."""
     by_origin = {"measured": measured, "predicted": predicted} if measured else {"predicted": predicted}
     shown, origin, with_paper = measured or predicted, next(iter(by_origin)).capitalize(), measured is None
@@ -58,7 +58,7 @@ def _cell(number: float, spell: Callable[[float], str] = words.time_us) -> str:
     return "-" if math.isnan(number) else spell(number)
 
 
-def _gains_table(by_origin: dict[str, Results]) -> Table:
+def _gains_table(by_origin: dict[str, Experiments]) -> Table:
     rows = []
     for baseline, (_, label) in figures.BASELINES.items():
         for scalings in zip(*(results.scaling for results in by_origin.values()), strict=True):
@@ -77,7 +77,7 @@ def _gains_table(by_origin: dict[str, Results]) -> Table:
     return Table([Column("against", "name"), *map(Column, titles)], rows)
 
 
-def _overhead_table(by_origin: dict[str, Results]) -> Table:
+def _overhead_table(by_origin: dict[str, Experiments]) -> Table:
     quantities = {
         "alone_us": ("one GEMM alone, by cuBLAS", GEMM_US),
         "producer_us": ("the producer ends", PRODUCER_US),
@@ -98,7 +98,7 @@ def _overhead_table(by_origin: dict[str, Results]) -> Table:
     )
 
 
-def _timelines(results: Results) -> Iterator[Chart]:
+def _timelines(results: Experiments) -> Iterator[Chart]:
     for kernel, each in results.integrations.items():
         if each.trace is not None:
             name = INTEGRATIONS[kernel]
@@ -111,7 +111,7 @@ def _timelines(results: Results) -> Iterator[Chart]:
             yield Chart(f"timeline-{name}", caption, partial(draw_timelines, panels=[panel]))
 
 
-def _token_table(by_origin: dict[str, Results]) -> Table:
+def _token_table(by_origin: dict[str, Experiments]) -> Table:
     rows = [
         (
             f"{points[0].tokens:,}",
@@ -124,7 +124,7 @@ def _token_table(by_origin: dict[str, Results]) -> Table:
     return Table([*map(Column, ("tokens", "pipeline µs", "tp µs", *by_origin))], rows)
 
 
-def _token_finding(results: Results) -> Paragraph:
+def _token_finding(results: Experiments) -> Paragraph:
     theirs = (
         f"In the paper it peaks at {published.PEAK_GAIN_ON_TP:.1%}, "
         f"and fades near {published.FADES_AT_TOKENS:,} tokens."
@@ -140,7 +140,7 @@ def _token_finding(results: Results) -> Paragraph:
     )
 
 
-def _hybrid_table(results: Results) -> Table:
+def _hybrid_table(results: Experiments) -> Table:
     rows = [
         (
             f"{tp.tokens:,}",
@@ -157,7 +157,7 @@ def _hybrid_table(results: Results) -> Table:
     return Table([*map(Column, titles)], rows)
 
 
-def _hybrid_finding(results: Results) -> Paragraph:
+def _hybrid_finding(results: Experiments) -> Paragraph:
     def falls(times_us: Sequence[float]) -> list[bool]:
         return [later < earlier for earlier, later in pairwise(times_us)]
 

@@ -116,6 +116,10 @@ def breakdown_chart(predictions: Sequence[Prediction]) -> Chart:
     return Chart("breakdown", BREAKDOWN_CAPTION, partial(draw_breakdown, results=predictions))
 
 
+def timeline_chart(panels: Sequence[Panel]) -> Chart:
+    return Chart("timeline", TIMELINE_CAPTION, partial(draw_timelines, panels=panels))
+
+
 def timeline_panels(predictions: Sequence[Prediction]) -> list[Panel]:
     return [
         Panel(f"{each.strategy}: {words.time_us(each.latency_us)} µs, simulated", each.strategy, each.trace)
@@ -128,7 +132,7 @@ def timeline_section(predictions: Sequence[Prediction]) -> Section:
     if not (panels := timeline_panels(predictions)):
         reason = "There is no timeline: it needs the simulator's trace, from the des engine with trace=True."
         return Section("Timeline", [Paragraph(reason, "note")], page_only=True)
-    return Section("Timeline", [Chart("timeline", TIMELINE_CAPTION, partial(draw_timelines, panels=panels))])
+    return Section("Timeline", [timeline_chart(panels)])
 
 
 def levers_section(prediction: Prediction) -> Section:

@@ -1,15 +1,14 @@
-"""Measurements beside their predictions: one run, or one for each strategy of a comparison."""
+"""MeasuredComparison beside their predictions: one run, or one for each strategy of a comparison."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING
 
 from ctaflow.reports import words
-from ctaflow.reports.blocks import Block, Chart, Column, Facts, Paragraph, Section, Table
-from ctaflow.reports.figures.timeline import Panel, draw_timelines
-from ctaflow.reports.measuring import Measurements, objection
+from ctaflow.reports.blocks import Block, Column, Facts, Paragraph, Section, Table
+from ctaflow.reports.figures.timeline import Panel
+from ctaflow.reports.measuring import MeasuredComparison, objection
 from ctaflow.reports.report import Report
 from ctaflow.reports.views import prediction as view
 from ctaflow.reports.views.case import (
@@ -60,7 +59,7 @@ def run_report(prediction: Prediction, measurement: Measurement) -> Report:
     return Report("Measured latency", sections, data)
 
 
-def measured_section(results: Sequence[Prediction], measurements: Measurements) -> Section:
+def measured_section(results: Sequence[Prediction], measurements: MeasuredComparison) -> Section:
     """A comparison's measured times, fastest first, with any that doesn't count last."""
     runs = measurements.runs
     titles = ("measured µs", "spread", "predicted µs", "prediction is off by", "error against float64")
@@ -88,7 +87,7 @@ def measured_section(results: Sequence[Prediction], measurements: Measurements) 
     return Section("Measured", blocks)
 
 
-def measured_data(result: Prediction, measurements: Measurements) -> dict[str, object]:
+def measured_data(result: Prediction, measurements: MeasuredComparison) -> dict[str, object]:
     """For JSON: what a comparison's measurements add to one strategy's result."""
     if (run := measurements.runs.get(result.strategy)) is None:
         return {"measured_us": None, "not_measured": measurements.skipped[result.strategy]}
@@ -96,7 +95,7 @@ def measured_data(result: Prediction, measurements: Measurements) -> dict[str, o
     return {"measured_us": run.latency_us, "measurement": details}
 
 
-def _regret(pick: Prediction, measurements: Measurements) -> list[str]:
+def _regret(pick: Prediction, measurements: MeasuredComparison) -> list[str]:
     times_us = measurements.counted_us
     if pick.strategy not in times_us or times_us[pick.strategy] == min(times_us.values()):
         return []
@@ -153,9 +152,7 @@ def _timelines(prediction: Prediction, run: Measurement) -> list[Block]:
         for each in (run, prediction)
         if each.trace is not None
     ]
-    return (
-        [Chart("timeline", view.TIMELINE_CAPTION, partial(draw_timelines, panels=panels))] if panels else []
-    )
+    return [view.timeline_chart(panels)] if panels else []
 
 
 def _measurement_data(run: Measurement) -> dict[str, object]:

@@ -7,7 +7,7 @@ from functools import partial
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Block, Chart, Code, Column, Facts, Paragraph, Section, Table
 from ctaflow.reports.figures.sweep_curves import draw_curves
-from ctaflow.reports.figures.sweep_layout import MOST_PANELS, Layout, lay_out
+from ctaflow.reports.figures.sweep_layout import MOST_PANELS, Facets, lay_out
 from ctaflow.reports.figures.sweep_winners import draw_winners
 from ctaflow.reports.report import Report
 from ctaflow.reports.studies.findings import Contest, Crossover, Effect, effects
@@ -131,7 +131,7 @@ def _charts(sweep: StudyResults) -> Iterator[Chart]:
     if len({contest.winner for contest in contests.values()}) > 1:
         grid = lay_out(study, contests, crossed=True)
         caption = "The fastest strategy, and its lead over the next. A pale cell is a tie."
-        yield Chart("winners", caption + _panels_left_out(grid), partial(draw_winners, layout=grid), origin)
+        yield Chart("winners", caption + _panels_left_out(grid), partial(draw_winners, facets=grid), origin)
     lines = lay_out(study, contests, crossed=alone)
     caption = "Predicted latency at the best settings."
     if left_out := [strategy for strategy in study.strategies if strategy not in lines.contenders]:
@@ -139,16 +139,16 @@ def _charts(sweep: StudyResults) -> Iterator[Chart]:
     yield Chart(
         "curves",
         caption + _panels_left_out(lines),
-        partial(draw_curves, layout=lines, relative=False),
+        partial(draw_curves, facets=lines, relative=False),
         origin,
     )
     if lines.across or not alone:
         caption = "The same as differences, up to 100%."
-        yield Chart("gaps", caption, partial(draw_curves, layout=lines, relative=True), origin)
+        yield Chart("gaps", caption, partial(draw_curves, facets=lines, relative=True), origin)
 
 
-def _panels_left_out(layout: Layout) -> str:
-    count = layout.panel_count
+def _panels_left_out(facets: Facets) -> str:
+    count = facets.panel_count
     return f" These are the first {MOST_PANELS} of {count:,} panels." if count > MOST_PANELS else ""
 
 

@@ -8,10 +8,10 @@ from ctaflow.calibrate.results import CheckedRow, Errors, GroupReport, Overlay, 
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Block, Chart, Column, Facts, Paragraph, Section, Table
 from ctaflow.reports.figures.accuracy import SHADED_ERROR, draw_overlay, draw_parity
-from ctaflow.reports.figures.timeline import Panel, draw_timelines
+from ctaflow.reports.figures.timeline import Panel
 from ctaflow.reports.report import Report
 from ctaflow.reports.views.case import describe_devices, describe_settings, describe_workload
-from ctaflow.reports.views.prediction import ENGINES, TIMELINE_CAPTION
+from ctaflow.reports.views.prediction import ENGINES, timeline_chart
 from ctaflow.sim.case import Case
 from ctaflow.sim.inputs.cells import cells_from_case
 
@@ -119,7 +119,7 @@ def _overlay(overlay: Overlay | None) -> list[Block]:
         Paragraph(overlay.summary),
         Chart("overlay", caption, partial(draw_overlay, overlay=overlay)),
         Table([Column("stage", "name"), Column("run", "name"), *map(Column, titles)], rows),
-        Chart("timeline", TIMELINE_CAPTION, partial(draw_timelines, panels=panels)),
+        timeline_chart(panels),
     ]
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from ctaflow import runtime
 from ctaflow.reports import reproduce
 from ctaflow.reports.paper import published
-from ctaflow.reports.paper.bench import Bench, measure_time
+from ctaflow.reports.paper.bench import PaperBench, measure_time
 from ctaflow.reports.paper.experiments import run_experiments
 from ctaflow.reports.paper.results import LocalRun
 from ctaflow.sim.errors import HardwareError
@@ -68,7 +68,9 @@ def test_measuring_uses_the_devices_at_hand_and_leaves_out_what_says_nothing(
 
     asked, notes = [], []
     monkeypatch.setattr(runtime, "measure", measure)
-    bench = Bench(system=load_system("hgx-h200"), band=4, timer=partial(measure_time, notes=notes), gpus=gpus)
+    bench = PaperBench(
+        system=load_system("hgx-h200"), band=4, timer=partial(measure_time, notes=notes), gpus=gpus
+    )
     measured = run_experiments(bench, bench, lambda: None)
     assert {(case.devices, case.sms) for case in asked if case.settings.strategy == "tp"} == places
     assert math.isnan(measured.integrations["classical"].consumer_us)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ctaflow.calibrate.node import sensors
 from ctaflow.calibrate.node.exercises import Checker, Exercise, Products, Stores
-from ctaflow.calibrate.node.machine import Load, NodeGpu, Reading
+from ctaflow.calibrate.node.interface import Load, NodeGpu, Reading
 from ctaflow.calibrate.node.sustain import Runner
 from ctaflow.runtime.cuda.driver import Driver, get_driver
 from ctaflow.runtime.cuda.handles import GpuInfo, Stream
@@ -24,11 +24,11 @@ _LINK_BUFFER_BYTES = 2**29
 _HOST_BUFFER_BYTES = 2**27
 _BLOCKS_PER_SM = 2
 """Half of an SM's threads, so that writers and checkers fit side by side."""
-_WRECKS: list[object] = []
+_NEVER_FREED: list[object] = []
 """Whatever holds the memory of a load that failed. Freeing it would wait for a kernel that has hung."""
 
 
-class CudaMachine:
+class CudaNode:
     def __init__(self) -> None:
         self._streams: dict[tuple[int, int], Stream] = {}
         self._seen: tuple[GpuInfo, ...] = ()
@@ -70,7 +70,7 @@ class CudaMachine:
         conditions = dict(zip(asked, answers, strict=True))
         readings |= {load: runner.reading(conditions.get(load, "")) for load, runner in runners.items()}
         if any(reading.fault for reading in readings.values()):
-            _WRECKS.append(runners)
+            _NEVER_FREED.append(runners)
         return [readings[load] for load in loads]
 
     def _prepare(self, loads: Sequence[Load]) -> tuple[dict[Load, Runner], dict[Load, Reading]]:
@@ -91,7 +91,7 @@ class CudaMachine:
             try:
                 runners[load] = Runner(self._exercise(load, checker(load.gpus[0]), checker(load.gpus[-1])))
             except (CtaflowError, RuntimeError) as error:
-                readings[load] = _setback(error)
+                readings[load] = _failed_to_prepare(error)
         return runners, readings
 
     def _exercise(self, load: Load, writer: Checker, checker: Checker) -> Exercise:
@@ -110,11 +110,11 @@ class CudaMachine:
         return Stores(writer, checker, buffers, buffers[0].size / 1e9)
 
 
-def _setback(error: Exception) -> Reading:
+def _failed_to_prepare(error: Exception) -> Reading:
     """A lack of memory or of a library says nothing against the hardware."""
     if re.search("out.of.memory|library was not found|needs NVRTC", str(error), re.IGNORECASE):
         return Reading(skipped=str(error))
-    _WRECKS.append(error)  # Its traceback holds what was allocated.
+    _NEVER_FREED.append(error)  # Its traceback holds what was allocated.
     return Reading(fault=str(error))
 
 

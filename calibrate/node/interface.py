@@ -58,7 +58,7 @@ class Reading:
     """Why it couldn't be tried, through no fault of the hardware."""
 
 
-class Machine(Protocol):
+class NodeUnderTest(Protocol):
     def gpus(self) -> list[NodeGpu]:
         """Every GPU that the driver knows of."""
 

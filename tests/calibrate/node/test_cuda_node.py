@@ -9,9 +9,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ctaflow.calibrate.node import accept_node, cuda_machine, exercises, sustain
-from ctaflow.calibrate.node.cuda_machine import CudaMachine
-from ctaflow.calibrate.node.machine import Load, Reading
+from ctaflow.calibrate.node import accept_node, cuda_node, exercises, sustain
+from ctaflow.calibrate.node.cuda_node import CudaNode
+from ctaflow.calibrate.node.interface import Load, Reading
 from ctaflow.calibrate.node.sustain import Runner
 from ctaflow.runtime.cuda.build import Source, build
 from ctaflow.runtime.cuda.driver import get_driver
@@ -76,7 +76,7 @@ def test_an_error_from_cuda_is_a_fault(monkeypatch):
 
 
 def read_on_first_gpu(kind):
-    machine = CudaMachine()
+    machine = CudaNode()
     (reading,) = machine.sustain([Load(kind, (machine.gpus()[0],))], 0.05)
     return reading
 
@@ -85,7 +85,7 @@ def read_on_first_gpu(kind):
 class TestOnGpu:
     @pytest.fixture(autouse=True)
     def little_memory(self, monkeypatch):
-        monkeypatch.setattr(cuda_machine, "_MEMORY_SHARE", 0.01)
+        monkeypatch.setattr(cuda_node, "_MEMORY_SHARE", 0.01)
 
     @pytest.mark.parametrize("kind", ["compute", "memory", "host link"])
     def test_a_sound_part_gives_right_bits(self, kind):
@@ -112,7 +112,7 @@ class TestOnGpu:
         assert read_on_first_gpu(kind).wrong_words == 1
 
     def test_another_process_makes_it_busy(self):
-        machine = CudaMachine()
+        machine = CudaNode()
         program = "import cupy; x = cupy.zeros(2**26); print(flush=True)\nwhile True: float(x.sum())"
         with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as other:
             try:
@@ -139,8 +139,8 @@ class StandInNode(StandIn):
 
 def test_on_four_gpus_each_link_is_written_by_its_sender_and_checked_by_its_receiver(monkeypatch):
     driver = StandInNode(4)
-    monkeypatch.setattr(cuda_machine, "get_driver", lambda: driver)
-    monkeypatch.setattr(cuda_machine, "_LINK_BUFFER_BYTES", 64)
+    monkeypatch.setattr(cuda_node, "get_driver", lambda: driver)
+    monkeypatch.setattr(cuda_node, "_LINK_BUFFER_BYTES", 64)
     launches = []
 
     def launch(stream, kernel, blocks, threads, arguments):
@@ -150,7 +150,7 @@ def test_on_four_gpus_each_link_is_written_by_its_sender_and_checked_by_its_rece
         return lambda: driver.submit(name, stream, *(([], buffer) if name == "write" else (buffer, [])), None)
 
     monkeypatch.setattr(driver, "launch", launch)
-    machine = CudaMachine()
+    machine = CudaNode()
     loads = [Load("link", ends) for ends in itertools.permutations(machine.gpus()[:4], 2)]
     readings = machine.sustain(loads, 0)
     assert all(reading.rate > 0 and not reading.fault for reading in readings)
@@ -168,9 +168,9 @@ def test_on_four_gpus_each_link_is_written_by_its_sender_and_checked_by_its_rece
 
 def test_the_host_link_of_one_gpu_is_tested_without_opening_another(monkeypatch):
     driver = StandInNode(4)
-    monkeypatch.setattr(cuda_machine, "get_driver", lambda: driver)
-    monkeypatch.setattr(cuda_machine, "_HOST_BUFFER_BYTES", 64)
-    machine = CudaMachine()
+    monkeypatch.setattr(cuda_node, "get_driver", lambda: driver)
+    monkeypatch.setattr(cuda_node, "_HOST_BUFFER_BYTES", 64)
+    machine = CudaNode()
     (reading,) = machine.sustain([Load("host link", (machine.gpus()[2],))], 0)
     assert reading.rate > 0 and ("pin", 2) in driver.calls
     assert {gpu for name, gpu in driver.calls if name in ("pin", "allocate", "load")} == {2, None}
@@ -189,5 +189,5 @@ def test_a_load_that_cannot_be_prepared_is_a_fault_only_if_the_hardware_failed(m
 
     driver = StandInNode()
     monkeypatch.setattr(driver, "allocate", refuse)
-    monkeypatch.setattr(cuda_machine, "get_driver", lambda: driver)
+    monkeypatch.setattr(cuda_node, "get_driver", lambda: driver)
     assert read_on_first_gpu("memory") == Reading(**{field: message})
