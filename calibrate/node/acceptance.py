@@ -7,9 +7,9 @@ from itertools import permutations
 
 from ctaflow.calibrate.node.blame import LINK_TOTALS, find_culprits
 from ctaflow.calibrate.node.expected import link_total_gb_s, preset_rate
-from ctaflow.calibrate.node.interface import Load, LoadKind, NodeGpu, NodeUnderTest, Reading
 from ctaflow.calibrate.node.inventory import take_inventory
 from ctaflow.calibrate.node.judging import Sample, Standard, judge
+from ctaflow.calibrate.node.machine import Load, LoadKind, NodeGpu, NodeUnderTest, Reading
 from ctaflow.calibrate.node.report import Check, Mode, NodeReport
 from ctaflow.calibrate.results import Progress, no_progress
 from ctaflow.sim import limits

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ctaflow.calibrate.node import sensors
 from ctaflow.calibrate.node.exercises import Checker, Exercise, Products, Stores
-from ctaflow.calibrate.node.interface import Load, NodeGpu, Reading
+from ctaflow.calibrate.node.machine import Load, NodeGpu, Reading
 from ctaflow.calibrate.node.sustain import Runner
 from ctaflow.runtime.cuda.driver import Driver, get_driver
 from ctaflow.runtime.cuda.handles import GpuInfo, Stream

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from ctaflow.calibrate.node.interface import GEMM_SHAPE
+from ctaflow.calibrate.node.machine import GEMM_SHAPE
 from ctaflow.runtime.cuda.build import Source, architecture, build
 from ctaflow.runtime.cuda.driver import Argument, Driver
 from ctaflow.runtime.cuda.handles import BF16_BYTES, Event, GpuInfo, Matrix, Memory, Stream

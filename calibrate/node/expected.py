@@ -1,6 +1,6 @@
 """The rates that a preset promises for the acceptance test's loads."""
 
-from ctaflow.calibrate.node.interface import GEMM_SHAPE, LoadKind
+from ctaflow.calibrate.node.machine import GEMM_SHAPE, LoadKind
 from ctaflow.sim.case import Case, Settings, Timing
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.system import System

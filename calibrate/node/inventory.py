@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ctaflow.calibrate.node.interface import NodeGpu
+from ctaflow.calibrate.node.machine import NodeGpu
 from ctaflow.calibrate.node.report import Check
 from ctaflow.sim.hardware.system import System
 

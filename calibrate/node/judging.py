@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ctaflow.calibrate.node.interface import NodeGpu, Reading
+from ctaflow.calibrate.node.machine import NodeGpu, Reading
 from ctaflow.calibrate.node.report import Check, Mode, Verdict
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 from xml.etree import ElementTree
 
-from ctaflow.calibrate.node.interface import NodeGpu
+from ctaflow.calibrate.node.machine import NodeGpu
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Mode = Literal["alone", "all at once"]

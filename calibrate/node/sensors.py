@@ -3,7 +3,7 @@
 import contextlib
 import time
 
-from ctaflow.calibrate.node.interface import NodeGpu
+from ctaflow.calibrate.node.machine import NodeGpu
 from ctaflow.runtime.cuda.handles import GpuInfo
 from ctaflow.runtime.machine import clocks, load_nvml
 

@@ -4,7 +4,7 @@ import time
 from collections import deque
 
 from ctaflow.calibrate.node.exercises import Exercise
-from ctaflow.calibrate.node.interface import Reading
+from ctaflow.calibrate.node.machine import Reading
 from ctaflow.runtime.cuda.handles import Event
 from ctaflow.sim.errors import HardwareError
 

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from ctaflow.calibrate.node import accept_node
 from ctaflow.calibrate.node.expected import link_total_gb_s, preset_rate
-from ctaflow.calibrate.node.interface import NodeGpu, Reading
+from ctaflow.calibrate.node.machine import NodeGpu, Reading
 from ctaflow.reports.views.acceptance import acceptance_report
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.inputs.profiles import load_system

@@ -11,7 +11,7 @@ import pytest
 
 from ctaflow.calibrate.node import accept_node, cuda_node, exercises, sustain
 from ctaflow.calibrate.node.cuda_node import CudaNode
-from ctaflow.calibrate.node.interface import Load, Reading
+from ctaflow.calibrate.node.machine import Load, Reading
 from ctaflow.calibrate.node.sustain import Runner
 from ctaflow.runtime.cuda.build import Source, build
 from ctaflow.runtime.cuda.driver import get_driver
