@@ -1,14 +1,14 @@
 """Reading text as editors and spreadsheets save it, and writing files that are never half there."""
 
-import codecs
+import math
 import os
 import re
-import secrets
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeAlias
 
 from ctaflow.sim import limits
@@ -16,13 +16,8 @@ from ctaflow.sim.errors import InputError, LimitError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+"""The likeliest first. Any bytes are Latin-1."""
 _DEBRIS = re.compile(r"\ufeff|\x1b\[[\d;]{0,20}m|^```\w{0,10}$", re.MULTILINE)
 """What joining files, or copying from a terminal or a web page, leaves in them."""
 _PACKED_FORMATS = {
@@ -55,54 +50,38 @@ def exists(path: PathLike) -> bool:
 
 def read_text(path: PathLike, *, max_bytes: int = limits.MAX_FILE_BYTES) -> str:
     """A file's text, in any common encoding, with `\\n` for line ends. `-` is standard input."""
-    try:
-        if os.fspath(path) == "-":
-            data = sys.stdin.buffer.read(max_bytes + 1)
-        else:
-            with as_path(path).open("rb") as file:
-                data = file.read(max_bytes + 1)
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"cannot read {path}: {_reason(error)}") from None
+    from charset_normalizer import from_bytes  # slow to import, and most commands read no file
+
+    with (
+        _explained(f"cannot read {path}"),
+        nullcontext(sys.stdin.buffer) if os.fspath(path) == "-" else as_path(path).open("rb") as file,
+    ):
+        data = file.read(max_bytes + 1)
     if len(data) > max_bytes:
         raise LimitError(f"{path} is past the limit of {max_bytes / 2**20:g} MiB for a file of its kind")
-    with located(str(path)):
-        text = _decode(data)
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    if text.count("\n") > limits.MAX_LINES:
-        raise LimitError(f"{path} is past the limit of {limits.MAX_LINES:,} lines; split it")
-    return _DEBRIS.sub("", text.rstrip("\x1a\0"))
-
-
-def _decode(data: bytes) -> str:
     for magic, what in _PACKED_FORMATS.items():
         if data.startswith(magic):
-            raise InputError(f"this is not text but {what}")
-    for encoding in _likely_encodings(data):
-        with suppress(UnicodeDecodeError):
-            # A crash can leave zeros at the end of a text file, but not within it.
-            if "\0" not in (text := data.decode(encoding)).rstrip("\0"):
-                return text
-    raise InputError("this is not text, or its encoding is damaged; save it as UTF-8")
-
-
-def _likely_encodings(data: bytes) -> tuple[str, ...]:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return (encoding,)
-    if b"\0" in data[:2]:  # UTF-16 with no mark: the first letter has an empty byte
-        return ("utf-16-be" if data[0] == 0 else "utf-16-le",)
-    return ("utf-8", "cp1252", "latin-1")
+            raise InputError(f"{path}: this is not text but {what}")
+    # The library's own ranking judges text as prose, and so misreads UTF-8 that has colour codes or boxes.
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    decoded = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding))
+    # A crash can leave zeros at the end of a text file. Single ones are of UTF-16 with no byte-order mark.
+    if "\0\0" in (text := str(decoded).rstrip("\x1a\0")):
+        raise InputError(f"{path}: this is not text, or its encoding is damaged; save it as UTF-8")
+    text = re.sub(r"\r\r\n|\r\n?", "\n", text.replace("\0", ""))
+    if text.count("\n") > limits.MAX_LINES:
+        raise LimitError(f"{path} is past the limit of {limits.MAX_LINES:,} lines; split it")
+    return _DEBRIS.sub("", text)
 
 
 def write_atomically(path: PathLike, content: str | bytes) -> None:
     """Writes all of `content` or, after a failure or Ctrl-C, leaves what was there. Text is UTF-8."""
     data = content.encode(errors="replace") if isinstance(content, str) else content
-    try:
+    with _explained(f"cannot write {path}"):
         if _is_stream(as_path(path)):
             as_path(path).write_bytes(data)
             return
-        target = _destination(path)
-        with _draft_beside(target) as draft:
+        with _draft_for(path) as (draft, target):
             with draft.open("wb") as file:
                 file.write(data)
                 file.flush()
@@ -110,18 +89,14 @@ def write_atomically(path: PathLike, content: str | bytes) -> None:
             with suppress(FileNotFoundError):
                 shutil.copymode(target, draft)
             draft.replace(target)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {_reason(error)}") from None
 
 
 def check_writable(path: PathLike) -> None:
     """Refuses now, ahead of long work, a path that `write_atomically` would refuse later."""
-    try:
+    with _explained(f"cannot write {path}"):
         if not _is_stream(as_path(path)):
-            with _draft_beside(_destination(path)):
+            with _draft_for(path):
                 pass
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {_reason(error)}") from None
 
 
 def _is_stream(path: Path) -> bool:
@@ -129,26 +104,21 @@ def _is_stream(path: Path) -> bool:
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
-def _destination(path: PathLike) -> Path:
-    """The file to replace, behind any link, in a folder that is made if need be."""
+@contextmanager
+def _draft_for(path: PathLike) -> Iterator[tuple[Path, Path]]:
+    """A path that no other writer has, and on the same file system the file to replace, behind any link."""
     target = Path(os.path.realpath(as_path(path)))
     if target.is_dir():
         raise InputError(f"cannot write {path}: it is a folder; name a file in it")
     if not target.parent.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
-    return target
+    with TemporaryDirectory(prefix=".ctaflow-", dir=target.parent) as folder:
+        yield Path(folder, "draft"), target
 
 
 @contextmanager
-def _draft_beside(target: Path) -> Iterator[Path]:
-    """An empty file on the same file system, under a name that no other writer has."""
-    draft = target.with_name(f".ctaflow-{secrets.token_hex(8)}.tmp")
+def _explained(failure: str) -> Iterator[None]:
     try:
-        draft.touch(exist_ok=False)
-        yield draft
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _reason(error: Exception) -> str:
-    return str(getattr(error, "strerror", None) or error).lower()
+        yield
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{failure}: {str(getattr(error, 'strerror', None) or error).lower()}") from None

@@ -71,7 +71,7 @@ def _find(reference: str, folder: Path) -> str:
 @cache
 def _preset(name: str) -> Profile:
     path = PRESET_FOLDER / f"{name}.toml"
-    return parse_profile(read_text(path), str(path))
+    return parse_profile(path.read_text(encoding="utf-8"), str(path))
 
 
 def _read(reference: str) -> Profile:

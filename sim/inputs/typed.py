@@ -3,10 +3,12 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields, is_dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import cache
-from types import NoneType, UnionType
+from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import msgspec
 
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.hardware.parameters import Spec
@@ -77,41 +79,32 @@ def field_types(record: Any) -> dict[str, Any]:
 
 def convert(what: str, value: object, kind: Any, unit: str = "") -> Any:
     """`value` as a number, a flag, text, a Literal, or a tuple or a dataclass of those."""
+    try:
+        return msgspec.convert(_respelt(what, value, kind, unit), kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{what}: {str(error).replace('$.', '')}") from None
+
+
+def _respelt(what: str, value: object, kind: Any, unit: str = "") -> object:
+    """With `16k`, `1,5`, `Yes` and names in any letter case as msgspec takes them."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
-        return convert(what, value, next(option for option in arguments if option is not NoneType), unit)
+        return _respelt(what, value, arguments[0], unit)
+    if origin is tuple:
+        if isinstance(value, str) and arguments[0] in (int, float):
+            value = list(filter(str.strip, value.strip("[]() ").split(";" if ";" in value else ",")))
+        items = value if isinstance(value, list | tuple) else [value]
+        return [_respelt(what, item, arguments[0], unit) for item in items]
+    if is_dataclass(kind) and isinstance(value, dict):
+        kinds = get_type_hints(kind)
+        given = values.known_keys(f"key of {what}", value, kinds)
+        return {name: _respelt(f"{name} of {what}", item, kinds[name]) for name, item in given.items()}
+    if isinstance(value, dict | list | tuple):
+        return value
     if origin is Literal:
         return values.choice(what, value, arguments)
-    if origin is tuple:
-        return _tuple(what, value, arguments, unit)
-    if is_dataclass(kind):
-        return _record(what, value, kind)
-    if isinstance(value, dict | list | tuple):
-        raise InputError(f"{what} takes one value, not {values.shown(value)}")
     if kind is float:
         return values.number(what, value, unit=unit)
     if kind is int:
         return values.integer(what, value)
     return values.flag(what, value) if kind is bool else str(value).strip()
-
-
-def _tuple(what: str, value: object, kinds: tuple[Any, ...], unit: str) -> tuple[Any, ...]:
-    if isinstance(value, str) and kinds[0] in (int, float):
-        value = [item for item in value.strip("[]() ").split(";" if ";" in value else ",") if item.strip()]
-    items = list(value) if isinstance(value, list | tuple) else [value]
-    if kinds[-1] is Ellipsis:
-        kinds = (kinds[0],) * len(items)
-    if len(items) != len(kinds):
-        raise InputError(f"{what} needs {len(kinds)} values, not {values.shown(value)}")
-    return tuple(convert(what, item, kind, unit) for item, kind in zip(items, kinds, strict=True))
-
-
-def _record(what: str, value: object, record: Any) -> Any:
-    kinds = field_types(record)
-    if not isinstance(value, dict):
-        raise InputError(f"{what} must be a table of {', '.join(kinds)}, not {values.shown(value)}")
-    given = values.known_keys(f"key of {what}", value, kinds)
-    for item in fields(record):
-        if item.name not in given and item.default is MISSING and item.default_factory is MISSING:
-            raise InputError(f"{what} lacks the key {item.name!r}")
-    return record(**{name: convert(f"{name} of {what}", item, kinds[name]) for name, item in given.items()})

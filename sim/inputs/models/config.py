@@ -14,7 +14,7 @@ from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.files import PathLike, as_path, exists, located, read_text
-from ctaflow.sim.inputs.models.json_text import JsonObject, parse_json
+from ctaflow.sim.inputs.json_text import JsonObject, parse_json
 
 _NESTS = (
     "thinker_config",
@@ -27,6 +27,7 @@ _NESTS = (
 )
 _GROUPS = ("ffn_config", "moe")
 """Tables whose keys count as the model's own."""
+_DECIDES_THE_BLOCK = re.compile(r"size|dim|^n_|^d_|_type$|_act")
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 
 
@@ -98,4 +99,11 @@ def _language_model(text: str, path: Path) -> ConfigFile:
         family = model.get("model_type", None if "architectures" in model else family)
     parts = [model, *(model[group] for group in _GROUPS if isinstance(model.get(group), dict))]
     settings = dict(ChainMap({"model_type": family}, *parts))
-    return ConfigFile(path, settings, ".".join(nests), ChainMap(*(part.lines for part in parts)))
+    file = ConfigFile(path, settings, ".".join(nests), ChainMap(*(part.lines for part in parts)))
+    # JSON takes the last of two values, which for a size is a guess.
+    for part in parts:
+        for key in filter(_DECIDES_THE_BLOCK.search, part.overwritten):
+            with file.at(key):
+                first, last = values.shown(part.overwritten[key]), values.shown(part[key])
+                raise InputError(f"{key} is given twice, as {first} and {last}")
+    return file

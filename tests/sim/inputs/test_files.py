@@ -14,6 +14,13 @@ def test_any_common_encoding(write, encoding):
     assert read_text(write("5 µs\r\nZoë\r".encode(encoding))) == "5 µs\nZoë\n"
 
 
+@pytest.mark.parametrize("start", ["", "\x1b[32m"])
+@pytest.mark.parametrize("end", ["", "\0" * 300])
+@pytest.mark.parametrize("text", ["é", "█" * 30, "測定 → 91 ℃", "# coding: latin-1\nZoë"])
+def test_utf_8_is_never_taken_for_another_encoding(write, start, text, end):
+    assert read_text(write(start + text + end)) == text
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [(b"PK\x03\x04", "workbook"), (gzip.compress(b"a", mtime=0), "gzip"), (b"\x89PNG\0\0\x01", "not text")],

@@ -113,12 +113,14 @@ def test_a_config_however_it_was_saved(write, resave):
 def test_a_config_typed_by_hand(write):
     text = """{ // from the card
         'model_type': 'llama'; hidden_size: "4k", "rms_norm_eps": 0,00001,
-        "url": "http://a/b", "Intermediate Size": 11008.0, "mlp_bias": True, /* last */
+        "url": "http://a/b", "Intermediate Size": 11008.0, "mlp_bias": True, # it's so
+        \u201cname\u201d: \u201ca; b\u201d, "rope": None, /* last */
     }"""
     workload = load_model(path := write(text))
     assert (workload.dims, workload.bias) == ((4096, 11008, 4096), True)
     assert read_config(path).settings["url"] == "http://a/b"
     assert read_config(path).settings["rms_norm_eps"] == 1e-5
+    assert read_config(path).settings["name"] == "a; b"
 
 
 def test_the_vision_tower_is_not_the_language_model(load):
@@ -211,8 +213,13 @@ def test_an_adapter_is_no_model(load):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{\n"a": 1\n"b": 2}', "line 3"), ("[1]", "not a model's config"), ("[" * 100_000, "nested too deeply")],
-    ids=["syntax", "array", "deep"],
+    [
+        ('{\n"a": 1\n"b": 2}', "line 3"),
+        (json.dumps(LLAMA)[:70], "not valid JSON"),
+        ("[1]", "not a model's config"),
+        ("[" * 100_000, "nested too deeply"),
+    ],
+    ids=["syntax", "cut short", "array", "deep"],
 )
 def test_a_file_that_is_no_config(write, text, message):
     with pytest.raises(InputError, match=message):
