@@ -18,7 +18,7 @@ import simpy
 from rich.console import Console
 from rich.table import Table
 
-from ctaflow.sim.analytic import estimate
+from ctaflow.sim import predict_array
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.des import simulate
 from ctaflow.sim.graph.workload import Workload
@@ -43,7 +43,7 @@ def simulate_case(case: Case) -> None:
 
 
 def estimate_many(case: Case) -> None:
-    estimate(make_plan(case), case.system, case.timing, tokens=np.arange(1, ARRAY_CASES + 1) * 8)
+    predict_array(case, tokens=np.arange(1, ARRAY_CASES + 1) * 8)
 
 
 def bare_timeouts() -> None:

@@ -22,7 +22,7 @@ from ctaflow.runtime import detect_preset
 from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.launchers.stages import StageOptions
 from ctaflow.sim.case import Case, Settings
-from ctaflow.sim.operations import Tiled
+from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.strategies import make_plan
 

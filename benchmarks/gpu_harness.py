@@ -16,7 +16,8 @@ from ctaflow.runtime.launchers.stages.choice import build_ahead
 from ctaflow.runtime.measurement.measuring import measure_together
 from ctaflow.runtime.measurement.trial import Trial
 from ctaflow.runtime.weights.parameters import make_parameters
-from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.case import Case, Settings
+from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs.cells import case_from_cells, cells_from_case
 from ctaflow.sim.inputs.files import write_atomically
 from ctaflow.sim.inputs.profiles import load_system

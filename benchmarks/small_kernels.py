@@ -10,7 +10,8 @@ import numpy as np
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.cuda.handles import BF16_BYTES, Matrix
-from ctaflow.runtime.launchers import small_kernels
+from ctaflow.runtime.cuda.small_kernels import fill_normal
+from ctaflow.runtime.launchers import elementwise, transfers
 from ctaflow.runtime.measurement.timing import Stopwatch
 
 SIDE = 8192
@@ -23,17 +24,17 @@ def main() -> None:
     stream = home_stream(driver, 0)
     x, y, wide = (Matrix.over(driver.allocate(0, n * MATRIX_BYTES), SIDE, n * SIDE) for n in (1, 1, 2))
     for seed, matrix in enumerate((x, y, wide)):
-        small_kernels.fill_normal(driver, stream, matrix, (0, 0), seed, 1.0)()
+        fill_normal(driver, stream, matrix, (0, 0), seed, 1.0)()
     ones = driver.upload(0, np.ones(SIDE, np.float32))
     norm = {"scale": ones, "epsilon": 1e-5}
     passes_and_launch = {
         "copy": (2, driver.copy(stream, y, x)),
-        "bias and GELU": (2, small_kernels.pointwise(driver, stream, y, x, activation="gelu", bias=ones)),
-        "SwiGLU": (3, small_kernels.pointwise(driver, stream, y, wide, activation="swiglu")),
-        "residual": (3, small_kernels.pointwise(driver, stream, y, y, addend=x)),
-        "RMS norm": (2, small_kernels.norm(driver, stream, y, x, kind="rms", shift=None, **norm)),
-        "layer norm": (2, small_kernels.norm(driver, stream, y, x, kind="layer", shift=ones, **norm)),
-        "all-reduce of two": (4, small_kernels.collective(driver, stream, "all_reduce", [x, y])),
+        "bias and GELU": (2, elementwise.pointwise(driver, stream, y, x, activation="gelu", bias=ones)),
+        "SwiGLU": (3, elementwise.pointwise(driver, stream, y, wide, activation="swiglu")),
+        "residual": (3, elementwise.pointwise(driver, stream, y, y, addend=x)),
+        "RMS norm": (2, elementwise.norm(driver, stream, y, x, kind="rms", shift=None, **norm)),
+        "layer norm": (2, elementwise.norm(driver, stream, y, x, kind="layer", shift=ones, **norm)),
+        "all-reduce of two": (4, transfers.between_partitions(driver, stream, "all_reduce", [x, y])),
     }
     stopwatch, speeds = Stopwatch(driver, [stream]), {name: [] for name in passes_and_launch}
     for turn in range(1 + TURNS):

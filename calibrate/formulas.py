@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 from ctaflow.calibrate.rows import MicroRow
 from ctaflow.sim.arrays import Quantity
-from ctaflow.sim.hardware.small_kernels import moving_work
+from ctaflow.sim.hardware.roofline import elapsed
 from ctaflow.sim.hardware.system import System
-from ctaflow.sim.hardware.work import elapsed
+from ctaflow.sim.ops.elementwise import moving_work
 
 
 def launches(system: System, row: MicroRow) -> Quantity:

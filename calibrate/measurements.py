@@ -17,7 +17,7 @@ from ctaflow.sim.inputs.columns import is_blank
 from ctaflow.sim.inputs.files import PathLike, as_path, located, read_text
 from ctaflow.sim.inputs.nccl_log import CollectiveTime, read_nccl_log
 from ctaflow.sim.inputs.tables import read_table
-from ctaflow.sim.operations import CollectiveKind
+from ctaflow.sim.ops.collective import CollectiveKind
 
 SHIPPED = Path(__file__).parent / "data"
 

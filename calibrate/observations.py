@@ -15,12 +15,12 @@ from ctaflow.calibrate.solver import Observation
 from ctaflow.calibrate.wiring import as_wired
 from ctaflow.sim import analytic, des
 from ctaflow.sim.arrays import Floats, Quantity
-from ctaflow.sim.case import Timing
-from ctaflow.sim.hardware import tiles, work
-from ctaflow.sim.hardware.collectives import nccl_us
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.hardware.roofline import elapsed
 from ctaflow.sim.hardware.system import System
+from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
-from ctaflow.sim.operations import CollectiveKind, Tiled
+from ctaflow.sim.ops.collective import CollectiveKind, nccl_us
 from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.strategies import make_plan
 
@@ -57,7 +57,9 @@ class CaseBatch:
     def _analytic_us(self, system: System) -> Quantity:
         case = self.rows[0].case
         wired = as_wired(system, case)
-        return analytic.estimate(self.plans[0], wired, case.timing, tokens=self.tokens).latency_us
+        return analytic.estimate(
+            self.plans[0], wired, case.timing, tokens=self.tokens, itemised=False
+        ).latency_us
 
 
 def case_batches(rows: Sequence[MeasuredCase]) -> list[CaseBatch]:
@@ -80,11 +82,11 @@ def clock_observations(base: System, rows: Sequence[ClockRow]) -> Iterator[Obser
 
 
 def _tile_cycles_and_clock(plan: Plan, system: System) -> Quantity:
-    op = next(op for op in plan.operations.values() if isinstance(op, Tiled))
-    tile = tiles.tile_work(system, plan, op, CLOCK_WIDTH)
-    time = work.elapsed(system, tile, copies=op.sms)
+    (op,) = plan.tiled.values()
+    tile = op.tile_work(plan.site(op, system), Span(0, CLOCK_WIDTH))
+    time = elapsed(system, tile, copies=op.sms)
     cycles_per_us = tile.cycles / (time.compute_us + time.lost_clock_us)
-    main_loop_cycles = time.total_us * cycles_per_us - tiles.epilogue_cycles(system, op)
+    main_loop_cycles = time.total_us * cycles_per_us - op.epilogue_cycles(system)
     return np.vstack(np.broadcast_arrays(main_loop_cycles, cycles_per_us))
 
 
@@ -98,7 +100,7 @@ def sustain_observations(base: System, rows: Sequence[SustainRow]) -> Iterator[O
 
 
 def _looped_us(plan: Plan, timing: Timing, system: System) -> Quantity:
-    return analytic.estimate(plan, system, timing).latency_us
+    return analytic.estimate(plan, system, timing, itemised=False).latency_us
 
 
 def micro_observations(rows: Sequence[MicroRow]) -> Iterator[Observation]:

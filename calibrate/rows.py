@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind
 from ctaflow.sim.hardware.system import System
+from ctaflow.sim.hardware.timing import Timing
 
 CLOCK_WIDTH = 8192
 """Every side of the GEMM behind the clock's rows."""

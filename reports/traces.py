@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from ctaflow.sim.arrays import Floats, Ints
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.inputs.files import PathLike, as_path, write_atomically
-from ctaflow.sim.plan.plan import Device
 from ctaflow.sim.plan.trace import CTA, LAUNCH, TRANSFER, Trace
 
 VERSION = 1

@@ -13,7 +13,7 @@ from ctaflow.runtime.cuda.installation import INSTALL_HINT, load_library
 from ctaflow.runtime.launchers import cublas, nccl
 from ctaflow.runtime.results import Diagnosis, Finding
 from ctaflow.sim.errors import HardwareError
-from ctaflow.sim.plan.plan import Device
+from ctaflow.sim.hardware.device import Device
 
 _PACKAGES = {
     "CuPy": "cupy",

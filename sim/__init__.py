@@ -1,9 +1,11 @@
 """Workloads, systems, plans, both models and the planner. Needs no CUDA."""
 
-from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import CtaflowError, HardwareError, InputError, StallError
-from ctaflow.sim.graph.workload import UserKernel, Workload
+from ctaflow.sim.graph.user import UserKernel
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.system import System
+from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs.models import load_model
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.plan.trace import Trace

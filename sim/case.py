@@ -1,22 +1,19 @@
 """A Case: one row of a case table, and the one question that every engine answers."""
 
-import math
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Literal, get_args
 
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, check_choice, check_count, store_count
 from ctaflow.sim.graph.workload import Workload
-from ctaflow.sim.hardware.kernels import KernelKind, Tile
+from ctaflow.sim.hardware.device import Device
+from ctaflow.sim.hardware.kernels import KernelKind, Release, Tile
 from ctaflow.sim.hardware.system import System
-from ctaflow.sim.operations import Release
-from ctaflow.sim.plan.plan import Device
+from ctaflow.sim.hardware.timing import Timing
 
 Io = Literal["native", "replicated", "sharded", "first"]
 Split = Literal["layers", "balanced"]
 Handoff = Literal["direct", "copy"]
-Duty = Literal["rested", "looped"]
-LaunchMode = Literal["queued", "eager"]
 
 
 @dataclass(frozen=True)
@@ -68,26 +65,6 @@ def _checked_tile(name: str, sides: tuple[int, ...]) -> Tile:
         if side % 16:
             raise InputError(f"the sides of {name} must be multiples of 16, and {side} is not")
     return Tile(*map(int, sides))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Timing:
-    """How the time is taken, which decides the clock and whether the host's launches count."""
-
-    duty: Duty = "rested"
-    repeats: int | None = None
-    """For `looped`: the median of this many runs in a row, or None for the settled time."""
-    launch: LaunchMode = "queued"
-    launch_us: float | None = None
-    """For `eager`: the host's time for each launch, or None for the system's."""
-
-    def __post_init__(self) -> None:
-        check_choice("duty", self.duty, get_args(Duty))
-        check_choice("launch", self.launch, get_args(LaunchMode))
-        if self.repeats is not None:
-            store_count(self, "repeats", limits.MAX_REPEATS)
-        if self.launch_us is not None and not (math.isfinite(self.launch_us) and self.launch_us >= 0):
-            raise InputError(f"launch_us must be a time of zero or more, not {self.launch_us!r}")
 
 
 @dataclass(frozen=True)

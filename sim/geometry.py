@@ -1,76 +1,63 @@
-"""Ranges of rows and columns, and the buffers that they lie in."""
+"""Ranges of rows and columns."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from ctaflow.sim.arrays import ceil_div
+from ctaflow.sim.arrays import Quantity, ceil_div, larger, smaller
 
 
 class Span(NamedTuple):
-    """The indices from `start` up to, but not including, `stop`."""
+    """The indices from `start` up to, but not including, `stop`. The analytical model holds arrays here."""
 
-    start: int
-    stop: int
+    start: Quantity
+    stop: Quantity
 
     @property
-    def size(self) -> int:
-        return max(self.stop - self.start, 0)
+    def size(self) -> Quantity:
+        return larger(self.stop - self.start, 0)
 
     def overlap(self, other: "Span") -> "Span":
-        return Span(max(self.start, other.start), min(self.stop, other.stop))
+        return Span(larger(self.start, other.start), smaller(self.stop, other.stop))
+
+    def hull(self, other: "Span") -> "Span":
+        return Span(min(self.start, other.start), max(self.stop, other.stop))
+
+    def shifted(self, by: Quantity) -> "Span":
+        return Span(self.start + by, self.stop + by)
 
     def meets(self, other: "Span") -> bool:
-        return self.start < other.stop and other.start < self.stop
+        return bool(self.start < other.stop and other.start < self.stop)
 
     def covers(self, other: "Span") -> bool:
-        return self.start <= other.start and other.stop <= self.stop
+        return bool(self.start <= other.start and other.stop <= self.stop)
 
 
 class Share(NamedTuple):
-    """One of `parts` equal shares of the rows. It holds for any token count, and so does a Plan."""
+    """`length` of `parts` equal parts of the rows, from part `first` on. It holds for any token count."""
 
-    part: int = 0
+    first: int = 0
     parts: int = 1
+    length: int = 1
 
-    def rows(self, tokens: int) -> Span:
-        """Shares are rounded up, as NCCL needs them equal; the last ones may be short or empty."""
+    def rows(self, tokens: Quantity) -> Span:
+        """Parts are rounded up, as NCCL needs them equal; the last ones may be short or empty."""
         size = ceil_div(tokens, self.parts)
-        return Span(min(self.part * size, tokens), min((self.part + 1) * size, tokens))
+        return Span(smaller(self.first * size, tokens), smaller((self.first + self.length) * size, tokens))
+
+    @property
+    def fraction(self) -> float:
+        return self.length / self.parts
 
     def meets(self, other: "Share") -> bool:
-        return self.parts != other.parts or self.part == other.part
+        """Whether they may have rows in common, at some token count."""
+        return self.parts != other.parts or self._span.meets(other._span)
+
+    def covers(self, other: "Share") -> bool:
+        """Whether it has all of the other's rows, at every token count."""
+        return self == ALL_ROWS or (self.parts == other.parts and self._span.covers(other._span))
+
+    @property
+    def _span(self) -> Span:
+        return Span(self.first, self.first + self.length)
 
 
 ALL_ROWS = Share()
-
-
-@dataclass(frozen=True)
-class Buffer:
-    """Row-major memory on one device, for every row and some columns of a tensor."""
-
-    tensor: str
-    device: int
-    columns: Span
-
-    def region(self, columns: Span | None = None, share: Share = ALL_ROWS) -> "Region":
-        return Region(self, self.columns if columns is None else columns, share)
-
-
-@dataclass(frozen=True)
-class Region:
-    """Part of a buffer. Its columns are numbered as in the tensor, not as in the buffer."""
-
-    buffer: Buffer
-    columns: Span
-    share: Share = ALL_ROWS
-
-    @property
-    def device(self) -> int:
-        return self.buffer.device
-
-    def meets(self, other: "Region") -> bool:
-        return (
-            self.columns.meets(other.columns)
-            and self.share.meets(other.share)
-            and self.buffer == other.buffer
-        )

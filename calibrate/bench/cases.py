@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import cycle, product
 
-from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import shipped_tiles
 from ctaflow.sim.hardware.system import System
+from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs.profiles import with_overrides
 
 _TOKENS = (1024, 4096, 16384)

@@ -15,11 +15,11 @@ from ctaflow.runtime.cuda.build import Source, architecture, build
 from ctaflow.runtime.cuda.devices import open_devices
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import BF16_BYTES, Enqueue, Matrix, Memory, Stream
-from ctaflow.runtime.launchers import nccl, small_kernels
+from ctaflow.runtime.launchers import elementwise, nccl
 from ctaflow.runtime.measurement.timing import Stopwatch
+from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
-from ctaflow.sim.operations import CollectiveKind
-from ctaflow.sim.plan.plan import Device
+from ctaflow.sim.ops.collective import CollectiveKind
 
 MIB = 2**20
 
@@ -45,7 +45,7 @@ class Microbenchmarks:
         devices = open_devices(self._driver, [Device(0, _HOP_SMS, partition=True)] * 2)
         streams = [devices.stream(0), devices.stream(1)]
         memory = self._matrix(0, _ROW_BYTES)
-        kernels = [small_kernels.pointwise(self._driver, stream, memory, memory) for stream in streams]
+        kernels = [elementwise.pointwise(self._driver, stream, memory, memory) for stream in streams]
         for count in _CHAIN_LENGTHS:
             yield self._row("launches", self._time_us(streams[:1], [kernels[0]] * count), size=count)
         for count in _CHAIN_LENGTHS[1:]:
@@ -63,7 +63,7 @@ class Microbenchmarks:
         stream = open_devices(self._driver, [device]).stream(0)
         for size in (mib * MIB for mib in (4, 16, 32, 64, 128, 1024)):
             source, target = self._matrix(0, size // 2), self._matrix(0, size // 2)
-            copy = small_kernels.pointwise(self._driver, stream, target, source)
+            copy = elementwise.pointwise(self._driver, stream, target, source)
             yield self._row("stream", self._time_us([stream], [copy]), sms=sms, size=size)
 
     def host_link(self) -> Iterator[MicroRow]:
@@ -96,7 +96,7 @@ class Microbenchmarks:
     ) -> Iterator[MicroRow]:
         for size in sizes:
             source, target = self._matrix(0, size), self._matrix(far_gpu, size)
-            store = small_kernels.pointwise(self._driver, stream, target, source)
+            store = elementwise.pointwise(self._driver, stream, target, source)
             yield self._row(f"{name}_store", self._time_us([stream], [store]), size=size)
         zeros = self._allocate(far_gpu, 2 * _LOADS * _LOAD_STRIDE_BYTES)
         short_us, long_us = (

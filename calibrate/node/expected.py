@@ -1,9 +1,10 @@
 """The rates that a preset promises for the acceptance test's loads."""
 
 from ctaflow.calibrate.node.machine import GEMM_SHAPE, LoadKind
-from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.system import System
+from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.planner import latency_us
 
 

@@ -8,8 +8,9 @@ from ctaflow.calibrate.paper import CONSUMER_US, GEMM_US, paper_pipeline
 from ctaflow.reports.paper import published
 from ctaflow.reports.paper.bench import PAPER_SYSTEM
 from ctaflow.reports.paper.experiments import AgainstTp
-from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.planner.results import Engine

@@ -5,8 +5,9 @@ from dataclasses import asdict
 
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Facts, Paragraph, Section
-from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.timing import Timing
 
 _LAYOUTS = {
     "native": "input and output lie wherever suits each strategy",

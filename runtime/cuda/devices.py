@@ -8,7 +8,8 @@ from itertools import permutations
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import Partition, Stream
 from ctaflow.sim.errors import HardwareError
-from ctaflow.sim.plan.plan import Device, Plan
+from ctaflow.sim.hardware.device import Device
+from ctaflow.sim.plan.plan import Plan
 
 _OLDEST_CAPABILITY = (9, 0)
 

@@ -8,20 +8,20 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ctaflow.runtime import machine
-from ctaflow.runtime.cuda import tensors
+from ctaflow.runtime.cuda import small_kernels, tensors
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.cuda.handles import Matrix, Stream
 from ctaflow.runtime.execution.executor import Executor
 from ctaflow.runtime.execution.loading import load
 from ctaflow.runtime.execution.runs import Branches, Graphs, Run, as_graphs
-from ctaflow.runtime.launchers import small_kernels
 from ctaflow.runtime.launchers.stages import StageOptions
 from ctaflow.runtime.weights.given import Array, Weights
 from ctaflow.sim import limits
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import CtaflowError, InputError, check_count
-from ctaflow.sim.geometry import Region, Span
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.ops.regions import Region
 
 _KEPT_TOKEN_COUNTS = 64
 _KEPT_STREAMS = 8

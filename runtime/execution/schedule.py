@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from ctaflow.runtime.cuda.devices import DeviceSet
 from ctaflow.runtime.cuda.handles import Stream
-from ctaflow.sim.operations import Collective, Operation
+from ctaflow.runtime.launchers.transfers import uses_nccl
+from ctaflow.sim.ops.operation import Operation
 from ctaflow.sim.plan.plan import Launch, Plan
 
 
@@ -27,10 +28,6 @@ class Part:
 class Step:
     launch: Launch
     parts: tuple[Part, ...]
-
-
-def uses_nccl(plan: Plan, op: Operation) -> bool:
-    return isinstance(op, Collective) and not plan.devices[op.device].partition
 
 
 def schedule(plan: Plan, tokens: int, devices: DeviceSet) -> list[Step]:

@@ -7,12 +7,24 @@ import numpy as np
 
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Memory, Stream
+from ctaflow.runtime.launchers.launcher import Bind, Call, Context
 from ctaflow.sim.errors import HardwareError
+from ctaflow.sim.ops.cublas import CublasGemm
 
 _WORKSPACE_BYTES = 32 * 2**20
 """What cuBLAS's manual recommends for Hopper and Blackwell."""
 _CUDA_R_16BF = 14
 _ALPHA, _BETA = np.ones(1, np.float32), np.zeros(1, np.float32)
+
+
+def load_gemm(context: Context, op: CublasGemm) -> Bind:
+    weights = context.parameters.matrix(context.gpu(op), op.weights)
+
+    def bind(call: Call) -> list[Enqueue]:
+        (source,), (target,) = context.views(op, call.rows)
+        return [context.library(Cublas).gemm(call.stream, source, weights, target)]
+
+    return bind
 
 
 class Cublas:

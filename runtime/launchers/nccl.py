@@ -12,7 +12,7 @@ from typing import Any
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import BF16_BYTES, Enqueue, Matrix, Stream
 from ctaflow.sim.errors import HardwareError
-from ctaflow.sim.operations import CollectiveKind
+from ctaflow.sim.ops.collective import CollectiveKind
 
 _ROOT = 0
 

@@ -10,7 +10,7 @@ from ctaflow.runtime.cuda.driver import Driver, get_driver
 from ctaflow.runtime.execution.loading import load
 from ctaflow.runtime.execution.runs import Graphs
 from ctaflow.runtime.launchers.stages import StageOptions
-from ctaflow.runtime.measurement.kernel_speed import largest_gemm, speed_vs_cublas
+from ctaflow.runtime.measurement.kernel_speed import speed_vs_cublas
 from ctaflow.runtime.measurement.reference import has_reference
 from ctaflow.runtime.measurement.timing import GATE_S
 from ctaflow.runtime.measurement.tracing import record_trace
@@ -20,7 +20,7 @@ from ctaflow.runtime.weights.given import Array, Weights
 from ctaflow.sim import limits
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import check_count
-from ctaflow.sim.operations import TiledGemm
+from ctaflow.sim.ops.gemm import largest_gemm
 
 SAMPLES = 7
 _UNSTEADY_SPREAD = 0.10
@@ -92,7 +92,7 @@ class Subject:
     ) -> Measurement:
         workload, executor = self.case.workload, self.trial.executor
         low, latency_us, high = np.percentile(self._counted_us, [10, 50, 90]).tolist()
-        spread, gemm = (high - low) / latency_us, largest_gemm(executor.plan)
+        spread, gemm = (high - low) / latency_us, largest_gemm(executor.plan.operations.values())
         result = Measurement(
             case=self.case,
             latency_us=latency_us,
@@ -102,14 +102,14 @@ class Subject:
             hardware=self._hardware,
             clocks=self._clocks,
             error=self.trial.error() if check and has_reference(workload) else None,
-            tolerance=TOLERANCE * max(len(workload.layers) / 4, 1),
+            tolerance=TOLERANCE * max(workload.depth * workload.blocks / 4, 1),
             kernel="cuBLAS",
             speed_vs_cublas=1.0,
             notes=tuple(self._notes(spread, check)),
         )
-        if isinstance(gemm, TiledGemm):
+        if gemm:
             kernel = executor.stages.kernels[gemm.name]
-            speed = speed_vs_cublas(executor, gemm) if against_cublas else None
+            speed = speed_vs_cublas(executor.driver, self.case, gemm) if against_cublas else None
             result = replace(result, kernel=kernel.name, speed_vs_cublas=speed, fallback=self._fallback)
         if trace:
             traced, cycles = record_trace(executor, gated=self.case.timing.launch == "queued")

@@ -6,11 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from ctaflow.runtime.cuda import small_kernels
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import WAIT_S, Driver
 from ctaflow.runtime.cuda.handles import Enqueue, Event, Stream
 from ctaflow.runtime.execution.runs import Branches
-from ctaflow.runtime.launchers import small_kernels
 from ctaflow.sim.collector import collection_paused
 
 GATE_S = 0.5
@@ -71,7 +71,7 @@ class _Gate:
     def __init__(self, driver: Driver, stream: Stream) -> None:
         memory = driver.allocate_host(8)
         self._words = driver.host_view(memory, np.uint32)
-        kernel = small_kernels.load(driver, stream.gpu, "harness.cu", "hold")
+        kernel = small_kernels.load_kernel(driver, stream.gpu, "harness.cu", "hold")
         self._hold = driver.launch(stream, kernel, 1, 1, (np.uint64(memory.address), np.uint64(GATE_S * 1e9)))
 
     def close(self) -> None:

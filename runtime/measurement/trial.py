@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ctaflow.runtime.cuda import small_kernels
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.handles import BF16_BYTES, Enqueue, Matrix
 from ctaflow.runtime.execution.executor import Executor
 from ctaflow.runtime.execution.runs import Graphs, Run, as_graphs
-from ctaflow.runtime.launchers import small_kernels
 from ctaflow.runtime.measurement.reference import download, reference, sample_rows
 from ctaflow.runtime.measurement.timing import Stopwatch
-from ctaflow.sim.case import Timing
+from ctaflow.sim.hardware.timing import Timing
 
 REST_S = 0.02
 _REST_PER_RUN, _LONGEST_REST_S = 3, 0.3

@@ -1,15 +1,17 @@
 """A workload's parameters, as a caller gives them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda.tensors import to_host
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.graph.workload import Layer, Workload
+from ctaflow.sim.graph.elementwise import Norm
+from ctaflow.sim.graph.graph import Graph
+from ctaflow.sim.graph.linear import Linear
 
 Array = Any
 """A NumPy or CuPy array or a PyTorch tensor, of any floating-point type."""
@@ -43,53 +45,62 @@ class Weights:
     norms: Sequence[NormWeights] = ()
 
 
-def checked(weights: Weights | Sequence[Array], workload: Workload) -> Weights:
-    """The same weights as NumPy arrays, if they are exactly those that the workload needs."""
+class NamedWeights(NamedTuple):
+    """Weights by the names that a Graph gives them."""
+
+    arrays: Mapping[str, Any]
+    """Each can be sliced like a NumPy array. A bias that is missing is zero."""
+    epsilons: Mapping[str, float] = {}
+    """For the norms whose own differs from the Graph's."""
+
+
+def named(weights: Weights | Sequence[Array], graph: Graph) -> NamedWeights:
+    """The same weights as NumPy arrays, if they are exactly those that the graph needs."""
     if not isinstance(weights, Weights):
         weights = Weights([w if isinstance(w, LayerWeights) else LayerWeights(w) for w in weights])
-    norms = 0 if workload.norm == "none" else workload.blocks
-    for what, given, needed in (
-        ("layers", weights.layers, len(workload.layers)),
-        ("norms", weights.norms, norms),
-    ):
-        if len(given) != needed:
-            raise InputError(f"the workload has {needed} {what}, but the weights have {len(given)}")
-    layers = [_checked_layer(f"layer {i}", w, workload.layers[i]) for i, w in enumerate(weights.layers)]
-    return Weights(
-        layers, [_checked_norm(f"norm {i}", w, workload.dims[0]) for i, w in enumerate(weights.norms)]
-    )
+    layers = [node for node in graph.nodes if isinstance(node, Linear)]
+    norms = [node for node in graph.nodes if isinstance(node, Norm)]
+    for what, given, needed in (("layers", weights.layers, layers), ("norms", weights.norms, norms)):
+        if len(given) != len(needed):
+            raise InputError(f"the workload has {len(needed)} {what}, but the weights have {len(given)}")
+
+    arrays: dict[str, NDArray[Any]] = {}
+    for node, layer in zip(layers, weights.layers, strict=True):
+        arrays |= _layer_arrays(node, layer, biased=f"{node.name}.bias" in graph.weights)
+    for norm, given_norm in zip(norms, weights.norms, strict=True):
+        arrays |= _norm_arrays(norm, given_norm)
+    return NamedWeights(arrays, {n.name: each.epsilon for n, each in zip(norms, weights.norms, strict=True)})
 
 
-def _checked_layer(name: str, given: LayerWeights, layer: Layer) -> LayerWeights:
-    gated, shape = layer.projections == 2, (layer.outputs, layer.inputs)
+def _layer_arrays(node: Linear, given: LayerWeights, *, biased: bool) -> dict[str, NDArray[Any]]:
+    name, gated, shape = node.name, len(node.weights) == 2, node.weights[0].shape
     if gated != (given.gate is not None) or (given.gate_bias is not None and not gated):
         rule = "needs a gate: use LayerWeights(up, gate=gate)" if gated else "takes no gate"
-        raise InputError(f"{name} has the activation {layer.activation!r}, so it {rule}")
-    if not layer.bias and (given.bias is not None or given.gate_bias is not None):
+        raise InputError(f"{name} has {'a' if gated else 'no'} gated activation, so it {rule}")
+    if not biased and (given.bias is not None or given.gate_bias is not None):
         raise InputError(f"{name} was given a bias, but the workload has none: set bias=True")
-    return LayerWeights(
-        _shaped(f"the weight of {name}", given.weight, shape),
-        gate=_optional(f"the gate of {name}", given.gate, shape),
-        bias=_optional(f"the bias of {name}", given.bias, shape[:1]),
-        gate_bias=_optional(f"the gate's bias of {name}", given.gate_bias, shape[:1]),
-    )
+    arrays = {f"{name}.weight": shaped(f"the weight of {name}", given.weight, shape)}
+    for key, what, array, wanted in (
+        (f"{name} gate.weight", "gate", given.gate, shape),
+        (f"{name}.bias", "bias", given.bias, shape[:1]),
+        (f"{name} gate.bias", "gate's bias", given.gate_bias, shape[:1]),
+    ):
+        if array is not None:
+            arrays[key] = shaped(f"the {what} of {name}", array, wanted)
+    return arrays
 
 
-def _checked_norm(name: str, given: NormWeights, width: int) -> NormWeights:
+def _norm_arrays(node: Norm, given: NormWeights) -> dict[str, NDArray[Any]]:
+    name, shape = node.name, node.weights[0].shape
     if not 0 <= given.epsilon < 1:
         raise InputError(f"the epsilon of {name} must be from 0 to 1, not {given.epsilon!r}")
-    return NormWeights(
-        _shaped(f"the scale of {name}", given.scale, (width,)),
-        shift=_optional(f"the shift of {name}", given.shift, (width,)),
-        epsilon=given.epsilon,
-    )
+    arrays = {f"{name}.weight": shaped(f"the scale of {name}", given.scale, shape)}
+    if given.shift is not None:
+        arrays[f"{name}.bias"] = shaped(f"the shift of {name}", given.shift, shape)
+    return arrays
 
 
-def _optional(what: str, array: Array | None, shape: tuple[int, ...]) -> NDArray[Any] | None:
-    return None if array is None else _shaped(what, array, shape)
-
-
-def _shaped(what: str, array: Array, shape: tuple[int, ...]) -> NDArray[Any]:
+def shaped(what: str, array: Array, shape: tuple[int, ...]) -> NDArray[Any]:
     host = to_host(array)
     if host.shape != shape:
         hint = ": transpose it" if host.shape == shape[::-1] else ""

@@ -1,6 +1,6 @@
-"""Puts slices of a workload's weights on GPUs. Random ones are made there, and agree however they are cut."""
+"""Puts slices of a Graph's weights on GPUs. Random ones are made there, and agree however they are cut."""
 
-import functools
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -11,94 +11,96 @@ from numpy.typing import NDArray
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import BF16_BYTES, Matrix
+from ctaflow.runtime.cuda.small_kernels import fill_normal
 from ctaflow.runtime.cuda.tensors import bfloat16
-from ctaflow.runtime.launchers import small_kernels
-from ctaflow.runtime.weights.given import Array, NormWeights, Weights, checked
+from ctaflow.runtime.weights.given import Array, NamedWeights, Weights, named
 from ctaflow.sim.geometry import Span
-from ctaflow.sim.graph.workload import Activation, Workload
+from ctaflow.sim.graph.elementwise import Activation, ActivationKind, Norm
+from ctaflow.sim.graph.graph import Graph
+from ctaflow.sim.graph.tensors import Weight
+from ctaflow.sim.graph.workload import Workload
 
-_GAINS: dict[Activation, float] = {"none": 1.0, "relu": 1.41, "gelu": 1.53, "swiglu": 1.68, "geglu": 1.53}
+_GAINS: dict[ActivationKind, float] = {"relu": 1.41, "gelu": 1.53, "swiglu": 1.68, "geglu": 1.53}
 """One over the root mean square that each activation leaves of unit normal values."""
 
 
 class Parameters(ABC):
-    """A gated layer has two projections: first the gate, then the up."""
+    def __init__(self, driver: Driver, graph: Graph) -> None:
+        self.driver, self.graph = driver, graph
 
-    def __init__(self, driver: Driver, workload: Workload) -> None:
-        self.driver, self.workload = driver, workload
-
-    def matrix(self, gpu: int, layer: int, outputs: Span, inputs: Span) -> Matrix:
-        """These rows and columns of each projection in turn, in new memory."""
-        projections = self.workload.layers[layer].projections
-        rows = projections * outputs.size
+    def matrix(self, gpu: int, weights: Sequence[Weight], columns: Span | None = None) -> Matrix:
+        """The slices one below the other, in new memory. `columns` narrows them, from their first."""
+        inputs = weights[0].spans[1]
+        inputs = columns.shifted(inputs.start) if columns else inputs
+        rows, top = sum(weight.spans[0].size for weight in weights), 0
         whole = Matrix.over(self.driver.allocate(gpu, rows * inputs.size * BF16_BYTES), rows, inputs.size)
-        for projection in range(projections):
-            part = whole.cut(Span(projection * outputs.size, (projection + 1) * outputs.size))
-            self._fill(part, layer, projection, outputs, inputs)
+        for weight in weights:
+            outputs = weight.spans[0]
+            self._fill(whole.cut(Span(top, top + outputs.size)), weight._replace(spans=(outputs, inputs)))
+            top += outputs.size
         return whole
 
-    def bias(self, layer: int, outputs: Span) -> NDArray[Any]:
-        """These values of each projection in turn, as FP32."""
-        return np.concatenate([bias[slice(*outputs)].astype(np.float32) for bias in self._biases(layer)])
+    def vector(self, weights: Sequence[Weight]) -> NDArray[np.float32]:
+        """The slices one after the other, on the host."""
+        return np.concatenate([self._values(weight).astype(np.float32) for weight in weights])
+
+    def epsilon(self, norm: Norm) -> float:
+        return norm.epsilon
 
     @abstractmethod
-    def norm(self, block: int) -> NormWeights: ...
+    def _values(self, weight: Weight) -> NDArray[Any]: ...
 
     @abstractmethod
-    def _biases(self, layer: int) -> Sequence[NDArray[Any]]: ...
-
-    @abstractmethod
-    def _fill(self, target: Matrix, layer: int, projection: int, outputs: Span, inputs: Span) -> None: ...
+    def _fill(self, target: Matrix, weight: Weight) -> None: ...
 
 
 def make_parameters(
     driver: Driver, workload: Workload, weights: Weights | Sequence[Array] | None
 ) -> Parameters:
-    return (
-        _Random(driver, workload) if weights is None else _Given(driver, workload, checked(weights, workload))
-    )
+    graph = workload.graph
+    return _Random(driver, graph) if weights is None else _Given(driver, graph, named(weights, graph))
 
 
 class _Given(Parameters):
-    def __init__(self, driver: Driver, workload: Workload, weights: Weights) -> None:
-        super().__init__(driver, workload)
+    def __init__(self, driver: Driver, graph: Graph, weights: NamedWeights) -> None:
+        super().__init__(driver, graph)
         self._weights = weights
 
-    def norm(self, block: int) -> NormWeights:
-        return self._weights.norms[block]
+    def epsilon(self, norm: Norm) -> float:
+        return self._weights.epsilons.get(norm.name, norm.epsilon)
 
-    def _biases(self, layer: int) -> Sequence[NDArray[Any]]:
-        given = self._weights.layers[layer]
-        biases = (given.bias,) if given.gate is None else (given.gate_bias, given.bias)
-        return [np.zeros(len(given.weight)) if bias is None else bias for bias in biases]
+    def _values(self, weight: Weight) -> NDArray[Any]:
+        if weight.kind == "bias" and weight.name not in self._weights.arrays:
+            return np.zeros(weight.size)
+        return np.asarray(self._weights.arrays[weight.name][weight.slices])
 
-    def _fill(self, target: Matrix, layer: int, projection: int, outputs: Span, inputs: Span) -> None:
-        given = self._weights.layers[layer]
-        array = given.weight if given.gate is None or projection else given.gate
-        values = array[slice(*outputs), slice(*inputs)].astype(bfloat16(), copy=False)
+    def _fill(self, target: Matrix, weight: Weight) -> None:
+        values = self._values(weight).astype(bfloat16(), copy=False)
         self.driver.write(target.memory, values, target.address - target.memory.address)
 
 
 class _Random(Parameters):
     """Scaled so that activations keep their size: a GPU draws less power, and runs faster, on zeros."""
 
-    def norm(self, block: int) -> NormWeights:
-        scale, shift = 0.1 * _normal(block, 2, self.workload.dims[0])
-        return NormWeights(1 + scale, shift=shift if self.workload.norm == "layer" else None)
+    def __init__(self, driver: Driver, graph: Graph) -> None:
+        super().__init__(driver, graph)
+        self._gains = {
+            weight.name: _GAINS[before.kind]
+            for before, node in zip(graph.nodes, graph.nodes[1:], strict=False)
+            if isinstance(before, Activation)
+            for weight in node.weights
+        }
 
-    def _biases(self, layer: int) -> Sequence[NDArray[Any]]:
-        shape = self.workload.layers[layer]
-        return list(0.2 * _normal(layer, shape.projections, shape.outputs))
+    def _values(self, weight: Weight) -> NDArray[Any]:
+        normal = np.random.default_rng(_seed(weight)).standard_normal(weight.shape)[weight.slices]
+        return 1 + 0.1 * normal if weight.kind == "scale" else 0.2 * normal
 
-    def _fill(self, target: Matrix, layer: int, projection: int, outputs: Span, inputs: Span) -> None:
-        layers = self.workload.layers
-        gain = _GAINS[layers[layer - 1].activation] if layer else 1.0
-        stream, corner = home_stream(self.driver, target.memory.gpu or 0), (outputs.start, inputs.start)
-        seed, deviation = 1 + 2 * layer + projection, gain / layers[layer].inputs ** 0.5
-        small_kernels.fill_normal(self.driver, stream, target, corner, seed, deviation)()
+    def _fill(self, target: Matrix, weight: Weight) -> None:
+        stream, (outputs, inputs) = home_stream(self.driver, target.memory.gpu or 0), weight.spans
+        deviation = self._gains.get(weight.name, 1.0) / weight.shape[1] ** 0.5
+        fill_normal(self.driver, stream, target, (outputs.start, inputs.start), _seed(weight), deviation)()
         self.driver.wait(stream)
 
 
-@functools.lru_cache(maxsize=16)
-def _normal(seed: int, rows: int, columns: int) -> NDArray[np.float64]:
-    return np.random.default_rng((seed, rows, columns)).standard_normal((rows, columns))
+def _seed(weight: Weight) -> int:
+    return zlib.crc32(weight.name.encode())

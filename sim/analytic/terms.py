@@ -1,59 +1,44 @@
-"""A time by cause."""
+"""Names the terms of a latency: each is what the latency gains as one more kind of cost is counted.
 
-from operator import add
-from typing import NamedTuple
+So every time in this model is an array with an axis of *levels* ahead of its cases. Level 0 counts only the
+first of `LEVELS`, level 1 the first two, and the last level all of them.
+"""
 
 import numpy as np
 
-from ctaflow.sim.analytic.cases import TINY
-from ctaflow.sim.arrays import Quantity, larger, smaller
-from ctaflow.sim.operations import Operation
+from ctaflow.sim.arrays import Floats, Quantity
+from ctaflow.sim.ops.operation import Operation
+from ctaflow.sim.plan.estimate import TERMS
+
+LEVELS = ("compute", "lost_clock", "waiting", "link", "io", "fences", "launches")
+WORK = LEVELS.index("waiting")
+"""The last level that counts nothing but kernels at work."""
 
 
-class Terms(NamedTuple):
-    """Microseconds for each of `estimate.TERMS`."""
+class Levels:
+    def __init__(self, itemised: bool) -> None:
+        """Unless `itemised`, there is only the last level."""
+        counted = np.tri(len(LEVELS))[0 if itemised else -1 :]
+        self._counted = {term: counted[:, [index]] for index, term in enumerate(LEVELS)}
+        self.zero = 0.0 * counted[:, :1]
 
-    compute: Quantity = 0.0
-    lost_clock: Quantity = 0.0
-    waiting: Quantity = 0.0
-    ramp: Quantity = 0.0
-    drain: Quantity = 0.0
-    link: Quantity = 0.0
-    fences: Quantity = 0.0
-    launches: Quantity = 0.0
-    io: Quantity = 0.0
+    def __call__(self, **costs_us: Quantity) -> Floats:
+        """A time made of these costs."""
+        return sum((self._counted[term] * time_us for term, time_us in costs_us.items()), self.zero)
 
-    @staticmethod
-    def of_transfer(op: Operation, time_us: Quantity) -> "Terms":
-        return Terms(io=time_us) if op.for_io else Terms(link=time_us)
+    def transfer(self, op: Operation, time_us: Quantity) -> Floats:
+        time: Floats = self._counted["io" if op.for_io else "link"] * time_us
+        return time
 
-    @staticmethod
-    def of_ends(time_us: Quantity, lead_us: Quantity) -> "Terms":
-        """A pipeline's time beyond its slowest stage's, which starts `lead_us` after the first."""
-        ramp_us = smaller(larger(lead_us, 0.0), time_us)
-        return Terms(ramp=ramp_us, drain=time_us - ramp_us)
 
-    @property
-    def total_us(self) -> Quantity:
-        return sum(self)
-
-    @property
-    def work(self) -> "Terms":
-        """Those in which a kernel runs."""
-        return Terms(self.compute, self.lost_clock, self.waiting)
-
-    def plus(self, other: "Terms") -> "Terms":
-        return Terms._make(map(add, self, other))
-
-    def times(self, factor: Quantity) -> "Terms":
-        return Terms._make([time_us * factor for time_us in self])
-
-    def stretched(self, to_us: Quantity) -> "Terms":
-        """The same proportions, adding up to `to_us`."""
-        return self.times(to_us / (self.total_us + TINY))
-
-    def replaced(self, where: Quantity, other: "Terms") -> "Terms":
-        """`other` in the cases that `where` marks."""
-        if not isinstance(where, np.ndarray):
-            return other if where else self
-        return Terms._make(np.where(where, new, old) for new, old in zip(other, self, strict=True))
+def named(end: Floats, steady: Floats, lead: Floats) -> dict[str, Quantity]:
+    """The terms of a run, given the work of its busiest stream and the time at which that stream starts."""
+    if len(end) == 1:
+        return {**dict.fromkeys(TERMS, 0.0), "compute": end[0]}
+    steady = np.minimum(steady, end[WORK])
+    ends_us = end[WORK] - steady[WORK]
+    ramp_us = np.minimum(lead[WORK], ends_us)
+    terms = dict(zip(LEVELS, np.diff(end, axis=0, prepend=0), strict=True))
+    terms |= zip(LEVELS[: WORK + 1], np.diff(steady, axis=0, prepend=0), strict=False)
+    terms |= {"ramp": ramp_us, "drain": ends_us - ramp_us}
+    return {term: np.maximum(terms[term], 0.0) for term in TERMS}

@@ -25,11 +25,14 @@ class Demand(NamedTuple):
 class KernelLane(Lane):
     """The running CTAs of one tiled operation, or the launches of another. A job is one unit."""
 
-    def __init__(self, chip: "Chip", device: int, held_sms: int, work: Callable[[float], Work]) -> None:
-        """`work` takes the crowd: the SMs that all running kernels hold, over `held_sms`."""
+    def __init__(
+        self, chip: "Chip", device: int, stream: str, held_sms: int, work: Callable[[float], Work]
+    ) -> None:
+        """`work` takes the contention: the SMs that all running kernels hold, over `held_sms`."""
         super().__init__(chip)
-        self.device, self.held_sms = device, held_sms
-        self.demand = cache(lambda crowd: _demand(chip.system, work(crowd)))
+        self.device, self.stream, self.held_sms = device, stream, held_sms
+        self.work = cache(work)
+        self.demand = cache(lambda contention: _demand(chip.system, self.work(contention)))
         self.compute_share = self.clocked_share = 0.0
         self.compute_us = 0.0
         """The time that its progress so far would have taken at the top clock."""
@@ -95,7 +98,9 @@ class Chip(Pool[KernelLane]):
     def _division(self) -> Division:
         """SMs first, then the clock that the busy ones leave, then HBM at that clock."""
         lanes, power = self.lanes, self.system.power
-        held_sms = sum(lane.held_sms for lane in lanes)
+        held_sms = sum(
+            {(lane.device, lane.stream): lane.held_sms for lane in lanes if lane.held_sms}.values()
+        )
         demands = [lane.demand(max(held_sms / max(lane.held_sms, 1), 1.0)) for lane in lanes]
         shares = self._sm_shares(demands)
         load_nj = sum(

@@ -2,30 +2,32 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
-from ctaflow.sim.plan.estimate import TERMS
+from ctaflow.sim.plan.estimate import ABOUT_AS_SLOW, TERMS
 from ctaflow.sim.plan.plan import Plan
 
 Busy: TypeAlias = tuple[str, float, float]
 """An operation at work: its name, and how long that takes at the top clock and at the one that it had."""
-Step: TypeAlias = "tuple[float, str | Busy, Step | None]"
+Milestone: TypeAlias = "tuple[float, str | Busy, Milestone | None]"
 """When something ended, the term that the time since its cause counts towards, and that cause.
 
 Plain tuples, because several are made for each CTA. Those that lead nowhere are freed as the run goes on.
 """
 
-START: Step = (0.0, "launches", None)
-ABOUT_AS_SLOW = 0.95
+START: Milestone = (0.0, "launches", None)
 WORK_TERMS = ("compute", "lost_clock", "waiting")
 
 
-def later(first: Step, second: Step) -> Step:
+def later(first: Milestone, second: Milestone) -> Milestone:
     return second if second[0] > first[0] else first
 
 
-def worked(cause: Step, end_us: float, operation: str, compute_us: float, clocked_us: float) -> Step:
-    """Tiles that follow one another with no pause make one step, which keeps an SM's chain short."""
+def worked(
+    cause: Milestone, end_us: float, operation: str, compute_us: float, clocked_us: float
+) -> Milestone:
+    """Tiles that follow one another with no pause make one milestone, which keeps an SM's chain short."""
     before = cause[1]
     if not isinstance(before, str) and before[0] == operation:
         return end_us, (operation, before[1] + compute_us, before[2] + clocked_us), cause[2]
@@ -44,7 +46,7 @@ class _Stretch(NamedTuple):
     terms_us: tuple[float, float, float]
 
 
-def terms_us(plan: Plan, last: Step, occupancy: Mapping[str, Occupancy]) -> dict[str, float]:
+def terms_us(plan: Plan, last: Milestone, occupancy: Mapping[str, Occupancy]) -> dict[str, float]:
     """They add up to the time of `last`."""
     terms = dict.fromkeys(TERMS, 0.0)
     pipelines = _pipelines(plan)
@@ -91,14 +93,13 @@ def _divided(path: list[_Stretch], slowest: Occupancy) -> dict[str, float]:
 
 def _pipelines(plan: Plan) -> dict[str, str]:
     """For each operation, a name that it shares with those that it overlaps: by tiles, or by chunks."""
-    names = {name: name for name in plan.operations}
-    for phase in plan.phases:
-        if phase.chunk_rows:
-            names.update({op.name: phase.operations[0].name for op in phase.operations})
-    for consumer, producers in plan.producers.items():
-        joined = {names[name] for name in (consumer, *producers)}
-        if len(joined) > 1:
-            names = {name: names[consumer] if old in joined else old for name, old in names.items()}
+    names: dict[str, str] = {}
+    for chunked, phases in groupby(plan.phases, lambda phase: bool(phase.chunk_rows)):
+        run = list(phases)
+        for phase in run:
+            for op in phase.operations:
+                first = run[0] if chunked else phase
+                names[op.name] = first.operations[0].name if chunked or op.name in plan.tiled else op.name
     return names
 
 

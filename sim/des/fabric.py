@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import permutations
 from typing import Literal, NamedTuple
 
 import simpy
@@ -33,7 +34,8 @@ class Fabric(Pool[LinkLane]):
         super().__init__(env)
         self._link, self._gpus, self._devices = system.link, system.node.gpus, plan.devices
         self._flows: dict[tuple[object, ...], tuple[Flow, ...]] = {}
-        self._shares: dict[tuple[LinkLane, ...], list[float]] = {}
+        self._ports: dict[tuple[int, ...], tuple[Port, ...]] = {}
+        self._shares: dict[tuple[tuple[Port, ...], ...], list[float]] = {}
         self.turns: dict[Port, simpy.Resource] = defaultdict(lambda: simpy.Resource(env))
         """For each receiving port, the queue of the copies that take it whole."""
 
@@ -56,18 +58,19 @@ class Fabric(Pool[LinkLane]):
         rate = route.store_bytes_per_us if sender == "sm" else route.copy_bytes_per_us
         return Flow(LinkLane(self, ports, float(rate)), targets, float(route.latency_us))
 
-    def among(self, devices: Sequence[int]) -> LinkLane:
+    def among(self, devices: tuple[int, ...]) -> LinkLane:
         """A lane that fills every port between these devices. Its unit is a microsecond of them all."""
-        ranks = [self._devices[device] for device in devices]
-        pairs = ((a, b) for i, a in enumerate(ranks) for j, b in enumerate(ranks) if i != j)
-        return LinkLane(self, (port for a, b in pairs for port in self._link.ports(a, b)), 1.0)
+        if devices not in self._ports:
+            pairs = permutations([self._devices[device] for device in devices], 2)
+            self._ports[devices] = tuple(dict.fromkeys(p for a, b in pairs for p in self._link.ports(a, b)))
+        return LinkLane(self, self._ports[devices], 1.0)
 
     def divide(self) -> None:
-        lanes = tuple(self.lanes)
-        shares = self._shares.get(lanes)
+        users = tuple(lane.ports for lane in self.lanes)
+        shares = self._shares.get(users)
         if shares is None:
-            shares = self._shares[lanes] = fair_shares([lane.ports for lane in lanes])
-        for lane, share in zip(lanes, shares, strict=True):
+            shares = self._shares[users] = fair_shares(users)
+        for lane, share in zip(self.lanes, shares, strict=True):
             lane.rate = lane.full_rate * share / (lane.jobs or 1)
 
 

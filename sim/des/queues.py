@@ -2,43 +2,50 @@
 
 from collections import deque
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import TypeAlias
 
 import simpy
 
-from ctaflow.sim.des.critical_path import START, Step
-from ctaflow.sim.plan.dependencies import Feed, Intake
+from ctaflow.sim.des.critical_path import START, Milestone
+from ctaflow.sim.plan.dependencies import InEdge, TileDependencies
 
-Release: TypeAlias = Callable[[int, Step], None]
+Release: TypeAlias = Callable[[int, Milestone], None]
 """Says, ahead of the time, when a consumer sees that a producer has done its part of a group."""
 
 
 class WorkQueue:
-    """The tiles that are ready, each with the step that made it so."""
+    """The tiles that are ready, each with the milestone that made it so."""
 
-    def __init__(self, env: simpy.Environment, intake: Intake) -> None:
+    def __init__(self, env: simpy.Environment, dependencies: TileDependencies) -> None:
         self.env = env
-        self.entries: deque[tuple[int, Step]] = deque()
-        self.unclaimed = len(intake.tiles)
+        self.entries: deque[tuple[int, Milestone]] = deque()
+        self.unclaimed = len(dependencies.tiles)
         """Tiles that no SM has taken or is waiting for."""
         self._pollers: deque[simpy.Event] = deque()
-        self._intake = intake
-        self.awaited = [0] * (len(intake.offsets) - 1)
+        self._dependencies = dependencies
+        self.awaited = [0] * (len(dependencies.offsets) - 1)
         """For each group, the producers that have yet to release it."""
-        for feed in () if intake.range_ends else intake.feeds:
-            for group in feed.counts.nonzero()[0].tolist():
+        for edge in () if dependencies.range_ends else dependencies.in_edges:
+            for group in edge.counts.nonzero()[0].tolist():
                 self.awaited[group] += 1
         for group, producers in enumerate(self.awaited):
             if not producers:
                 self.entries.extend((tile, START) for tile in self.tiles(group))
 
     def tiles(self, group: int) -> list[int]:
-        offsets = self._intake.offsets
-        tiles: list[int] = self._intake.tiles[offsets[group] : offsets[group + 1]].tolist()
+        offsets = self._dependencies.offsets
+        tiles: list[int] = self._dependencies.tiles[offsets[group] : offsets[group + 1]].tolist()
         return tiles
 
-    def take(self) -> tuple[int, Step] | None:
+    def split(self, count: int) -> "WorkQueue":
+        """Hands its next tiles, which must be ready, to the launch on one band."""
+        band = copy(self)
+        band.entries, band.unclaimed = deque(self.entries.popleft() for _ in range(count)), count
+        return band
+
+    def take(self) -> tuple[int, Milestone] | None:
         """Claims the next tile. If that isn't ready, the SM must `poll`."""
         self.unclaimed -= 1
         return self.entries.popleft() if self.entries else None
@@ -48,7 +55,7 @@ class WorkQueue:
         self._pollers.append(event := simpy.Event(self.env))
         return event
 
-    def release(self, group: int, seen: Step) -> None:
+    def release(self, group: int, seen: Milestone) -> None:
         timer = self.env.timeout(max(seen[0] - self.env.now, 0.0))
         timer.callbacks.append(partial(self._arrive, group, seen))
 
@@ -57,7 +64,7 @@ class WorkQueue:
         group = next(group for group, producers in enumerate(self.awaited) if producers)
         return self.tiles(group)[0], group
 
-    def _arrive(self, group: int, cause: Step, _: simpy.Event) -> None:
+    def _arrive(self, group: int, cause: Milestone, _: simpy.Event) -> None:
         self.awaited[group] -= 1
         if not self.awaited[group]:
             for tile in self.tiles(group):
@@ -70,16 +77,16 @@ class WorkQueue:
 class Scoreboard:
     """One producer's counters towards one consumer."""
 
-    def __init__(self, feed: Feed, release: Release, delay_us: float) -> None:
+    def __init__(self, edge: InEdge, release: Release, delay_us: float) -> None:
         """`delay_us` runs from when a counter reaches zero until a polling consumer could start."""
-        self.producer = feed.producer
-        self.counts: list[int] = feed.counts.tolist()
+        self.producer = edge.producer
+        self.counts: list[int] = edge.counts.tolist()
         # Views index about as fast as lists, and leave the garbage collector nothing to walk.
-        self._offsets, self._groups = feed.offsets.data, feed.groups.data
+        self._offsets, self._groups = edge.offsets.data, edge.groups.data
         self._release, self._delay_us = release, delay_us
         self._latest = [START] * len(self.counts)
 
-    def count(self, tile: int, signalled: Step) -> None:
+    def count(self, tile: int, signalled: Milestone) -> None:
         """Counts ahead of the time of `signalled`, so that only the last tile of a group needs a timer."""
         counts, latest = self.counts, self._latest
         for group in self._groups[self._offsets[tile] : self._offsets[tile + 1]]:

@@ -4,25 +4,25 @@ from collections.abc import Generator
 
 import simpy
 
-from ctaflow.sim.des.critical_path import START, Step, later
+from ctaflow.sim.des.critical_path import START, Milestone, later
 from ctaflow.sim.des.sharing import SAME_TIME_US
-from ctaflow.sim.plan.dependencies import Intake
+from ctaflow.sim.plan.dependencies import TileDependencies
 
 
 class RangeFlags:
-    def __init__(self, env: simpy.Environment, intake: Intake, columns: int) -> None:
+    def __init__(self, env: simpy.Environment, dependencies: TileDependencies, columns: int) -> None:
         """`columns` is the number of the GEMM's tiles in a row."""
         self._env, self._columns = env, columns
-        self.count = len(intake.range_ends)
+        self.count = len(dependencies.range_ends)
         """Of the ranges in a row."""
-        self.shares = [end / intake.range_ends[-1] for end in (0, *intake.range_ends)]
+        self.shares = [end / dependencies.range_ends[-1] for end in (0, *dependencies.range_ends)]
         """Of K, in the first so many ranges."""
-        self._seen: list[Step | None] = [None] * intake.groups
-        self._missing = [self.count] * (intake.groups // self.count)
+        self._seen: list[Milestone | None] = [None] * dependencies.groups
+        self._missing = [self.count] * (dependencies.groups // self.count)
         self._latest = [START] * len(self._missing)
         self._wakers: dict[int, simpy.Event] = {}
 
-    def release(self, flag: int, seen: Step) -> None:
+    def release(self, flag: int, seen: Milestone) -> None:
         row = flag // self.count
         self._seen[flag] = seen
         self._missing[row] -= 1
@@ -37,9 +37,9 @@ class RangeFlags:
         return not self._missing[row] and self._latest[row][0] <= now_us
 
     def await_more(
-        self, tile: int, done: int, step: Step
-    ) -> Generator[simpy.Event, object, tuple[int, Step]]:
-        """Waits until the tile's row has more than `done` ranges. Returns how many, and the step by then."""
+        self, tile: int, done: int, milestone: Milestone
+    ) -> Generator[simpy.Event, object, tuple[int, Milestone]]:
+        """Waits until the tile's row has more than `done` ranges. Returns how many, and since when."""
         first = tile // self._columns * self.count
         flag, end = first + done, first + self.count
         if not self._visible(flag):
@@ -48,8 +48,10 @@ class RangeFlags:
                 if seen := self._seen[flag]:
                     self._wake(flag, seen)
             yield self._wakers[flag]
-        step = later(step, self._seen[flag] or START)
-        return next((other for other in range(flag + 1, end) if not self._visible(other)), end) - first, step
+        milestone = later(milestone, self._seen[flag] or START)
+        return next(
+            (other for other in range(flag + 1, end) if not self._visible(other)), end
+        ) - first, milestone
 
     def first_missing(self) -> tuple[int, int]:
         """A tile that isn't ready, and the flag that it waits for."""
@@ -60,6 +62,6 @@ class RangeFlags:
         seen = self._seen[flag]
         return seen is not None and seen[0] <= self._env.now + SAME_TIME_US
 
-    def _wake(self, flag: int, seen: Step) -> None:
+    def _wake(self, flag: int, seen: Milestone) -> None:
         timer = self._env.timeout(max(seen[0] - self._env.now, 0.0))
         timer.callbacks.append(lambda ended: self._wakers.pop(flag).trigger(ended))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ctaflow.sim.operations import Operation
+from ctaflow.sim.ops.operation import Operation
 from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.plan.trace import CTA, LAUNCH, TRANSFER, Trace
 

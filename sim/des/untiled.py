@@ -1,116 +1,116 @@
 """Operations that run as one piece: cuBLAS, small kernels, copies and collectives."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 
 from ctaflow.sim.des.chip import KernelLane
-from ctaflow.sim.des.critical_path import Step
-from ctaflow.sim.des.machine import Machine, Process
+from ctaflow.sim.des.critical_path import Milestone
+from ctaflow.sim.des.world import Process, World
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.hardware.link import exposed_bytes
-from ctaflow.sim.hardware.untiled import launch_work
 from ctaflow.sim.hardware.work import Work
-from ctaflow.sim.operations import Collective, Copy, Operation
+from ctaflow.sim.ops.collective import Collective
+from ctaflow.sim.ops.operation import Copy, Kernel
 
 
-def _work(machine: Machine, op: Operation, rows: int) -> Callable[[float], Work]:
-    return cache(lambda crowd: launch_work(machine.system, machine.plan, op, rows, crowd=crowd))
+class KernelRunner:
+    def __init__(self, world: World, op: Kernel) -> None:
+        self._world, self._op, self._site = world, op, world.plan.site(op, world.system)
+        self._flows = world.fabric.flows(op.device, [target.device for target in op.targets], "sm")
+        self._lanes: dict[tuple[int, int], KernelLane] = {}
+        """Chunks with as many rows and FLOP cost the same."""
 
-
-class Kernel:
-    """The launches of one kernel on chunks of one size."""
-
-    def __init__(self, machine: Machine, op: Operation, rows: int) -> None:
-        self._machine, self._op = machine, op
-        work = _work(machine, op, rows)
-        self._lane = KernelLane(
-            machine.chips[op.device], op.device, machine.plan.devices[op.device].sms, work
+    def run(self, cause: Milestone, rows: Span) -> Process:
+        world, op, site, env = self._world, self._op, self._site, self._world.env
+        if (key := (rows.size, op.flop(rows))) not in self._lanes:
+            cost = partial(op.work, site, rows)
+            self._lanes[key] = KernelLane(world.chips[op.device], op.device, op.stream, site.device.sms, cost)
+        lane = self._lanes[key]
+        work, sent_bytes = lane.work(1.0), rows.size * op.targets[0].row_bytes
+        fixed_us = float(work.fixed_us)
+        exposed = (
+            float(exposed_bytes(sent_bytes, work, world.system.link.store_buffer_kb)) if self._flows else 0
         )
-        self._fixed_us = float(work(1.0).fixed_us)
-        self._flows = machine.fabric.flows(op.device, [target.device for target in op.targets], "sm")
-        self._bytes = rows * op.targets[0].columns.size * machine.plan.workload.element_bytes
-        self._exposed_bytes = float(
-            exposed_bytes(self._bytes, work(1.0), machine.system.link.store_buffer_kb)
-        )
-
-    def run(self, cause: Step, rows: Span) -> Process:
-        machine, op, lane, env = self._machine, self._op, self._lane, self._machine.env
-        yield env.timeout(self._fixed_us)
+        yield env.timeout(fixed_us)
         computed = lane.serve(1.0)
-        compute_us, clocked_us = lane.compute_us - self._fixed_us, lane.clocked_us - self._fixed_us
-        hidden = [flow.lane.serve(self._bytes - self._exposed_bytes) for flow in self._flows]
+        compute_us, clocked_us = lane.compute_us - fixed_us, lane.clocked_us - fixed_us
+        hidden = [flow.lane.serve(sent_bytes - exposed) for flow in self._flows]
         yield computed
-        step: Step = (env.now, (op.name, lane.compute_us - compute_us, lane.clocked_us - clocked_us), cause)
-        machine.occupy(op.name, cause[0], env.now - cause[0])
+        milestone: Milestone = (
+            env.now,
+            (op.name, lane.compute_us - compute_us, lane.clocked_us - clocked_us),
+            cause,
+        )
+        world.occupy(op.name, cause[0], env.now - cause[0])
         if not self._flows:
-            return step
+            return milestone
 
         yield env.all_of(hidden)
-        yield env.all_of([flow.lane.serve(self._exposed_bytes) for flow in self._flows])
-        if machine.recorder:
-            start_us = cause[0] if self._exposed_bytes < self._bytes else step[0]
+        yield env.all_of([flow.lane.serve(exposed) for flow in self._flows])
+        if world.recorder:
+            start_us = cause[0] if exposed < sent_bytes else milestone[0]
             for flow in self._flows:
-                machine.recorder.transfer(op, op.device, flow.targets, start_us, env.now, self._bytes)
+                world.recorder.transfer(op, op.device, flow.targets, start_us, env.now, sent_bytes)
         yield env.timeout(2 * max(flow.latency_us for flow in self._flows))
-        return env.now, "io" if op.for_io else "link", step
+        return env.now, "io" if op.for_io else "link", milestone
 
 
-class CopyEngine:
+class CopyRunner:
     """Copies that go round several GPUs take each receiving port first come, first served.
 
     If they shared it evenly, two that met once would end together and meet again at every later port.
     """
 
-    def __init__(self, machine: Machine, op: Copy) -> None:
-        self._machine, self._op = machine, op
+    def __init__(self, world: World, op: Copy) -> None:
+        self._world, self._op = world, op
         # Within a GPU, a job of one unit reads and writes one byte, and only HBM holds it back.
         byte = Work(cycles=0.0, sms=0, hbm_bytes=2.0)
-        self._local = KernelLane(machine.chips[op.device], op.device, 0, lambda _: byte)
-        self._takes_turns = len(op.targets) > 1 and not machine.plan.devices[op.device].partition
+        self._local = KernelLane(world.chips[op.device], op.device, op.stream, 0, lambda _: byte)
+        self._takes_turns = len(op.targets) > 1 and not world.plan.devices[op.device].partition
 
-    def run(self, cause: Step, rows: Span) -> Process:
-        machine, op, env = self._machine, self._op, self._machine.env
-        workload = machine.plan.workload
+    def run(self, cause: Milestone, rows: Span) -> Process:
+        world, op, env = self._world, self._op, self._world.env
         for target in op.targets:
-            size = target.share.rows(workload.tokens).overlap(rows).size * target.columns.size
-            if not (size := size * workload.element_bytes):
+            if not (size := op.sent_rows(target, rows, world.plan.workload.tokens).size * target.row_bytes):
                 continue
-            yield env.timeout(machine.system.launch.copy_us)
-            flows = machine.fabric.flows(op.device, [target.device], "copy")
+            yield env.timeout(world.system.launch.copy_us)
+            flows = world.fabric.flows(op.device, [target.device], "copy")
             with ExitStack() as held:
                 if flows and self._takes_turns:
-                    yield held.enter_context(machine.fabric.turns[flows[0].lane.ports[-1]].request())
+                    yield held.enter_context(world.fabric.turns[flows[0].lane.ports[-1]].request())
                 start_us = env.now
                 yield (flows[0].lane if flows else self._local).serve(size)
-            if machine.recorder:
-                machine.recorder.transfer(op, op.device, [target.device], start_us, env.now, size)
+            if world.recorder:
+                world.recorder.transfer(op, op.device, [target.device], start_us, env.now, size)
             if flows:
                 yield env.timeout(flows[0].latency_us)
         return env.now, "io" if op.for_io else "link", cause
 
 
-class Exchange:
-    """The launches of one collective on chunks of one size. All ranks start with the last to arrive."""
+class CollectiveRunner:
+    """All ranks start with the last to arrive."""
 
-    def __init__(self, machine: Machine, op: Collective, rows: int) -> None:
-        self._machine, self._op = machine, op
-        work = _work(machine, op, rows)
-        self._work = work(1.0)
-        self._lanes = [KernelLane(machine.chips[d], d, 0, lambda _: self._work) for d in op.devices]
-        self._ports = machine.fabric.among(op.devices) if self._work.link_us > 0 else None
+    def __init__(self, world: World, op: Collective) -> None:
+        self._world, self._op = world, op
+        self._lanes = cache(self._make_lanes)
 
-    def run(self, cause: Step, rows: Span) -> Process:
-        machine, op, work, env = self._machine, self._op, self._work, self._machine.env
+    def _make_lanes(self, rows: int) -> list[KernelLane]:
+        world, op = self._world, self._op
+        work = op.work(world.plan.site(op, world.system), Span(0, rows))
+        return [KernelLane(world.chips[d], d, "collective", 0, lambda _: work) for d in op.devices]
+
+    def run(self, cause: Milestone, rows: Span) -> Process:
+        world, op, env, lanes = self._world, self._op, self._world.env, self._lanes(rows.size)
+        work = lanes[0].work(1.0)
         for device in op.devices:
-            machine.chips[device].reserve(device, float(work.sms))
+            world.chips[device].reserve(device, float(work.sms))
         yield env.timeout(float(work.fixed_us))
-        parts = [lane.serve(1.0) for lane in self._lanes]
-        if self._ports:
-            parts.append(self._ports.serve(float(work.link_us)))
+        parts = [lane.serve(1.0) for lane in lanes]
+        if work.link_us > 0:
+            parts.append(world.fabric.among(op.devices).serve(float(work.link_us)))
         yield env.all_of(parts)
         for device, peer in zip(op.devices, op.devices[1:] + op.devices[:1], strict=True):
-            machine.chips[device].release(device, float(work.sms))
-            if machine.recorder and work.link_bytes > 0:
-                machine.recorder.transfer(op, device, [peer], cause[0], env.now, float(work.link_bytes))
+            world.chips[device].release(device, float(work.sms))
+            if world.recorder and work.link_bytes > 0:
+                world.recorder.transfer(op, device, [peer], cause[0], env.now, float(work.link_bytes))
         return env.now, "io" if op.for_io else "link", cause

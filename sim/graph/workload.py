@@ -1,99 +1,37 @@
-"""What is computed: a chain of layers on a number of tokens."""
+"""A Workload: what a user asks to have computed, and on how many tokens."""
 
-import math
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
+from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
-from typing import Any, Literal, get_args
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Literal, get_args
 
 from ctaflow.sim import limits
-from ctaflow.sim.arrays import Ints
 from ctaflow.sim.errors import InputError, LimitError, check_choice, check_count, store_count
+from ctaflow.sim.graph.elementwise import GATED, ActivationKind, NormKind
+from ctaflow.sim.graph.graph import Graph
+from ctaflow.sim.graph.mlp import mlp_graph
+from ctaflow.sim.graph.tensors import BF16, FP8, WIDTH_STEP
+from ctaflow.sim.graph.user import UserKernel
 
-Activation = Literal["none", "relu", "gelu", "swiglu", "geglu"]
-NormKind = Literal["none", "rms", "layer"]
 Dtype = Literal["bf16", "fp8"]
-
-GATED = ("swiglu", "geglu")
-WIDTH_STEP = 8
-"""TMA wants rows to start on 16 bytes, which is eight BF16 values."""
-_MAX_SHARED_BYTES = 226 * 1024
-"""What an SM offers a CTA, less a little for the protocol."""
 
 
 @dataclass(frozen=True)
 class Layer:
-    """`activation(x @ weight.T + bias)`. A gated layer holds a gate and an up projection."""
+    """The shape of a linear layer, for a caller who makes its weights."""
 
     inputs: int
     outputs: int
-    activation: Activation
+    activation: ActivationKind
     bias: bool
 
     @property
     def projections(self) -> int:
+        """A gated layer holds a gate and an up projection."""
         return 2 if self.activation in GATED else 1
 
     @property
     def weights(self) -> int:
         return self.inputs * self.outputs * self.projections
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class UserKernel:
-    """A CUDA kernel of the user's that runs on a layer's output and keeps its shape."""
-
-    name: str
-    """The `extern "C"` entry point in `source`."""
-    after_layer: int
-    cta_us: float
-    """The time that one SM takes for one tile, which is all that the models know of the kernel."""
-    tile_rows: int
-    tile_columns: int | None = None
-    """None for whole rows."""
-    reads: Callable[[Ints], Ints] | None = None
-    """Maps the boxes that tiles write to the boxes that they read; by default the same boxes.
-
-    A box is a row of (first row, row past the last, first column, column past the last).
-    """
-    source: str = field(default="", repr=False)
-    threads: int = 256
-    shared_bytes: int = 0
-    """Dynamic shared memory."""
-    arguments: tuple[NDArray[Any] | np.generic, ...] = field(default=(), repr=False)
-    """Its own, such as a norm's weights. An array is copied to the GPU, and arrives as a pointer."""
-    reference: Callable[[NDArray[np.float64]], NDArray[np.float64]] | None = None
-    """What it computes of the whole input, in NumPy, so that a run can be checked."""
-
-    def __post_init__(self) -> None:
-        check_count("tile_rows", self.tile_rows, limits.MAX_TOKENS)
-        check_count("threads", self.threads, 1024)
-        if self.tile_columns is not None:
-            check_count("tile_columns", self.tile_columns, limits.MAX_WIDTH)
-        if not (math.isfinite(self.cta_us) and self.cta_us > 0):
-            raise InputError(f"cta_us must be a positive time, not {self.cta_us!r}")
-        if not (self.name.isidentifier() and self.name.isascii()):
-            raise InputError(f"a kernel's name must be that of its C function, not {self.name!r}")
-        for what, value, step in (
-            ("threads", self.threads, 32),
-            ("tile_columns", self.tile_columns, WIDTH_STEP),
-        ):
-            if value and value % step:
-                raise InputError(f"{what} of kernel {self.name!r} must be a multiple of {step}, not {value}")
-        if self.shared_bytes:
-            check_count("shared_bytes", self.shared_bytes, _MAX_SHARED_BYTES)
-        if not isinstance(self.arguments, tuple | list) or not all(
-            isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject
-            for value in self.arguments
-        ):
-            raise InputError(
-                f"arguments of kernel {self.name!r} must be a tuple of NumPy arrays and NumPy scalars, "
-                "such as (weights, np.float32(1e-6)), as their types say how the kernel gets them"
-            )
 
 
 @dataclass(frozen=True)
@@ -102,7 +40,7 @@ class Workload:
 
     tokens: int = 16384
     dims: tuple[int, ...] = (8192, 8192, 8192)
-    activation: Activation = "none"
+    activation: ActivationKind = "none"
     """Follows the first layer of each pair."""
     _: KW_ONLY
     bias: bool = False
@@ -124,7 +62,7 @@ class Workload:
         object.__setattr__(self, "kernels", tuple(self.kernels))
         store_count(self, "tokens", limits.MAX_TOKENS)
         store_count(self, "blocks", limits.MAX_BLOCKS)
-        check_choice("activation", self.activation, get_args(Activation))
+        check_choice("activation", self.activation, get_args(ActivationKind))
         check_choice("norm", self.norm, get_args(NormKind))
         check_choice("dtype", self.dtype, get_args(Dtype))
         self._check_dims()
@@ -157,20 +95,32 @@ class Workload:
         """Layers in one block."""
         return len(self.dims) - 1
 
-    @cached_property
+    @property
     def layers(self) -> tuple[Layer, ...]:
-        """Every layer of every block, in order."""
-        block = tuple(
+        """Every layer of `dims` in every block, in order."""
+        return self.blocks * tuple(
             Layer(inputs, outputs, "none" if index % 2 else self.activation, self.bias)
             for index, (inputs, outputs) in enumerate(pairwise(self.dims))
         )
-        return block * self.blocks
 
     @property
     def element_bytes(self) -> int:
-        """Of weights and of the activations between layers."""
-        return 1 if self.dtype == "fp8" else 2
+        """Of the layers' operands."""
+        return 2 if self.dtype == "bf16" else 1
+
+    @property
+    def graph(self) -> Graph:
+        return mlp_graph(
+            self.dims,
+            self.activation,
+            bias=self.bias,
+            norm=self.norm,
+            residual=self.residual,
+            blocks=self.blocks,
+            dtype=FP8 if self.dtype == "fp8" else BF16,
+            kernels=self.kernels,
+        )
 
     @property
     def flop(self) -> int:
-        return 2 * self.tokens * sum(layer.weights for layer in self.layers)
+        return int(self.graph.flop(self.tokens))

@@ -1,9 +1,13 @@
 """The GEMM kernels that the runtime ships, as far as plans and models need to know them."""
 
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from ctaflow.sim.hardware.parameters import parameter
 
 Architecture = Literal["hopper", "blackwell"]
 KernelKind = Literal["tuned", "plain", "classical"]
+Release = Literal["row", "band"]
 
 
 class Tile(NamedTuple):
@@ -15,6 +19,40 @@ class Tile(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmKernel:
+    """One of our GEMM kernels. The classical kernel has the plain one's main loop and epilogue."""
+
+    efficiency: float = parameter(
+        "", "The share of the tensor cores' peak in its main loop", 1.0, low=0.01, high=1
+    )
+    fill_cycles: float = parameter("cycles", "Filling and draining the main loop, for each tile", 800.0)
+    epilogue_cycles: float = parameter(
+        "cycles", "Tensor cores idle while 128 x 256 results are written out", 2400.0, better="lower"
+    )
+    activation_cycles: float = parameter("cycles", "What GELU or a gate adds to that", 1500.0)
+    store_buffer_kb: float = parameter(
+        "kB", "Output that an SM can leave behind as it starts its next tile", 32.768, better="higher"
+    )
+    start_us: float = parameter(
+        "µs", "From the launch until its first loads have arrived", 1.5, better="lower"
+    )
+    busy_fence_us: float = parameter(
+        "µs", "What a fence loses to the loads of the SM's next tile", 2.5, better="lower"
+    )
+    drift: float = parameter(
+        "", "How many tiles' times its SMs get out of step if HBM is saturated", 0.35, high=16
+    )
+    drift_waves: float = parameter("", "The waves in which they get half as far", 1.0, low=0.001)
+    speed: float = parameter(
+        "", "For what-ifs: divides a tile's cycles, traffic and energy", 1.0, low=0.01, high=100, what_if=True
+    )
+
+
+TUNED = GemmKernel(fill_cycles=100.0, epilogue_cycles=900.0, store_buffer_kb=65.536, busy_fence_us=2.0)
+"""Where the tuned kernel differs from the plain one by default."""
 
 
 PLAIN_TILE = Tile(128, 256, 64)
@@ -48,10 +86,10 @@ def runs_alone(tile: Tile, waves: float) -> bool:
     return _is_small(tile) and waves <= 1
 
 
-def takes_turns(tile: Tile) -> bool:
+def is_ping_pong(tile: Tile) -> bool:
     """Whether Hopper's two math warpgroups compute alternate tiles, which hides each epilogue.
 
-    That needs a whole tile's sums to fit in one warpgroup's registers. Larger tiles are shared by both.
+    That needs a whole tile's accumulator in one warpgroup's registers. Larger tiles are shared by both.
     So are small ones that can be halved: their loads go on during the epilogue, and two write it sooner.
     """
     return tile.m * tile.n <= 128 * 192 and not (_is_small(tile) and tile.m % 128 == 0)

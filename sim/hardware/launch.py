@@ -1,16 +1,10 @@
 """What it costs to start kernels and copies."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ctaflow.sim.arrays import Quantity
 from ctaflow.sim.hardware.parameters import parameter
-
-if TYPE_CHECKING:
-    from ctaflow.sim.case import Timing
-    from ctaflow.sim.plan.plan import Plan
+from ctaflow.sim.hardware.timing import Timing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +24,9 @@ class Launches:
     )
     host_us: float = parameter("µs", "The host's time for one eager launch", 6.0, better="lower")
 
-    def once_us(self, plan: Plan) -> Quantity:
+    def once_us(self, devices: int) -> Quantity:
         """What a run costs however many launches it has."""
-        return self.run_us + (self.join_us if len(plan.devices) > 1 else 0.0)
+        return self.run_us + (self.join_us if devices > 1 else 0.0)
 
     def issue_us(self, timing: Timing) -> Quantity:
         """The host's time for each launch that counts: launch i, from 1, is issued at i times this."""

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ctaflow.sim.arrays import Quantity, choose, larger, smaller
+from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.hardware.parameters import parameter
 from ctaflow.sim.hardware.work import Work
-from ctaflow.sim.plan.plan import Device
 
 Port = tuple[int | None, int | None]
 """What a transfer can fill: all that leaves one GPU, all that enters one, or the link from one to another."""

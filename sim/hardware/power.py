@@ -4,19 +4,14 @@ Every cycle costs energy, and a GPU runs as many cycles a second as its power pa
 its limit for a while, until a reserve of energy is spent. From then on its mean power is the limit.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ctaflow.sim.arrays import Quantity, larger, smaller
 from ctaflow.sim.hardware.parameters import parameter
+from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.hardware.work import Work
-
-if TYPE_CHECKING:
-    from ctaflow.sim.case import Timing
 
 
 @dataclass(frozen=True, kw_only=True)

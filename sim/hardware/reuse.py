@@ -42,10 +42,10 @@ class Traffic(NamedTuple):
         return self.input_bytes + self.weight_bytes + self.output_bytes
 
 
-def tile_traffic(gpu: Gpu, walk: Walk, *, crowd: Quantity = 1.0, drift: Quantity = 0.0) -> Traffic:
+def tile_traffic(gpu: Gpu, walk: Walk, *, contention: Quantity = 1.0, drift: Quantity = 0.0) -> Traffic:
     """A read misses according to the bytes that passed through L2 since the last read of its panel.
 
-    `crowd` is the busy SMs of the GPU over those of this kernel: the others stream through L2 as it does.
+    `contention` is the busy SMs of the GPU over those of this kernel: the others stream through L2 too.
     `drift` is how far SMs are out of step, as a share of a tile's time.
     """
     in_flight, band = walk.in_flight, smaller(walk.band, walk.rows)
@@ -53,7 +53,9 @@ def tile_traffic(gpu: Gpu, walk: Walk, *, crowd: Quantity = 1.0, drift: Quantity
     wave_columns = smaller(larger(in_flight / band, 1.0), walk.columns)
 
     def distance(rows: Quantity, columns: Quantity) -> Quantity:
-        return crowd * (rows * walk.input_bytes + columns * (walk.weight_bytes + rows * walk.output_bytes))
+        return contention * (
+            rows * walk.input_bytes + columns * (walk.weight_bytes + rows * walk.output_bytes)
+        )
 
     next_run = gpu.miss_share(distance(walk.rows, walk.columns))
     next_band = gpu.miss_share(distance(wave_rows, walk.columns))

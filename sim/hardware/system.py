@@ -4,18 +4,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ctaflow.sim.errors import unknown
-from ctaflow.sim.hardware.collectives import Collectives
-from ctaflow.sim.hardware.cublas import Cublas
 from ctaflow.sim.hardware.gpu import Gpu
+from ctaflow.sim.hardware.kernels import TUNED, GemmKernel
 from ctaflow.sim.hardware.launch import Launches
+from ctaflow.sim.hardware.libraries import Collectives, Cublas
 from ctaflow.sim.hardware.link import Link
 from ctaflow.sim.hardware.node import Node
 from ctaflow.sim.hardware.parameters import Provenance, Spec
 from ctaflow.sim.hardware.power import Power
 from ctaflow.sim.hardware.protocol import Protocol
 from ctaflow.sim.hardware.records import Accuracy, Machine, MeasuredRange
-from ctaflow.sim.hardware.tiles import TUNED, Kernel
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -33,8 +34,8 @@ class System:
     link: Link = field(default_factory=Link)
     launch: Launches = field(default_factory=Launches)
     protocol: Protocol = field(default_factory=Protocol)
-    tuned: Kernel = TUNED
-    plain: Kernel = field(default_factory=Kernel)
+    tuned: GemmKernel = TUNED
+    plain: GemmKernel = field(default_factory=GemmKernel)
     cublas: Cublas = field(default_factory=Cublas)
     collectives: Collectives = field(default_factory=Collectives)
 
@@ -70,6 +71,15 @@ class System:
             section, name = self._locate(key)
             sections[section] = replace(sections.get(section, getattr(self, section)), **{name: value})
         return replace(self, **sections)
+
+    def arrays(self) -> dict[str, Any]:
+        """The parameters that `varied` has made arrays, by key."""
+        return {
+            f"{section}.{name}": value
+            for section, values in vars(self).items()
+            for name, value in getattr(values, "__dict__", {}).items()
+            if isinstance(value, np.ndarray)
+        }
 
     def _locate(self, key: str) -> tuple[str, str]:
         section, _, name = key.partition(".")

@@ -1,14 +1,8 @@
 """Work: what a tile or a whole kernel asks of a GPU, in the one form that both models consume."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
 
-from ctaflow.sim.arrays import Quantity, larger, smaller
-
-if TYPE_CHECKING:
-    from ctaflow.sim.hardware.system import System
+from ctaflow.sim.arrays import Quantity
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -31,27 +25,3 @@ class Work:
     """What one rank of a collective sends."""
     link_us: Quantity = 0.0
     """How long those bytes fill the rank's port, in both directions."""
-
-
-class Elapsed(NamedTuple):
-    """The time that work takes on its SMs, by cause."""
-
-    compute_us: Quantity
-    lost_clock_us: Quantity
-    waiting_us: Quantity
-
-    @property
-    def total_us(self) -> Quantity:
-        return self.compute_us + self.lost_clock_us + self.waiting_us
-
-
-def elapsed(system: System, work: Work, *, copies: Quantity = 1.0, gpu: int = 0) -> Elapsed:
-    """With `copies` of the work side by side on one GPU. It leaves out `fixed_us` and `link_us`."""
-    power, cycles = system.power, larger(work.cycles, 1.0)
-    clock_ghz = power.clock_ghz(copies * power.work_nj(work) / cycles) * system.node.speed(gpu)
-    clocked_us = cycles / clock_ghz / 1e3
-    compute_us = smaller(cycles / power.top_clock_ghz / 1e3, clocked_us)
-    hbm_us = copies * work.hbm_bytes / system.gpu.hbm_bytes_per_us
-    return Elapsed(
-        compute_us, clocked_us - compute_us, system.gpu.overlapped(clocked_us, hbm_us) - clocked_us
-    )

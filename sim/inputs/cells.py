@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.system import System
+from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs import columns, values
 from ctaflow.sim.inputs.models import load_model
 from ctaflow.sim.inputs.profiles import DEFAULT_PRESET, load_system, user_overrides

@@ -5,11 +5,12 @@ from functools import partial
 from typing import Any, TypeAlias, get_args
 
 from ctaflow.sim import strategies
-from ctaflow.sim.case import Duty, Handoff, Io, LaunchMode, Split
-from ctaflow.sim.graph.workload import Activation, Dtype, NormKind
-from ctaflow.sim.hardware.kernels import KernelKind
+from ctaflow.sim.case import Handoff, Io, Split
+from ctaflow.sim.graph.elementwise import ActivationKind, NormKind
+from ctaflow.sim.graph.workload import Dtype
+from ctaflow.sim.hardware.kernels import KernelKind, Release
+from ctaflow.sim.hardware.timing import Duty, LaunchMode
 from ctaflow.sim.inputs import values
-from ctaflow.sim.operations import Release
 
 Parser: TypeAlias = Callable[[str, object], Any]
 
@@ -25,7 +26,7 @@ def _text(what: str, value: object) -> str:
 WORKLOAD_COLUMNS: Mapping[str, Parser] = {
     "tokens": values.count,
     "dims": values.dims,
-    "activation": _one_of(get_args(Activation)),
+    "activation": _one_of(get_args(ActivationKind)),
     "bias": values.flag,
     "norm": _one_of(get_args(NormKind)),
     "residual": values.flag,

@@ -1,42 +1,40 @@
 """A Plan: the operations of one request, where they run, and what each waits for."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
+from typing import NamedTuple
 
 from ctaflow.sim import limits
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.errors import LimitError
-from ctaflow.sim.geometry import Buffer, Region, Span
+from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.workload import Workload
-from ctaflow.sim.operations import Gemm, Operation, Tiled
+from ctaflow.sim.hardware.device import Device
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.ops.operation import Operation, Site
+from ctaflow.sim.ops.regions import Buffer, Region
+from ctaflow.sim.ops.tiled import Tiled
 
 
-@dataclass(frozen=True)
-class Device:
-    """A whole GPU, or an SM partition of one."""
-
-    gpu: int
-    sms: int
-    partition: bool = False
-
-
-@dataclass(frozen=True)
-class Phase:
+class Phase(NamedTuple):
     """Operations that the host launches in order: once, or once for each chunk of rows in turn."""
 
     operations: tuple[Operation, ...]
     chunk_rows: int | None = None
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     """One operation on one chunk of rows."""
 
     operation: Operation
     rows: Span
     after: tuple[int, ...]
     """Earlier launches, by position, that must end first. So must earlier ones on its stream."""
+    overlaps: bool = False
+    """Whether it may start beside those on its stream all the same, as its tiles wait for their flags."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class Plan:
     outputs: tuple[Region, ...]
     """Where the output lies when it stops."""
     after: Mapping[str, tuple[str, ...]]
-    """For each operation, those that must end before it starts: chunk by chunk within a phase."""
+    """For each operation, those whose launches on its rows must end before it starts."""
     producers: Mapping[str, tuple[str, ...]]
     """For each operation, those that run beside it and feed it tile by tile."""
 
@@ -59,6 +57,10 @@ class Plan:
     def operations(self) -> Mapping[str, Operation]:
         """By name, with every operation behind all that it depends on."""
         return {op.name: op for phase in self.phases for op in phase.operations}
+
+    @cached_property
+    def tiled(self) -> Mapping[str, Tiled]:
+        return {name: op for name, op in self.operations.items() if isinstance(op, Tiled)}
 
     @cached_property
     def consumers(self) -> Mapping[str, tuple[str, ...]]:
@@ -78,11 +80,29 @@ class Plan:
         """Whether it signals its tiles. A lone stage does, so that it shows the protocol's cost."""
         return bool(self.consumers[op.name]) or not self.producers[op.name]
 
+    def signalled(self, op: Tiled) -> Tiled:
+        """The first consumer of its signals. A lone stage signals as if to itself."""
+        return self.tiled[next(iter(self.consumers[op.name]), op.name)]
+
+    def site(self, op: Operation, system: System) -> Site:
+        device = self.devices[op.device]
+        via_host = device.partition and system.link.between_partitions == "host"
+        hosted = via_host and op.sources[0].buffer in self._sent
+        return Site(system, device, bool(self.producers[op.name]), self._receivers if hosted else 0)
+
+    @cached_property
+    def _sent(self) -> set[Buffer]:
+        """The buffers that another device writes."""
+        return {t.buffer for op in self.operations.values() for t in op.targets if t.device != op.device}
+
+    @cached_property
+    def _receivers(self) -> int:
+        return len({op.device for op in self.operations.values() if op.sources[0].buffer in self._sent})
+
     @property
     def ctas(self) -> int:
         """Tiles of all tiled operations."""
-        tiled = (op for op in self.operations.values() if isinstance(op, Tiled))
-        return sum(int(op.grid_rows(self.workload.tokens)) * op.grid_columns for op in tiled)
+        return sum(op.tile_count(self.workload.tokens) for op in self.tiled.values())
 
     @property
     def launch_count(self) -> int:
@@ -92,34 +112,56 @@ class Plan:
             len(phase.operations) * ceil_div(tokens, phase.chunk_rows or tokens) for phase in self.phases
         )
 
+    def held_bytes(self) -> list[int]:
+        """On each device: what every further block adds to, which is the weights."""
+        sizes = [0] * len(self.devices)
+        for device, weight in {(op.device, w) for op in self.operations.values() for w in op.weights}:
+            sizes[device] += weight.size * weight.dtype.itemsize
+        return sizes
+
     def memory_bytes(self) -> tuple[int, ...]:
-        """Weights and activations on each device. Blocks of a stack reuse one another's buffers."""
-        elements = [0] * len(self.devices)
-        for op in self.operations.values():
-            if isinstance(op, Gemm):
-                elements[op.device] += op.n * op.k
+        """The same with the activations, whose buffers the blocks of a stack share."""
+        sizes = self.held_bytes()
         for buffer in self.buffers:
-            elements[buffer.device] += self.workload.tokens * buffer.columns.size
-        return tuple(count * self.workload.element_bytes for count in elements)
+            sizes[buffer.device] += self.workload.tokens * buffer.region().row_bytes
+        return tuple(sizes)
 
     def launches(self, tokens: int | None = None) -> list[Launch]:
         """Every launch in the host's order, for the workload's token count or a smaller one."""
         tokens = tokens or self.workload.tokens
-        self._check_size()
+        self.check_size()
         launches: list[Launch] = []
-        latest: dict[str, int] = {}
+        positions: dict[str, list[int]] = {name: [] for name in self.operations}
+
+        def awaited(name: str, rows: Span) -> list[int]:
+            """An operation's launches run in order, so the last that starts within these rows is enough."""
+            count = bisect_left(positions[name], rows.stop, key=lambda each: launches[each].rows.start)
+            return positions[name][max(count - 1, 0) : count]
+
+        last_was_band: dict[tuple[int, str], bool] = {}
         for phase in self.phases:
             step = phase.chunk_rows or tokens
-            for start in range(0, tokens, step):
-                for op in phase.operations:
-                    rows = _rows(op, tokens).overlap(Span(start, start + step))
-                    if rows.size:
-                        after = tuple(latest[name] for name in self.after[op.name] if name in latest)
-                        latest[op.name] = len(launches)
-                        launches.append(Launch(op, rows, after))
+            for start, op in product(range(0, tokens, step), phase.operations):
+                if not (rows := op.share.rows(tokens).overlap(Span(start, start + step))).size:
+                    continue
+                after = tuple(each for name in self.after[op.name] for each in awaited(name, rows))
+                is_band = bool(phase.chunk_rows) and op.name in self.tiled
+                overlaps = (
+                    is_band and last_was_band.get((op.device, op.stream), False) and self.may_overlap(op)
+                )
+                last_was_band |= {(device, op.stream): is_band for device in op.devices}
+                positions[op.name].append(len(launches))
+                launches.append(Launch(op, rows, after, overlaps))
         return launches
 
-    def _check_size(self) -> None:
+    def may_overlap(self, op: Operation) -> bool:
+        """Whether flags and the order of its stream cover all that it waits for."""
+        others = (self.operations[name] for name in self.after[op.name])
+        return all(
+            o.name not in self.tiled and op.device in o.devices and o.stream == op.stream for o in others
+        )
+
+    def check_size(self) -> None:
         for what, count, limit in (
             ("launches", self.launch_count, limits.MAX_LAUNCHES),
             ("CTAs", self.ctas, limits.MAX_CTAS),
@@ -129,7 +171,3 @@ class Plan:
                     f"this plan has {count:,} {what}, past the limit of {limit:,} for a simulation or a "
                     "run. The analytical model has no such limit: use --engine analytic"
                 )
-
-
-def _rows(op: Operation, tokens: int) -> Span:
-    return Span(0, tokens) if len(op.devices) > 1 else op.sources[0].share.rows(tokens)

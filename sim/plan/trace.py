@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ctaflow.sim.plan.plan import Device
+from ctaflow.sim.hardware.device import Device
 
 CTA = np.dtype(
     [

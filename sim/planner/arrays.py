@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ctaflow.sim import analytic, limits
+from ctaflow.sim import limits
 from ctaflow.sim.arrays import Floats
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
@@ -32,8 +32,8 @@ def predict_array(
         latencies = np.zeros(np.broadcast_shapes(*shapes.values()))
     except ValueError:
         raise InputError(f"the shapes {shapes} do not broadcast against one another") from None
-    plan, system = best_trial(case, "analytic").plan, case.system.varied(values)
-    latencies += analytic.estimate(plan, system, case.timing, tokens=counts.astype(np.int64)).latency_us
+    trial = best_trial(case, "analytic")
+    latencies += trial.analyse(case.system.varied(values), tokens=counts.astype(np.int64)).latency_us
     return latencies
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.workload import Workload
-from ctaflow.sim.operations import TiledGemm
+from ctaflow.sim.ops.gemm import TiledGemm, largest_gemm
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.search import latency_us
 from ctaflow.sim.planner.trial import Trial
@@ -21,10 +21,8 @@ class KernelSpeed(NamedTuple):
 
 def kernel_speed(trial: Trial, engine: Engine) -> KernelSpeed:
     case = trial.case
-    gemms = [op for op in trial.plan.operations.values() if isinstance(op, TiledGemm)]
-    if not gemms:
+    if (gemm := largest_gemm(trial.plan.operations.values())) is None:
         return KernelSpeed("cuBLAS", 1.0)
-    gemm = max(gemms, key=lambda op: op.n * op.k)
     name, speed = f"{gemm.kernel} {gemm.tile}", _against_cublas(case, gemm)
     if case.system.gpu.architecture == "hopper" or speed >= _LEVEL_WITH_CUBLAS:
         return KernelSpeed(name, speed)

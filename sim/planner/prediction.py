@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ctaflow.sim import analytic
-from ctaflow.sim.case import Case, Timing
+from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.hardware.kernels import shipped_tiles
 from ctaflow.sim.planner.evidence import evidence
@@ -36,17 +36,16 @@ def explain(trial: Trial, engine: Engine, trace: bool) -> Prediction:
     case = trial.case
     estimate = trial.simulate(trace=True) if trace else trial.estimate(engine)
     latency_us = float(estimate.latency_us)
-    looped = Timing(duty="looped", launch=case.timing.launch, launch_us=case.timing.launch_us)
-    slowdown = analytic.estimate(trial.plan, case.system, looped).latency_us / trial.analytic.latency_us
+    looped = replace(case.timing, duty="looped", repeats=None)
     kernel = kernel_speed(trial, engine)
     return Prediction(
         case=case,
         engine=engine,
         latency_us=latency_us,
         terms_us={term: float(us) for term, us in estimate.terms_us.items()},
-        floor_us=float(analytic.floor_us(trial.plan, case.system)),
-        looped_us=float(latency_us * slowdown),
-        memory_bytes=trial.plan.memory_bytes(),
+        floor_us=float(analytic.floor_us(case)),
+        looped_us=float(estimate.under(case.system.power, looped).latency_us),
+        memory_bytes=trial.memory_bytes,
         fits=trial.fits,
         evidence=evidence(case, engine),
         kernel=kernel.name,
@@ -75,8 +74,6 @@ def _notes(trial: Trial, engine: Engine) -> Iterator[str]:
             f"{case.settings.strategy} does not fit in memory: it needs {trial.gpu_bytes / 1e9:,.1f} GB "
             f"on one GPU, which has {case.system.gpu.memory_gb:,.1f} GB."
         )
-    if engine == "des" and trial.sample is not trial:
-        yield (
-            f"The simulator ran {trial.sample.case.workload.blocks} of the {case.workload.blocks} blocks, "
-            "and the analytical model extends that to the stack."
-        )
+    if engine == "des" and len(trial.plans) > 1:
+        depths = " and of ".join(str(plan.workload.blocks) for plan in trial.plans)
+        yield f"The simulator ran stacks of {depths}, and extends them to {case.workload.blocks} blocks."

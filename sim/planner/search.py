@@ -10,7 +10,7 @@ from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import check_choice
 from ctaflow.sim.planner.results import Engine
-from ctaflow.sim.planner.trial import Trial, shortened
+from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.strategies import STRATEGIES, open_options
 
 _ENUMERATE_UP_TO = 400
@@ -45,12 +45,9 @@ def best_trial(case: Case, engine: Engine) -> Trial:
     check_choice("engine", engine, get_args(Engine))
     if case.settings.strategy is None:
         return ranked_trials(case, engine)[0]
-    screened = _screen(shortened(case))
+    screened = _screen(case)
     finalists = _finalists(screened) if engine == "des" else screened[:1]
-    best = finalists[0] if len(finalists) == 1 else min(finalists, key=lambda t: t.latency_us("des"))
-    if best.case.workload is case.workload:
-        return best
-    return Trial(replace(case, settings=best.case.settings), sample=best)
+    return finalists[0] if len(finalists) == 1 else min(finalists, key=lambda t: t.latency_us("des"))
 
 
 def ranked_trials(case: Case, engine: Engine) -> list[Trial]:

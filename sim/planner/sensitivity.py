@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ctaflow.sim import analytic
 from ctaflow.sim.arrays import Floats
 from ctaflow.sim.hardware.parameters import Provenance
 from ctaflow.sim.planner.results import Engine
@@ -60,8 +59,7 @@ def _ratios(trial: Trial, changes: Sequence[Change]) -> Floats:
     values = {key: np.full(len(changes) + 1, system[key]) for key, _ in changes}
     for index, (key, factor) in enumerate(changes, start=1):
         values[key][index] = np.clip(system[key] * factor, specs[key].low, specs[key].high)
-    plan = trial.sample.plan
     latencies = np.zeros(len(changes) + 1)
-    latencies += analytic.estimate(plan, system.varied(values), trial.case.timing).latency_us
+    latencies += trial.analyse(system.varied(values)).latency_us
     ratios: Floats = latencies[1:] / latencies[0]
     return ratios

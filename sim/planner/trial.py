@@ -1,32 +1,38 @@
-"""One complete setting of a case, with its plan and what each model says of it."""
+"""One complete setting of a case, and what each model says of it.
+
+The blocks of a stack are all alike. So both models run two short stacks, and extend what the longer adds.
+"""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
 from ctaflow.sim import analytic, des
+from ctaflow.sim.arrays import Quantity
 from ctaflow.sim.case import Case
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.plan.estimate import Estimate
+from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.strategies import make_plan
 
 
 class Trial:
-    def __init__(self, case: Case, sample: "Trial | None" = None) -> None:
+    def __init__(self, case: Case) -> None:
         self.case = case
-        self.plan = make_plan(case)
-        self._sample = sample
+        depths, self._repeats = _sampled_depths(case)
+        self.plans = tuple(make_plan(_with_depth(case, depth)) for depth in depths)
+        """The whole plan, or those of the two short stacks."""
 
     @property
-    def sample(self) -> "Trial":
-        """The same trial on the start of its stack, or itself if the stack is no longer than that."""
-        if self._sample is None and (short := shortened(self.case)) is not self.case:
-            self._sample = Trial(short)
-        return self._sample or self
+    def plan(self) -> Plan:
+        """The longest that the models run."""
+        return self.plans[-1]
 
     @cached_property
     def analytic(self) -> Estimate:
-        return analytic.estimate(self.plan, self.case.system, self.case.timing)
+        return self.analyse(self.case.system, itemised=True)
 
     @cached_property
     def simulated(self) -> Estimate:
@@ -38,21 +44,38 @@ class Trial:
     def latency_us(self, engine: Engine) -> float:
         return float(self.estimate(engine).latency_us)
 
-    def simulate(self, *, trace: bool) -> Estimate:
-        """Blocks are all alike, so a long stack is simulated at its start and extended analytically."""
-        if self.sample is self:
-            return des.simulate(self.plan, self.case.system, self.case.timing, trace=trace)
-        simulated = self.sample.simulate(trace=True) if trace else self.sample.simulated
-        correction = simulated.latency_us / self.sample.analytic.latency_us
-        return Estimate(
-            {term: us * correction for term, us in self.analytic.terms_us.items()}, simulated.trace
+    def analyse(self, system: System, *, tokens: Quantity | None = None, itemised: bool = False) -> Estimate:
+        """By the analytical model, which takes arrays."""
+        timing = self.case.timing
+        return self._extended(
+            system, lambda plan: analytic.estimate(plan, system, timing, tokens=tokens, itemised=itemised)
         )
+
+    def simulate(self, *, trace: bool) -> Estimate:
+        system, timing = self.case.system, self.case.timing
+        self.plan.check_size()
+        return self._extended(
+            system, lambda plan: des.simulate(plan, system, timing, trace=trace and plan is self.plan)
+        )
+
+    def _extended(self, system: System, model: Callable[[Plan], Estimate]) -> Estimate:
+        *shorter, longer = map(model, self.plans)
+        if not shorter:
+            return longer
+        return longer.extended(shorter[0], self._repeats).under(system.power, self.case.timing)
+
+    @cached_property
+    def memory_bytes(self) -> tuple[int, ...]:
+        """For each device. Later blocks reuse the buffers of the first two, so only their weights add up."""
+        shorter, longer = self.plans[0].held_bytes(), self.plan.held_bytes()
+        sizes = zip(self.plan.memory_bytes(), shorter, longer, strict=True)
+        return tuple(size + self._repeats * (more - fewer) for size, fewer, more in sizes)
 
     @cached_property
     def gpu_bytes(self) -> int:
         """Memory in use on the fullest GPU. Partitions share theirs."""
         used: Counter[int] = Counter()
-        for device, size in zip(self.plan.devices, self.plan.memory_bytes(), strict=True):
+        for device, size in zip(self.plan.devices, self.memory_bytes, strict=True):
             used[device.gpu] += size
         return max(used.values())
 
@@ -61,9 +84,13 @@ class Trial:
         return self.gpu_bytes <= self.case.system.gpu.memory_gb * 1e9
 
 
-def shortened(case: Case) -> Case:
-    """One block stands for a stack. With `native` io it takes two, as the last block doesn't return."""
-    blocks = 2 if case.layout == "native" else 1
-    if case.workload.blocks <= blocks:
+def _sampled_depths(case: Case) -> tuple[tuple[int, ...], int]:
+    """The stacks to run, and how many more times the whole has what the longer adds to the shorter."""
+    blocks = case.workload.blocks
+    return ((1, 2), blocks - 2) if blocks > 3 else ((blocks,), 0)
+
+
+def _with_depth(case: Case, blocks: int) -> Case:
+    if blocks == case.workload.blocks:
         return case
     return replace(case, workload=replace(case.workload, blocks=blocks))

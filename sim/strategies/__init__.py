@@ -1,13 +1,13 @@
-"""Strategies: functions that turn a Case into a Plan. A new one is a file here and an entry in the table."""
+"""Strategies: each places a Graph's nodes on devices. A new one is a file here and a line below."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from itertools import product
 
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError, unknown
+from ctaflow.sim.plan.lowering import lower
 from ctaflow.sim.plan.plan import Plan
-from ctaflow.sim.strategies.block import plan_blocks
+from ctaflow.sim.strategies.block import place_blocks
 from ctaflow.sim.strategies.hybrid import HYBRID
 from ctaflow.sim.strategies.microbatch import MICROBATCH
 from ctaflow.sim.strategies.pipeline import PIPELINE
@@ -15,7 +15,7 @@ from ctaflow.sim.strategies.single import SINGLE
 from ctaflow.sim.strategies.strategy import Options, Strategy
 from ctaflow.sim.strategies.tp import TP, TP_OVERLAP
 
-STRATEGIES: Mapping[str, Strategy] = {
+STRATEGIES: dict[str, Strategy] = {
     strategy.name: strategy for strategy in (SINGLE, PIPELINE, MICROBATCH, TP, TP_OVERLAP, HYBRID)
 }
 
@@ -54,4 +54,5 @@ def make_plan(case: Case) -> Plan:
     if missing := [name for name in undecided if name not in given]:
         raise InputError(f"a plan for {strategy.name} needs {' and '.join(missing)}")
     settings = Settings(strategy.name, **{name: values[0] for name, values in options.items()})
-    return plan_blocks(replace(case, settings=settings), strategy.add_layers)
+    case = replace(case, settings=settings)
+    return lower(case.workload, case.placement, place_blocks(case, strategy.place))

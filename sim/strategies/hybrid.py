@@ -1,50 +1,40 @@
 """Tensor parallelism between groups of devices, and within each group a pipeline of two layers."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.strategies.block import Block
-from ctaflow.sim.strategies.builder import Layout
-from ctaflow.sim.strategies.cublas_layers import add_bias
-from ctaflow.sim.strategies.movement import collective, gather, whole
-from ctaflow.sim.strategies.splitting import shards
+from ctaflow.sim.graph.node import Node
+from ctaflow.sim.plan.placement import Placed, Section
+from ctaflow.sim.strategies.splitting import equal_spans
+from ctaflow.sim.strategies.stages import Pair, pairs_of
 from ctaflow.sim.strategies.strategy import Options, Strategy, split_options, tiling_options
-from ctaflow.sim.strategies.tiled_chain import Step, TiledChain
+from ctaflow.sim.strategies.tiled_chain import place_chain, tile_step, tiling
 
 
-def add_layers(block: Block) -> Layout:
-    builder = block.builder
-    layout: Layout = ()
-    for turn, first in enumerate(block.layers[::2]):
-        chains = _chains(block, first, backwards=turn % 2 == 1)
-        readers = [device for chain in chains for device in chain.readers]
-        layout = layout or block.input(readers)
-        builder.begin_phase()
-        source = gather(builder, layout, whole(readers), for_io=turn == 0)
-        builder.begin_phase()
-        if first == block.layers[-1]:
-            return chains[0].add(source, block.output_places)
-        partials = [chain.add(source) for chain in chains]
-        builder.begin_phase()
-        # Every group cuts the second layer alike, so each cut is summed among the devices that hold it.
-        sums = [collective(builder, "all_reduce", ranks) for ranks in zip(*partials, strict=True)]
-        layout = tuple(region for regions in sums for region in regions)
-        add_bias(block, first + 1, layout)
-    return layout
-
-
-def _chains(block: Block, first: int, *, backwards: bool) -> list[TiledChain]:
+def place(case: Case, nodes: Sequence[Node]) -> list[Section]:
     """Every other pair of layers runs backwards through its group, and so starts where the last one ended."""
-    devices, groups = block.case.devices, block.case.settings.groups or 1
-    if first == block.layers[-1]:
-        return [TiledChain(block, [Step(first, block.columns(first))], range(devices))]
-    size = devices // groups
-    step = block.tile(first).n // block.workload.layers[first].projections
+    return [
+        Section(tuple(_place_pair(case, pair, backwards=turn % 2 == 1)))
+        for turn, pair in enumerate(pairs_of(nodes))
+    ]
+
+
+def _place_pair(case: Case, pair: Pair, *, backwards: bool) -> list[Placed]:
+    if not pair.summing:
+        return place_chain(case, [pair.first], range(case.devices))
+    groups = case.settings.groups or 1
+    size, step = case.devices // groups, tile_step(pair.first[0], tiling(case, first=True).tile)
     chains = []
-    for group, span in enumerate(shards(block.columns(first), groups, step)):
-        members = range(group * size, (group + 1) * size)
-        steps = [Step(first, span), Step(first + 1, block.columns(first + 1), partial=True)]
-        chains.append(TiledChain(block, steps, members[::-1] if backwards else members))
-    return chains
+    for group, span in enumerate(equal_spans(pair.axis.whole, groups, step)):
+        members = range(group * size, (group + 1) * size)[:: -1 if backwards else 1]
+        chains.append(place_chain(case, [pair.first, pair.summing], members, (pair.axis, span)))
+    placed = [
+        replace(stage[0], shards=tuple(shard for each in stage for shard in each.shards))
+        for stage in zip(*chains, strict=True)
+    ]
+    return [*placed, Placed(pair.rest)] if pair.rest else placed
 
 
 def _proper_groups(case: Case) -> list[int]:
@@ -65,4 +55,4 @@ def redundant(case: Case) -> str | None:
     return "it needs two layers and at least two equal groups of two devices"
 
 
-HYBRID = Strategy("hybrid", add_layers, options, redundant)
+HYBRID = Strategy("hybrid", place, options, redundant)

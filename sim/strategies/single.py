@@ -1,24 +1,15 @@
-"""Every layer on the first device, by cuBLAS."""
+"""Every node on the first device, by the vendor's libraries."""
 
-from ctaflow.sim.geometry import Buffer
-from ctaflow.sim.strategies.block import Block
-from ctaflow.sim.strategies.builder import Layout
-from ctaflow.sim.strategies.cublas_layers import add_layer
-from ctaflow.sim.strategies.movement import gather, replicate, whole
+from collections.abc import Sequence
+
+from ctaflow.sim.case import Case
+from ctaflow.sim.graph.node import Node
+from ctaflow.sim.plan.placement import Placed, Section, whole
 from ctaflow.sim.strategies.strategy import Strategy
 
 
-def add_layers(block: Block) -> Layout:
-    layout = block.input([0])
-    block.builder.begin_phase()
-    (source,) = gather(block.builder, layout, whole([0]), for_io=True)
-    for layer in block.layers:
-        target = Buffer(block.tensor(layer), 0, block.columns(layer)).region()
-        add_layer(block, layer, source, target)
-        source = target
-    if block.case.layout == "replicated":
-        return replicate(block.builder, (source,), for_io=True)
-    return (source,)
+def place(case: Case, nodes: Sequence[Node]) -> list[Section]:
+    return [Section((Placed(tuple(nodes), whole([0])),), transport="collective")]
 
 
-SINGLE = Strategy("single", add_layers)
+SINGLE = Strategy("single", place)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Split
 from ctaflow.sim.geometry import Span
-from ctaflow.sim.graph.workload import WIDTH_STEP
+from ctaflow.sim.graph.tensors import WIDTH_STEP
 
 SM_STEP = 2
 """SMs are dealt out in pairs, which suits clusters."""
@@ -18,8 +18,8 @@ _CUBLAS_STEP = 64
 """Uneven shards for cuBLAS are cut at multiples of its narrowest fast tile."""
 
 
-class Stage(NamedTuple):
-    """A layer or a user's kernel, as far as dividing it among devices goes."""
+class Load(NamedTuple):
+    """A stage, as far as dividing it among devices goes."""
 
     columns: Span
     work: float
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
     columns: Span
 
 
-def assign(stages: Sequence[Stage], devices: Sequence[int], sms: int, split: Split) -> list[list[Piece]]:
+def assign(stages: Sequence[Load], devices: Sequence[int], sms: int, split: Split) -> list[list[Piece]]:
     """The pieces of each stage. Stages go to devices in order, and no weight is held twice."""
     slots = max(sms // SM_STEP, 1)
     if split == "layers" or len(stages) > slots * len(devices):
@@ -51,7 +51,7 @@ def assign(stages: Sequence[Stage], devices: Sequence[int], sms: int, split: Spl
     return pieces
 
 
-def shards(columns: Span, count: int, step: int | None = None) -> list[Span]:
+def equal_spans(columns: Span, count: int, step: int | None = None) -> list[Span]:
     """Up to `count` shards: equal if they can be, and fewer if the columns run out."""
     return [span for span in cut(columns, [1] * count, step) if span.size]
 
@@ -88,13 +88,13 @@ def _apportion(works: Sequence[float], units: int) -> list[int]:
     return counts
 
 
-def _by_work(stages: Sequence[Stage], devices: int, slots: int) -> list[Counter[int]]:
+def _by_work(stages: Sequence[Load], devices: int, slots: int) -> list[Counter[int]]:
     """Lays the stages along the SMs of all devices, and counts each one's slots on each device."""
     edges = accumulate(_apportion([stage.work for stage in stages], devices * slots), initial=0)
     return [Counter(slot // slots for slot in range(start, stop)) for start, stop in pairwise(edges)]
 
 
-def _whole_layers(stages: Sequence[Stage], devices: int) -> list[Counter[int]]:
+def _whole_layers(stages: Sequence[Load], devices: int) -> list[Counter[int]]:
     works = [stage.work for stage in stages]
     if len(stages) <= devices:
         counts = _apportion([stage.work * stage.divisible for stage in stages], devices)

@@ -6,9 +6,9 @@ from typing import Any
 
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case
+from ctaflow.sim.geometry import Span
 from ctaflow.sim.hardware.kernels import HALF_TILE, shipped_tiles
-from ctaflow.sim.strategies.block import Block
-from ctaflow.sim.strategies.builder import Layout
+from ctaflow.sim.strategies.block import Place
 
 Options = Mapping[str, Sequence[Any]]
 """For each setting that a strategy uses, the values worth trying, with a good guess first."""
@@ -23,8 +23,7 @@ class Strategy:
     """One way to lay a workload over devices."""
 
     name: str
-    add_layers: Callable[[Block], Layout]
-    """Adds one block's layers to the plan, and returns where their output lies."""
+    place: Place
     options: Callable[[Case], Options] = lambda case: {}
     redundant: Callable[[Case], str | None] = lambda case: None
     """Why a comparison would learn nothing from it on this case, if that is so."""
@@ -33,8 +32,8 @@ class Strategy:
 
 def split_options(case: Case) -> Options:
     """`balanced` is tried only where whole layers would load the devices unevenly."""
-    layers = case.workload.layers[: case.workload.depth]
-    even = len({layer.weights for layer in layers}) == 1 and not case.workload.kernels
+    layers = [node.flop(Span(0, 1)) for node in case.workload.graph.blocks[0] if node.contracts]
+    even = len(set(layers)) == 1 and not case.workload.kernels
     divides = case.devices % len(layers) == 0 or len(layers) % case.devices == 0
     same = case.devices == 1 or (even and divides)
     return {"split": ("layers",) if same else ("balanced", "layers")}

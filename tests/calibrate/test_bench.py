@@ -15,9 +15,9 @@ from ctaflow.calibrate.results import no_progress
 from ctaflow.calibrate.rows import ClockRow, MicroRow, SustainRow
 from ctaflow.calibrate.trace_tables import load_trace
 from ctaflow.runtime.cuda import driver as driver_module
+from ctaflow.runtime.cuda import small_kernels
 from ctaflow.runtime.cuda.build import build
 from ctaflow.runtime.cuda.handles import PeerInfo
-from ctaflow.runtime.launchers import small_kernels
 from ctaflow.runtime.launchers.stages import choice
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import HardwareError, InputError

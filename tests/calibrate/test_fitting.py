@@ -11,10 +11,10 @@ from ctaflow.calibrate.holdout import is_held_out
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.workload import Workload
-from ctaflow.sim.hardware.collectives import nccl_us
 from ctaflow.sim.inputs.cells import cells_from_case
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.inputs.tables import csv_text
+from ctaflow.sim.ops.collective import nccl_us
 from ctaflow.sim.planner import latency_us
 from ctaflow.sim.planner.evidence import evidence
 

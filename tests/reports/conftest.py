@@ -9,8 +9,8 @@ from rich.console import Console
 from ctaflow.runtime.cuda.handles import GpuInfo
 from ctaflow.runtime.results import Clocks, Hardware, Measurement
 from ctaflow.sim import compare
+from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.inputs.cells import case_from_cells
-from ctaflow.sim.plan.plan import Device
 from ctaflow.sim.plan.trace import CTA, TRANSFER, Trace
 
 

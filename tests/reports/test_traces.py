@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from ctaflow.reports import read_trace, write_trace
 from ctaflow.reports.traces import pack_lanes
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.plan.plan import Device
+from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.plan.trace import CTA, Trace
 
 

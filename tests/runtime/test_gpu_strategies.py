@@ -12,11 +12,13 @@ from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.cuda.handles import Matrix
 from ctaflow.runtime.launchers import nccl
-from ctaflow.sim.case import Case, Io, Settings, Timing
+from ctaflow.sim.case import Case, Io, Settings
 from ctaflow.sim.errors import HardwareError, StallError
-from ctaflow.sim.graph.workload import Activation, Workload
+from ctaflow.sim.graph.elementwise import ActivationKind
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs.profiles import load_system, with_overrides
-from ctaflow.sim.operations import CollectiveKind
+from ctaflow.sim.ops.collective import CollectiveKind
 from ctaflow.sim.strategies import STRATEGIES, candidates
 
 from .support import BF16, make_case
@@ -34,7 +36,7 @@ def ragged_case(strategy, devices, sms, seed):
     workload = Workload(
         draw.choice([draw.randint(1, 40), draw.randint(41, 1500), draw.randint(41, 1500)]),
         (*dims[:-1], dims[0] if block else dims[-1]),
-        draw.choice(get_args(Activation)),
+        draw.choice(get_args(ActivationKind)),
         bias=draw.random() < 0.5,
         norm=draw.choice(["rms", "layer"]) if block else "none",
         residual=block,

@@ -13,14 +13,14 @@ from ctaflow.runtime.cuda.build import Source, build
 from ctaflow.runtime.cuda.handles import PeerInfo
 from ctaflow.runtime.cuda.installation import import_cuda
 from ctaflow.runtime.execution.loading import load
-from ctaflow.runtime.launchers import small_kernels
 from ctaflow.runtime.machine import preset_for
 from ctaflow.runtime.measurement import trial
 from ctaflow.runtime.measurement.reference import sample_rows
 from ctaflow.runtime.measurement.tracing import record_trace
-from ctaflow.sim.case import Settings, Timing
+from ctaflow.sim.case import Settings
 from ctaflow.sim.errors import HardwareError
 from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.timing import Timing
 
 from .stand_in import StandIn
 from .support import make_case, random_weights
@@ -162,7 +162,7 @@ def test_sampled_rows_reach_every_tile_row_of_the_papers_shape():
 
 
 @pytest.mark.parametrize("architecture", ["sm_90a", "sm_100a"])
-@pytest.mark.parametrize("file", small_kernels.FILES)
+@pytest.mark.parametrize("file", ["pointwise.cu", "norm.cu", "collective.cu", "harness.cu"])
 def test_the_small_kernels_compile_without_spills(file, architecture):
     log = build(Source(file, architecture)).log
     assert log.count("spill stores") == log.count(" 0 bytes stack frame, 0 bytes spill stores") > 0

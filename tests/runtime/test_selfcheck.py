@@ -7,14 +7,13 @@ from dataclasses import replace
 
 import pytest
 
-from ctaflow.runtime import selfcheck
 from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.cuda.handles import GpuInfo
-from ctaflow.runtime.launchers.stages import choice
+from ctaflow.runtime.launchers.stages import choice, selfcheck
 from ctaflow.runtime.launchers.stages.choice import choose_kernel
+from ctaflow.runtime.launchers.stages.selfcheck import find_failure, run_apart
 from ctaflow.runtime.machine import detect_preset
 from ctaflow.runtime.measurement.measuring import measure
-from ctaflow.runtime.selfcheck import find_failure, run_apart
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.graph.workload import Workload

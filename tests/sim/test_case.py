@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.system import System
+from ctaflow.sim.hardware.timing import Timing
 
 SYSTEM = System(name="test")
 

@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.graph.workload import UserKernel, Workload
+from ctaflow.sim.graph.user import UserKernel
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.system import System
-from ctaflow.sim.plan.dependencies import intake, sink, tile_boxes, tile_order
+from ctaflow.sim.plan.dependencies import lone_dependencies, tile_dependencies, tile_order
 from ctaflow.sim.strategies import make_plan
 
 
@@ -20,9 +21,9 @@ def pipeline(
 
 def waits_for(plan, op):
     """For each tile of the consumer, the set of (producer, tile) that its group counts."""
-    queue = intake(plan, op, plan.workload.tokens)
+    queue = tile_dependencies(plan, op, plan.workload.tokens)
     by_group = [set() for _ in range(queue.groups)]
-    for feed in queue.feeds:
+    for feed in queue.in_edges:
         for tile in range(len(feed.offsets) - 1):
             for group in feed.groups[feed.offsets[tile] : feed.offsets[tile + 1]]:
                 by_group[group].add((feed.producer, tile))
@@ -38,7 +39,7 @@ def overlapping(plan, op, box):
     return {
         (name, tile)
         for name in plan.producers[op.name]
-        for tile, made in enumerate(tile_boxes(plan.operations[name], plan.workload.tokens))
+        for tile, made in enumerate(plan.operations[name].boxes(plan.workload.tokens))
         if max(made[0], box[0]) < min(made[1], box[1]) and max(made[2], box[2]) < min(made[3], box[3])
     }
 
@@ -54,27 +55,31 @@ def test_a_band_is_walked_column_by_column():
 def test_three_rows_worked_by_hand(release, offsets, tiles, counts):
     plan = pipeline(Workload(300, (64, 768, 512)), release=release)
     producer, consumer = plan.operations.values()
-    queue = intake(plan, consumer, 300)
-    assert (list(queue.offsets), list(queue.tiles), list(queue.feeds[0].counts)) == (offsets, tiles, counts)
-    source = intake(plan, producer, 300)
-    assert not source.feeds
+    queue = tile_dependencies(plan, consumer, 300)
+    assert (list(queue.offsets), list(queue.tiles), list(queue.in_edges[0].counts)) == (
+        offsets,
+        tiles,
+        counts,
+    )
+    source = tile_dependencies(plan, producer, 300)
+    assert not source.in_edges
     assert list(source.tiles) == [0, 3, 1, 4, 2, 5, 6, 7, 8]
 
 
 def test_a_tuned_gemm_has_a_group_for_each_k_range_of_each_row():
     plan = pipeline(Workload(300, (64, 520, 512)), kernel="tuned", first_tile=(64, 256, 64))
-    queue = intake(plan, [*plan.operations.values()][-1], 300)
+    queue = tile_dependencies(plan, [*plan.operations.values()][-1], 300)
     assert (queue.range_ends, list(queue.tiles)) == ((256, 512, 520), [0, 2, 1, 3, 4, 5])
     # Two rows of producer tiles make one of the consumer's, but for the last.
-    assert list(queue.feeds[0].groups) == [0, 1, 2, 0, 1, 2, 3, 4, 5, 3, 4, 5, 6, 7, 8]
-    assert list(queue.feeds[0].counts) == [2] * 6 + [1] * 3
+    assert list(queue.in_edges[0].groups) == [0, 1, 2, 0, 1, 2, 3, 4, 5, 3, 4, 5, 6, 7, 8]
+    assert list(queue.in_edges[0].counts) == [2] * 6 + [1] * 3
 
 
 def test_a_lone_stage_counts_every_tile_into_its_sink():
     plan = pipeline(Workload(300, (64, 768)), devices=1)
     (op,) = plan.operations.values()
     assert plan.signals(op)
-    assert sink(op, 300).feeds[0].counts.sum() == 9
+    assert lone_dependencies(op, 300).in_edges[0].counts.sum() == 9
 
 
 @given(st.integers(1, 700), st.integers(1, 6), st.sampled_from([(128, 256, 64), (64, 128, 64)]))
@@ -82,7 +87,7 @@ def test_release_by_row_waits_for_just_the_tiles_that_are_read(tokens, devices, 
     workload = Workload(tokens, (64, 1032, 520, 264), "swiglu")
     plan = pipeline(workload, devices, release="row", tile=tile, split="balanced")
     for op in plan.operations.values():
-        boxes = tile_boxes(op, tokens)
+        boxes = op.boxes(tokens)
         waits = waits_for(plan, op)
         assert sorted(waits) == list(range(len(boxes)))
         for index, box in enumerate(boxes):
@@ -98,7 +103,7 @@ def test_a_users_kernel_waits_for_the_tiles_that_its_boxes_meet(tokens, devices,
     plan = pipeline(Workload(tokens, (4096, 1032), kernels=[kernel]), devices)
     *_, op = plan.operations.values()
     waits = waits_for(plan, op)
-    for index, box in enumerate(reads(tile_boxes(op, tokens))):
+    for index, box in enumerate(reads(op.boxes(tokens))):
         assert waits[index] == overlapping(plan, op, box)
 
 
@@ -106,4 +111,4 @@ def test_boxes_of_the_wrong_shape_are_refused_by_the_kernels_name():
     kernel = UserKernel(name="blur", after_layer=0, cta_us=1, tile_rows=48, reads=lambda boxes: boxes[:, :2])
     plan = pipeline(Workload(100, (64, 64), kernels=[kernel]))
     with pytest.raises(InputError, match="'blur' must return one box"):
-        intake(plan, plan.operations["blur on device 1"], 100)
+        tile_dependencies(plan, plan.operations["blur on device 1"], 100)

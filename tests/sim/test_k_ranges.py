@@ -4,10 +4,11 @@ import pytest
 from pytest import approx
 
 from ctaflow.sim.analytic import estimate
-from ctaflow.sim.case import Settings, Timing
+from ctaflow.sim.case import Settings
 from ctaflow.sim.des import simulate
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import HALF_TILE, PLAIN_TILE
+from ctaflow.sim.hardware.timing import Timing
 
 
 @pytest.fixture(params=[simulate, estimate], ids=["des", "analytic"])

@@ -8,7 +8,7 @@ from ctaflow.runtime.launchers.stages.gemm import SHARED_BYTES, GemmLayout
 from ctaflow.runtime.launchers.stages.kernel import StageKernel
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.hardware.kernels import Tile, shipped_tiles
-from ctaflow.sim.operations import TiledGemm
+from ctaflow.sim.ops.gemm import TiledGemm
 
 
 def blackwell_kernel(op: TiledGemm, architecture: str) -> StageKernel:
@@ -37,5 +37,5 @@ def _kernel(op: TiledGemm, instruction: str, stem: str, architecture: str, threa
         entry=f"{stem}_gemm",
         threads=threads,
         shared_bytes=SHARED_BYTES,
-        arguments=layout.arguments,
+        load=layout.load,
     )

@@ -2,18 +2,23 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 from ctaflow.runtime.cuda.build import architecture, build_all
 from ctaflow.runtime.cuda.handles import GpuInfo
+from ctaflow.runtime.launchers.launcher import Context
 from ctaflow.runtime.launchers.stages.blackwell import blackwell_kernel, portable_kernel
 from ctaflow.runtime.launchers.stages.hopper import hopper_kernel
-from ctaflow.runtime.launchers.stages.kernel import StageKernel
+from ctaflow.runtime.launchers.stages.kernel import LoadedStage, StageKernel
+from ctaflow.runtime.launchers.stages.selfcheck import GEMM_VARIABLE, explain_failure, find_failure
 from ctaflow.runtime.launchers.stages.user import user_stage_kernel
-from ctaflow.runtime.selfcheck import GEMM_VARIABLE, explain_failure, find_failure
 from ctaflow.sim.errors import HardwareError, check_choice
-from ctaflow.sim.operations import Tiled, TiledGemm, UserStage
+from ctaflow.sim.ops.gemm import TiledGemm
+from ctaflow.sim.ops.operation import Operation, for_kind
+from ctaflow.sim.ops.tiled import Tiled
+from ctaflow.sim.ops.user import UserStage
 from ctaflow.sim.plan.plan import Plan
 
 _FALLBACK = "mma.sync"
@@ -21,12 +26,17 @@ _NATIVE = {9: "wgmma", 10: "tcgen05"}
 """By the major compute capability."""
 
 
+def load_stage(context: Context, op: Tiled) -> LoadedStage:
+    kernel = kernel_in(context.plan, op, context.driver.gpus()[context.gpu(op)])
+    return LoadedStage(kernel, kernel.load(context))
+
+
 def kernel_in(plan: Plan, op: Tiled, gpu: GpuInfo) -> StageKernel:
     """Its kernel, built for its place in the plan."""
     kernel = choose_kernel(op, gpu)
     if isinstance(op, UserStage) and op.sms < plan.devices[op.device].sms:
         # A lone CTA would take one SM of a pair, and a GEMM's cluster would then wait for this stage to end.
-        beside = (o for o in plan.operations.values() if isinstance(o, TiledGemm) and o.device == op.device)
+        beside = (other for other in plan.tiled.values() if other.device == op.device)
         kernel = replace(kernel, cluster=max((choose_kernel(o, gpu).cluster for o in beside), default=1))
     if plan.producers[op.name]:
         return kernel
@@ -36,8 +46,7 @@ def kernel_in(plan: Plan, op: Tiled, gpu: GpuInfo) -> StageKernel:
 
 def build_ahead(plans: Iterable[Plan], gpu: GpuInfo) -> None:
     """Compiles all their kernels side by side, where loading plan after plan would do so one by one."""
-    placed = ((plan, op) for plan in plans for op in plan.operations.values())
-    build_all(kernel_in(plan, op, gpu).source for plan, op in placed if isinstance(op, Tiled))
+    build_all(kernel_in(plan, op, gpu).source for plan in plans for op in plan.tiled.values())
 
 
 def choose_kernel(op: Tiled, gpu: GpuInfo) -> StageKernel:
@@ -46,14 +55,21 @@ def choose_kernel(op: Tiled, gpu: GpuInfo) -> StageKernel:
             f"stage {op.name!r} needs a Hopper or data-centre Blackwell GPU (compute capability 9 or 10), "
             f"and {gpu.name} has {gpu.capability[0]}.{gpu.capability[1]}"
         )
-    if isinstance(op, UserStage):
-        return user_stage_kernel(op, gpu)
-    assert isinstance(op, TiledGemm)
+    return for_kind(STAGE_KERNELS, op)(op, gpu)
+
+
+def _gemm_kernel(op: TiledGemm, gpu: GpuInfo) -> StageKernel:
     instruction = _choose_instruction(gpu)
     if instruction == "wgmma":
         return hopper_kernel(op)
     kernel = portable_kernel if instruction == _FALLBACK else blackwell_kernel
     return kernel(op, architecture(gpu.capability))
+
+
+STAGE_KERNELS: dict[type[Operation], Callable[[Any, GpuInfo], StageKernel]] = {
+    TiledGemm: _gemm_kernel,
+    UserStage: user_stage_kernel,
+}
 
 
 def _choose_instruction(gpu: GpuInfo) -> str:

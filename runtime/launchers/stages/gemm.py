@@ -1,16 +1,19 @@
 """The settings and arguments of `gemm.cuh`, on which every GEMM kernel of ours is built."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from ctaflow.runtime.cuda.build import Defines
 from ctaflow.runtime.cuda.driver import Argument, Driver
-from ctaflow.runtime.cuda.handles import BF16_BYTES, GpuInfo
-from ctaflow.runtime.launchers.stages.kernel import Operands
+from ctaflow.runtime.cuda.handles import BF16_BYTES, GpuInfo, Matrix, Memory
+from ctaflow.runtime.launchers.launcher import Context
+from ctaflow.runtime.launchers.stages.kernel import Operands, PackArguments
+from ctaflow.runtime.launchers.stages.packing import pack_weights
 from ctaflow.sim.arrays import ceil_div
-from ctaflow.sim.operations import TiledGemm
-from ctaflow.sim.ops.eviction import eviction
+from ctaflow.sim.graph.linear import Bias
+from ctaflow.sim.ops.gemm import TiledGemm
 
 SHARED_BYTES = 227 * 1024
 """The most that one CTA can have on Hopper and on Blackwell."""
@@ -90,28 +93,33 @@ class GemmLayout:
             "SHARED_BYTES": SHARED_BYTES,
             "MAX_PRELOAD_CTAS": _MAX_PRELOAD_CTAS,
             "NUM_TARGETS": len(op.targets),
-            "HAS_BIAS": int(op.bias),
+            "HAS_BIAS": int(op.node(Bias) is not None),
             "ACTIVATION": op.activation,
         }
         return tuple((f"GEMM_{name}", value) for name, value in settings.items())
 
-    def arguments(self, driver: Driver, operands: Operands) -> list[Argument]:
+    def load(self, context: Context) -> PackArguments:
+        weights, bias = pack_weights(context, self.op), context.vector(self.op, "bias")
+        return partial(self._arguments, context.driver, weights, bias)
+
+    def _arguments(
+        self, driver: Driver, weights: Matrix, bias: Memory | None, operands: Operands
+    ) -> list[Argument]:
         """The struct `GemmParams`."""
-        op, weights = self.op, operands.weights
-        assert weights is not None
+        op, tokens = self.op, operands.call.tokens
         params = np.zeros(1, _params_struct(len(op.targets)))
         params["map_a"] = driver.tensor_map(operands.sources[0], (op.tile.m // self.cluster, op.tile.k))
-        params["map_b"] = driver.tensor_map(weights.blocks, (op.tile.n // 2, op.tile.k))
+        params["map_b"] = driver.tensor_map(weights, (op.tile.n // 2, op.tile.k))
         for index, (region, matrix) in enumerate(zip(op.targets, operands.targets, strict=True)):
-            rows = region.share.rows(operands.tokens)
+            rows = region.share.rows(tokens).shifted(-op.share.rows(tokens).start)
             widths = self.subtile_n, self.last_subtile_n
             maps = (driver.tensor_map(matrix, (_SUBTILE_M, width), width * BF16_BYTES) for width in widths)
             params["targets"][0, index] = (*maps, *(rows if rows.size else (0, 0)), 0)
-        params["bias"] = weights.bias.address if weights.bias else 0
+        params["bias"] = bias.address if bias else 0
         params["columns"], params["grid_columns"] = op.columns.size, op.grid_columns
-        params["num_k_blocks"] = self._num_k_blocks
-        params["k_block_rows"] = weights.blocks.rows // self._num_k_blocks
-        gpu = driver.gpus()[weights.blocks.memory.gpu or 0]
+        params["num_k_blocks"] = self.op.k_blocks
+        params["k_block_rows"] = weights.rows // self.op.k_blocks
+        gpu = driver.gpus()[weights.memory.gpu or 0]
         params["evict_b_from_k_block"], params["evict_a_from_column"] = self._eviction(operands, gpu)
         if op.kernel == "tuned" and op.sms <= _MAX_PRELOAD_CTAS and operands.ready_tiles is not None:
             # A spare CTA duplicates its peer's tile, which is the last.
@@ -123,20 +131,16 @@ class GemmLayout:
     def _eviction(self, operands: Operands, gpu: GpuInfo) -> tuple[int, int]:
         """The k-block from which B is evicted first, and the output column from which A is."""
         op, fed = self.op, operands.ready_tiles is None
-        kept_bytes, drops_source = eviction(op, operands.tokens, fed, BF16_BYTES, gpu.l2_bytes / gpu.sms)
-        kept_k_blocks = min(kept_bytes / (op.n * op.tile.k * BF16_BYTES), self._num_k_blocks)
+        kept_bytes, drops_source = op.eviction(operands.call.rows, fed, gpu.l2_bytes / gpu.sms)
+        kept_k_blocks = min(kept_bytes / (op.n * op.tile.k * BF16_BYTES), self.op.k_blocks)
         last_wave_columns = op.sms // op.walked_band(fed) if drops_source else 0
         return int(kept_k_blocks), (op.grid_columns - last_wave_columns) * op.tile_shape[1]
-
-    @property
-    def _num_k_blocks(self) -> int:
-        return int(ceil_div(self.op.k, self.op.tile.k))
 
     @property
     def _preload_k_blocks(self) -> int:
         """One k-block is left to the producer warp's loop, which is where it requests the next tile."""
         most = _CLUSTER_PRELOAD_K_BLOCKS if self.cluster > 1 else _MAX_STAGES
-        return min(self.num_stages, self._num_k_blocks - 1, most)
+        return min(self.num_stages, self.op.k_blocks - 1, most)
 
 
 def _params_struct(targets: int) -> np.dtype[np.void]:

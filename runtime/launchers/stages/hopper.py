@@ -4,8 +4,8 @@ from ctaflow.runtime.cuda.build import Defines, Source
 from ctaflow.runtime.launchers.stages.gemm import SHARED_BYTES, GemmLayout
 from ctaflow.runtime.launchers.stages.kernel import StageKernel
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.hardware.kernels import shipped_tiles, takes_turns
-from ctaflow.sim.operations import TiledGemm
+from ctaflow.sim.hardware.kernels import is_ping_pong, shipped_tiles
+from ctaflow.sim.ops.gemm import TiledGemm
 
 _THREADS = 384
 
@@ -16,7 +16,7 @@ def hopper_kernel(op: TiledGemm) -> StageKernel:
             f"the {op.kernel} kernel is not built for the tile {op.tile}, so that can be predicted but not "
             f"run. It has: {', '.join(map(str, tiles))}"
         )
-    pingpong = takes_turns(op.tile)
+    pingpong = is_ping_pong(op.tile)
     swap_ab = not pingpong and op.tile.m % 128 != 0
     layout = GemmLayout(op, cluster=op.cluster, pingpong=pingpong, swap_ab=swap_ab)
     wgmma = _wgmma_defines(op.tile.m if swap_ab else op.tile.n)
@@ -31,7 +31,7 @@ def hopper_kernel(op: TiledGemm) -> StageKernel:
         threads=_THREADS,
         shared_bytes=SHARED_BYTES,
         cluster=layout.cluster,
-        arguments=layout.arguments,
+        load=layout.load,
     )
 
 

@@ -2,29 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ctaflow.runtime.cuda.build import Source
-from ctaflow.runtime.cuda.driver import Argument, Driver
+from ctaflow.runtime.cuda.driver import Argument
 from ctaflow.runtime.cuda.handles import Matrix
-from ctaflow.runtime.launchers.stages.packing import GemmWeights
+from ctaflow.runtime.launchers.launcher import Call, Context
 from ctaflow.sim.arrays import Ints
-from ctaflow.sim.operations import Tiled
 
 
-@dataclass(frozen=True)
-class Operands:
-    """The memory that one launch works on, cut to the call's tokens and the operation's columns."""
+class Operands(NamedTuple):
+    """The memory that one launch works on: the operation's columns of all rows in its share."""
 
-    op: Tiled
-    sources: tuple[Matrix, ...]
-    targets: tuple[Matrix, ...]
-    weights: GemmWeights | None
+    call: Call
+    sources: Sequence[Matrix]
+    targets: Sequence[Matrix]
     ready_tiles: Ints | None
-    """All its tiles in their order, if it waits for no producer."""
+    """The launch's tiles in their order, if it waits for no producer."""
 
-    @property
-    def tokens(self) -> int:
-        return self.sources[0].rows
+
+PackArguments = Callable[[Operands], Sequence[Argument]]
+"""Packs those that follow the first, which is the protocol's `Stage`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,5 +37,10 @@ class StageKernel:
     """CTAs that start together on neighbouring SMs. Those of a GEMM also take their tiles together."""
     fallback: bool = False
     """Whether it is the slow stand-in, whose timings must not enter a verdict or a fit."""
-    arguments: Callable[[Driver, Operands], Sequence[Argument]]
-    """Packs the arguments that follow the first, which is the protocol's `Stage`."""
+    load: Callable[[Context], PackArguments]
+    """Puts its weights on its GPU."""
+
+
+class LoadedStage(NamedTuple):
+    kernel: StageKernel
+    arguments: PackArguments

@@ -9,12 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda.build import Defines, build_all
-from ctaflow.runtime.cuda.driver import Driver
-from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Stream
-from ctaflow.runtime.execution.buffers import view_of
-from ctaflow.runtime.launchers.stages.choice import kernel_in
-from ctaflow.runtime.launchers.stages.kernel import Operands, StageKernel
-from ctaflow.runtime.launchers.stages.packing import GemmWeights
+from ctaflow.runtime.cuda.handles import Enqueue, Stream
+from ctaflow.runtime.launchers.launcher import Bind, Call, Context
+from ctaflow.runtime.launchers.stages.kernel import LoadedStage, Operands, StageKernel
 from ctaflow.runtime.launchers.stages.stalls import describe_stall
 from ctaflow.runtime.launchers.stages.state import State, Tables, upload_tables
 from ctaflow.runtime.launchers.stages.structs import STAGE, STALL, TILE_TIMES, pack
@@ -22,9 +19,7 @@ from ctaflow.runtime.launchers.stages.tile_times import make_trace
 from ctaflow.runtime.launchers.stages.wiring import wire
 from ctaflow.sim.arrays import Ints, ceil_div
 from ctaflow.sim.errors import InputError, StallError, check_count
-from ctaflow.sim.geometry import Buffer, Span
-from ctaflow.sim.operations import Tiled
-from ctaflow.sim.plan.plan import Plan
+from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.trace import Trace
 
 _LEAST_DEADLINE_S = 5.0
@@ -54,22 +49,12 @@ class Stages:
     A run launches each of them once, upstream first, and starts only when the last run has ended.
     """
 
-    def __init__(
-        self,
-        driver: Driver,
-        plan: Plan,
-        weights: Mapping[str, GemmWeights],
-        *,
-        options: StageOptions | None = None,
-    ) -> None:
-        self._driver, self._plan, self._weights = driver, plan, weights
-        self._options = options = options or StageOptions()
+    def __init__(self, context: Context, loaded: Mapping[str, LoadedStage], options: StageOptions) -> None:
+        self._context, self._loaded, self._options = context, loaded, options
+        self._driver, self._plan = driver, plan = context.driver, context.plan
         largest = wire(plan, plan.workload.tokens)
-        self._ops = {name: wiring.op for name, wiring in largest.items()}
-        gpus = driver.gpus() if largest else ()
-        self.kernels = {
-            name: kernel_in(plan, op, gpus[self._gpu(op.device)]) for name, op in self._ops.items()
-        }
+        self._ops = plan.tiled
+        self.kernels = {name: stage.kernel for name, stage in loaded.items()}
         for name, op in self._ops.items():
             self._check_fits(op, self.kernels[name])
         self._load_kernels()
@@ -83,17 +68,10 @@ class Stages:
         self._tables: dict[int, dict[str, Tables]] = {}
         self.reset()
 
-    def bind(
-        self, tokens: int, buffers: Mapping[Buffer, Matrix], streams: Mapping[str, Stream]
-    ) -> dict[str, Enqueue]:
-        """Each operation's launch. This allocates, so call it before a run's first launch.
-
-        A launch keeps its tables alive: hold on to it for as long as any graph that captured it.
-        """
+    def binds(self, tokens: int) -> dict[str, Bind]:
+        """For each operation. A launch keeps its tables alive: hold it as long as a graph has it."""
         check_count("tokens", tokens, self._plan.workload.tokens)
-        return {
-            name: self._bind(t, tokens, buffers, streams[name]) for name, t in self._upload(tokens).items()
-        }
+        return {name: functools.partial(self._bind, tables) for name, tables in self._upload(tokens).items()}
 
     @property
     def stalled(self) -> bool:
@@ -136,7 +114,7 @@ class Stages:
         for name, op in self._ops.items():
             if (memory := self._states[name].times) is None:
                 raise InputError("this pipeline was prepared without a trace: prepare it with trace=True")
-            times[name] = self._driver.read(memory, TILE_TIMES)[: op.grid_rows(tokens) * op.grid_columns]
+            times[name] = self._driver.read(memory, TILE_TIMES)[: op.tile_count(tokens)]
         return times
 
     def _gpu(self, device: int) -> int:
@@ -165,7 +143,7 @@ class Stages:
         extra = self._options.defines
         sources = {n: replace(k.source, defines=k.source.defines + extra) for n, k in self.kernels.items()}
         binaries = build_all(sources.values())
-        self._loaded = {
+        self._functions = {
             name: self._driver.kernel(
                 self._gpu(self._ops[name].device),
                 binaries[sources[name]].cubin,
@@ -186,31 +164,28 @@ class Stages:
             }
         return self._tables[tokens]
 
-    def _bind(self, tables: Tables, tokens: int, buffers: Mapping[Buffer, Matrix], stream: Stream) -> Enqueue:
-        op = tables.wiring.op
-        kernel = self.kernels[op.name]
-        sources, targets = (
-            tuple(view_of(buffers, r, Span(0, tokens)) for r in part) for part in (op.sources, op.targets)
-        )
-        ready = None if tables.wiring.intake.feeds else tables.wiring.intake.tiles
-        operands = Operands(op, sources, targets, self._weights.get(op.name), ready)
-        arguments = [self._stage_struct(tables, tokens), *kernel.arguments(self._driver, operands)]
+    def _bind(self, tables: Tables, call: Call) -> list[Enqueue]:
+        op, dependencies, stream = tables.wiring.op, tables.wiring.dependencies, call.stream
+        kernel, pack_arguments = self._loaded[op.name]
+        views = self._context.views(op, op.share.rows(call.tokens))
+        operands = Operands(call, *views, None if dependencies.in_edges else dependencies.tiles)
+        arguments = [self._stage_struct(tables, call.tokens), *pack_arguments(operands)]
         batches = int(ceil_div(tables.wiring.tile_count, kernel.cluster))
         clusters = batches if op.kernel == "classical" else min(batches, op.sms // kernel.cluster)
         launch: Any = self._driver.launch(
-            stream, self._loaded[op.name], clusters * kernel.cluster, kernel.threads, arguments
+            stream, self._functions[op.name], clusters * kernel.cluster, kernel.threads, arguments
         )
         if self._options.stream_wait:
             launch = self._behind_doorbell(launch, tables, stream)
         launch.keeps_alive = tables, operands, self._states, self._alarm
-        return launch  # type: ignore[no-any-return]
+        return [launch]
 
     def _behind_doorbell(self, launch: Enqueue, tables: Tables, stream: Stream) -> Enqueue:
         driver, wiring, states = self._driver, tables.wiring, self._states
-        led = [states[o.consumer].doorbell for o in wiring.outlets if o.consumer is not None and o.leads]
+        led = [states[o.consumer].doorbell for o in wiring.out_edges if o.consumer is not None and o.leads]
 
         def enqueue() -> None:
-            if wiring.intake.feeds:
+            if wiring.dependencies.in_edges:
                 driver.wait_value(stream, states[wiring.op.name].doorbell, 1)
             launch()
             # A stream's wait has no deadline, so a producer rings once more as it ends, however it ended.
@@ -223,7 +198,9 @@ class Stages:
     def _stage_struct(self, tables: Tables, tokens: int) -> NDArray[np.void]:
         wiring = tables.wiring
         op, state = wiring.op, self._states[wiring.op.name]
-        consumers = [self._ops[outlet.consumer] for outlet in wiring.outlets if outlet.consumer is not None]
+        consumers = [
+            self._ops[out_edge.consumer] for out_edge in wiring.out_edges if out_edge.consumer is not None
+        ]
         leaves_gpu = any(self._gpu(other.device) != state.gpu for other in consumers)
         fields = {
             "counters": state.counters.address,
@@ -238,7 +215,7 @@ class Stages:
             "inbox_words": state.inbox_words,
             "prefilled": not wiring.queued,
             "static_rounds": wiring.static_rounds,
-            "ranges": len(wiring.intake.range_ends),
+            "ranges": len(wiring.dependencies.range_ends),
             "range_flags": wiring.range_flags,
             "scope": leaves_gpu or self._options.host_link,
         }

@@ -10,21 +10,24 @@ from ctaflow.runtime.launchers.stages.wiring import Wiring
 
 def describe_stall(driver: Driver, wiring: Wiring, state: State, word: int) -> str:
     """Which tile a stage lacked, and from whom, given the word of its inbox that it waited for."""
-    intake = wiring.intake
-    if intake.range_ends:
-        feed = next(index for index, each in enumerate(intake.feeds) if each.counts[word])
-        tile = word // len(intake.range_ends) * wiring.op.grid_columns
+    dependencies = wiring.dependencies
+    if dependencies.range_ends:
+        in_edge = next(index for index, each in enumerate(dependencies.in_edges) if each.counts[word])
+        tile = word // len(dependencies.range_ends) * wiring.op.grid_columns
     elif word < wiring.tile_count:
         epoch = driver.read(state.counters, COUNTERS)["epoch"][0]
         queue = driver.read(state.inbox, np.uint64)[: wiring.tile_count]
         queued = queue[queue >> EPOCH_SHIFT == epoch] % 2**EPOCH_SHIFT
-        missing = intake.tiles[~np.isin(np.arange(wiring.tile_count), queued)]
-        feed, tile = 0, missing[0] if len(missing) else intake.tiles[word]  # It may have come too late.
+        missing = dependencies.tiles[~np.isin(np.arange(wiring.tile_count), queued)]
+        in_edge, tile = (
+            0,
+            missing[0] if len(missing) else dependencies.tiles[word],
+        )  # It may have come too late.
     else:
-        other, group = divmod(word - wiring.tile_count, intake.groups)
-        feed, tile = other + 1, intake.tiles[intake.offsets[group]]
+        other, group = divmod(word - wiring.tile_count, dependencies.groups)
+        in_edge, tile = other + 1, dependencies.tiles[dependencies.offsets[group]]
     row, column = divmod(int(tile), wiring.op.grid_columns)
     return (
         f"stage {wiring.op.name!r} stalled at tile {tile} (row {row}, column {column}): "
-        f"stage {intake.feeds[feed].producer!r} did not signal its inputs"
+        f"stage {dependencies.in_edges[in_edge].producer!r} did not signal its inputs"
     )

@@ -54,11 +54,11 @@ class Tables:
 
 def upload_tables(driver: Driver, wiring: Wiring, states: Mapping[str, State]) -> Tables:
     state = states[wiring.op.name]
-    arrays: dict[str, NDArray[Any]] = {"order": wiring.intake.tiles.astype(np.int32)}
-    if wiring.queued and len(wiring.intake.feeds) > 1:
+    arrays: dict[str, NDArray[Any]] = {"order": wiring.dependencies.tiles.astype(np.int32)}
+    if wiring.queued and len(wiring.dependencies.in_edges) > 1:
         arrays["join_offsets"], arrays["joins"] = (part.astype(np.uint32) for part in wiring.joins())
-    if wiring.outlets:
-        consumers = [states[outlet.consumer or wiring.op.name] for outlet in wiring.outlets]
+    if wiring.out_edges:
+        consumers = [states[out_edge.consumer or wiring.op.name] for out_edge in wiring.out_edges]
         offsets, arrays["edges"] = wiring.dependency_array([(c.inbox.address, c.doorbell) for c in consumers])
         arrays["edge_offsets"] = offsets.astype(np.uint32)
     parts = [np.pad(array.view(np.uint8), (0, -array.nbytes % _LINE_BYTES)) for array in arrays.values()]

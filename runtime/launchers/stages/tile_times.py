@@ -49,5 +49,4 @@ def make_trace(plan: Plan, times: Mapping[str, NDArray[np.void]], starts_us: Map
 
 
 def _first_row_us(plan: Plan, name: str, ctas: NDArray[np.void]) -> float:
-    op = plan.operations[name]
-    return float(ctas["signalled_us"][: getattr(op, "grid_columns", 1)].max())
+    return float(ctas["signalled_us"][: plan.tiled[name].grid_columns].max())

@@ -1,19 +1,20 @@
 """A user's own kernel as a stage: builds it, checks that it fits the protocol, and packs its arguments."""
 
-import functools
 import re
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda.build import Source, architecture, build
-from ctaflow.runtime.cuda.driver import Argument, Driver
-from ctaflow.runtime.cuda.handles import GpuInfo, Memory
-from ctaflow.runtime.launchers.stages.kernel import Operands, StageKernel
+from ctaflow.runtime.cuda.handles import GpuInfo
+from ctaflow.runtime.cuda.small_kernels import pointer
+from ctaflow.runtime.launchers.launcher import Context
+from ctaflow.runtime.launchers.stages.kernel import Operands, PackArguments, StageKernel
 from ctaflow.runtime.launchers.stages.structs import STAGE, pack
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.graph.workload import WIDTH_STEP, UserKernel
-from ctaflow.sim.operations import UserStage
+from ctaflow.sim.graph.tensors import WIDTH_STEP
+from ctaflow.sim.graph.user import UserKernel
+from ctaflow.sim.ops.user import UserStage
 
 _POINTER_BYTES = 8
 _SM_REGISTERS = 65_536
@@ -27,16 +28,13 @@ def user_stage_kernel(op: UserStage, gpu: GpuInfo) -> StageKernel:
     user = op.user
     source = checked_source(user, architecture(gpu.capability), len(op.targets))
 
-    @functools.cache  # The memory lasts as long as the stage's kernel does.
-    def upload(driver: Driver, position: int) -> Memory:
-        return driver.upload(gpu.index, np.asarray(user.arguments[position]))
-
-    def arguments(driver: Driver, operands: Operands) -> list[Argument]:
-        own = [
-            np.uint64(upload(driver, position).address) if isinstance(value, np.ndarray) else value
-            for position, value in enumerate(user.arguments)
+    def load(context: Context) -> PackArguments:
+        arrays = {i: v for i, v in enumerate(user.arguments) if isinstance(v, np.ndarray)}
+        uploaded = {i: context.driver.upload(gpu.index, array) for i, array in arrays.items()}
+        return lambda operands: [
+            _pack_tensors(op, operands),
+            *(pointer(uploaded[i]) if i in uploaded else value for i, value in enumerate(user.arguments)),
         ]
-        return [_pack_tensors(operands), *own]
 
     return StageKernel(
         name=f"the user's {user.name}",
@@ -44,7 +42,7 @@ def user_stage_kernel(op: UserStage, gpu: GpuInfo) -> StageKernel:
         entry=user.name,
         threads=user.threads,
         shared_bytes=user.shared_bytes,
-        arguments=arguments,
+        load=load,
     )
 
 
@@ -106,11 +104,11 @@ def _tensors_struct(targets: int) -> np.dtype[np.void]:
     return np.dtype([("matrices", "u8", (1 + targets, 2)), ("shape", "i4", 2), ("tile_shape", "i4", 2)])
 
 
-def _pack_tensors(operands: Operands) -> NDArray[np.void]:
+def _pack_tensors(op: UserStage, operands: Operands) -> NDArray[np.void]:
     source = operands.sources[0]
     fields = {
         "matrices": [(m.address, m.pitch // WIDTH_STEP) for m in (source, *operands.targets)],
         "shape": (source.rows, source.columns),
-        "tile_shape": operands.op.tile_shape,
+        "tile_shape": op.tile_shape,
     }
     return pack(_tensors_struct(len(operands.targets)), fields)

@@ -1,4 +1,4 @@
-"""Turns the simulator's intakes and feeds into the tables that `protocol.cuh` reads. It needs no GPU.
+"""Turns the simulator's tile dependencies into the tables that `protocol.cuh` reads. It needs no GPU.
 
 A consumer has one queue, whose tail must stay on one device. So its first producer, the *lead*, fills the
 queue, and each of the others raises a flag for each group, which the consumer joins before it starts a tile.
@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from ctaflow.runtime.launchers.stages.structs import EDGE
 from ctaflow.sim.arrays import Ints
-from ctaflow.sim.operations import Tiled
-from ctaflow.sim.plan.dependencies import Feed, Intake, intake, sink
+from ctaflow.sim.ops.tiled import Tiled
+from ctaflow.sim.plan.dependencies import InEdge, TileDependencies, lone_dependencies, tile_dependencies
 from ctaflow.sim.plan.plan import Plan
 
 
 @dataclass(frozen=True)
-class Outlet:
+class OutEdge:
     """A producer's way to one consumer."""
 
     consumer: str | None
@@ -36,17 +36,17 @@ class Wiring:
     """One stage's tables, for one token count."""
 
     op: Tiled
-    intake: Intake
-    outlets: list[Outlet] = field(default_factory=list)
+    dependencies: TileDependencies
+    out_edges: list[OutEdge] = field(default_factory=list)
 
     @property
     def tile_count(self) -> int:
-        return len(self.intake.tiles)
+        return len(self.dependencies.tiles)
 
     @property
     def queued(self) -> bool:
         """Whether producers fill its queue. If not, it takes its tiles in their planned order."""
-        return bool(self.intake.feeds) and not self.range_flags
+        return bool(self.dependencies.in_edges) and not self.range_flags
 
     @property
     def static_rounds(self) -> int:
@@ -55,81 +55,84 @@ class Wiring:
 
     @property
     def range_flags(self) -> int:
-        return self.intake.groups if self.intake.range_ends else 0
+        return self.dependencies.groups if self.dependencies.range_ends else 0
 
     @property
     def inbox_words(self) -> int:
-        return self.range_flags or self.flag(max(len(self.intake.feeds), 1), 0)
+        return self.range_flags or self.flag(max(len(self.dependencies.in_edges), 1), 0)
 
     @property
     def scoreboard_words(self) -> int:
         """For each consumer, the tail of its queue and then a counter for each of its groups."""
-        return sum(outlet.groups + 1 for outlet in self.outlets)
+        return sum(out_edge.groups + 1 for out_edge in self.out_edges)
 
-    def flag(self, feed: int, group: int) -> int:
+    def flag(self, in_edge: int, group: int) -> int:
         """Where in the inbox a producer other than the lead signals a group."""
-        return self.tile_count + (feed - 1) * self.intake.groups + group
+        return self.tile_count + (in_edge - 1) * self.dependencies.groups + group
 
     def joins(self) -> tuple[Ints, Ints]:
         """For each tile, the flags that it waits for, as offsets and places in the inbox."""
         group = np.empty(self.tile_count, np.int64)
-        group[self.intake.tiles] = _owners(self.intake.offsets)
-        fed = np.stack([feed.counts[group] > 0 for feed in self.intake.feeds[1:]], axis=1)
+        group[self.dependencies.tiles] = _owners(self.dependencies.offsets)
+        fed = np.stack([in_edge.counts[group] > 0 for in_edge in self.dependencies.in_edges[1:]], axis=1)
         tile, other = np.nonzero(fed)
-        first_flags = np.array([self.flag(feed, 0) for feed in range(1, len(self.intake.feeds))])
+        first_flags = np.array(
+            [self.flag(in_edge, 0) for in_edge in range(1, len(self.dependencies.in_edges))]
+        )
         return _offsets(tile, self.tile_count), first_flags[other] + group[tile]
 
     def dependency_array(self, addresses: Sequence[tuple[int, int]]) -> tuple[Ints, NDArray[np.void]]:
-        """For each tile, its edges towards all consumers, given each outlet's inbox and doorbell."""
+        """For each tile, its edges towards all consumers, given each out_edge's inbox and doorbell."""
         parts, tail = [], 0
-        for outlet, (inbox, doorbell) in zip(self.outlets, addresses, strict=True):
-            edges = outlet.edges.copy()
+        for out_edge, (inbox, doorbell) in zip(self.out_edges, addresses, strict=True):
+            edges = out_edge.edges.copy()
             edges["inbox"], edges["doorbell"], edges["tail"] = inbox, doorbell, tail
             edges["counter"] += tail + 1
-            tail += outlet.groups + 1
+            tail += out_edge.groups + 1
             parts.append(edges)
-        tile = np.concatenate([outlet.producer_tiles for outlet in self.outlets])
+        tile = np.concatenate([out_edge.producer_tiles for out_edge in self.out_edges])
         return _offsets(tile, self.tile_count), np.concatenate(parts)[np.argsort(tile, kind="stable")]
 
 
 def wire(plan: Plan, tokens: int) -> dict[str, Wiring]:
     """The tables of every tiled operation, upstream first."""
-    tiled = (op for op in plan.operations.values() if isinstance(op, Tiled))
-    wirings = {op.name: Wiring(op, intake(plan, op, tokens)) for op in tiled}
+    wirings = {op.name: Wiring(op, tile_dependencies(plan, op, tokens)) for op in plan.tiled.values()}
     for name, wiring in wirings.items():
-        for index, feed in enumerate(wiring.intake.feeds):
-            producer = wirings[feed.producer]
-            producer.outlets.append(_outlet(producer.op, wiring, index, name))
+        for index, in_edge in enumerate(wiring.dependencies.in_edges):
+            producer = wirings[in_edge.producer]
+            producer.out_edges.append(_out_edge(producer.op, wiring, index, name))
         if plan.signals(wiring.op) and not plan.consumers[name]:
-            wiring.outlets.append(_outlet(wiring.op, Wiring(wiring.op, sink(wiring.op, tokens)), 0, None))
+            wiring.out_edges.append(
+                _out_edge(wiring.op, Wiring(wiring.op, lone_dependencies(wiring.op, tokens)), 0, None)
+            )
     return wirings
 
 
-def _outlet(producer: Tiled, consumer: Wiring, index: int, name: str | None) -> Outlet:
-    feed, offsets = consumer.intake.feeds[index], consumer.intake.offsets
-    tile, group = _owners(feed.offsets), feed.groups
+def _out_edge(producer: Tiled, consumer: Wiring, index: int, name: str | None) -> OutEdge:
+    in_edge, offsets = consumer.dependencies.in_edges[index], consumer.dependencies.offsets
+    tile, group = _owners(in_edge.offsets), in_edge.groups
     fills = index == 0 and consumer.queued
     if fills:
-        unfed = np.flatnonzero(feed.counts == 0)
-        tile = np.concatenate((tile, _level_with(producer, feed, consumer, unfed)))
+        unfed = np.flatnonzero(in_edge.counts == 0)
+        tile = np.concatenate((tile, _level_with(producer, in_edge, consumer, unfed)))
         group = np.concatenate((group, unfed))
     edges = np.zeros(len(group), EDGE)
-    edges["counter"], edges["needed"] = group, np.maximum(feed.counts[group], 1)
+    edges["counter"], edges["needed"] = group, np.maximum(in_edge.counts[group], 1)
     if fills:
         edges["first"], edges["size"] = offsets[group], np.diff(offsets)[group]
         edges["capacity"] = consumer.tile_count
-    elif ends := consumer.intake.range_ends:
+    elif ends := consumer.dependencies.range_ends:
         edges["first"], edges["capacity"] = group, np.array(ends)[group % len(ends)]
     else:
         edges["first"] = consumer.flag(index, 0) + group
-    return Outlet(name, tile, edges, consumer.intake.groups, leads=index == 0)
+    return OutEdge(name, tile, edges, consumer.dependencies.groups, leads=index == 0)
 
 
-def _level_with(lead: Tiled, feed: Feed, consumer: Wiring, groups: Ints) -> Ints:
+def _level_with(lead: Tiled, in_edge: InEdge, consumer: Wiring, groups: Ints) -> Ints:
     """The lead's tiles that queue the groups which read nothing of it: those that end the same rows."""
-    first_tiles = consumer.intake.tiles[consumer.intake.offsets[groups]]
+    first_tiles = consumer.dependencies.tiles[consumer.dependencies.offsets[groups]]
     top = first_tiles // consumer.op.grid_columns * consumer.op.tile_shape[0]
-    return np.minimum((top // lead.tile_shape[0] + 1) * lead.grid_columns, len(feed.offsets) - 1) - 1
+    return np.minimum((top // lead.tile_shape[0] + 1) * lead.grid_columns, len(in_edge.offsets) - 1) - 1
 
 
 def _owners(offsets: Ints) -> Ints:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ctaflow.runtime.weights.checkpoints import layouts
 from ctaflow.runtime.weights.checkpoints.files import Checkpoint
 from ctaflow.runtime.weights.checkpoints.layouts import Layout
-from ctaflow.runtime.weights.given import LayerWeights, NormWeights, Weights, checked
+from ctaflow.runtime.weights.given import LayerWeights, NormWeights, Weights, named
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.inputs import values
@@ -46,7 +46,8 @@ def load_weights(model: PathLike, layer: int, workload: Workload, *, expert: int
         layers += reader.mlp(expert)
         norms += [] if workload.norm == "none" else [reader.norm(epsilon)]
     with located(f"{folder}, layer {layer}"):
-        return checked(Weights(layers, norms), workload)
+        named(Weights(layers, norms), workload.graph)  # Refuses what the workload has no use for, or lacks.
+    return Weights(layers, norms)
 
 
 def _layout(config: Mapping[str, Any], workload: Workload) -> Layout:

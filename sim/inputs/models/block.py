@@ -9,7 +9,9 @@ from typing import Any
 
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, check_count
-from ctaflow.sim.graph.workload import GATED, WIDTH_STEP, Activation, Workload
+from ctaflow.sim.graph.elementwise import GATED, ActivationKind
+from ctaflow.sim.graph.tensors import WIDTH_STEP
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.files import PathLike
 from ctaflow.sim.inputs.models import families
@@ -18,7 +20,7 @@ from ctaflow.sim.inputs.models.families import Family
 
 
 def load_model(
-    path_or_name: PathLike, tokens: int = Workload.tokens, *, activation: Activation | None = None
+    path_or_name: PathLike, tokens: int = Workload.tokens, *, activation: ActivationKind | None = None
 ) -> Workload:
     """One MLP block of a model, with its norm and residual, from a `config.json`, its folder or a hub name.
 
@@ -34,7 +36,7 @@ class _Reader:
         self.config = file.settings
         self.notes: list[str] = []
 
-    def workload(self, activation: Activation | None) -> Workload:
+    def workload(self, activation: ActivationKind | None) -> Workload:
         with self.file.at("model_type"):
             name, family = self._family(activation)
         outer = self._outer_width(family)
@@ -60,7 +62,7 @@ class _Reader:
             notes=(read, *self.notes),
         )
 
-    def _family(self, activation: Activation | None) -> tuple[str, Family]:
+    def _family(self, activation: ActivationKind | None) -> tuple[str, Family]:
         name = values.tidy(self.config.get("model_type") or "")[:80]
         for candidate in (name, *_architectures(self.config)):
             if found := families.find(candidate, self.config):
@@ -173,10 +175,10 @@ class _Reader:
         written = self.config[key] if key else family.activation
         return values.tidy(written.get("name", "") if isinstance(written, dict) else written)[:40]
 
-    def _activation(self, family: Family) -> Activation:
+    def _activation(self, family: Family) -> ActivationKind:
         written = self._activation_name(family)
         gated = family.gated(self.config) if callable(family.gated) else family.gated
-        ours: Activation
+        ours: ActivationKind
         if gated:
             ours = "geglu" if "gelu" in written or "geglu" in written else "swiglu"
             exact = ours == "geglu" or _is_sigmoid_like(written)

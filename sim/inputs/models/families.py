@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.graph.workload import NormKind
+from ctaflow.sim.graph.elementwise import NormKind
 from ctaflow.sim.inputs import values
 
 Config: TypeAlias = Mapping[str, Any]

@@ -11,8 +11,7 @@ import math
 from dataclasses import dataclass
 
 from ctaflow.runtime.launchers.stages.wiring import wire
-from ctaflow.sim.operations import UserStage
-from ctaflow.sim.plan.dependencies import tile_boxes
+from ctaflow.sim.ops.user import UserStage
 
 from .explorer import Count, Learn, Require, Spawn, add, explore, load, store
 
@@ -49,9 +48,9 @@ class StageModel:
         self.takers = self.batches if wiring.op.kernel == "classical" else persistent
         self.static_tickets = min(wiring.static_rounds * self.takers, self.batches)
         self.needs = _needs(plan, wiring.op, tokens)
-        if wiring.outlets:
-            # An outlet's number stands for the address of its consumer's inbox.
-            self.edge_offsets, edges = wiring.dependency_array([(n, 0) for n in range(len(wiring.outlets))])
+        if wiring.out_edges:
+            # An out_edge's number stands for the address of its consumer's inbox.
+            self.edge_offsets, edges = wiring.dependency_array([(n, 0) for n in range(len(wiring.out_edges))])
             self.edges = [dict(zip(edges.dtype.names, edge, strict=True)) for edge in edges.tolist()]
 
     def __repr__(self):
@@ -87,8 +86,8 @@ class StageModel:
 
     def await_tile(self, slot, epoch):
         place = (yield from self.await_word(slot, epoch)) if self.wiring.queued else slot
-        tile = int(self.wiring.intake.tiles[place])
-        if self.wiring.queued and len(self.wiring.intake.feeds) > 1 and self.variant.joins_flags:
+        tile = int(self.wiring.dependencies.tiles[place])
+        if self.wiring.queued and len(self.wiring.dependencies.in_edges) > 1 and self.variant.joins_flags:
             offsets, joins = self.wiring.joins()
             for flag in joins[offsets[tile] : offsets[tile + 1]].tolist():
                 yield from self.await_word(flag, epoch)
@@ -111,7 +110,7 @@ class StageModel:
 
     def poll_k_ranges(self, tile, epoch):
         """`KRangePoller::await_more`, one flag at a time. Polling 32 at once reaches the same states."""
-        ranges = len(self.wiring.intake.range_ends)
+        ranges = len(self.wiring.dependencies.range_ends)
         first = tile // self.wiring.op.grid_columns * ranges
         for flag in range(first, first + ranges)[0 if self.variant.watches_every_flag else -1 :]:
             word, acquire = (self.name, "inbox", flag), self.variant.take_acquires
@@ -129,7 +128,7 @@ class StageModel:
         yield Count((self.name, tile))
         if self.variant.waits_for_stores:
             yield Learn((self.name, tile))
-        for index in range(*self.edge_offsets[tile : tile + 2]) if self.wiring.outlets else ():
+        for index in range(*self.edge_offsets[tile : tile + 2]) if self.wiring.out_edges else ():
             yield Spawn(self.count_in, (index, epoch), inherits=True)  # A lane for each edge.
 
     def count_in(self, index, epoch):
@@ -144,7 +143,7 @@ class StageModel:
         yield from self.publish(edge, epoch)
 
     def publish(self, edge, epoch):
-        consumer = self.wiring.outlets[edge["inbox"]].consumer or self.name
+        consumer = self.wiring.out_edges[edge["inbox"]].consumer or self.name
         first, size, tail_word = edge["first"], edge["size"], (self.name, "scoreboard", edge["tail"])
         if not size:
             yield from self.enter(consumer, first, epoch, edge["capacity"])
@@ -168,7 +167,7 @@ class StageModel:
 
 def _needs(plan, op, tokens):
     """For each tile, the producers' tiles that write something that it reads, and where each starts."""
-    boxes = tile_boxes(op, tokens)
+    boxes = op.boxes(tokens)
     if not isinstance(op, UserStage):
         boxes[:, 2:] = op.sources[0].columns
     elif op.user.reads:
@@ -177,7 +176,7 @@ def _needs(plan, op, tokens):
         {
             (producer, tile): other[2]
             for producer in plan.producers[op.name]
-            for tile, other in enumerate(tile_boxes(plan.operations[producer], tokens).tolist())
+            for tile, other in enumerate(plan.operations[producer].boxes(tokens).tolist())
             if max(top, other[0]) < min(bottom, other[1]) and max(left, other[2]) < min(right, other[3])
         }
         for top, bottom, left, right in boxes.tolist()

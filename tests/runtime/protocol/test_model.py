@@ -5,11 +5,15 @@ from functools import partial
 import numpy as np
 import pytest
 
-from ctaflow.sim.geometry import Buffer, Span
-from ctaflow.sim.graph.workload import UserKernel, Workload
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.user import UserKernel, UserNode
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.hardware.kernels import Tile
-from ctaflow.sim.operations import TiledGemm, UserStage
-from ctaflow.sim.plan.plan import Device, Phase, Plan
+from ctaflow.sim.ops.gemm import TiledGemm
+from ctaflow.sim.ops.regions import Buffer
+from ctaflow.sim.ops.user import UserStage
+from ctaflow.sim.plan.plan import Phase, Plan
 
 from .explorer import Violation
 from .model import EPOCHS, Variant, check
@@ -34,19 +38,9 @@ def stage(name, columns, *, first=0, reads=0, sms=1, cluster=1, band=1, kernel="
     if halo is not None:
         shape = {"tile_rows": SIDE, "tile_columns": SIDE}
         user = UserKernel(name=name, after_layer=0, cta_us=1, **shape, reads=lambda box: box + np.array(halo))
-        return UserStage(user=user, **common)
+        return UserStage(nodes=(UserNode(name=name, inputs=(), outputs=(), kernel=user),), **common)
     tile = Tile(rows * SIDE, SIDE, SIDE)
-    return TiledGemm(
-        layer=0,
-        columns=span,
-        gated=False,
-        tile=tile,
-        cluster=cluster,
-        bias=False,
-        activation="none",
-        starts_by_ranges=kernel == "tuned",
-        **common,
-    )
+    return TiledGemm(tile=tile, cluster=cluster, starts_by_ranges=kernel == "tuned", **common)
 
 
 tuned = partial(stage, kernel="tuned")

@@ -16,8 +16,9 @@ from ctaflow.runtime.launchers.stages.blackwell import blackwell_kernel, portabl
 from ctaflow.runtime.launchers.stages.hopper import hopper_kernel
 from ctaflow.runtime.launchers.stages.user import checked_source
 from ctaflow.sim.case import Case, Settings
-from ctaflow.sim.graph.workload import UserKernel, Workload
-from ctaflow.sim.hardware.kernels import PLAIN_TILE, shipped_tiles, takes_turns
+from ctaflow.sim.graph.user import UserKernel
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.kernels import PLAIN_TILE, is_ping_pong, shipped_tiles
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.strategies import make_plan
 
@@ -138,7 +139,7 @@ def gemm(preset, kernel, tile, activation):
 def _kernels():
     """Each shape of code: tiles that differ only in size share one, and classical has that of plain."""
     kernels = {}
-    by_schedule = {takes_turns(tile): tile for tile in shipped_tiles("hopper", "tuned")}
+    by_schedule = {is_ping_pong(tile): tile for tile in shipped_tiles("hopper", "tuned")}
     for kind, tile in (("plain", PLAIN_TILE), *(("tuned", tile) for tile in by_schedule.values())):
         op = gemm("hgx-h200", kind, tile, "none")
         kernels[f"wgmma {kind} {tile}"] = hopper_kernel(op).source, PROTOCOL | TMA

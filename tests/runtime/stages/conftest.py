@@ -1,19 +1,21 @@
-"""Plans of tiled operations, and a rig that runs them on a GPU with nothing but `Stages`."""
+"""Plans of tiled operations, and a rig that launches them on a GPU in any order."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from ctaflow.runtime.cuda.devices import home_stream, open_devices
+from ctaflow.runtime import LayerWeights
+from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import get_driver
-from ctaflow.runtime.cuda.handles import Matrix, Memory
-from ctaflow.runtime.launchers.stages import GemmWeights, StageOptions, Stages, pack_weights
+from ctaflow.runtime.cuda.tensors import as_cupy
+from ctaflow.runtime.execution.executor import Executor
+from ctaflow.runtime.launchers.stages import StageOptions
+from ctaflow.runtime.weights.parameters import make_parameters
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import PLAIN_TILE
 from ctaflow.sim.hardware.system import System
-from ctaflow.sim.operations import Tiled
 from ctaflow.sim.strategies import make_plan
 
 POISON = 0xFFFF
@@ -54,14 +56,13 @@ class Rig:
         self.cupy, self.driver, self.plan = cupy, get_driver(), plan
         self.random = np.random.default_rng(0)
         self.layers = [self._random_layer(layer) for layer in plan.workload.layers]
-        tokens = plan.workload.tokens
-        self.arrays = {b: cupy.empty((tokens, b.columns.size), np.uint16) for b in plan.buffers}
-        devices = open_devices(self.driver, plan.devices)
-        tiled = {name: op for name, op in plan.operations.items() if isinstance(op, Tiled)}
-        self.streams = {name: devices.stream(op.device, op.stream) for name, op in tiled.items()}
-        self.home = home_stream(self.driver, 0)
-        weights = {name: self._upload(op) for name, op in tiled.items()}
-        self.stages = Stages(self.driver, plan, weights, options=StageOptions(**options))
+        parameters = make_parameters(
+            self.driver, plan.workload, [self._given(*layer) for layer in self.layers]
+        )
+        self.executor = Executor(self.driver, plan, parameters, StageOptions(**options))
+        self.stages, self.home = self.executor.stages, home_stream(self.driver, 0)
+        self.arrays = {b: as_cupy(self.driver, m).view(np.uint16) for b, m in self.executor.buffers.items()}
+        self.streams = {n: self.executor.devices.stream(op.device, op.stream) for n, op in plan.tiled.items()}
         self._events = {stream: self.driver.event(0) for stream in (self.home, *self.streams.values())}
 
     def _random_layer(self, layer):
@@ -69,11 +70,10 @@ class Rig:
         weights = to_bits(self.random.standard_normal(shape) / np.sqrt(layer.inputs))
         return weights, self.random.standard_normal(shape[:2], np.float32) * layer.bias
 
-    def _upload(self, op):
-        weights, bias = (part[:, slice(*op.columns)] for part in self.layers[op.layer])
-        matrix = Matrix.over(self.driver.upload(0, weights), op.n, op.k)
-        blocks = pack_weights(self.driver, 0, op, lambda columns: matrix.cut(columns=columns))
-        return GemmWeights(blocks, self.driver.upload(0, bias))
+    def _given(self, bits, biases):
+        weights, biases = to_floats(bits), biases if biases.any() else [None, None]
+        gate = {"gate": weights[0], "gate_bias": biases[0]} if len(weights) == 2 else {}
+        return LayerWeights(weights[-1], bias=biases[-1], **gate)
 
     def random_input(self, tokens=None):
         workload = self.plan.workload
@@ -87,8 +87,9 @@ class Rig:
         return values
 
     def bind(self, tokens):
-        buffers = {b: Matrix.over(Memory(0, a.data.ptr, a.nbytes), *a.shape) for b, a in self.arrays.items()}
-        return self.stages.bind(tokens, buffers, self.streams)
+        run = self.executor.bind(tokens)
+        named = zip((step.launch.operation.name for step in run.steps), run.work, strict=True)
+        return {name: launch for name, (launch,) in named if name in self.plan.tiled}
 
     def enqueue(self, launches):
         """Forks from the home stream, and joins it again."""
@@ -103,8 +104,7 @@ class Rig:
     def run(self, bits, enqueue=None):
         """Every output region's bits, all rows, after a run on poisoned buffers."""
         launches = self.bind(len(bits))
-        for array in self.arrays.values():
-            array.fill(POISON)
+        self.executor.buffers.poison()
         for region in self.plan.inputs:
             self.arrays[region.buffer][: len(bits)].set(bits)
         self.cupy.cuda.Device().synchronize()

@@ -12,7 +12,8 @@ from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.launchers.stages import choice
 from ctaflow.runtime.launchers.stages.blackwell import blackwell_kernel, portable_kernel
 from ctaflow.sim.errors import InputError, StallError
-from ctaflow.sim.graph.workload import Activation, Workload
+from ctaflow.sim.graph.elementwise import ActivationKind
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import PLAIN_TILE, Tile, shipped_tiles
 
 TILES = shipped_tiles("blackwell", "tuned")
@@ -82,7 +83,7 @@ class TestOnGpu:
         for tokens in (None, 1):
             ragged.assert_right(tokens)
 
-    @pytest.mark.parametrize("activation", get_args(Activation))
+    @pytest.mark.parametrize("activation", get_args(ActivationKind))
     def test_activation(self, rig, pipeline_plan, activation):
         rig(pipeline_plan(Workload(300, (72, 328), activation, bias=True), 1, 8)).assert_right()
 

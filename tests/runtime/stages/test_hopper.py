@@ -10,7 +10,8 @@ from ctaflow.runtime.cuda.build import build
 from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.launchers.stages.hopper import hopper_kernel
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.graph.workload import Activation, Workload
+from ctaflow.sim.graph.elementwise import ActivationKind
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind, Tile, shipped_tiles
 
 VARIANTS = [(kernel, tile) for kernel in get_args(KernelKind) for tile in shipped_tiles("hopper", kernel)]
@@ -41,7 +42,7 @@ def test_compiles_without_spills(pipeline_plan, kernel, tile, fed):
     )
 
 
-@pytest.mark.parametrize("activation", get_args(Activation))
+@pytest.mark.parametrize("activation", get_args(ActivationKind))
 def test_every_activation_compiles_without_spills(pipeline_plan, activation):
     assert_compiles_cleanly(pipeline_plan(Workload(8, (8, 8), activation, bias=True), 1, tile=PLAIN_TILE))
 
@@ -80,7 +81,7 @@ class TestOnGpu:
         for tokens in (None, 130):
             mixed.assert_right(tokens)
 
-    @pytest.mark.parametrize("activation", get_args(Activation))
+    @pytest.mark.parametrize("activation", get_args(ActivationKind))
     def test_activation(self, rig, pipeline_plan, activation):
         rig(pipeline_plan(Workload(900, (328, 1096), activation, bias=True), 1, 8)).assert_right()
 

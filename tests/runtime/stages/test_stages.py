@@ -5,16 +5,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ctaflow.runtime.cuda.handles import Matrix
+from ctaflow.runtime import LayerWeights
 from ctaflow.runtime.execution.executor import Executor
-from ctaflow.runtime.launchers.stages import StageOptions, Stages, pack_weights, packing
+from ctaflow.runtime.launchers.launcher import Context
+from ctaflow.runtime.launchers.stages import StageOptions, packing
 from ctaflow.runtime.launchers.stages.wiring import wire
 from ctaflow.runtime.weights.parameters import make_parameters
 from ctaflow.sim.errors import InputError, StallError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.plan.plan import Phase
 
-from ..stand_in import StandIn
+from ..stand_in import BF16, StandIn
 
 
 @pytest.fixture
@@ -63,11 +64,13 @@ def test_a_missing_k_range_is_traced_to_its_producer(pipeline_plan):
 @pytest.mark.parametrize("activation", ["none", "swiglu"])
 @pytest.mark.parametrize("fetched_bytes", [1, 2**27])
 def test_packed_weights_hold_each_k_block_in_one_piece(pipeline_plan, monkeypatch, activation, fetched_bytes):
-    (op,) = pipeline_plan(Workload(8, (72, 136), activation), 1).operations.values()
+    plan = pipeline_plan(Workload(8, (72, 136), activation), 1)
+    (op,) = plan.operations.values()
     driver, bits = StandIn(), np.arange(1, op.n * op.k + 1, dtype=np.uint16).reshape(op.n, op.k)
-    matrix = Matrix.over(driver.upload(0, bits), op.n, op.k)
+    *gate, up = np.split(bits.view(BF16), op.n // 136)
+    parameters = make_parameters(driver, plan.workload, [LayerWeights(up, gate=gate[0] if gate else None)])
     monkeypatch.setattr(packing, "_FETCHED_BYTES", fetched_bytes)
-    blocks = pack_weights(driver, 0, op, lambda columns: matrix.cut(columns=columns))
+    blocks = packing.pack_weights(Context(driver, plan, parameters, None), op)
     packed = driver.read(blocks.memory, np.uint16).reshape(2, -1, 64)
     assert np.array_equal(np.hstack(packed), np.pad(bits, ((0, 256 - 136), (0, 128 - 72))))
 
@@ -81,11 +84,11 @@ def test_a_fresh_inbox_never_bears_the_first_epoch(fan_in, epoch):
 
 def test_more_tokens_than_were_prepared_are_refused(fan_in):
     with pytest.raises(InputError, match="1,001"):
-        load(fan_in).stages.bind(1001, {}, {})
+        load(fan_in).bind(1001)
 
 
 def test_a_classical_stage_cannot_be_held_to_part_of_a_device(pipeline_plan):
     plan = pipeline_plan((8, (8, 8)), 1, kernel="classical")
     (op,) = plan.operations.values()
     with pytest.raises(InputError, match="classical kernel takes every SM"):
-        Stages(StandIn(), replace(plan, phases=(Phase((replace(op, sms=8),)),)), {})
+        load(replace(plan, phases=(Phase((replace(op, sms=8),)),)))

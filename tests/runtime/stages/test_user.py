@@ -15,10 +15,11 @@ from ctaflow.runtime.machine import detect_preset
 from ctaflow.runtime.measurement.measuring import Subject, measure
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.graph.workload import UserKernel, Workload
+from ctaflow.sim.graph.user import UserKernel
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import Tile
 from ctaflow.sim.inputs.profiles import load_system
-from ctaflow.sim.operations import UserStage
+from ctaflow.sim.ops.user import UserStage
 from ctaflow.sim.planner import predict
 from ctaflow.sim.strategies import make_plan
 

@@ -6,10 +6,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ctaflow.runtime.launchers.stages.wiring import wire
-from ctaflow.sim.graph.workload import UserKernel, Workload
+from ctaflow.sim.graph.user import UserKernel
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import Tile
-from ctaflow.sim.operations import UserStage
-from ctaflow.sim.plan.dependencies import tile_boxes
+from ctaflow.sim.ops.user import UserStage
 
 
 class Run:
@@ -26,10 +26,10 @@ class Run:
         for inbox, (name, wiring) in zip(self.inboxes, self.wirings.items(), strict=True):
             places = inbox[: wiring.tile_count] if wiring.queued else range(wiring.tile_count)
             offsets, joins = (
-                wiring.joins() if wiring.queued and len(wiring.intake.feeds) > 1 else (None, None)
+                wiring.joins() if wiring.queued and len(wiring.dependencies.in_edges) > 1 else (None, None)
             )
-            for tile in (int(wiring.intake.tiles[place]) for place in places if place is not None):
-                ranges, row = len(wiring.intake.range_ends), tile // wiring.op.grid_columns
+            for tile in (int(wiring.dependencies.tiles[place]) for place in places if place is not None):
+                ranges, row = len(wiring.dependencies.range_ends), tile // wiring.op.grid_columns
                 flags = (
                     range(row * ranges, (row + 1) * ranges)
                     if joins is None
@@ -41,9 +41,9 @@ class Run:
     def signal(self, name, tile):
         self.done.add((name, tile))
         wiring, scoreboard = self.wirings[name], self.scoreboards[name]
-        if not wiring.outlets:
+        if not wiring.out_edges:
             return
-        inboxes = [(self.names.index(outlet.consumer or name), 0) for outlet in wiring.outlets]
+        inboxes = [(self.names.index(out_edge.consumer or name), 0) for out_edge in wiring.out_edges]
         offsets, edges = wiring.dependency_array(inboxes)
         for inbox, _, counter, needed, tail, capacity, first, size in edges[
             offsets[tile] : offsets[tile + 1]
@@ -59,11 +59,11 @@ class Run:
 def inputs_of(plan, name, tile, tokens):
     """By brute force: the producers' tiles that overlap what a tile reads."""
     op = plan.operations[name]
-    top, bottom, left, right = tile_boxes(op, tokens)[tile]
+    top, bottom, left, right = op.boxes(tokens)[tile]
     if not isinstance(op, UserStage):
         left, right = op.sources[0].columns
     for producer in plan.producers[name]:
-        for index, box in enumerate(tile_boxes(plan.operations[producer], tokens)):
+        for index, box in enumerate(plan.operations[producer].boxes(tokens)):
             if box[0] < bottom and top < box[1] and box[2] < right and left < box[3]:
                 yield producer, index
 

@@ -6,9 +6,9 @@ from pytest import approx
 
 from ctaflow.sim import limits
 from ctaflow.sim.analytic import estimate
-from ctaflow.sim.case import Timing
 from ctaflow.sim.errors import LimitError
 from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.timing import Timing
 
 MICROBATCH = {"strategy": "microbatch", "chunk_rows": 128, "handoff": "copy"}
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ctaflow.sim.case import Timing
 from ctaflow.sim.des import simulate
+from ctaflow.sim.hardware.timing import Timing
 
 
 @pytest.fixture

@@ -3,8 +3,9 @@
 import pytest
 from pytest import approx
 
-from ctaflow.sim.case import Timing
-from ctaflow.sim.graph.workload import UserKernel, Workload
+from ctaflow.sim.graph.user import UserKernel
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.timing import Timing
 
 PROTOCOL = {
     "link.latency_us": 0.25,

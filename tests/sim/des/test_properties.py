@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ctaflow.sim.analytic import floor_us
-from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.des import simulate
 from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs.profiles import PRESETS, load_system
-from ctaflow.sim.operations import Tiled
-from ctaflow.sim.plan.dependencies import tile_boxes
+from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.estimate import TERMS
 from ctaflow.sim.strategies import STRATEGIES, candidates, make_plan
 
@@ -68,10 +68,10 @@ def test_every_cta_runs_once_and_none_before_its_inputs_exist(case):
     tokens = case.workload.tokens
     for op in plan.operations.values():
         if isinstance(op, Tiled):
-            ctas, reads = ctas_of(estimate.trace, op.name), tile_boxes(op, tokens)
+            ctas, reads = ctas_of(estimate.trace, op.name), op.boxes(tokens)
             assert ctas["tile"].tolist() == list(range(len(reads)))
             for name in plan.producers[op.name]:
-                writes = tile_boxes(plan.operations[name], tokens)
+                writes = plan.operations[name].boxes(tokens)
                 needs = (reads[:, None, 0] < writes[:, 1]) & (writes[:, 0] < reads[:, None, 1])
                 signalled_us = needs * ctas_of(estimate.trace, name)["signalled_us"]
                 at_start = writes[:, 2] == 0 if op.starts_by_ranges else True
@@ -98,8 +98,10 @@ def test_terms_add_up_to_the_end_of_the_last_launch_and_never_beat_the_floor(cas
     launches = estimate.trace.launches
     assert list(estimate.terms_us) == list(TERMS)
     assert min(estimate.terms_us.values()) >= 0
-    assert estimate.latency_us == pytest.approx(launches["end_us"].max() + case.system.launch.once_us(plan))
-    assert estimate.latency_us >= floor_us(plan, case.system)
+    assert estimate.latency_us == pytest.approx(
+        launches["end_us"].max() + case.system.launch.once_us(len(plan.devices))
+    )
+    assert estimate.latency_us >= floor_us(case)
     assert len(launches) == sum(len(launch.operation.devices) for launch in plan.launches())
     assert simulate(plan, case.system, Timing()).terms_us == estimate.terms_us
 

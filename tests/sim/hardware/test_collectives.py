@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from ctaflow.sim.hardware.collectives import nccl_us, nccl_work, partition_work
+from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.hardware.system import System
-from ctaflow.sim.operations import CollectiveKind
+from ctaflow.sim.ops.collective import CollectiveKind, _partition_work, nccl_us, nccl_work
+from ctaflow.sim.ops.operation import Site
 
 IDEAL = System(name="ideal").varied(
     {
@@ -75,4 +76,6 @@ def test_time_grows_with_size_and_latency_and_falls_with_bandwidth(kind):
 
 @pytest.mark.parametrize(("kind", "buffers"), [("all_reduce", 8), ("reduce_scatter", 5), ("all_gather", 4)])
 def test_partitions_together_touch_each_buffer_once_for_each_read_and_write(kind, buffers):
-    assert 4 * partition_work(IDEAL, kind, 4, 1e6, 32).l2_bytes == approx(buffers * 1e6)
+    assert 4 * _partition_work(Site(IDEAL, Device(0, 32, True)), kind, 4, 1e6).l2_bytes == approx(
+        buffers * 1e6
+    )

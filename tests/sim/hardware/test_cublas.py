@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from ctaflow.sim.hardware.cublas import gemm_work
-from ctaflow.sim.hardware.cublas_tiling import pick_tiling
 from ctaflow.sim.hardware.system import System
+from ctaflow.sim.ops.cublas import gemm_work
+from ctaflow.sim.ops.cublas_tiling import pick_tiling
 
 H200 = System(name="h200")
 PEAK = H200.varied(
@@ -70,7 +70,7 @@ def test_a_deep_and_narrow_gemm_splits_k_and_pays_for_the_sum():
 
 def test_busy_neighbours_slow_small_tiles_and_evict_weights():
     system = H200.varied({"cublas.l2_share": 1.0})
-    alone, crowded = (gemm_work(system, 512, 2048, 2048, sms=16, crowd=crowd) for crowd in (1.0, 8.0))
+    alone, crowded = (gemm_work(system, 512, 2048, 2048, sms=16, contention=crowd) for crowd in (1.0, 8.0))
     assert crowded.cycles > alone.cycles
     assert crowded.hbm_bytes > 2 * alone.hbm_bytes
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.gpu import Gpu
@@ -14,10 +14,10 @@ from ctaflow.sim.hardware.kernels import Tile
 from ctaflow.sim.hardware.link import Link, exposed_bytes
 from ctaflow.sim.hardware.power import Power
 from ctaflow.sim.hardware.reuse import Walk, tile_traffic
+from ctaflow.sim.hardware.roofline import elapsed
 from ctaflow.sim.hardware.system import System
-from ctaflow.sim.hardware.tiles import handover, tile_work
-from ctaflow.sim.hardware.work import Work, elapsed
-from ctaflow.sim.ops.eviction import eviction
+from ctaflow.sim.hardware.timing import Timing
+from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.strategies import candidates, make_plan
 
 SYSTEM = System(name="defaults")
@@ -25,11 +25,15 @@ WALK = Walk(rows=64, columns=32, band=8, sms=64, input_bytes=2e6, weight_bytes=4
 NO_L2, VAST_L2 = Gpu(l2_mb=1e-3), Gpu(l2_mb=1e9)
 
 
-def lone_gemm(tokens=8192, kernel="plain"):
+def lone_gemm(tokens=8192, kernel="plain", width=8192):
     settings = Settings("pipeline", kernel=kernel, tile=Tile(128, 256, 64), band=8, release="band")
-    case = Case(Workload(tokens, (8192, 8192)), SYSTEM, devices=1, settings=settings)
+    case = Case(Workload(tokens, (8192, width)), SYSTEM, devices=1, settings=settings)
     plan = make_plan(next(iter(candidates(case))))
     return plan, next(iter(plan.operations.values()))
+
+
+def tile_work(system, plan, op, tokens):
+    return op.tile_work(plan.site(op, system), Span(0, tokens))
 
 
 def test_a_tile_takes_its_flop_at_the_peak_and_its_overheads():
@@ -71,12 +75,8 @@ def test_weights_that_l2_keeps_are_read_once_and_the_rest_in_every_band(hits, mi
     ],
 )
 def test_weights_pass_through_l2_only_where_few_clusters_of_a_wave_share_them(kernel, band, width, marks):
-    _, op = lone_gemm(kernel=kernel)
-    (target,) = op.targets
-    op = replace(
-        op, sms=64, band=band, columns=Span(0, width), targets=(replace(target, columns=Span(0, width)),)
-    )
-    assert (eviction(op, 8192, False, 2, 1e6).kept_bytes < np.inf) == marks
+    op = replace(lone_gemm(kernel=kernel, width=width)[1], sms=64, band=band)
+    assert (op.eviction(Span(0, 8192), False, 1e6).kept_bytes < np.inf) == marks
 
 
 @pytest.mark.parametrize(
@@ -86,15 +86,18 @@ def test_a_bands_rows_take_their_room_from_the_weights_and_leave_first_if_they_f
     l2_mb, kept_mb, drops_source
 ):
     op = replace(lone_gemm(kernel="tuned")[1], sms=64, band=2)
-    assert eviction(op, 8192, False, 2, l2_mb * 1e6 / 64) == (approx(kept_mb * 1e6, rel=1e-3), drops_source)
-    assert eviction(op, 256, False, 2, l2_mb * 1e6 / 64) == (np.inf, False)
+    assert op.eviction(Span(0, 8192), False, l2_mb * 1e6 / 64) == (
+        approx(kept_mb * 1e6, rel=1e-3),
+        drops_source,
+    )
+    assert op.eviction(Span(0, 256), False, l2_mb * 1e6 / 64) == (np.inf, False)
 
 
-def test_teams_that_take_turns_move_the_epilogue_into_the_handover():
+def test_ping_pong_warpgroups_move_the_epilogue_into_the_handover():
     plan, op = lone_gemm(kernel="tuned")
     small = replace(op, tile=Tile(128, 128, 64), sms=16)
     assert tile_work(SYSTEM, plan, small, 8192).cycles == approx(65536)
-    assert handover(SYSTEM, plan, small).store_us > handover(SYSTEM, plan, op).store_us
+    assert small.handover(SYSTEM, small, 0.0).store_us > op.handover(SYSTEM, op, 0.0).store_us
 
 
 def test_speed_divides_a_tiles_time_even_when_power_sets_it():
@@ -131,7 +134,7 @@ def test_tiles_in_flight_share_their_panels(gpu, band, drift, input_bytes, weigh
 
 def test_other_kernels_on_the_gpu_evict_what_a_kernel_would_reuse():
     walk = WALK._replace(input_bytes=2e5, weight_bytes=4e5)
-    crowded, smaller_l2 = tile_traffic(Gpu(l2_mb=64), walk, crowd=8), tile_traffic(Gpu(l2_mb=8), walk)
+    crowded, smaller_l2 = tile_traffic(Gpu(l2_mb=64), walk, contention=8), tile_traffic(Gpu(l2_mb=8), walk)
     assert crowded == approx(smaller_l2)
     assert crowded.total_bytes > tile_traffic(Gpu(l2_mb=64), walk).total_bytes
 

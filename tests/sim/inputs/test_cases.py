@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from ctaflow.sim.case import Case, Settings, Timing
+from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs.cases import read_cases
 from ctaflow.sim.inputs.cells import case_from_cells, cells_from_case, command_line
 from ctaflow.sim.inputs.profiles import load_system

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from ctaflow.sim.case import Settings, Timing
+from ctaflow.sim.case import Settings
 from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs.cases import read_cases
 from ctaflow.sim.inputs.profiles import load_system
 

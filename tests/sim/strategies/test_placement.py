@@ -6,7 +6,9 @@ from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError, LimitError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.system import System
-from ctaflow.sim.operations import Collective, Copy, Gemm
+from ctaflow.sim.ops.collective import Collective
+from ctaflow.sim.ops.gemm import TiledGemm
+from ctaflow.sim.ops.operation import Copy
 from ctaflow.sim.strategies import candidates, make_plan
 
 LLAMA_8B = Workload(8192, (4096, 14336, 4096), "swiglu")
@@ -23,20 +25,23 @@ def of_type(plan, kind):
 
 
 def pieces(plan):
-    return [(op.layer, op.device, op.columns.size) for op in of_type(plan, Gemm)]
+    layers = ((op.device, node) for op in plan.operations.values() for node in op.nodes if node.contracts)
+    return [
+        (int(node.name.split()[1]), device, node.outputs[0].part_columns[0].size) for device, node in layers
+    ]
 
 
 def test_balanced_stages_give_a_quarter_of_the_gated_layer_to_the_second_device():
     plan = plan_of(LLAMA_8B, "pipeline", sms=60, split="balanced", **TILING)
     assert pieces(plan) == [(0, 0, 10752), (0, 1, 3584), (1, 1, 4096)]
-    assert {(op.sms, op.stream) for op in of_type(plan, Gemm)} == {(60, "main")}, "two layers take turns"
+    assert {(op.sms, op.stream) for op in of_type(plan, TiledGemm)} == {(60, "main")}, "two layers take turns"
     assert plan.producers["layer 1 on device 1"] == ("layer 0 on device 0", "layer 0 on device 1")
 
 
 def test_stages_of_a_longer_chain_share_a_device_by_their_work():
     plan = plan_of(Workload(512, (1024,) * 4), "pipeline", sms=60, split="balanced", **TILING)
     assert pieces(plan) == [(0, 0, 1024), (1, 0, 512), (1, 1, 512), (2, 1, 1024)]
-    assert [op.sms for op in of_type(plan, Gemm)] == [40, 20, 20, 40]
+    assert [op.sms for op in of_type(plan, TiledGemm)] == [40, 20, 20, 40]
 
 
 def test_spare_devices_share_the_heavier_layer():

@@ -1,0 +1,73 @@
+"""Launches copies, and collectives: NCCL's between GPUs, and a kernel of ours between partitions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ctaflow.runtime.cuda.driver import Argument, Driver
+from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Stream
+from ctaflow.runtime.cuda.small_kernels import THREADS, VECTOR, load_kernel
+from ctaflow.runtime.launchers import nccl
+from ctaflow.runtime.launchers.elementwise import vector_blocks
+from ctaflow.runtime.launchers.launcher import Bind, Call, Context
+from ctaflow.sim.geometry import Share, Span
+from ctaflow.sim.ops.collective import Collective, CollectiveKind
+from ctaflow.sim.ops.operation import Copy, Operation
+from ctaflow.sim.plan.plan import Plan
+
+_MAX_RANKS = 80
+"""More than the partitions that any GPU can be split into."""
+_EVERYONE, _ROOT, _OWNER = range(3)
+_SOURCES_AND_TARGETS: dict[CollectiveKind, tuple[int, int]] = {
+    "all_reduce": (_EVERYONE, _EVERYONE),
+    "all_gather": (_OWNER, _EVERYONE),
+    "reduce_scatter": (_EVERYONE, _OWNER),
+    "broadcast": (_ROOT, _EVERYONE),
+    "reduce": (_EVERYONE, _ROOT),
+}
+
+
+def load_copy(context: Context, op: Copy) -> Bind:
+    view = context.buffers.view
+
+    def bind(call: Call) -> list[Enqueue]:
+        sent = ((target, op.sent_rows(target, call.rows, call.tokens)) for target in op.targets)
+        return [
+            context.driver.copy(call.stream, view(target, rows), view(op.sources[0], rows))
+            for target, rows in sent
+            if rows.size
+        ]
+
+    return bind
+
+
+def uses_nccl(plan: Plan, op: Operation) -> bool:
+    return isinstance(op, Collective) and not plan.devices[op.device].partition
+
+
+def load_collective(context: Context, op: Collective) -> Bind:
+    def bind(call: Call) -> list[Enqueue]:
+        rows, by_nccl = call.rows, uses_nccl(context.plan, op)
+        if by_nccl and op.kind in ("all_gather", "reduce_scatter"):
+            # NCCL needs equal shares, so the last ones run on into the buffers' spare rows.
+            rows = Span(0, rows.stop + -rows.stop % len(op.ranks))
+        views = [context.buffers.view(rank, rows) for rank in op.ranks]
+        if by_nccl:
+            return [nccl.collective(context.driver, op.kind, call.streams, views)]
+        return [between_partitions(context.driver, call.stream, op.kind, views)]
+
+    return bind
+
+
+def between_partitions(
+    driver: Driver, stream: Stream, kind: CollectiveKind, ranks: Sequence[Matrix]
+) -> Enqueue:
+    """In place, on dense matrices of one shape that all lie where the stream's GPU reaches them."""
+    kernel = load_kernel(driver, stream.gpu, "collective.cu", "combine")
+    addresses = np.zeros(_MAX_RANKS, np.uint64)
+    addresses[: len(ranks)] = [rank.address for rank in ranks]
+    rows, columns = ranks[0].rows, ranks[0].columns // VECTOR
+    share = Share(0, len(ranks)).rows(rows).size * columns
+    roles = [np.uint32(value) for value in (len(ranks), *_SOURCES_AND_TARGETS[kind])]
+    arguments: list[Argument] = [addresses, *roles, np.uint64(share), np.uint64(rows * columns)]
+    return driver.launch(stream, kernel, len(ranks) * vector_blocks(share), THREADS, arguments)

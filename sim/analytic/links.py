@@ -1,0 +1,69 @@
+"""How long links take over the rows that an operation sends."""
+
+from collections import defaultdict
+from functools import reduce
+from typing import NamedTuple
+
+from ctaflow.sim.arrays import Quantity, larger
+from ctaflow.sim.hardware.link import Port
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.ops.operation import Copy, Operation
+from ctaflow.sim.ops.tiled import Tiled
+from ctaflow.sim.plan.plan import Phase, Plan
+
+
+class Sending(NamedTuple):
+    row_us: Quantity = 0.0
+    """How long each of its rows fills its fullest port."""
+    latency_us: Quantity = 0.0
+
+
+def sending_in(phase: Phase, plan: Plan, system: System) -> dict[str, Sending]:
+    """A tensor's shards are sent at the same time, so each waits for all that its ports carry of it."""
+    senders = [(op, *_port_us(op, phase, plan, system)) for op in phase.operations if len(op.devices) == 1]
+    loads: dict[tuple[str, Port], dict[int, Quantity]] = defaultdict(dict)
+    for op, ports, _ in senders:
+        for port, time_us in ports.items():  # Those of one device go one after the other, so one counts.
+            loads[op.targets[0].buffer.tensor, port][op.device] = time_us
+    return {
+        op.name: Sending(
+            reduce(larger, (sum(loads[op.targets[0].buffer.tensor, port].values()) for port in ports)),
+            latency_us,
+        )
+        for op, ports, latency_us in senders
+        if ports
+    }
+
+
+def _port_us(
+    op: Operation, phase: Phase, plan: Plan, system: System
+) -> tuple[dict[Port, Quantity], Quantity]:
+    """How long a mean row fills each port, and the latency of its links."""
+    link, source, copies = system.link, plan.devices[op.device], isinstance(op, Copy)
+    multicast = link.multicasts and not copies and not source.partition
+    times_us: dict[Port, Quantity] = defaultdict(float)
+    latency_us, tokens = 0.0, plan.workload.tokens
+    at_once = (
+        op.sms / max(op.tile_count(tokens), 1)
+        if isinstance(op, Tiled)
+        else (phase.chunk_rows or tokens) / tokens
+    )
+    for target in op.targets:
+        end = plan.devices[target.device]
+        route = link.route(source, end, system.node.gpus) if target.device != op.device else None
+        if route:
+            rate = route.copy_bytes_per_us if copies else route.store_bytes_per_us
+            ports, latency_us = link.ports(source, end), route.latency_us
+        elif copies:  # Within a GPU, the port is its HBM.
+            ports, rate = ((source.gpu, source.gpu),), system.gpu.hbm_bytes_per_us / 2
+        else:
+            continue
+        share = min(target.share.fraction / op.share.fraction, 1)
+        in_order = share < 1 and at_once <= share  # Such rows reach one shard at a time.
+        # A copy engine serves one target at a time, as if it were one more port.
+        for port in (*ports, *[(-1 - op.device, None)] * copies):
+            if in_order:
+                times_us[port] = target.row_bytes / rate * (1 - share)
+            else:
+                times_us[port] = (0.0 if multicast else times_us[port]) + target.row_bytes / rate * share
+    return times_us, latency_us

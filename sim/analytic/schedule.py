@@ -1,0 +1,168 @@
+"""Walks a Plan's phases: a launch starts once the host, its stream and its inputs let it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ctaflow.sim.analytic.costs import Cost, Costs
+from ctaflow.sim.analytic.links import sending_in
+from ctaflow.sim.analytic.waves import Progress, Waves, band_cost, marks_of, progress
+from ctaflow.sim.arrays import Floats, Quantity, ceil_div, larger, smaller
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.ops.collective import Collective
+from ctaflow.sim.ops.operation import Copy, Kernel, Operation, for_kind
+from ctaflow.sim.ops.tiled import Tiled
+from ctaflow.sim.plan.plan import Phase
+
+Stream = tuple[int, str]
+
+_COSTS: Mapping[type[Operation], Callable[[Costs, Any, Span], Cost]] = {
+    Kernel: Costs.kernel,
+    Tiled: band_cost,
+    Copy: Costs.copy,
+    Collective: Costs.collective,
+}
+
+
+class Schedule:
+    def __init__(self, costs: Costs, issue_us: Quantity) -> None:
+        self._costs, self._plan, zero = costs, costs.plan, costs.levels.zero
+        self._issue = costs.levels(launches=issue_us)
+        self._issued: Quantity = 0
+        self._free: dict[Stream, Floats] = defaultdict(lambda: zero)
+        self._ends: dict[str, tuple[int | None, list[Floats]]] = {}
+        """For each operation, the rows of its chunks, and when each of the marked ones ended."""
+        self.end = zero
+        self.work: dict[Stream, Quantity] = defaultdict(float)
+        self.first_start: dict[Stream, Floats] = {}
+        self.energy_uj: dict[int, Quantity] = defaultdict(float)
+        self._sm_time: dict[int, Quantity] = defaultdict(float)
+
+    def add(self, phase: Phase) -> None:
+        """Kernels that share a GPU slow one another by their mean load, which takes a first pass to find."""
+        costs, devices = self._costs, self._plan.devices
+        costs.sending = sending_in(phase, self._plan, costs.system)
+        held = {(op.device, op.stream): sms for op in phase.operations if (sms := self._sms(op))}
+        costs.busy_sms = defaultdict(int)
+        for (device, _), sms in held.items():
+            costs.busy_sms[devices[device].gpu] += sms
+        if any(sms < costs.busy_sms[devices[device].gpu] for (device, _), sms in held.items()):
+            trial = self._fork()
+            trial._run(phase)
+            span_us = larger(trial.end[-1] - self.end[-1], 1e-9)
+            for gpu, sms in costs.busy_sms.items():
+                # A kernel is mostly there when the others are, so it meets more than the mean load.
+                costs.busy_sms[gpu] = sms * smaller(trial._sm_time[gpu] / span_us / sms, 1) ** (2 / 3)
+        self._run(phase)
+
+    def _sms(self, op: Operation) -> int:
+        if isinstance(op, Tiled):
+            return op.sms
+        return self._plan.devices[op.device].sms if isinstance(op, Kernel) else 0
+
+    def _fork(self) -> "Schedule":
+        fork = Schedule(self._costs, self._issue[-1])
+        fork._free |= self._free
+        fork._ends, fork._issued, fork.end = dict(self._ends), self._issued, self.end
+        return fork
+
+    def _run(self, phase: Phase) -> None:
+        self._ends |= {op.name: (phase.chunk_rows, []) for op in phase.operations}
+        if phase.chunk_rows:
+            self._run_chunks(phase.operations, phase.chunk_rows)
+            return
+        stages = [op for op in phase.operations if isinstance(op, Tiled)]
+        marks = marks_of(stages, self._costs.tokens) if stages else Span(0, 0)
+        reached: dict[str, Progress] = {}
+        for op in phase.operations:
+            if isinstance(op, Tiled):
+                self._run_stage(op, marks, reached)
+            else:
+                self._launch(op, Span(0, self._costs.tokens))
+
+    def _run_stage(self, op: Tiled, marks: Span, reached: dict[str, Progress]) -> None:
+        costs, system = self._costs, self._costs.system
+        waves = Waves(costs, op, _some(op.share.rows(costs.tokens)))
+        launching = costs.levels(launches=system.launch.gap_us + op.parameters(system).start_us)
+        start, producers = self._start(op) + launching, [reached[n] for n in self._plan.producers[op.name]]
+        reached[op.name] = progress(costs, waves, marks, start, producers)
+        total = waves.total()
+        self._charge(op, total, 1, reduce(np.maximum, (each.done[0] for each in producers), start))
+        self._finish(op, reached[op.name].done[-1])
+
+    def _run_chunks(self, operations: Sequence[Operation], size: int) -> None:
+        """The first chunk and the last two are scheduled. Those between only keep their streams busy."""
+        tokens = self._costs.tokens
+        count = ceil_div(tokens, size)
+        between = Span(size, larger(count - 2, 1) * size)
+        for op in operations:
+            self._launch(op, Span(0, size))
+        middle = (between.start + between.stop - size) // 2
+        for op in operations if np.any(between.size) else ():
+            rows = op.share.rows(tokens)
+            times = rows.overlap(between).size / size
+            cost = self._cost(op, Span(middle, middle + size))
+            self._issued = self._issued + times
+            self._charge(op, cost, times)
+            for device in op.devices:
+                self._free[device, op.stream] = self._free[device, op.stream] + times * (
+                    cost.time + self._event(op)
+                )
+        for index in (count - 2, count - 1):
+            for op in operations:
+                self._launch(op, Span(larger(index, 1) * size, (index + 1) * size))
+
+    def _launch(self, op: Operation, chunk: Span) -> None:
+        rows = op.share.rows(self._costs.tokens).overlap(chunk)
+        ends, runs = self._ends[op.name][1], rows.size > 0
+        skipped = ends[-1] if ends else self._costs.levels.zero
+        if not np.any(runs):
+            ends.append(skipped)
+            return
+        cost, start = self._cost(op, _some(rows)), self._start(op, runs)
+        self._charge(op, cost, runs, start)
+        self._finish(op, np.where(runs, start + cost.time, skipped))
+
+    def _cost(self, op: Operation, rows: Span) -> Cost:
+        return for_kind(_COSTS, op)(self._costs, op, rows)
+
+    def _start(self, op: Operation, runs: Quantity = 1) -> Floats:
+        self._issued = self._issued + runs
+        chunk_rows, own = self._ends[op.name]
+        times = [self._free[device, op.stream] for device in op.devices]
+        for name in self._plan.after[op.name]:
+            other_rows, ends = self._ends[name]
+            times.append(ends[len(own) if chunk_rows and other_rows == chunk_rows else -1])
+        start: Floats = reduce(np.maximum, times, self._issued * self._issue) + self._event(op)
+        return start
+
+    def _event(self, op: Operation) -> Quantity:
+        others = (self._plan.operations[name] for name in self._plan.after[op.name])
+        crosses = any(o.stream != op.stream or set(o.devices).isdisjoint(op.devices) for o in others)
+        return self._costs.levels(launches=self._costs.system.launch.event_us) if crosses else 0.0
+
+    def _charge(self, op: Operation, cost: Cost, times: Quantity, start: Floats | None = None) -> None:
+        for device in op.devices:
+            gpu, stream = self._plan.devices[device].gpu, (device, op.stream)
+            self.energy_uj[gpu] = self.energy_uj[gpu] + times * cost.energy_uj
+            self._sm_time[gpu] = self._sm_time[gpu] + times * cost.sm_us
+            if self._sms(op):
+                self.work[stream] = self.work[stream] + times * cost.work
+                if start is not None:
+                    self.first_start.setdefault(stream, start)
+            elif op.stream != "main":
+                self._free[device, "main"] = self._free[device, "main"] + times * cost.blocks
+
+    def _finish(self, op: Operation, end: Floats) -> None:
+        self._ends[op.name][1].append(end)
+        self.end = np.maximum(self.end, end)
+        for device in op.devices:
+            self._free[device, op.stream] = np.maximum(self._free[device, op.stream], end)
+
+
+def _some(rows: Span) -> Span:
+    """At least one row, so that the cases of an array in which a launch has none still have a finite cost."""
+    return Span(rows.start, larger(rows.stop, rows.start + 1))

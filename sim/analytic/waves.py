@@ -1,0 +1,162 @@
+"""A stage of a pipeline: when it has done some marked rows, given when their input arrives.
+
+    done(j) = max over i <= j of arrival(i) + (time for the tiles from mark i to mark j)
+
+The maximum lies at the first rows if a stage is slower than what feeds it, and near the last if it is faster.
+So a few marks at both ends stand for all rows. Arrays here have an axis of marks ahead of the levels.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from ctaflow.sim.analytic.costs import Cost, Costs
+from ctaflow.sim.analytic.links import Sending
+from ctaflow.sim.arrays import Floats, Quantity, ceil_div, larger, smaller
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.ops.tiled import Tiled
+
+_BANDS_FROM_THE_END = np.array([6, 3, 2, 1, 0]).reshape(-1, 1, 1)
+
+
+def marks_of(stages: Sequence[Tiled], tokens: Quantity) -> Span:
+    """The rows that become ready first, at the start of some of the last bands, and last."""
+    height = max(op.tile_shape[0] for op in stages)
+    band_rows = height * stages[0].band
+    size = band_rows if stages[0].release == "band" else height
+    late = np.maximum((tokens - 1) // band_rows - _BANDS_FROM_THE_END, 0) * band_rows
+    tops = np.concatenate([0 * late[:1], late, 0 * late[:1] + (tokens - 1) // size * size])
+    return Span(tops.astype(float), np.minimum(tops + size, tokens).astype(float))
+
+
+class Waves:
+    """The pace of one tiled operation on some rows."""
+
+    def __init__(self, costs: Costs, op: Tiled, rows: Span) -> None:
+        system, levels, site = costs.system, costs.levels, costs.plan.site(op, costs.system)
+        self.op, self.rows, self._costs = op, rows, costs
+        self.tiles = op.grid_rows(rows) * op.grid_columns
+        self.band_tiles = op.walked_band(site.fed) * op.grid_columns
+        self.wave_rows = max(self.band_tiles, op.sms) / op.grid_columns * op.tile_shape[0]
+        self.sending = costs.sending.get(op.name, Sending())
+
+        contention, self._width = costs.contention(op, op.sms), smaller(self.tiles, op.sms)
+        work = op.tile_work(site, rows, contention)
+        self.full = costs.computing(op, work, contention, self._width)
+        self._lone = costs.computing(op, work, 1.0, larger((contention - 1) * self._width, 1)).time
+        self._per_tile = (self.full.time - self._lone) / self._width
+
+        # SMs end their tiles together, so a wave's stores share the port, and each SM waits for its own.
+        self._tile_us = self.sending.row_us * rows.size / self.tiles
+        self._idle_signal = self._signal(busy=False)
+        if op.kernel == "classical":  # Its CTAs hold their SMs from the prologue until they have signalled.
+            self._tile_us = self._tile_us / system.protocol.classical_store_share
+            prologue_us = system.protocol.classical_cta_us + op.handover(system, op, 0.0).prologue_us
+            self._prologue, self._busy_signal = levels(fences=prologue_us), self._idle_signal
+            stall = levels.transfer(op, self._tile_us * self._width) + self._idle_signal
+        else:
+            self._prologue, self._busy_signal = levels.zero, self._signal(busy=True)
+            burst_us = self._tile_us * self._width
+            unbuffered = larger(1 - op.store_buffer_bytes(system) / op.tile_bytes(rows), 0)
+            stall = levels.transfer(op, larger(burst_us * unbuffered, burst_us - self.full.time[-1]))
+        self._period = self._prologue + self.full.time + stall
+
+    def _signal(self, busy: bool) -> Floats:
+        op, plan = self.op, self._costs.plan
+        steps = op.handover(self._costs.system, plan.signalled(op), self.sending.latency_us, busy)
+        return self._costs.levels(fences=steps.store_us + steps.fence_us * plan.signals(op))
+
+    def _wave(self, tiles: Quantity) -> Floats:
+        """A part-empty wave has a higher clock and more of HBM."""
+        time: Floats = self._lone + self._per_tile * tiles
+        return time
+
+    def time(self, tiles: Quantity, left: Quantity) -> Floats:
+        """Until so many tiles are signalled, of the `left` that it has yet to do."""
+        sms = self.op.sms
+        earlier = np.ceil(tiles / sms) - 1
+        rest = left - earlier * sms
+        last_wave = self._prologue + self._lone + self._idle_signal
+        per_tile = self._per_tile + self._costs.levels.transfer(self.op, self._tile_us)
+        busy = (rest > sms) * (self._busy_signal - self._idle_signal)
+        time: Floats = earlier * self._period + np.minimum(rest, sms) * per_tile + (last_wave + busy)
+        return time
+
+    def total(self) -> Cost:
+        earlier = ceil_div(self.tiles, self.op.sms) - 1
+        return Cost(
+            time=self.time(self.tiles, self.tiles),
+            work=earlier * self.full.time + self._wave(self.tiles - earlier * self.op.sms),
+            energy_uj=self.full.energy_uj * self.tiles / self._width,
+            sm_us=self.full.time[-1] * self.tiles,
+        )
+
+    def tiles_around(self, marks: Span) -> Span:
+        """Where the bands with these rows start and end in its order of tiles."""
+        band_rows = self.band_tiles // self.op.grid_columns * self.op.tile_shape[0]
+        top, bottom = (np.maximum(row - self.rows.start, 0) for row in marks)
+        first = np.minimum(np.floor(top / band_rows), (self.tiles - 1) // self.band_tiles) * self.band_tiles
+        return Span(
+            first, np.minimum(np.maximum(np.ceil(bottom / band_rows) * self.band_tiles, 1), self.tiles)
+        )
+
+
+def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
+    """Of one launch on a band of rows."""
+    cost, system = Waves(costs, op, rows).total(), costs.system
+    return cost._replace(
+        time=cost.time + costs.levels(launches=system.launch.gap_us + op.parameters(system).start_us)
+    )
+
+
+class Progress(NamedTuple):
+    waves: Waves
+    done: Floats
+    """For each mark."""
+
+
+def progress(
+    costs: Costs, waves: Waves, marks: Span, start: Floats, producers: Sequence[Progress]
+) -> Progress:
+    first, past = waves.tiles_around(marks)
+    if not producers:
+        return Progress(waves, start + waves.time(past, waves.tiles))
+    arrival = reduce(np.maximum, (_arrival(costs, waves, marks, each) for each in producers))
+    # A wave holds no more of the later tiles than a wave of its producers has released.
+    released = (
+        max(each.waves.wave_rows for each in producers) // waves.op.tile_shape[0] * waves.op.grid_columns
+    )
+    done = []
+    for j, end in enumerate(past):
+        tiles = np.maximum(end - first[: j + 1], 1)
+        taken = waves.time(tiles, np.minimum(waves.tiles - first[: j + 1], tiles + released))
+        done.append((arrival[: j + 1] + taken).max(axis=0))
+    return Progress(waves, np.maximum(np.stack(done), start + waves.time(past, past)))
+
+
+def _arrival(costs: Costs, consumer: Waves, marks: Span, fed_by: Progress) -> Floats:
+    """When the consumer could start on each mark's rows and never wait for this producer again."""
+    op, (producer, done) = consumer.op, fed_by
+    steps = producer.op.handover(costs.system, op, producer.sending.latency_us)
+    delay = costs.levels(fences=steps.visibility_us + steps.prologue_us * (op.kernel != "classical"))
+    if ahead := op.rows_ahead(costs.plan.workload.tokens):  # Those rows come at the producer's mean pace.
+        done = done + (done[-1] - done) * np.minimum(ahead / np.maximum(costs.tokens - marks.stop, 1), 1)
+    if op.starts_by_ranges:
+        done = done - _head_start(producer, consumer, marks)
+    arrival: Floats = done + delay
+    return arrival
+
+
+def _head_start(producer: Waves, consumer: Waves, marks: Span) -> Floats:
+    """By K ranges, a consumer needs each of the producer's waves only once it has used the columns before."""
+    source, columns, sms = consumer.op.sources[0].columns, producer.op.columns, producer.op.sms
+    past = producer.tiles_around(marks).stop
+    first, last_wave = (np.floor((past - 1) / size) * size for size in (producer.band_tiles, sms))
+    # The first wave on these rows, the last but one and the last, along a further axis.
+    tile = np.maximum(first, np.stack([first, last_wave - sms, last_wave]))
+    before = columns.start - source.start + columns.size * (tile - first) / (past - first)
+    lead = producer.time(past, producer.tiles) - producer.time(tile + 1, producer.tiles)
+    head: Floats = (lead + before / source.size * consumer.full.time).min(axis=0)
+    return head

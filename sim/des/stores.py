@@ -1,0 +1,92 @@
+"""What becomes of a computed tile: it is stored, across a link if need be, and then signalled."""
+
+from functools import lru_cache, partial
+from typing import TypeAlias
+
+import simpy
+
+from ctaflow.sim.des.critical_path import START, Milestone
+from ctaflow.sim.des.fabric import Flow
+from ctaflow.sim.des.queues import Release, Scoreboard
+from ctaflow.sim.des.world import World
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.ops.tiled import Tiled
+from ctaflow.sim.plan.dependencies import InEdge
+
+Computed: TypeAlias = tuple[int, int, float, float, float]
+"""A tile's id, its SM, and when it was taken, began its main loop and ended it."""
+
+
+class TileStores:
+    def __init__(self, world: World, op: Tiled) -> None:
+        plan, system, tokens = world.plan, world.system, world.plan.workload.tokens
+        self._world, self._op = world, op
+        rows = op.share.rows(tokens)
+        self.flows = [self._row_flows(top) for top in range(*rows, op.tile_shape[0])]
+        """For each row of tiles."""
+        self.term = "io" if op.for_io else "link"
+        self.last_signal = START
+        self._scoreboards: list[Scoreboard] = []
+        # The tiles of one wave wait for the same events, so they can share one condition too.
+        self._all_of = lru_cache(maxsize=2)(world.env.all_of)
+        self._latency_us = max((flow.latency_us for flows in self.flows for flow in flows), default=0.0)
+        self._bytes = float(op.tile_bytes(rows))
+        share = system.protocol.classical_store_share if op.kernel == "classical" else 1.0
+        self._link_bytes = self._bytes / share
+        self._unbuffered_bytes = self._link_bytes - float(op.store_buffer_bytes(system))
+
+        self.idle_signal_us, self.busy_signal_us = (
+            float(costs.store_us + (costs.fence_us if plan.signals(op) else 0.0))
+            for costs in (
+                op.handover(system, plan.signalled(op), self._latency_us, busy) for busy in (False, True)
+            )
+        )
+
+    def _row_flows(self, top: int) -> tuple[Flow, ...]:
+        op, tokens = self._op, self._world.plan.workload.tokens
+        rows = Span(top, top + op.tile_shape[0])
+        targets = [target.device for target in op.targets if target.share.rows(tokens).overlap(rows).size]
+        return self._world.fabric.flows(op.device, targets, "sm")
+
+    def connect(self, edge: InEdge, consumer: Tiled, release: Release) -> Scoreboard:
+        costs = self._op.handover(self._world.system, consumer, self._latency_us)
+        # A classical CTA pays its prologue whether or not it had to wait.
+        delay_us = costs.visibility_us + (0.0 if consumer.kernel == "classical" else costs.prologue_us)
+        self._scoreboards.append(Scoreboard(edge, release, float(delay_us)))
+        return self._scoreboards[-1]
+
+    def send(
+        self, flows: tuple[Flow, ...], tile: Computed, signal_us: float, cause: Milestone
+    ) -> simpy.Event:
+        """Fires once the tile has drained through its links, which is when it gets signalled."""
+        drained = self._all([flow.lane.serve(self._link_bytes) for flow in flows])
+        drained.callbacks.append(partial(self._drained, flows, tile, signal_us, cause))
+        return drained
+
+    def buffered(self, flows: tuple[Flow, ...]) -> simpy.Event | None:
+        """Fires once the rest of a tile that was just sent fits in its SM's buffer. None if it all fits."""
+        if self._unbuffered_bytes <= 0:
+            return None
+        return self._all([flow.lane.after(self._unbuffered_bytes) for flow in flows])
+
+    def signal(self, tile: Computed, signal_us: float, cause: Milestone) -> None:
+        """For a tile whose last byte has left its SM."""
+        signalled = (cause[0] + signal_us, "fences", cause)
+        if signalled[0] > self.last_signal[0]:
+            self.last_signal = signalled
+        for scoreboard in self._scoreboards:
+            scoreboard.count(tile[0], signalled)
+        if recorder := self._world.recorder:
+            recorder.cta(self._op, *tile, signalled[0])
+
+    def _drained(
+        self, flows: tuple[Flow, ...], tile: Computed, signal_us: float, sent: Milestone, _: object
+    ) -> None:
+        now_us = self._world.env.now
+        self.signal(tile, signal_us, (now_us, self.term, sent))
+        if recorder := self._world.recorder:
+            for flow in flows:
+                recorder.transfer(self._op, self._op.device, flow.targets, sent[0], now_us, self._bytes)
+
+    def _all(self, events: list[simpy.Event]) -> simpy.Event:
+        return events[0] if len(events) == 1 else self._all_of(tuple(events))

@@ -1,0 +1,70 @@
+"""The state that all of a simulation's processes share."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import simpy
+
+from ctaflow.sim.des.chip import Chip
+from ctaflow.sim.des.critical_path import START, Milestone, Occupancy
+from ctaflow.sim.des.fabric import Fabric
+from ctaflow.sim.des.recorder import Recorder
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.plan.plan import Plan
+
+Process: TypeAlias = Generator[simpy.Event, Any, Milestone]
+"""A SimPy process that returns the milestone with which it ends."""
+
+
+class SmQueue:
+    """A device's SMs, and the CTAs that wait for one in the order of their launches."""
+
+    def __init__(self, env: simpy.Environment, sms: int) -> None:
+        self._env, self._idle = env, deque((sm, START) for sm in range(sms))
+        self._waiting: deque[Callable[[int, Milestone], Process]] = deque()
+
+    def submit(self, cta: Callable[[int, Milestone], Process], count: int) -> None:
+        self._waiting.extend([cta] * count)
+        for _ in range(min(count, len(self._idle))):
+            self._env.process(self._serve(*self._idle.popleft()))
+
+    def _serve(self, sm: int, freed: Milestone) -> Process:
+        while self._waiting:
+            freed = yield from self._waiting.popleft()(sm, freed)
+        self._idle.append((sm, freed))
+        return freed
+
+
+class World:
+    def __init__(self, plan: Plan, system: System, *, trace: bool) -> None:
+        self.plan, self.system = plan, system
+        self.env = simpy.Environment()
+        gpus = dict.fromkeys(device.gpu for device in plan.devices)
+        by_gpu = {gpu: Chip(self.env, system, plan, gpu) for gpu in gpus}
+        self.chips = [by_gpu[device.gpu] for device in plan.devices]
+        """For each device."""
+        self.fabric = Fabric(self.env, system, plan)
+        self.sm_queues = [SmQueue(self.env, device.sms) for device in plan.devices]
+        self.recorder = Recorder(plan) if trace else None
+        self.occupancy: dict[str, Occupancy] = {}
+        self._holders = [[0] * device.sms for device in plan.devices]
+
+    @contextmanager
+    def holding(self, device: int, count: int) -> Iterator[list[int]]:
+        """The numbers of the SMs that a tiled kernel runs on: those that the fewest others hold."""
+        holders = self._holders[device]
+        sms = sorted(range(len(holders)), key=holders.__getitem__)[:count]
+        for sm in sms:
+            holders[sm] += 1
+        yield sms
+        for sm in sms:
+            holders[sm] -= 1
+
+    def until(self, time_us: float) -> simpy.Event:
+        return self.env.timeout(max(time_us - self.env.now, 0.0))
+
+    def occupy(self, operation: str, start_us: float, busy_us: float) -> None:
+        first_us, earlier_us = self.occupancy.get(operation, (start_us, 0.0))
+        self.occupancy[operation] = Occupancy(first_us, earlier_us + busy_us)

@@ -1,0 +1,81 @@
+"""Activations, additions and norms."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ctaflow.sim.arrays import Floats
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.node import Fetch, Node
+from ctaflow.sim.graph.tensors import Axis, Weight
+
+ActivationKind = Literal["none", "relu", "gelu", "swiglu", "geglu"]
+NormKind = Literal["none", "rms", "layer"]
+GATED = ("swiglu", "geglu")
+
+
+def _gelu(x: Floats) -> Floats:
+    """The tanh form, as in the kernels."""
+    tanh: Floats = np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
+    return 0.5 * x * (1 + tanh)
+
+
+_CURVES: Mapping[ActivationKind, Callable[[Floats], Floats]] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": _gelu,
+    "swiglu": lambda x: 0.5 * x * (1 + np.tanh(x / 2)),
+    "geglu": _gelu,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activation(Node):
+    """A gated one reads the gate's columns and then the up projection's."""
+
+    kind: ActivationKind
+
+    def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
+        width = self.outputs[0].width
+        activated = _CURVES[self.kind](inputs[0][:, :width])
+        return [activated * inputs[0][:, width:] if self.kind in GATED else activated]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Add(Node):
+    """The sum of its inputs. For a residual, the update comes first."""
+
+    def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
+        return [sum(inputs[1:], inputs[0])]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm(Node):
+    """An RMS norm or a layer norm of each whole row. Its weights are named after it."""
+
+    kind: NormKind
+    epsilon: float = 1e-5
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return ()
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        x = self.inputs[0]
+        scale = Weight(f"{self.name}.weight", "scale", (x.width,), (x.columns,))
+        shift = Weight(f"{self.name}.bias", "bias", (x.width,), (x.columns,))
+        return (scale, shift) if self.kind == "layer" else (scale,)
+
+    def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
+        x = inputs[0] - inputs[0].mean(1, keepdims=True) if self.kind == "layer" else inputs[0]
+        scale, *shift = map(fetch, self.weights)
+        return [sum(shift, rms_normed(x, self.epsilon) * scale)]
+
+
+def rms_normed(x: Floats, epsilon: float) -> Floats:
+    """Along the last axis."""
+    normed: Floats = x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon)
+    return normed

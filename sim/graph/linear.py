@@ -1,0 +1,62 @@
+"""Linear layers and their biases. Each part of the output has a weight of its own, named after it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctaflow.sim.arrays import Floats, Quantity
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.node import Fetch, Node
+from ctaflow.sim.graph.tensors import Tensor, Weight
+
+_FETCHED_ELEMENTS = 2**24
+"""At a time, so that the reference never holds a large layer in double precision."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(Node):
+    """`x @ weight.T`."""
+
+    contracts = True
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        x = self.inputs[0]
+        return tuple(
+            Weight(f"{name}.weight", "matrix", (width, x.whole_width), (columns, x.columns), x.dtype)
+            for name, width, columns in _projections(self.outputs[0])
+        )
+
+    def flop(self, rows: Span) -> Quantity:
+        return 2 * rows.size * self.inputs[0].width * self.outputs[0].width
+
+    def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
+        step, products = max(_FETCHED_ELEMENTS // self.inputs[0].width, 1), []
+        for weight in self.weights:
+            outputs, depth = weight.spans
+            for start in range(*outputs, step):
+                block = weight._replace(spans=(outputs.overlap(Span(start, start + step)), depth))
+                products.append(inputs[0] @ fetch(block).T)
+        return [np.concatenate(products, axis=1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bias(Node):
+    """A node of its own, because partial sums may take their bias only once they have been summed."""
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple(
+            Weight(f"{name}.bias", "bias", (width,), (columns,))
+            for name, width, columns in _projections(self.inputs[0])
+        )
+
+    def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
+        return [inputs[0] + np.concatenate([fetch(weight) for weight in self.weights])]
+
+
+def _projections(tensor: Tensor) -> Iterator[tuple[str, int, Span]]:
+    """Each part's name, its whole width, and the columns of it that this shard has."""
+    for part, columns in zip(tensor.parts, tensor.part_columns, strict=True):
+        yield part.name, part.columns(tensor.axis.whole).size, columns

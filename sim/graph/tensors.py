@@ -1,0 +1,97 @@
+"""Activations and weights: their shapes and types, and how a shard of each is cut."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import Literal, NamedTuple
+
+from ctaflow.sim.arrays import ceil_div
+from ctaflow.sim.geometry import Span
+
+WIDTH_STEP = 8
+"""TMA wants rows to start on 16 bytes, which is eight BF16 values."""
+
+
+class ElementType(NamedTuple):
+    name: str
+    itemsize: int
+
+
+BF16, FP8, FP32 = ElementType("bf16", 2), ElementType("fp8", 1), ElementType("fp32", 4)
+
+
+class Axis(NamedTuple):
+    """What a tensor's columns are counted in, and so may be sharded by. Tensors with one axis shard alike."""
+
+    name: str
+    size: int
+    step: int = WIDTH_STEP
+    """A shard starts at a multiple of this."""
+
+    @property
+    def whole(self) -> Span:
+        return Span(0, self.size)
+
+
+class Part(NamedTuple):
+    """One of the tensors that lie side by side in a merged one, such as the gate beside the up projection."""
+
+    name: str = ""
+    width: int = 1
+    group: int = 1
+    """It has `width` columns for every `group` steps along the axis."""
+
+    def columns(self, span: Span) -> Span:
+        return Span(span.start // self.group * self.width, ceil_div(span.stop, self.group) * self.width)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A row for each token. Its name is a variable's: a later node may write it again."""
+
+    name: str
+    axis: Axis
+    dtype: ElementType = BF16
+    parts: tuple[Part, ...] = (Part(),)
+    cut: Span | None = None
+    """Of the axis, if this is a shard."""
+
+    def shard(self, axis: Axis, span: Span) -> "Tensor":
+        return replace(self, cut=span) if axis == self.axis and span != axis.whole else self
+
+    @cached_property
+    def part_columns(self) -> tuple[Span, ...]:
+        """The columns that it has of each part."""
+        return tuple(part.columns(self.cut or self.axis.whole) for part in self.parts)
+
+    @cached_property
+    def columns(self) -> Span:
+        """A shard holds its columns of each part in turn."""
+        return Span(*map(sum, zip(*self.part_columns, strict=True)))
+
+    @property
+    def width(self) -> int:
+        return int(self.columns.size)
+
+    @property
+    def whole_width(self) -> int:
+        return sum(part.columns(self.axis.whole).size for part in self.parts)
+
+
+class Weight(NamedTuple):
+    """A named parameter, or the slice of one that a shard holds."""
+
+    name: str
+    kind: Literal["matrix", "bias", "scale"]
+    shape: tuple[int, ...]
+    """Of the whole. A matrix is (outputs, inputs), as in `torch.nn.Linear`."""
+    spans: tuple[Span, ...]
+    dtype: ElementType = FP32
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(*span) for span in self.spans)
+
+    @property
+    def size(self) -> int:
+        return int(prod(span.size for span in self.spans))

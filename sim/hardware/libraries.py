@@ -1,0 +1,55 @@
+"""The parameters of the vendor's libraries. The operations that call them say how each is used."""
+
+from dataclasses import dataclass
+
+from ctaflow.sim.hardware.parameters import parameter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cublas:
+    """The costs of cuBLAS's kernels. `cublas_tiling` says which of them runs."""
+
+    efficiency: float = parameter(
+        "", "The share of the peak that its main loop reaches", 0.995, low=0.01, high=1
+    )
+    start_cycles: float = parameter("cycles", "Starting a CTA, until its first loads have arrived", 3100.0)
+    epilogue_cycles: float = parameter(
+        "cycles", "Tensor cores idle while 128 x 256 results are written out", 2500.0, better="lower"
+    )
+    feed_bytes_per_cycle: float = parameter(
+        "B/cycle", "Operands that reach one SM, from L2 or by multicast", 90.0, low=1, better="higher"
+    )
+    l2_share: float = parameter("", "The share of those that multicast leaves to L2", 0.7, low=0.01, high=1)
+    cold_share: float = parameter(
+        "", "The share of weights that load no faster than from HBM, even if they fit in L2", 0.6, high=1
+    )
+    drift: float = parameter(
+        "", "How far CTAs get out of step on a partition, as a share of a tile", 0.04, high=1
+    )
+    launch_us: float = parameter("µs", "What its kernel adds to a launch", 0.6, better="lower")
+    split_us: float = parameter("µs", "Launching the kernel that sums the parts of a split K", 2.4)
+    split_bytes_per_cycle: float = parameter(
+        "B/cycle", "Partial sums that one SM stores and then adds up", 11.0, low=0.1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collectives:
+    """NCCL takes the fastest of three algorithms. Their waits are counted in latencies of the link."""
+
+    sms: int = parameter("", "SMs that NCCL holds on each GPU", 24, low=1, high=4096)
+    start_us: float = parameter("µs", "Starting and ending NCCL's kernel", 3.1, better="lower")
+    flagged_step_hops: float = parameter("", "Latencies a ring step, with flags among the data", 1.0)
+    flagged_efficiency: float = parameter(
+        "", "The share of the ring's bandwidth that such flags leave", 0.45, low=0.01, high=1
+    )
+    ring_step_hops: float = parameter("", "Latencies a ring step, with a fence after each slice", 1.15)
+    ring_efficiency: float = parameter(
+        "", "The share of the link that such a ring tends to", 0.92, low=0.01, high=1
+    )
+    last_step_share: float = parameter(
+        "", "The time of a ring's last step, which only receives, over that of the others", 0.48, high=1
+    )
+    slice_us: float = parameter("µs", "What each further slice of a buffer costs", 2.5)
+    switch_hops: float = parameter("", "Latencies of a collective that the switch sums and copies", 45.0)
+    switch_efficiency: float = parameter("", "The share of the link that it tends to", 0.73, low=0.01, high=1)

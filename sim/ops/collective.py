@@ -1,0 +1,110 @@
+"""Collectives: NCCL's between GPUs, and one summing kernel between partitions of a GPU."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from ctaflow.sim.arrays import Quantity, choose, smaller
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.hardware.libraries import Collectives
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.hardware.work import Work
+from ctaflow.sim.ops.elementwise import moving_work
+from ctaflow.sim.ops.operation import Operation, Site
+from ctaflow.sim.ops.regions import Region
+
+CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collective(Operation):
+    """In place, on whole buffers of one width."""
+
+    kind: CollectiveKind
+    ranks: tuple[Region, ...]
+    """Each rank's buffer. Rank 0 is the root, and rank i scatters or gathers share i of the rows."""
+
+    @property
+    def devices(self) -> tuple[int, ...]:
+        return tuple(rank.device for rank in self.ranks)
+
+    def work(self, site: Site, rows: Span) -> Work:
+        """Of each rank, from when the last one arrives."""
+        buffer_bytes = rows.size * self.ranks[0].row_bytes
+        if site.device.partition:
+            return _partition_work(site, self.kind, len(self.ranks), buffer_bytes)
+        return nccl_work(site.system, self.kind, len(self.ranks), buffer_bytes)
+
+
+def _partition_work(site: Site, kind: CollectiveKind, ranks: int, buffer_bytes: Quantity) -> Work:
+    """Each partition takes one share of the rows, reading and writing the others' buffers in place."""
+    system = site.system
+    buffers_touched = 2 * ranks if kind == "all_reduce" else ranks + (kind in ("reduce", "reduce_scatter"))
+    moved_bytes = buffer_bytes / ranks * buffers_touched
+    # The buffers of all ranks pass through the one L2.
+    hbm_bytes = moved_bytes * system.gpu.miss_share(ranks * buffer_bytes)
+    work = replace(moving_work(system, moved_bytes, site.device.sms), hbm_bytes=hbm_bytes)
+    if system.link.between_partitions != "host":
+        return work
+    # The contributions are stored across the host's link, and then read and written at the same time.
+    crossings = ranks + (1 if kind in ("all_gather", "broadcast") else ranks)
+    return replace(work, link_us=crossings * buffer_bytes / (system.link.host_one_direction_gb_s * 1e3))
+
+
+class _Algorithm(NamedTuple):
+    wait_us: Quantity
+    link_us: Quantity
+    sent_bytes: Quantity
+
+    def or_faster(self, other: "_Algorithm") -> "_Algorithm":
+        faster = other.wait_us + other.link_us < self.wait_us + self.link_us
+        return _Algorithm._make(choose(faster, new, old) for new, old in zip(other, self, strict=True))
+
+
+def nccl_work(system: System, kind: CollectiveKind, ranks: Quantity, buffer_bytes: Quantity) -> Work:
+    """Of each rank, from when the last one arrives. It takes `fixed_us + link_us` if the ports are free."""
+    nccl, link = system.collectives, system.link
+    hop_us = link.loaded_latency_us
+    # Over direct links, NCCL runs one ring through each link to another rank.
+    port_share = smaller(link.pair_share(system.node.gpus) * (ranks - 1), 1)
+    port_bytes_per_us = link.available_gb_s * 1e3 * port_share
+
+    steps = (ranks - 1) * (2 if kind == "all_reduce" else 1)
+    sent_bytes = buffer_bytes if kind in ("broadcast", "reduce") else buffer_bytes * steps / ranks
+    ring_bytes = sent_bytes + nccl.last_step_share * buffer_bytes / ranks
+    ring_us = ring_bytes / (port_bytes_per_us * nccl.ring_efficiency)
+    flagged = _Algorithm(
+        steps * nccl.flagged_step_hops * hop_us, ring_us / nccl.flagged_efficiency, sent_bytes
+    )
+    fenced = _Algorithm(
+        steps * nccl.ring_step_hops * hop_us + _slicing_us(nccl, ring_us), ring_us, sent_bytes
+    )
+    best = flagged.or_faster(fenced)
+    if _switch_helps(system, kind):
+        # A rank sends its whole buffer to be summed, and its share of the sum to be copied to all.
+        switched_bytes = buffer_bytes * (1 + 1 / ranks) if kind == "all_reduce" else buffer_bytes
+        switched_us = switched_bytes / (port_bytes_per_us * nccl.switch_efficiency)
+        wait_us = nccl.switch_hops * hop_us + _slicing_us(nccl, switched_us)
+        best = best.or_faster(_Algorithm(wait_us, switched_us, switched_bytes))
+    fixed_us = nccl.start_us + best.wait_us
+    return Work(cycles=0.0, sms=nccl.sms, fixed_us=fixed_us, link_bytes=best.sent_bytes, link_us=best.link_us)
+
+
+def nccl_us(system: System, kind: CollectiveKind, ranks: Quantity, buffer_bytes: Quantity) -> Quantity:
+    """What nccl-tests reports: the time of each of many calls in a row."""
+    work = nccl_work(system, kind, ranks, buffer_bytes)
+    return system.launch.gap_us + work.fixed_us + work.link_us
+
+
+def _slicing_us(nccl: Collectives, stream_us: Quantity) -> Quantity:
+    """The least sum of `stream_us / s` to fill the pipeline with s slices, and `s * slice_us` for them."""
+    return 2 * (stream_us * nccl.slice_us) ** 0.5
+
+
+def _switch_helps(system: System, kind: CollectiveKind) -> bool:
+    link = system.link
+    sums, copies = kind not in ("all_gather", "broadcast"), kind not in ("reduce_scatter", "reduce")
+    return (
+        link.topology == "switch"
+        and (link.switch_reduction or not sums)
+        and (link.switch_multicast or not copies)
+    )

@@ -1,0 +1,110 @@
+"""cuBLAS's GEMM: the work that follows from its tiling, on a whole GPU or on a partition."""
+
+from dataclasses import dataclass, replace
+
+from ctaflow.sim.arrays import Quantity, ceil_div, choose, larger, smaller
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.linear import Linear
+from ctaflow.sim.hardware.reuse import Walk, tile_traffic
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.hardware.work import Work
+from ctaflow.sim.ops.cublas_tiling import K_STEP, PAIR, CublasTiling, pick_tiling
+from ctaflow.sim.ops.operation import Kernel, Site
+
+_QUEUED_BAND = 4
+"""Tile rows that its queue walks together."""
+_FP32_BYTES = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class CublasGemm(Kernel):
+    """A bare product."""
+
+    pattern = required = (Linear,)
+
+    def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
+        system, source, n = site.system, self.sources[0], self.targets[0].columns.size
+        m, k, itemsize = rows.size, source.columns.size, source.buffer.dtype.itemsize
+        work = gemm_work(system, m, n, k, sms=site.device.sms, element_bytes=itemsize, contention=contention)
+        if not site.host_readers:
+            return work
+        tiling = pick_tiling(m, n, k, system.gpu.architecture, system.gpu.sms)
+        loads = ceil_div(n, tiling.n * choose(tiling.pairs_share_weights, 1, PAIR))
+        return replace(work, cycles=larger(work.cycles, site.host_read_cycles(loads * m * source.row_bytes)))
+
+
+def gemm_work(
+    system: System,
+    m: Quantity,
+    n: Quantity,
+    k: Quantity,
+    *,
+    sms: Quantity,
+    element_bytes: int = 2,
+    contention: Quantity = 1.0,
+) -> Work:
+    """An m x k input times n x k weights on `sms` SMs. `contention` is the GPU's busy SMs over those."""
+    gpu, cublas = system.gpu, system.cublas
+    tiling = pick_tiling(m, n, k, gpu.architecture, gpu.sms)
+    # A partition takes SMs from several GPCs, and no cluster spans two of those.
+    usable_sms = choose((tiling.cluster > PAIR) & (sms < gpu.sms), larger(sms - tiling.cluster, 1), sms)
+    ctas = smaller(tiling.tiles, gpu.sms)
+    waves = _waves(tiling.tiles, ctas, usable_sms)
+
+    depth = ceil_div(k, K_STEP * tiling.splits) * K_STEP
+    flop_per_cycle = gpu.peak_flop_per_cycle(element_bytes)
+    loaded_bytes = (tiling.m + tiling.n) * depth * element_bytes
+    busy_sms = smaller(ctas, usable_sms)
+    l2_bytes_per_cycle = gpu.l2_bytes_per_cycle / (contention * busy_sms)
+    feed_bytes_per_cycle = smaller(cublas.feed_bytes_per_cycle, l2_bytes_per_cycle / cublas.l2_share)
+    tensor_cycles = 2 * tiling.m * tiling.n * depth / flop_per_cycle
+    loop_cycles = gpu.overlapped(tensor_cycles / cublas.efficiency, loaded_bytes / feed_bytes_per_cycle)
+    tile_cycles = loop_cycles + cublas.epilogue_cycles * tiling.m * tiling.n / (128 * 256)
+    split = tiling.splits > 1
+    partial_bytes = split * tiling.splits * m * n * _FP32_BYTES
+    summing_cycles = partial_bytes / (sms * cublas.split_bytes_per_cycle)
+    return Work(
+        cycles=waves * tile_cycles + ceil_div(ctas, usable_sms) * cublas.start_cycles + summing_cycles,
+        sms=busy_sms,
+        tensor_cycles=2.0 * m * n * k / flop_per_cycle,
+        l2_bytes=tiling.tiles * loaded_bytes * cublas.l2_share + m * n * element_bytes + 2 * partial_bytes,
+        hbm_bytes=_hbm_bytes(system, tiling, (m, n, k), usable_sms, element_bytes, contention),
+        fixed_us=cublas.launch_us + split * cublas.split_us,
+        waves=larger(tiling.tiles / usable_sms, 1.0),
+    )
+
+
+def _waves(tiles: Quantity, ctas: Quantity, sms: Quantity) -> Quantity:
+    """Of a persistent kernel that is launched with a CTA for each SM of the GPU, on maybe fewer SMs.
+
+    Each CTA owns its first two tiles and takes the rest from a queue. On a partition, the CTAs that start
+    last still have their own two to do when the queue is empty, which costs about one more wave. With fewer
+    tiles than that, the CTAs that have only one fill most of the gaps.
+    """
+    last_to_start = (ctas - 1) % sms + 1
+    tail = choose(tiles + last_to_start >= 2 * ctas, sms, sms // 4) * (tiles > ctas)
+    return ceil_div(tiles + larger(tail - last_to_start, 0), sms)
+
+
+def _hbm_bytes(
+    system: System,
+    tiling: CublasTiling,
+    shape: tuple[Quantity, Quantity, Quantity],
+    sms: Quantity,
+    element_bytes: int,
+    contention: Quantity,
+) -> Quantity:
+    gpu, cublas, (m, n, k) = system.gpu, system.cublas, shape
+    rows, columns = ceil_div(m, tiling.m), ceil_div(n, tiling.n)
+    input_bytes, weight_bytes = m / rows * k * element_bytes, n / columns * k * element_bytes
+    band = smaller(choose(tiling.tiles > 2 * gpu.sms, _QUEUED_BAND, PAIR), rows)
+    walk = Walk(rows, columns, band, sms, input_bytes, weight_bytes, m * n * element_bytes / (rows * columns))
+    traffic = tile_traffic(gpu, walk, contention=contention)
+
+    # On a partition, CTAs start one by one as SMs come free. Only a pair stays in step, so the others of a
+    # band find its weights in L2 only if they are not too far behind.
+    in_step = smaller(choose(tiling.pairs_share_weights, PAIR, 1), band)
+    lag_bytes = cublas.drift * contention * walk.in_flight * (input_bytes + weight_bytes) * (sms < gpu.sms)
+    reread_bytes = weight_bytes * (1 / in_step - 1 / band) * gpu.miss_share(lag_bytes)
+    first_bytes = larger(traffic.weight_bytes, cublas.cold_share * weight_bytes / rows)
+    return rows * columns * (traffic.input_bytes + first_bytes + reread_bytes + traffic.output_bytes)

@@ -1,0 +1,119 @@
+"""The tiling that cuBLAS picks for a GEMM.
+
+cuBLAS does not publish its rule. This one takes the cheapest tile of its menu by a rough count of cycles,
+with weights inferred from the names of the kernels that cuBLAS 13 launched on an H200. It depends on no
+parameter that a fit would change, just as cuBLAS knows nothing of them.
+"""
+
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctaflow.sim.arrays import Quantity
+from ctaflow.sim.hardware.kernels import Architecture
+
+K_STEP = 64
+PAIR = 2
+"""CTAs run in clusters of two, which share one operand."""
+
+_WIDE_CLUSTER_SHARE = 120 / 132
+"""The share of a GPU's SMs that clusters of four or eight can use. A grid that fits in it gets them."""
+
+# cuBLAS's estimate, in cycles of Hopper's tensor cores.
+_RESULTS_A_CYCLE = 32
+_SHORT_STEP_CYCLES, _SHORT_STEP_PENALTY = 160, 0.25
+_RAGGED_ROWS_FACTOR = 1.09
+_EPILOGUE_STEPS = 4.8
+_CYCLES_A_LOADED_ROW = 1.34
+_CYCLES_A_PARTIAL_RESULT = 0.0072
+
+
+class CublasTiling(NamedTuple):
+    """The grid of one GEMM: tiles of `m` rows by `n` columns, in clusters of `cluster` CTAs."""
+
+    m: Quantity
+    n: Quantity
+    splits: Quantity
+    """Parts of K that different CTAs sum."""
+    tiles: Quantity
+    """With the splits, and with those that only fill up a pair."""
+    cluster: Quantity
+
+    @property
+    def pairs_share_weights(self) -> Quantity:
+        """A pair shares the larger of its operands."""
+        return self.n > self.m
+
+
+def pick_tiling(
+    m: Quantity, n: Quantity, k: Quantity, architecture: Architecture, sms: Quantity
+) -> CublasTiling:
+    """`sms` are those of the whole GPU: cuBLAS picks the same on a partition."""
+    if any(isinstance(value, np.ndarray) for value in (m, n, k, sms)):
+        return _pick(m, n, k, architecture, sms)
+    return _pick_one(m, n, k, architecture, sms)
+
+
+@lru_cache(maxsize=4096)
+def _pick_one(m: int, n: int, k: int, architecture: Architecture, sms: int) -> CublasTiling:
+    return CublasTiling(*map(int, _pick(m, n, k, architecture, sms)))
+
+
+def _pick(m: Quantity, n: Quantity, k: Quantity, architecture: Architecture, sms: Quantity) -> CublasTiling:
+    # Single precision doubles the speed, and its error is far below the differences between tiles.
+    menu = _menu(architecture)
+    costs = _costs(*(np.asarray(value, np.float32)[..., None] for value in (m, n, k, sms)), *menu)
+    best = costs.cycles.argmin(-1)
+    tile_m, tile_n = menu[:, best].astype(np.int64)
+    splits_by_tile = np.broadcast_to(costs.splits, costs.cycles.shape)
+    splits = np.take_along_axis(splits_by_tile, best[..., None], -1)[..., 0]
+    tiles = _paired(np.ceil(m / tile_m), np.ceil(n / tile_n)) * splits
+    cluster = np.where(tiles > sms * _WIDE_CLUSTER_SHARE, PAIR, np.where(m > tile_m, 8, 4))
+    return CublasTiling(tile_m, tile_n, splits.astype(np.int64), tiles, cluster)
+
+
+def _paired(rows: Quantity, columns: Quantity) -> Quantity:
+    """The tiles of a grid, with pairs along whichever side wastes fewer."""
+    return PAIR * np.minimum(np.ceil(rows / PAIR) * columns, np.ceil(columns / PAIR) * rows)
+
+
+class _Costs(NamedTuple):
+    cycles: Quantity
+    splits: Quantity
+
+
+def _costs(
+    m: Quantity, n: Quantity, k: Quantity, sms: Quantity, tile_m: Quantity, tile_n: Quantity
+) -> _Costs:
+    """For each tile of the menu. K is split as far as one wave allows, or not at all."""
+    waves = _paired(np.ceil(m / tile_m), np.ceil(n / tile_n)) / sms
+    tensor_cycles = tile_m * tile_n / _RESULTS_A_CYCLE
+    step_cycles = np.where(tile_m % 64, tensor_cycles * _RAGGED_ROWS_FACTOR, tensor_cycles)
+    step_cycles += _SHORT_STEP_PENALTY * np.maximum(_SHORT_STEP_CYCLES - tensor_cycles, 0)
+
+    def cycles(splits: Quantity) -> Quantity:
+        steps = np.ceil(k / (K_STEP * splits))
+        loading = waves * (splits * steps * _CYCLES_A_LOADED_ROW * (tile_m + tile_n))
+        return np.ceil(waves) * (steps * step_cycles + _EPILOGUE_STEPS * tensor_cycles) + loading
+
+    whole_cycles = cycles(1)
+    if waves.min() > 1 / 2:
+        return _Costs(whole_cycles, 1)
+    splits = np.maximum(np.floor(1 / waves + 1e-4), 1)
+    split_cycles = cycles(splits) + splits * (m * n * _CYCLES_A_PARTIAL_RESULT)
+    return _Costs(np.minimum(whole_cycles, split_cycles), np.where(split_cycles < whole_cycles, splits, 1))
+
+
+@cache
+def _menu(architecture: Architecture) -> NDArray[np.float32]:
+    """Rows of m and of n. One side is a multiple of 64, the rows of a tensor-core instruction."""
+    if architecture == "blackwell":
+        # Not observed: the shapes of one tcgen05 instruction.
+        shapes = {(m, n) for n in (64, 128) for m in range(16, 257, 16)}
+    else:
+        shapes = {(m, n) for n in (128, 192, 256) for m in range(32, 273, 8) if m * n <= 320 * 128}
+        shapes |= {(m, 64) for m in range(32, 153, 8)}
+        shapes |= {(m, n) for m in (64, 128) for n in (48, 80, 96, 112, 144, 168, 176, 320)}
+    return np.array(sorted(shapes), np.float32).T

@@ -1,0 +1,70 @@
+"""Kernels that only stream their data: biases, activations, additions and norms."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+
+from ctaflow.sim.arrays import Quantity, larger
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.elementwise import Activation, ActivationKind, Add, Norm
+from ctaflow.sim.graph.linear import Bias
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.hardware.work import Work
+from ctaflow.sim.ops.operation import Kernel, Operation, Site
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamingKernel(Kernel):
+    """One pass over its sources and its targets."""
+
+    @property
+    @abstractmethod
+    def math_passes(self) -> float:
+        """Of arithmetic that is slower than moving the data."""
+
+    def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
+        moved_bytes = rows.size * sum(region.row_bytes for region in (*self.sources, *self.targets))
+        work = moving_work(site.system, moved_bytes, site.device.sms, contention=contention)
+        math_cycles = self.math_passes * moved_bytes / (work.sms * site.system.gpu.math_bytes_per_cycle)
+        host_cycles = site.host_read_cycles(rows.size * self.sources[0].row_bytes)
+        return replace(work, cycles=larger(work.cycles, larger(math_cycles, host_cycles)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pointwise(StreamingKernel):
+    pattern = required = (Bias, Activation, Add)
+
+    @property
+    def math_passes(self) -> float:
+        return float(activation_of(self) not in ("none", "relu"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormKernel(StreamingKernel):
+    pattern = required = (Norm,)
+
+    @property
+    def norm(self) -> Norm:
+        norm = self.node(Norm)
+        assert norm is not None
+        return norm
+
+    @property
+    def math_passes(self) -> float:
+        """A layer norm also finds each row's mean."""
+        return 1.5 if self.norm.kind == "layer" else 1.0
+
+
+def activation_of(op: Operation) -> ActivationKind:
+    activation = op.node(Activation)
+    return activation.kind if activation else "none"
+
+
+def moving_work(system: System, moved_bytes: Quantity, sms: int, *, contention: Quantity = 1.0) -> Work:
+    """Reading and writing this many bytes in all."""
+    return Work(
+        cycles=moved_bytes / (sms * system.gpu.stream_bytes_per_cycle),
+        sms=sms,
+        l2_bytes=moved_bytes,
+        hbm_bytes=moved_bytes * system.gpu.miss_share(contention * moved_bytes),
+        fixed_us=system.launch.small_kernel_us,
+    )

@@ -1,0 +1,201 @@
+"""Our own GEMM kernel, with what it fuses into its epilogue, and the work of one of its tiles."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from ctaflow.sim.arrays import Quantity, ceil_div, choose, larger, smaller, softly_larger
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.elementwise import GATED, Activation, ActivationKind
+from ctaflow.sim.graph.linear import Bias, Linear
+from ctaflow.sim.hardware.kernels import PLAIN_TILE, Tile, cluster_size, is_ping_pong, runs_alone
+from ctaflow.sim.hardware.reuse import Walk, tile_traffic
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.hardware.work import Work
+from ctaflow.sim.ops.elementwise import activation_of
+from ctaflow.sim.ops.operation import Operation, Site
+from ctaflow.sim.ops.tiled import Tiled, Tiling
+
+_PLAIN_AREA = PLAIN_TILE.m * PLAIN_TILE.n
+_MMA_ROWS = {"hopper": 64, "blackwell": 128}
+"""Rows of one tensor-core instruction. Each such slice of a tile reads the whole panel of weights."""
+_FEED_SHARPNESS = 12
+"""An L2 that is nearly full of requests also slows an SM that waits for its own port."""
+_USABLE_L2_SHARE = 0.72
+"""For kept weights and a wave's rows. Each half of L2 holds copies of some of the other's lines."""
+_LEAST_KEPT_SHARE = 0.3
+
+
+class Eviction(NamedTuple):
+    """What a tuned GEMM marks as the first to leave L2. The kernel follows it, and the models count on it."""
+
+    kept_bytes: Quantity
+    """Of its weights, which stay because the rest only pass through. Infinite if none are marked."""
+    drops_source: Quantity
+    """Whether the last wave that reads some rows of the input marks them too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledGemm(Tiled):
+    tile: Tile
+    cluster: int
+
+    pattern = (Linear, Bias, Activation)
+    required = (Linear,)
+
+    @classmethod
+    def configured(cls, tiling: Tiling, sms: int, shares_device: bool, **fields: Any) -> Self:
+        tile, n = tiling.tile, next(node for node in fields["nodes"] if node.contracts).outputs[0].width
+        waves = ceil_div(tiling.rows, tile.m) * ceil_div(n, tile.n) / sms
+        # Lone CTAs would break up the pairs of a stage beside them.
+        alone = not shares_device and runs_alone(tile, waves)
+        cluster = 1 if alone else min(cluster_size(tiling.architecture, tiling.kernel), sms)
+        fields |= {"tile": tile, "cluster": cluster, "starts_by_ranges": tiling.k_ranges}
+        return super().configured(tiling, sms - sms % cluster, shares_device, **fields)
+
+    @cached_property
+    def linear(self) -> Linear:
+        linear = self.node(Linear)
+        assert linear is not None
+        return linear
+
+    @cached_property
+    def activation(self) -> ActivationKind:
+        return activation_of(self)
+
+    @property
+    def n(self) -> int:
+        """The rows of its weights. With a gate they are twice the columns of its output."""
+        return self.linear.outputs[0].width
+
+    @property
+    def k(self) -> int:
+        return self.linear.inputs[0].width
+
+    @property
+    def k_blocks(self) -> int:
+        return int(ceil_div(self.k, self.tile.k))
+
+    @property
+    def itemsize(self) -> int:
+        """Of its operands."""
+        return self.linear.inputs[0].dtype.itemsize
+
+    @cached_property
+    def tile_shape(self) -> tuple[int, int]:
+        return self.tile.m, self.tile.n // (2 if self.activation in GATED else 1)
+
+    def tile_work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
+        system, walk = site.system, self._walk(site, rows)
+        gpu, kernel = system.gpu, self.parameters(system)
+        m, n, k = self.tile.m, self.tile.n, self.k_blocks * self.tile.k
+        tensor_cycles = 2 * m * n * k / gpu.peak_flop_per_cycle(self.itemsize)
+        smem_bytes = (m + ceil_div(m, _MMA_ROWS[gpu.architecture]) * n) * k * self.itemsize
+
+        # A cluster takes neighbours in the queue, which lie in one column of a band, or else in one row.
+        in_column = smaller(walk.band, walk.rows) > 1
+        input_bytes = walk.input_bytes / choose(in_column, 1, walk.cluster)
+        own_bytes = input_bytes + walk.weight_bytes / choose(in_column, walk.cluster, 1)
+        panel_bytes = walk.input_bytes + walk.weight_bytes
+        loaded_bytes = own_bytes + gpu.multicast_share * (panel_bytes - own_bytes)
+        l2_cycles = loaded_bytes * walk.in_flight * contention / gpu.l2_bytes_per_cycle
+        feed_cycles = softly_larger(panel_bytes / gpu.feed_bytes_per_cycle, l2_cycles, _FEED_SHARPNESS)
+        cycles = larger(tensor_cycles / kernel.efficiency, smem_bytes / gpu.smem_bytes_per_cycle)
+        cycles = larger(cycles, feed_cycles)
+
+        drift = self._drift(system, walk, contention, cycles)
+        hbm_bytes = tile_traffic(gpu, walk, contention=contention, drift=drift).total_bytes
+        if site.host_readers:
+            cycles = larger(cycles, site.host_read_cycles(input_bytes * walk.in_flight))
+        if site.fed and system.protocol.sync == "lamport_software":
+            # Tensor cores can't look for the sentinel, so threads do first; and someone must write it back.
+            cycles = cycles + walk.input_bytes / system.protocol.sentinel_bytes_per_cycle
+            hbm_bytes = hbm_bytes + walk.input_bytes / walk.columns
+
+        fill_cycles = 0.0 if self._is_ping_pong(system) else kernel.fill_cycles
+        # Rows and columns past the edge are zeros, which take time but no energy.
+        filled = rows.size / (walk.rows * m) * self.n / (walk.columns * n)
+        return Work(
+            cycles=(cycles + fill_cycles) / kernel.speed + self.epilogue_cycles(system),
+            tensor_cycles=tensor_cycles * filled / kernel.speed,
+            l2_bytes=(loaded_bytes + walk.output_bytes) / kernel.speed,
+            hbm_bytes=hbm_bytes / kernel.speed,
+        )
+
+    def eviction(self, rows: Span, fed: bool, l2_bytes_per_sm: Quantity) -> Eviction:
+        """Weights that go round a cache too small for them always miss, unless most only pass through.
+
+        But a second cluster that reads them in the same wave may then miss too, which pays only if a third is
+        kept. Likewise, marked rows that L2 has little room for would be gone before their last reader.
+        """
+        l2_bytes = l2_bytes_per_sm * self.sms
+        wave_rows = larger(self.walked_band(fed), self.sms / self.grid_columns)
+        wave_bytes = wave_rows * self.tile.m * (self.k + self.columns.size) * self.itemsize
+        room_bytes = _USABLE_L2_SHARE * l2_bytes - wave_bytes
+        kept_bytes = larger(room_bytes, _LEAST_KEPT_SHARE * l2_bytes)
+        readers = wave_rows / self.cluster
+        pays = choose(3 * kept_bytes >= self.n * self.k * self.itemsize, readers <= 2, readers <= 1)
+        marks = pays & (self.grid_rows(rows) > wave_rows) & (self.kernel == "tuned")
+        return Eviction(choose(marks, kept_bytes, math.inf), marks & (room_bytes >= kept_bytes))
+
+    def epilogue_cycles(self, system: System) -> Quantity:
+        return 0.0 if self._is_ping_pong(system) else self._writing_cycles(system)
+
+    def hidden_epilogue_us(self, system: System) -> Quantity:
+        """Only one of the two warpgroups does it."""
+        cycles = 2 * self._writing_cycles(system) if self._is_ping_pong(system) else 0.0
+        return cycles / system.power.top_clock_ghz / 1e3
+
+    def store_buffer_bytes(self, system: System) -> Quantity:
+        """The warpgroup that waits for its turn keeps a whole tile in its registers."""
+        waiting_bytes = 2 * math.prod(self.tile_shape) if self._is_ping_pong(system) else 0
+        return super().store_buffer_bytes(system) + waiting_bytes
+
+    def loading_us(self, system: System) -> Quantity:
+        flop_per_us = system.gpu.flop_per_cycle * system.power.top_clock_ghz * 1e3
+        return 2 * self.tile.m * self.tile.n * self.k / flop_per_us
+
+    def _is_ping_pong(self, system: System) -> bool:
+        return system.gpu.architecture == "hopper" and self.kernel == "tuned" and is_ping_pong(self.tile)
+
+    def _writing_cycles(self, system: System) -> Quantity:
+        kernel = self.parameters(system)
+        activation = 0.0 if self.activation in ("none", "relu") else kernel.activation_cycles
+        # A tile that fills the registers leaves none to park its results in, so it has the plain epilogue.
+        writing = (system.plain if self.tile.m * self.tile.n > _PLAIN_AREA else kernel).epilogue_cycles
+        return (writing + activation) * math.prod(self.tile_shape) / _PLAIN_AREA / kernel.speed
+
+    def _walk(self, site: Site, rows: Span) -> Walk:
+        gpu, line_bytes = site.system.gpu, self.k_blocks * self.tile.k * self.itemsize
+        return Walk(
+            rows=self.grid_rows(rows),
+            columns=self.grid_columns,
+            band=self.walked_band(site.fed),
+            sms=self.sms,
+            input_bytes=rows.size / self.grid_rows(rows) * line_bytes,
+            weight_bytes=self.n / self.grid_columns * line_bytes,
+            output_bytes=self.tile_bytes(rows),
+            # CTAs that run alone for one wave share their loads too, in L2.
+            cluster=min(cluster_size(gpu.architecture, self.kernel), self.sms),
+            kept_bytes=self.eviction(rows, site.fed, gpu.l2_mb * 1e6 / gpu.sms).kept_bytes,
+        )
+
+    def _drift(self, system: System, walk: Walk, contention: Quantity, cycles: Quantity) -> Quantity:
+        """SMs start in step. Queueing for HBM pulls them apart, the more so the busier it is."""
+        kernel = self.parameters(system)
+        wave_bytes = (
+            walk.in_flight * contention * tile_traffic(system.gpu, walk, contention=contention).total_bytes
+        )
+        wave_us = cycles / system.power.top_clock_ghz / 1e3
+        hbm_load = smaller(wave_bytes / wave_us / system.gpu.hbm_bytes_per_us, 1.0)
+        waves = walk.rows * walk.columns / walk.sms
+        return kernel.drift * hbm_load * waves / (waves + kernel.drift_waves)
+
+
+def largest_gemm(operations: Iterable[Operation]) -> TiledGemm | None:
+    """Of those that our own kernel computes."""
+    return max(
+        (op for op in operations if isinstance(op, TiledGemm)), key=lambda op: op.n * op.k, default=None
+    )

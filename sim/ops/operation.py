@@ -1,0 +1,114 @@
+"""The contract between operations and engines.
+
+An engine knows four kinds of operation, by the hardware that they use: a `Kernel`, a `Tiled` kernel, a `Copy`
+and a `Collective`. It asks each for its regions and its cost, and has no default for either.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, TypeVar
+
+from ctaflow.sim.arrays import Quantity
+from ctaflow.sim.errors import InputError
+from ctaflow.sim.geometry import ALL_ROWS, Share, Span
+from ctaflow.sim.graph.node import Node
+from ctaflow.sim.graph.tensors import Weight
+from ctaflow.sim.hardware.device import Device
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.hardware.work import Work
+from ctaflow.sim.ops.regions import Region
+
+NodeT = TypeVar("NodeT", bound=Node)
+T = TypeVar("T")
+
+
+class Site(NamedTuple):
+    """What an operation's cost depends on, besides itself."""
+
+    system: System
+    device: Device
+    fed: bool = False
+    """Whether producers write its input while it runs."""
+    host_readers: int = 0
+    """If its input lies in pinned host memory: the devices that share the link to there."""
+
+    def host_read_cycles(self, loaded_bytes: Quantity) -> Quantity:
+        """For its device to load this much of its input. L2 keeps nothing of the host's memory."""
+        system = self.system
+        rate = system.link.host_one_direction_gb_s / system.power.top_clock_ghz
+        return loaded_bytes * self.host_readers / rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation(ABC):
+    """Work that is launched on a stream, once or once for each chunk of rows."""
+
+    name: str
+    device: int
+    sources: tuple[Region, ...]
+    targets: tuple[Region, ...]
+    """Where its results land, on its own device or across a link. Those of one tensor get the same values."""
+    nodes: tuple[Node, ...] = ()
+    """The shards of the Graph's nodes that it computes, in order. They are its meaning."""
+    share: Share = ALL_ROWS
+    """The rows that it works on."""
+    stream: str = "main"
+    """Launches on one stream of one device run in order."""
+    for_io: bool = False
+    """Whether its transfers are only there to honour the case's `io`."""
+
+    pattern: ClassVar[tuple[type[Node], ...]] = ()
+    """The nodes that it can fuse, in their order."""
+    required: ClassVar[tuple[type[Node], ...]] = ()
+    """It needs one of these among them."""
+
+    @classmethod
+    def fusable(cls, nodes: Sequence[Node]) -> int:
+        """How many of the first nodes it can compute in one launch. Each must read the one before it."""
+        count = 0
+        for kind in cls.pattern:
+            if count < len(nodes) and isinstance(node := nodes[count], kind):
+                count += count == 0 or node.inputs[0].name == nodes[count - 1].outputs[0].name
+        return count if any(isinstance(node, cls.required) for node in nodes[:count]) else 0
+
+    @property
+    def devices(self) -> tuple[int, ...]:
+        """The devices on whose `stream` it runs."""
+        return (self.device,)
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple(weight for node in self.nodes for weight in node.weights)
+
+    def flop(self, rows: Span) -> Quantity:
+        return sum(node.flop(rows) for node in self.nodes)
+
+    def node(self, kind: type[NodeT]) -> NodeT | None:
+        return next((node for node in self.nodes if isinstance(node, kind)), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel(Operation):
+    """Runs on its device's SMs as one piece, as a library's kernels do."""
+
+    @abstractmethod
+    def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
+        """Of one launch. `contention` is the GPU's busy SMs over those of its device."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Copy(Operation):
+    """A copy engine's transfer of one source to each target in turn. Its cost is that of their routes."""
+
+    def sent_rows(self, target: Region, rows: Span, tokens: Quantity) -> Span:
+        return rows.overlap(target.share.rows(tokens))
+
+
+def for_kind(table: Mapping[type[Operation], T], op: Operation) -> T:
+    """An engine's entry for the operation's class, or for the nearest of its bases."""
+    for kind in type(op).__mro__:
+        if kind in table:
+            return table[kind]
+    kinds = ", ".join(kind.__name__ for kind in table)
+    raise InputError(f"operation {op.name!r} is a {type(op).__name__}, and this engine knows only: {kinds}")

@@ -1,0 +1,48 @@
+"""The memory that operations read and write."""
+
+from typing import NamedTuple
+
+from ctaflow.sim.geometry import ALL_ROWS, Share, Span
+from ctaflow.sim.graph.tensors import BF16, ElementType
+
+
+class Buffer(NamedTuple):
+    """Row-major memory on one device, for every row and some columns of a tensor."""
+
+    tensor: str
+    device: int
+    columns: Span
+    dtype: ElementType = BF16
+
+    def region(self, columns: Span | None = None, share: Share = ALL_ROWS) -> "Region":
+        return Region(self, columns or self.columns, share)
+
+
+class Region(NamedTuple):
+    """Part of a buffer. Its columns are numbered as in the tensor, not as in the buffer."""
+
+    buffer: Buffer
+    columns: Span
+    share: Share = ALL_ROWS
+
+    @property
+    def device(self) -> int:
+        return self.buffer.device
+
+    @property
+    def row_bytes(self) -> int:
+        return int(self.columns.size * self.buffer.dtype.itemsize)
+
+    def meets(self, other: "Region") -> bool:
+        return (
+            self.buffer == other.buffer
+            and self.columns.meets(other.columns)
+            and self.share.meets(other.share)
+        )
+
+    def covers(self, other: "Region") -> bool:
+        return (
+            self.buffer == other.buffer
+            and self.columns.covers(other.columns)
+            and self.share.covers(other.share)
+        )

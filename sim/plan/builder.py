@@ -1,0 +1,113 @@
+"""Collects operations into a Plan, and derives what each waits for from the regions that it touches."""
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+from ctaflow.sim import limits
+from ctaflow.sim.errors import LimitError
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.device import Device
+from ctaflow.sim.ops.operation import Operation
+from ctaflow.sim.ops.regions import Buffer, Region
+from ctaflow.sim.ops.tiled import Tiled
+from ctaflow.sim.plan.plan import Phase, Plan
+
+
+class _Access(NamedTuple):
+    op: Operation
+    phase: int
+    region: Region
+    writes: bool
+
+
+class Builder:
+    """Takes operations phase by phase, and then gives the `plan`."""
+
+    def __init__(self) -> None:
+        self._phases: list[tuple[list[Operation], int | None]] = []
+        self._after: dict[str, tuple[str, ...]] = {}
+        self._producers: dict[str, tuple[str, ...]] = {}
+        self._numbers: dict[str, int] = {}
+        self._upstream: dict[str, int] = {}
+        """For each operation, a bit for itself and for each that it waits for, directly or not."""
+        self._accesses: dict[Buffer, list[_Access]] = defaultdict(list)
+        self._stream_ends: dict[int, dict[str, str]] = defaultdict(dict)
+
+    def begin_phase(self, chunk_rows: int | None = None) -> None:
+        for op in self._phases[-1][0] if self._phases else ():
+            for device in op.devices:
+                self._stream_ends[device][op.stream] = op.name
+        self._phases.append(([], chunk_rows))
+
+    @property
+    def chunked(self) -> bool:
+        return self._phases[-1][1] is not None
+
+    def add(self, op: Operation) -> None:
+        """Appends to the current phase. Operations must come in an order that could run one by one."""
+        if len(self._after) >= limits.MAX_OPERATIONS:
+            raise LimitError(
+                f"this plan needs more than {limits.MAX_OPERATIONS:,} operations, which is the limit; "
+                "use fewer blocks, layers or devices"
+            )
+        if op.name in self._after:
+            op = replace(op, name=f"{op.name} #{len(self._after)}")
+        phase = len(self._phases) - 1
+        conflicts = self._conflicts(op)
+        producers = [access.op.name for access in conflicts if self._feeds(access, op)]
+        after = [access.op.name for access in conflicts if access.op.name not in producers]
+        if isinstance(op, Tiled) and not self.chunked:
+            # A kernel that polls holds its SMs, so it must not start ahead of earlier work that needs them.
+            after += self._stream_ends[op.device].values()
+        # A tile's input exists only once all that led to it is done with the tile's rows.
+        upstream = reduce(or_, (self._upstream[name] for name in producers), 0)
+        after = [name for name in after if not (self.chunked and upstream >> self._numbers[name] & 1)]
+
+        self._numbers[op.name] = number = len(self._after)
+        self._upstream[op.name] = reduce(
+            or_, (self._upstream[name] for name in after), upstream | 1 << number
+        )
+        self._after[op.name] = tuple(dict.fromkeys(after))
+        self._producers[op.name] = tuple(dict.fromkeys(producers))
+        self._record(op, phase)
+        self._phases[-1][0].append(op)
+
+    def plan(
+        self,
+        workload: Workload,
+        devices: tuple[Device, ...],
+        inputs: tuple[Region, ...],
+        outputs: tuple[Region, ...],
+    ) -> Plan:
+        phases = tuple(Phase(tuple(ops), chunk_rows) for ops, chunk_rows in self._phases if ops)
+        return Plan(workload, devices, phases, inputs, outputs, self._after, self._producers)
+
+    def _feeds(self, access: _Access, op: Operation) -> bool:
+        """Whether the operation can wait for this write tile by tile."""
+        if not (isinstance(op, Tiled) and isinstance(access.op, Tiled) and access.writes):
+            return False
+        beside = access.phase == len(self._phases) - 1 or (
+            self.chunked and bool(self._phases[access.phase][1])
+        )
+        return beside and any(access.region.meets(source) for source in op.watched)
+
+    def _conflicts(self, op: Operation) -> list[_Access]:
+        """Earlier writes to what it reads, and earlier reads and writes of what it writes."""
+        return [
+            access
+            for regions, writes in ((op.sources, False), (op.targets, True))
+            for region in regions
+            for access in self._accesses[region.buffer]
+            if (writes or access.writes) and access.region.meets(region)
+        ]
+
+    def _record(self, op: Operation, phase: int) -> None:
+        for region in op.sources:
+            self._accesses[region.buffer].append(_Access(op, phase, region, writes=False))
+        for region in op.targets:
+            # Whatever this write covers is now behind it, so later operations need only wait for the write.
+            kept = [access for access in self._accesses[region.buffer] if not region.covers(access.region)]
+            self._accesses[region.buffer] = [*kept, _Access(op, phase, region, writes=True)]

@@ -1,0 +1,85 @@
+"""Groups placed nodes into kernels, and works out where each kernel's results are needed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ctaflow.sim.errors import InputError
+from ctaflow.sim.graph.node import Node
+from ctaflow.sim.graph.tensors import Tensor
+from ctaflow.sim.ops import OPERATIONS
+from ctaflow.sim.ops.operation import Operation
+from ctaflow.sim.ops.regions import Buffer, Region
+from ctaflow.sim.ops.tiled import Tiled
+from ctaflow.sim.plan.placement import Placed, Section, Shard
+
+
+def region_of(tensor: Tensor, shard: Shard) -> Region:
+    """The tensor on the shard's device, in a buffer of just its own columns."""
+    return Buffer(tensor.name, shard.device, tensor.columns, tensor.dtype).region(share=shard.share)
+
+
+class Task:
+    """One shard of a group: an operation whose buffers are yet to be chosen."""
+
+    def __init__(self, nodes: Sequence[Node], shard: Shard) -> None:
+        for axis, span in shard.cuts:
+            nodes = [node.shard(axis, span) for node in nodes]
+        self.nodes, self.shard = tuple(nodes), shard
+        self.reads: dict[str, Region] = {}
+        self.writes: dict[str, Region] = {}
+        for node in nodes:
+            self.reads |= {t.name: region_of(t, shard) for t in node.inputs if t.name not in self.writes}
+            self.writes |= {t.name: region_of(t, shard) for t in node.outputs}
+
+
+@dataclass
+class Group:
+    """Nodes that one kind of operation computes in one launch."""
+
+    kind: type[Operation]
+    nodes: tuple[Node, ...]
+    placed: Placed
+    tasks: list[Task]
+    """Empty if it runs wherever its input turns out to lie."""
+    needs: dict[str, list[Region]] = field(default_factory=dict)
+    """For each tensor that leaves it, where that will be read. An empty list means anywhere."""
+
+    @property
+    def result(self) -> tuple[Shard, ...]:
+        return self.placed.result if self.nodes[-1] is self.placed.nodes[-1] else ()
+
+
+def fuse(sections: Sequence[Section]) -> list[list[Group]]:
+    """The groups of each section."""
+    fused = [[group for placed in section.placed for group in _groups(placed)] for section in sections]
+    wanted: dict[str, list[Region]] = {}
+    for group in reversed([group for groups in fused for group in groups]):
+        for node in group.nodes:
+            for name in (tensor.name for tensor in node.outputs):
+                if name in wanted or node is group.nodes[-1]:
+                    group.needs.setdefault(name, wanted.pop(name, []))
+        output = group.nodes[-1].outputs[0]
+        if group.result:
+            group.needs[output.name] = [region_of(output, shard) for shard in group.result]
+        for task in reversed(group.tasks):
+            for name, region in task.reads.items():
+                wanted.setdefault(name, []).insert(0, region)
+        if not group.tasks:  # Its input is best made where its own output is needed.
+            source, *others = dict.fromkeys(t.name for node in group.nodes for t in node.inputs)
+            wanted[source] = [*group.needs[output.name], *wanted.get(source, [])]
+            wanted |= {name: wanted.get(name, []) for name in others}
+    return fused
+
+
+def _groups(placed: Placed) -> Iterator[Group]:
+    kinds = [kind for kind in OPERATIONS if placed.tiling or not issubclass(kind, Tiled)]
+    nodes = placed.nodes
+    while nodes:
+        kind, count = next(((kind, n) for kind in kinds if (n := kind.fusable(nodes))), (None, 0))
+        if kind is None:
+            raise InputError(
+                f"no operation {'' if placed.tiling else 'outside a pipeline '}computes {nodes[0].name!r} "
+                f"({type(nodes[0]).__name__}), so it has no cost"
+            )
+        yield Group(kind, nodes[:count], placed, [Task(nodes[:count], shard) for shard in placed.shards])
+        nodes = nodes[count:]

@@ -1,0 +1,142 @@
+"""Knows where each tensor lies, and adds the copies and collectives that bring it to where it is needed."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ctaflow.sim.geometry import Share, Span
+from ctaflow.sim.ops.collective import Collective, CollectiveKind
+from ctaflow.sim.ops.operation import Copy
+from ctaflow.sim.ops.regions import Region
+from ctaflow.sim.plan.builder import Builder
+from ctaflow.sim.plan.placement import Shard, by_rows, whole
+
+Layout = tuple[Region, ...]
+"""The regions that hold a tensor: each value at least once."""
+
+
+class Mover:
+    def __init__(self, builder: Builder, devices: int) -> None:
+        self._builder, self._devices = builder, devices
+        self.layouts: dict[str, Layout] = {}
+        self._copies: dict[str, Layout] = {}
+        """Further regions, to which a tensor has been moved since it was written."""
+
+    def hold(self, layout: Sequence[Region]) -> None:
+        """Says that a tensor has just been written there."""
+        name = layout[0].buffer.tensor
+        self.layouts[name], self._copies[name] = tuple(layout), ()
+
+    def bring(
+        self, needs: Sequence[Region], stream: str, *, by_collective: bool = False, for_io: bool = False
+    ) -> Layout:
+        """For each need, the region of one tensor that serves it."""
+        name = needs[0].buffer.tensor
+        held: dict[int, list[Region]] = defaultdict(list)
+        for region in (*self.layouts[name], *self._copies[name]):
+            held[region.device].append(region)
+        wanted = tuple(_in_held_buffer(need, held[need.device]) for need in needs)
+        missing = [r for r in dict.fromkeys(wanted) if not any(h.covers(r) for h in held[r.device])]
+        if missing and not (by_collective and self._replicate(wanted, for_io)):
+            self._copy(missing, held, stream, for_io)
+        self._copies[name] += tuple(missing)
+        return wanted
+
+    def sum(self, partials: Sequence[Region], needs: Sequence[Region], stream: str) -> None:
+        """Each cut of the columns is summed among the devices that hold it, by the cheapest collective."""
+        cuts: dict[Span, list[Region]] = defaultdict(list)
+        for region in partials:
+            cuts[region.columns].append(region)
+        layout: list[Region] = []
+        for ranks in cuts.values():
+            kind: CollectiveKind = "all_reduce"
+            if _places(needs) == whole([ranks[0].device]):
+                kind = "reduce"
+            # The shares of a chunk are not the shares of all rows.
+            elif _places(needs) == by_rows(rank.device for rank in ranks) and not self._builder.chunked:
+                kind = "reduce_scatter"
+            layout += self._collective(kind, tuple(ranks), stream, for_io=False)
+        self.hold(layout)
+
+    def _replicate(self, wanted: Layout, for_io: bool) -> bool:
+        """Puts a whole copy on every device, if that is what is wanted and one collective can do it."""
+        layout, everywhere = self.layouts[wanted[0].buffer.tensor], range(self._devices)
+        kinds: dict[tuple[Shard, ...], CollectiveKind]
+        kinds = {by_rows(everywhere): "all_gather", whole([0]): "broadcast"}
+        dense = all(
+            region.buffer.columns == region.columns == wanted[0].columns for region in layout + wanted
+        )
+        if not dense or _places(wanted) != whole(everywhere) or _places(layout) not in kinds:
+            return False
+        self._collective(kinds[_places(layout)], wanted, "main", for_io)
+        return True
+
+    def _collective(self, kind: CollectiveKind, ranks: Layout, stream: str, for_io: bool) -> Layout:
+        """Returns where the result lies."""
+        shares = tuple(rank._replace(share=Share(i, len(ranks))) for i, rank in enumerate(ranks))
+        sources, targets = {
+            "all_reduce": (ranks, ranks),
+            "all_gather": (shares, ranks),
+            "reduce_scatter": (ranks, shares),
+            "broadcast": (ranks[:1], ranks),
+            "reduce": (ranks, ranks[:1]),
+        }[kind]
+        self._builder.add(
+            Collective(
+                name=f"{kind.replace('_', '-')} {ranks[0].buffer.tensor}",
+                device=ranks[0].device,
+                stream=stream,
+                sources=sources,
+                targets=targets,
+                for_io=for_io,
+                kind=kind,
+                ranks=ranks,
+            )
+        )
+        return targets
+
+    def _copy(
+        self, wanted: Sequence[Region], held: dict[int, list[Region]], stream: str, for_io: bool
+    ) -> None:
+        name = wanted[0].buffer.tensor
+        pieces: dict[tuple[Span, Share], list[Region]] = defaultdict(list)
+        for region in self.layouts[name]:
+            pieces[region.columns, region.share].append(region)
+
+        targets: dict[Region, list[Region]] = defaultdict(list)
+        for region in wanted:
+            for (columns, share), holders in pieces.items():
+                if not (columns.meets(region.columns) and share.meets(region.share)):
+                    continue
+                rows = share if region.share.covers(share) else region.share
+                target = region.buffer.region(columns.overlap(region.columns), rows)
+                if not any(each.covers(target) for each in held[region.device]):
+                    # The holder on the device itself, or else the one with the least to send.
+                    holder = min(holders, key=lambda h: (h.device != target.device, len(targets.get(h, ()))))
+                    targets[holder._replace(columns=target.columns)].append(target)
+
+        for index, (source, regions) in enumerate(targets.items()):
+            # Senders go round the targets from different starts, so that no two meet at a port.
+            ring = sorted({region.device for region in wanted})
+            first = ring.index(source.device) + 1 if source.device in ring else index
+            regions.sort(key=lambda target: (ring.index(target.device) - first) % len(ring))
+            self._builder.add(
+                Copy(
+                    name=f"copy {name} from device {source.device}",
+                    device=source.device,
+                    stream=stream,
+                    sources=(source,),
+                    targets=tuple(regions),
+                    share=source.share,
+                    for_io=for_io,
+                )
+            )
+
+
+def _in_held_buffer(need: Region, held: Sequence[Region]) -> Region:
+    """In a buffer that has some of the tensor already, if one is wide enough."""
+    buffers = (region.buffer for region in held if region.buffer.columns.covers(need.columns))
+    return need._replace(buffer=next(buffers, need.buffer))
+
+
+def _places(regions: Sequence[Region]) -> tuple[Shard, ...]:
+    return tuple(dict.fromkeys(Shard(region.device, region.share) for region in regions))

@@ -1,0 +1,67 @@
+"""Executes a Plan with NumPy, in any order that its dependencies allow."""
+
+import random
+import zlib
+
+import numpy as np
+
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.node import evaluate
+
+
+def random_weights(weight):
+    """The same values however a weight is cut."""
+    normal = np.random.default_rng(zlib.crc32(weight.name.encode())).standard_normal(weight.shape)
+    return normal[weight.slices] / (weight.shape[1] ** 0.5 if weight.kind == "matrix" else 1)
+
+
+def reference(graph, x, fetch=random_weights):
+    """Every tensor of the graph, by name."""
+    return evaluate(graph.nodes, {graph.input.name: x}, fetch, Span(0, len(x)))
+
+
+class Interpreter:
+    """Buffers start as NaN, so that a read ahead of its write spoils the output."""
+
+    def __init__(self, plan, x, fetch=random_weights):
+        self.plan, self.tokens, self.fetch = plan, len(x), fetch
+        self.memory = {b: np.full((len(x), b.columns.size), np.nan, x.dtype) for b in plan.buffers}
+        for region in plan.inputs:
+            self.store(region, Span(0, len(x)), x)
+
+    def view(self, region, rows=None):
+        columns = region.columns.shifted(-region.buffer.columns.start)
+        return self.memory[region.buffer][slice(*(rows or region.share.rows(self.tokens))), slice(*columns)]
+
+    def store(self, region, rows, values):
+        own = region.share.rows(self.tokens).overlap(rows)
+        if own.size:
+            self.view(region, own)[:] = values[slice(*own.shifted(-rows.start))]
+
+    def launch(self, op, rows):
+        # A copy or a collective gives each row the sum of the sources that have it.
+        values = {}
+        for source in op.sources:
+            own = source.share.rows(self.tokens).overlap(rows)
+            total = values.setdefault(source.buffer.tensor, np.zeros_like(self.view(source, rows)))
+            if own.size:
+                total[slice(*own.shifted(-rows.start))] += self.view(source, own)
+        values = evaluate(op.nodes, values, self.fetch, rows)
+        for target in op.targets:
+            self.store(target, rows, values[target.buffer.tensor])
+
+    def run(self, seed=0):
+        launches, waits, ends, latest = self.plan.launches(self.tokens), [], {}, {}
+        for index, (op, _, after, _) in enumerate(launches):
+            streams = [(device, op.stream) for device in op.devices]
+            fed_by = [latest[name] for name in self.plan.producers[op.name]]
+            waits.append({*after, *fed_by, *(ends[stream] for stream in streams if stream in ends)})
+            ends |= dict.fromkeys(streams, index)
+            latest[op.name] = index
+        done, rng = set(), random.Random(seed)
+        while len(done) < len(launches):
+            ready = [index for index, needs in enumerate(waits) if index not in done and needs <= done]
+            index = rng.choice([ready[-1], rng.choice(ready)])
+            self.launch(*launches[index][:2])
+            done.add(index)
+        return self
