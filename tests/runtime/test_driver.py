@@ -4,10 +4,11 @@ import sys
 from enum import IntEnum
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 
 from ctaflow.runtime.cuda.driver import Driver, gpus
-from ctaflow.runtime.cuda.handles import Matrix, Stream
+from ctaflow.runtime.cuda.handles import Matrix, Memory, Stream
 from ctaflow.runtime.cuda.installation import load_library
 from ctaflow.runtime.launchers import cublas, nccl
 from ctaflow.sim.errors import HardwareError, StallError
@@ -46,6 +47,28 @@ def test_a_wait_that_runs_out_calls_each_rescue_once(cu):
         with pytest.raises(StallError, match="GPU 1 was still at work"):
             driver.wait(Stream(1, 7), 0.001)
     rescue.assert_called_once_with()
+
+
+@pytest.mark.parametrize(
+    ("capability", "cuda", "rows", "columns", "cleared"),
+    [
+        ((10, 0), 13000, 1, 1024, True),
+        ((10, 3), 13010, 16, 4088, True),
+        ((10, 0), 13000, 16, 4096, False),  # Exactly 128 KiB.
+        ((10, 0), 13000, 17, 8, False),  # Few values, but they span more than that.
+        ((10, 0), 13020, 1, 1024, False),
+        ((9, 0), 13000, 1, 1024, False),
+    ],
+)
+def test_one_bit_of_a_small_tensors_map_is_cleared_on_blackwell(cu, capability, cuda, rows, columns, cleared):
+    encoded = np.full(128, 0xFF, np.uint8)
+    cu.cuTensorMapEncodeTiled.return_value = OK, MagicMock(getPtr=lambda: encoded.ctypes.data)
+    cu.cuDriverGetVersion.return_value = OK, cuda
+    driver = Driver()
+    driver.gpus = StandIn(capability=capability).gpus
+    descriptor = driver.tensor_map(Matrix(Memory(0, 4096, 2**20), 4096, rows, columns, 4096), (64, 64))
+    zeros = np.flatnonzero(np.unpackbits(~descriptor, bitorder="little"))
+    assert zeros.tolist() == ([64 + 21] if cleared else [])
 
 
 @pytest.mark.parametrize(("name", "function"), [("cublas", "gemm_ex"), ("nccl", "comm_init_all")])

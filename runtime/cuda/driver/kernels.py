@@ -15,6 +15,8 @@ Argument = np.generic | NDArray[Any]
 """A kernel's argument, passed by value: a NumPy scalar, or an array that holds a struct's bytes."""
 
 _TENSOR_MAP_BYTES = 128
+_SMALL_TENSOR_BYTES = 128 * 1024
+_LAST_CUDA_WITH_SMALL_TENSOR_FAULT = 13010
 
 
 class KernelCalls(GpuCalls):
@@ -76,4 +78,19 @@ class KernelCalls(GpuCalls):
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        return np.frombuffer(ctypes.string_at(made.getPtr(), _TENSOR_MAP_BYTES), np.uint8).copy()
+        descriptor = np.frombuffer(ctypes.string_at(made.getPtr(), _TENSOR_MAP_BYTES), np.uint8).copy()
+        if self._has_small_tensor_fault(matrix):
+            descriptor.view(np.uint64)[1] &= ~np.uint64(1 << 21)
+        return descriptor
+
+    def _has_small_tensor_fault(self, matrix: Matrix) -> bool:
+        """Whether the driver may set a bit in this matrix's descriptor that makes Blackwell's TMA fault.
+
+        The bit and the two limits are those of CUTLASS's and Triton's workaround.
+        """
+        spanned_bytes = ((matrix.rows - 1) * matrix.pitch + matrix.columns) * BF16_BYTES
+        return (
+            self.gpus()[matrix.memory.gpu or 0].capability >= (10, 0)
+            and spanned_bytes < _SMALL_TENSOR_BYTES
+            and self.version() <= _LAST_CUDA_WITH_SMALL_TENSOR_FAULT
+        )
