@@ -3,6 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable
+from importlib import metadata
 from itertools import permutations
 
 from ctaflow.runtime import machine
@@ -21,6 +22,7 @@ _PACKAGES = {
     "ml_dtypes": "ml_dtypes",
     "safetensors": "safetensors",
 }
+_NCCL_WHEELS = ("nvidia-nccl-cu11", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 _GEMM_KERNELS = {9: "the wgmma kernel", 10: "the tcgen05 kernel, which checks itself on first use"}
 _MODELS = Finding(name="predict, compare, sweep, validate and reproduce", ok=True, detail="they need no GPU")
 
@@ -29,10 +31,11 @@ def doctor() -> Diagnosis:
     """Never raises: what is missing is a finding, with the way to get it."""
     software = [_finding(name, functools.partial(_package, module)) for name, module in _PACKAGES.items()]
     software += [
-        started := _finding("driver", lambda: machine.hardware(get_driver(), ()).driver),
+        started := _finding("driver", lambda: machine.hardware(machine.start_driver(), ()).driver),
         compiler := _finding("NVRTC", _compiler),
         products := _finding("cuBLAS", lambda: cublas.version(load_library("cublas"))),
         collectives := _finding("NCCL", lambda: nccl.version(load_library("nccl"))),
+        _finding("NCCL wheels", _nccl_wheels),
         _finding("NVML", _nvml),
     ]
     if not started.ok:
@@ -77,6 +80,20 @@ def _package(module: str) -> str:
 def _compiler() -> str:
     build(Source("norm.cu", "sm_90a"))
     return "it builds the runtime's kernels"
+
+
+def _nccl_wheels() -> str:
+    """The wheels for different CUDA versions have different names, so installers see no conflict."""
+    wheels = [wheel for name in _NCCL_WHEELS for wheel in metadata.distributions(name=name)]
+    places = {(wheel.name, wheel.locate_file("")) for wheel in wheels}
+    found = " and ".join(dict.fromkeys(f"{wheel.name} {wheel.version}" for wheel in wheels))
+    if len({folder for _, folder in places}) < len(places):
+        raise HardwareError(
+            f"{found} both install nvidia/nccl/lib/libnccl.so.2, so one has overwritten the other. PyTorch "
+            "brings the wheel for CUDA 12 before 2.11. Uninstall both, and install PyTorch 2.11 or a cu130 "
+            "build together with the gpu extra; or give each an environment of its own"
+        )
+    return found or "none is installed"
 
 
 def _nvml() -> str:

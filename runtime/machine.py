@@ -13,30 +13,54 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.errors import HardwareError
 
 _PRESETS = {"h100": "hgx-h100", "h200": "hgx-h200", "b200": "hgx-b200", "gb200": "gb200-nvl72"}
-_NEAREST = {9: "h100", 10: "b200"}
+_NEAREST: dict[str | int, str] = {"gb300": "gb200-nvl72", 9: "hgx-h100", 10: "hgx-b200"}
+"""For other GPUs, by their model or else their compute capability."""
 _THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 """NVML's reasons for a lowered clock, but for idling and settings."""
 
 
 def detect_preset() -> str:
     """The name of the preset that comes nearest to this machine. Raises HardwareError if it has no GPU."""
-    return preset_for(get_driver())
+    return preset_for(start_driver())
+
+
+def start_driver() -> Driver:
+    """The driver, or a HardwareError that names the service where CUDA only says that it isn't ready."""
+    try:
+        return get_driver()
+    except HardwareError as error:
+        if "CUDA_ERROR_SYSTEM_NOT_READY" not in str(error):
+            raise
+        raise HardwareError(
+            "CUDA is not ready (error 802). GPUs behind NVSwitches need Fabric Manager, of the driver's own "
+            "version, running on the host: see `systemctl status nvidia-fabricmanager`. In an NVL72 rack it "
+            "runs on the switch trays"
+        ) from None
 
 
 def preset_for(driver: Driver) -> str:
     gpu = driver.gpus()[0]
-    model = model_of(gpu) if model_of(gpu) in _PRESETS else _NEAREST.get(gpu.capability[0])
-    if model is None:
+    preset = preset_named(gpu.name) or _NEAREST.get(model_of(gpu)) or _NEAREST.get(gpu.capability[0])
+    if preset is None:
         raise HardwareError(f"no preset describes {gpu.name}. Name a profile of it with --system")
-    if model == "h100" and len(driver.gpus()) > 1 and _has_direct_links(gpu):
+    if preset == "hgx-h100" and len(driver.gpus()) > 1 and _has_direct_links(gpu):
         return "h100-direct"
-    return _PRESETS[model]
+    return preset
+
+
+def preset_named(name: str) -> str | None:
+    """The preset of the very model that the driver calls `name`, if there is one."""
+    return _PRESETS.get(_model_in(name))
 
 
 def model_of(gpu: GpuInfo) -> str:
     """Such as `h100`, from `NVIDIA H100 80GB HBM3`."""
-    found = re.search(r"\b[A-Z]{1,2}\d{2,3}\b", gpu.name)
-    return (found.group() if found else gpu.name).lower()
+    return _model_in(gpu.name)
+
+
+def _model_in(name: str) -> str:
+    found = re.search(r"\b[A-Z]{1,2}\d{2,3}\b", name)
+    return (found.group() if found else name).lower()
 
 
 def mismatch(driver: Driver, case: Case) -> str | None:

@@ -1,28 +1,27 @@
-"""The acceptance test: which loads run, in what order, and what each is held to."""
+"""The acceptance test: the inventory, the loads, and the GPUs' own records around them."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import permutations
 
-from ctaflow.calibrate.node.blame import LINK_TOTALS, find_culprits
-from ctaflow.calibrate.node.expected import link_total_gb_s, preset_rate
+from ctaflow.calibrate.node.blame import find_culprits
+from ctaflow.calibrate.node.health import judge_health
 from ctaflow.calibrate.node.inventory import take_inventory
-from ctaflow.calibrate.node.judging import Sample, Standard, judge
-from ctaflow.calibrate.node.machine import Load, LoadKind, NodeGpu, NodeUnderTest, Reading
-from ctaflow.calibrate.node.report import Check, Mode, NodeReport
-from ctaflow.calibrate.results import Progress, no_progress
+from ctaflow.calibrate.node.load_test import LoadTest
+from ctaflow.calibrate.node.machine import (
+    Diagnostics,
+    Health,
+    NodeGpu,
+    NodeUnderTest,
+)
+from ctaflow.calibrate.node.report import Check, NodeReport
+from ctaflow.calibrate.results import Progress
+from ctaflow.runtime.cuda.installation import INSTALL_HINT
+from ctaflow.runtime.machine import preset_named
 from ctaflow.sim import limits
-from ctaflow.sim.errors import InputError, check_count
-from ctaflow.sim.hardware.system import System
+from ctaflow.sim.errors import HardwareError, InputError, check_count
 from ctaflow.sim.inputs.profiles import PRESETS, load_system
 
 MAX_SECONDS = 86_400
-_SHORTEST_S = 0.3
-"""Long enough for the power limit to act before the half of a load that is timed."""
-_SHARE_ALONE: dict[LoadKind, float] = {"compute": 0.05, "memory": 0.05, "host link": 0.01, "link": 0.01}
-_HOST_LINK_TOLERANCE = 0.35
-"""A far NUMA node costs a sound link up to a third. Half its lanes, or a generation less, cost a half."""
 
 
 def accept_node(
@@ -34,24 +33,31 @@ def accept_node(
     progress: Progress | None = None,
     machine: NodeUnderTest | None = None,
 ) -> NodeReport:
-    """Loads every GPU and every directed link, alone and all at once, and judges speed and bits.
+    """Loads every GPU and every directed link, alone and all at once, and judges speed, bits and health.
 
     `preset` is by default the one nearest to the machine, and `gpus`, the number that must be there,
     is by default the preset's. Each all-at-once load lasts `seconds`. A rate may fall short of the preset's,
-    and of its siblings', by the share `tolerance`.
+    and of its siblings', by the share `tolerance`. GPUs that no preset describes are held to their siblings.
     """
     _check_options(preset, gpus, seconds, tolerance)
-    if machine is None:
-        from ctaflow.calibrate.node.cuda_node import CudaNode
-
-        machine = CudaNode()
+    machine = machine or _this_node()
     found = machine.gpus()
     preset = preset or machine.preset()
-    system = load_system(preset)
     usable = [gpu for gpu in found if gpu.index is not None]
-    checks = take_inventory(found, system, gpus or system.node.gpus)
+    system = None if _lacks_a_preset(machine, usable, preset) else load_system(preset)
+    notes: list[str] = []
+    if isinstance(machine, Diagnostics) and (error := machine.cuda_error()):
+        checks = [Check(part="CUDA", subject="start", gpus=(), outcome="fail", detail=error)]
+    else:
+        checks = take_inventory(found, system, gpus)
     if usable:
-        checks += _LoadTest(machine, system, usable, seconds, tolerance, progress).run()
+        before = _health(machine, usable)
+        loads = LoadTest(machine, system, usable, seconds, tolerance, progress)
+        loaded = loads.run()
+        nvlinks = system.link.planes if system else None
+        records, notes = judge_health(before, _health(machine, usable), loads.loaded_s, nvlinks)
+        # A GPU is blamed for its first failure, and a dead link says more than the low rate that it causes.
+        checks += records + loaded
     return NodeReport(
         preset=preset,
         tolerance=tolerance,
@@ -59,7 +65,32 @@ def accept_node(
         gpus=tuple(found),
         checks=tuple(checks),
         culprits=find_culprits(checks, tolerance),
+        notes=tuple(notes),
     )
+
+
+def _this_node() -> NodeUnderTest:
+    try:
+        from ctaflow.calibrate.node.cuda_node import CudaNode
+    except ImportError as error:
+        raise HardwareError(
+            f"the test needs {error.name}, which is missing. To get it, {INSTALL_HINT}"
+        ) from None
+    return CudaNode()
+
+
+def _lacks_a_preset(machine: NodeUnderTest, gpus: Sequence[NodeGpu], preset: str) -> bool:
+    """Whether `preset` is only the nearest to these GPUs, as to B300s. For any other they are wrong."""
+    if not gpus or any(preset_named(gpu.name) for gpu in gpus):
+        return False
+    try:
+        return machine.preset() == preset
+    except HardwareError:
+        return False
+
+
+def _health(machine: NodeUnderTest, gpus: Sequence[NodeGpu]) -> dict[NodeGpu, Health]:
+    return {gpu: machine.health(gpu) for gpu in gpus} if isinstance(machine, Diagnostics) else {}
 
 
 def _check_options(preset: str | None, gpus: int | None, seconds: float, tolerance: float) -> None:
@@ -74,100 +105,3 @@ def _check_options(preset: str | None, gpus: int | None, seconds: float, toleran
         raise InputError(f"seconds must be above 0 and at most {MAX_SECONDS:,}, not {seconds!r}")
     if not 0 < tolerance < 1:
         raise InputError(f"tolerance must be a share between 0 and 1, such as 0.1, not {tolerance!r}")
-
-
-class _LoadTest:
-    """Runs the loads. A GPU that is busy, or has faulted, is left out from then on."""
-
-    def __init__(
-        self,
-        machine: NodeUnderTest,
-        system: System,
-        gpus: Sequence[NodeGpu],
-        seconds: float,
-        tolerance: float,
-        progress: Progress | None,
-    ) -> None:
-        self.machine, self.system, self.gpus = machine, system, gpus
-        self.seconds, self.tolerance = seconds, tolerance
-        self.progress = progress or no_progress
-        self.left_out = {gpu: f"{gpu.label} is busy: {why}" for gpu in gpus if (why := machine.busy(gpu))}
-        self.loads: dict[LoadKind, list[Load]] = {
-            kind: [Load(kind, ends) for ends in permutations(gpus, 2 if kind == "link" else 1)]
-            for kind in _SHARE_ALONE
-        }
-        self.has_faulted = False
-        self.steps_done = 0
-        self.steps = sum(len(loads) + 1 for loads in self.loads.values() if loads)
-
-    def run(self) -> list[Check]:
-        """Everything alone first, so that a part that is bad in itself is known before the long loads."""
-        kinds = [kind for kind, loads in self.loads.items() if loads]
-        checks = [check for kind in kinds for check in self._alone(kind)]
-        checks += [check for kind in kinds for check in self._all_at_once(kind)]
-        self.progress("done", self.steps, self.steps)
-        return checks
-
-    def _alone(self, kind: LoadKind) -> list[Check]:
-        seconds = self.seconds * _SHARE_ALONE[kind]
-        samples = [self._sample(f"{kind}, {load.subject}", [load], seconds)[0] for load in self.loads[kind]]
-        return judge(self._standard(kind, "alone"), samples, self.machine.busy)
-
-    def _all_at_once(self, kind: LoadKind) -> list[Check]:
-        seconds = self.seconds * (_SHARE_ALONE["compute"] if kind == "host link" else 1)
-        samples = self._sample(f"{kind}, all at once", self.loads[kind], seconds)
-        standard = self._standard(kind, "all at once")
-        if kind in ("compute", "memory"):
-            return judge(standard, samples, self.machine.busy)
-        # Links that share a port or a PCIe switch need not share it evenly, so only sums are held to a rate.
-        checks = judge(replace(standard, preset_rate=None, tolerance=None), samples, self.machine.busy)
-        return checks + (self._link_totals(standard, samples) if kind == "link" else [])
-
-    def _link_totals(self, standard: Standard, links: Sequence[Sample]) -> list[Check]:
-        standard = replace(standard, preset_rate=link_total_gb_s(self.system, len(self.gpus) - 1))
-        checks = []
-        for end, part in enumerate(LINK_TOTALS):
-            totals = [_total(gpu, [link for link in links if link.gpus[end] == gpu]) for gpu in self.gpus]
-            checks += judge(replace(standard, part=part), totals, self.machine.busy)
-        return checks
-
-    def _standard(self, kind: LoadKind, mode: Mode) -> Standard:
-        return Standard(
-            part=kind,
-            mode=mode,
-            unit="TFLOP/s" if kind == "compute" else "GB/s",
-            preset_rate=preset_rate(self.system, kind),
-            tolerance=max(self.tolerance, _HOST_LINK_TOLERANCE) if kind == "host link" else self.tolerance,
-        )
-
-    def _sample(self, step: str, loads: Sequence[Load], seconds: float) -> list[Sample]:
-        self.progress(step, self.steps_done, self.steps)
-        self.steps_done += 1
-        readings = {load: reading for load in loads if (reading := self._obstacle(load))}
-        if ready := [load for load in loads if load not in readings]:
-            readings.update(zip(ready, self.machine.sustain(ready, max(seconds, _SHORTEST_S)), strict=True))
-        self._note_faults(readings, [load for load in ready if readings[load].fault])
-        return [Sample(load.subject, load.gpus, readings[load]) for load in loads]
-
-    def _note_faults(self, readings: dict[Load, Reading], faulted: Sequence[Load]) -> None:
-        """One fault can leave CUDA unusable on every GPU of the process, so later ones prove nothing."""
-        for load in faulted:
-            self.left_out |= dict.fromkeys(load.gpus, f"{load.kind} of {load.subject} faulted")
-            if self.has_faulted:
-                readings[load] = Reading(skipped=f"{readings[load].fault}, perhaps from an earlier fault")
-        self.has_faulted |= bool(faulted)
-
-    def _obstacle(self, load: Load) -> Reading | None:
-        for gpu in load.gpus:
-            if gpu in self.left_out:
-                return Reading(skipped=self.left_out[gpu])
-        if load.kind == "link" and not self.machine.reaches(*load.gpus):
-            return Reading(fault="there is no peer access")
-        return None
-
-
-def _total(gpu: NodeGpu, links: Sequence[Sample]) -> Sample:
-    for link in links:
-        if link.reading.skipped or link.reading.fault:
-            return Sample(gpu.label, (gpu,), Reading(skipped=f"{link.subject} did not run"))
-    return Sample(gpu.label, (gpu,), Reading(rate=sum(link.reading.rate for link in links)))

@@ -6,21 +6,26 @@ from ctaflow.calibrate.node.machine import NodeGpu
 from ctaflow.calibrate.node.report import Check, Culprit
 
 LINK_TOTALS = ("links out", "links in")
+_SOFTWARE = ("CUDA", "NCCL")
+_FABRIC = "the fabric between the GPUs"
 
 
 def find_culprits(checks: Sequence[Check], tolerance: float) -> tuple[Culprit, ...]:
     links = [check for check in checks if check.part == "link" and check.outcome != "inconclusive"]
-    culprits = _blame_links(links)
-    for check in checks:
-        if check.outcome == "fail" and len(check.gpus) == 1 and check.part not in LINK_TOTALS:
-            culprits.append(Culprit(check.gpus, f"{check.group}: {check.detail}"))
+    culprits = [
+        Culprit(check.gpus, f"{check.group}: {check.detail}")
+        for check in checks
+        if check.outcome == "fail" and len(check.gpus) == 1 and check.part not in LINK_TOTALS
+    ]
+    culprits += _blame_links(links)
     if not any(link.slow for link in links):  # Otherwise low totals follow from what is known.
         for part in LINK_TOTALS:
             culprits += _blame_totals([check for check in checks if check.part == part], tolerance)
     first_reasons: dict[tuple[NodeGpu, ...], Culprit] = {}
     for culprit in culprits:
         first_reasons.setdefault(culprit.gpus, culprit)
-    return tuple(first_reasons.values())
+    software = [check for check in checks if check.part in _SOFTWARE and check.outcome == "fail"]
+    return (*first_reasons.values(), *(Culprit((), f"{check.part}: {check.detail}") for check in software))
 
 
 def _blame_links(links: Sequence[Check]) -> list[Culprit]:
@@ -32,7 +37,8 @@ def _blame_links(links: Sequence[Check]) -> list[Culprit]:
     tried = {link.gpus for link in links}
     if len(unexplained) == len(tried) > 2:
         example = next(iter(unexplained.values()))
-        return [Culprit((), f"all {len(tried)} links fail, such as {example.subject}: {example.detail}")]
+        reason = f"all {len(tried)} links fail, such as {example.subject}: {example.detail}"
+        return [Culprit((), f"{_FABRIC}: {reason}")]
     culprits = []
     while (suspect := _common_end(list(unexplained))) is not None:
         own = [unexplained.pop(ends) for ends in list(unexplained) if suspect in ends]
@@ -56,5 +62,5 @@ def _blame_totals(totals: Sequence[Check], tolerance: float) -> list[Culprit]:
     slow = {check: check.rate for check in totals if check.slow and check.rate is not None}
     lowest = [check for check, rate in slow.items() if rate * (1 - tolerance) <= min(slow.values())]
     if len(lowest) == len(totals) > 1:
-        return [Culprit((), f"{lowest[0].group}: every GPU is slow, such as {lowest[0].detail}")]
+        return [Culprit((), f"{_FABRIC}: {lowest[0].group}: every GPU is slow, such as {lowest[0].detail}")]
     return [Culprit(check.gpus, f"{check.group}: {check.detail}") for check in lowest]

@@ -1,4 +1,4 @@
-"""The real machine. Its loads have run on one GPU; those between two GPUs have not yet been run."""
+"""The real machine. Its loads have run on one GPU; those between several GPUs have not yet been run."""
 
 import math
 import re
@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from ctaflow.calibrate.node import sensors
+from ctaflow.calibrate.node import all_reduce, sensors
 from ctaflow.calibrate.node.exercises import Checker, Exercise, Products, Stores
-from ctaflow.calibrate.node.machine import Load, NodeGpu, Reading
+from ctaflow.calibrate.node.machine import Health, Load, NodeGpu, Reading
 from ctaflow.calibrate.node.sustain import Runner
-from ctaflow.runtime.cuda.driver import Driver, get_driver
+from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import GpuInfo, Stream
-from ctaflow.runtime.machine import preset_for
+from ctaflow.runtime.machine import preset_for, preset_named, start_driver
 from ctaflow.sim.collector import collection_paused
 from ctaflow.sim.errors import CtaflowError, HardwareError
 
@@ -32,23 +32,38 @@ class CudaNode:
     def __init__(self) -> None:
         self._streams: dict[tuple[int, int], Stream] = {}
         self._seen: tuple[GpuInfo, ...] = ()
+        self._cuda_error: str | None = None
 
     @property
     def _driver(self) -> Driver:
-        return get_driver()
+        return start_driver()
 
     def gpus(self) -> list[NodeGpu]:
         try:
             self._seen = self._driver.gpus()
         except HardwareError as error:
-            # CUDA can't start on a node whose GPUs or fabric are down, and that is a result.
-            if isinstance(error.__cause__, ImportError):
+            # A library that doesn't load says nothing of the node. GPUs or a fabric that are down do.
+            if isinstance(error.__cause__, ImportError | OSError | RuntimeError):
                 raise
+            self._cuda_error = str(error)
         usable = {gpu.uuid: _node_gpu(gpu) for gpu in self._seen}
         return [*usable.values(), *(gpu for gpu in sensors.listed_gpus() if gpu.uuid not in usable)]
 
     def preset(self) -> str:
-        return preset_for(self._driver)
+        listed = sensors.listed_gpus() if self._cuda_error else []
+        return (preset_named(listed[0].name) if listed else None) or preset_for(self._driver)
+
+    def cuda_error(self) -> str | None:
+        return self._cuda_error
+
+    def health(self, gpu: NodeGpu) -> Health:
+        return sensors.health(gpu)
+
+    def all_reduce(self, gpus: Sequence[NodeGpu]) -> Reading:
+        try:
+            return Reading(wrong_words=all_reduce.wrong_sums(self._driver, [_index(gpu) for gpu in gpus]))
+        except (CtaflowError, RuntimeError) as error:
+            return _failed(error)
 
     def busy(self, gpu: NodeGpu) -> str | None:
         # Containers renumber processes, so ours is known by its context and not by its id.
@@ -60,18 +75,23 @@ class CudaNode:
 
     def sustain(self, loads: Sequence[Load], seconds: float) -> list[Reading]:
         runners, readings = self._prepare(loads)
-        asked = {load: self._seen[_index(load.gpus[0])] for load in runners if load.kind == "compute"}
         with collection_paused():
             end = time.monotonic() + seconds
             active = _advance(list(runners.values()), end, until=end - seconds / 10)
             with ThreadPoolExecutor(1) as pool:  # NVML takes milliseconds, which the GPUs would idle through.
-                answers = pool.map(sensors.condition, asked.values())
+                answers = pool.map(self._sense, runners)
                 _advance(active, end, until=math.inf)
-        conditions = dict(zip(asked, answers, strict=True))
-        readings |= {load: runner.reading(conditions.get(load, "")) for load, runner in runners.items()}
+        for (load, runner), sensed in zip(runners.items(), answers, strict=True):
+            readings[load] = runner.reading(sensed)
         if any(reading.fault for reading in readings.values()):
             _NEVER_FREED.append(runners)
         return [readings[load] for load in loads]
+
+    def _sense(self, load: Load) -> Reading:
+        """What NVML shows of the part while its load still runs."""
+        if load.kind == "compute":
+            return Reading(condition=sensors.condition(self._seen[_index(load.gpus[0])]))
+        return Reading(pcie=sensors.pcie_link(load.gpus[0]) if load.kind == "host link" else None)
 
     def _prepare(self, loads: Sequence[Load]) -> tuple[dict[Load, Runner], dict[Load, Reading]]:
         """Allocates and loads everything before any load starts, as both wait for running kernels."""
@@ -91,7 +111,7 @@ class CudaNode:
             try:
                 runners[load] = Runner(self._exercise(load, checker(load.gpus[0]), checker(load.gpus[-1])))
             except (CtaflowError, RuntimeError) as error:
-                readings[load] = _failed_to_prepare(error)
+                readings[load] = _failed(error)
         return runners, readings
 
     def _exercise(self, load: Load, writer: Checker, checker: Checker) -> Exercise:
@@ -110,7 +130,7 @@ class CudaNode:
         return Stores(writer, checker, buffers, buffers[0].size / 1e9)
 
 
-def _failed_to_prepare(error: Exception) -> Reading:
+def _failed(error: Exception) -> Reading:
     """A lack of memory or of a library says nothing against the hardware."""
     if re.search("out.of.memory|library was not found|needs NVRTC", str(error), re.IGNORECASE):
         return Reading(skipped=str(error))

@@ -1,44 +1,59 @@
-"""Checks that the GPUs of the preset are all there."""
+"""Checks that the GPUs that were ordered are all there."""
 
+import statistics
 from collections.abc import Sequence
 
 from ctaflow.calibrate.node.machine import NodeGpu
-from ctaflow.calibrate.node.report import Check
+from ctaflow.calibrate.node.report import Check, Verdict
 from ctaflow.sim.hardware.system import System
 
 _MEMORY_SLACK = 0.1
 """ECC and the driver keep some memory for themselves. A lost HBM stack takes an eighth or more."""
+_GPUS_ON_A_HOST = {"gb200-nvl72": 4}
+"""Where a preset spans several hosts."""
 
 
-def take_inventory(gpus: Sequence[NodeGpu], system: System, expected: int) -> list[Check]:
+def take_inventory(gpus: Sequence[NodeGpu], system: System | None, ordered: int | None) -> list[Check]:
+    """With no `system`, a GPU is held to the commonest of its siblings."""
     usable = [gpu for gpu in gpus if gpu.index is not None]
+    if system is None:
+        wanted = statistics.mode((gpu.name, gpu.sms, round(gpu.memory_gb)) for gpu in usable)
+        checks = [_count(usable, ordered or len(gpus)), _no_preset(wanted[0], ordered)]
+    else:
+        wanted = (system.gpu.model, system.gpu.sms, round(system.gpu.memory_gb))
+        checks = [_count(usable, ordered or _GPUS_ON_A_HOST.get(system.name, system.node.gpus))]
+    listed = gpus if checks[0].outcome == "fail" else usable
+    return checks + [_identify(gpu, "the preset has" if system else "most have", *wanted) for gpu in listed]
+
+
+def _count(usable: Sequence[NodeGpu], expected: int) -> Check:
     missing = len(usable) < expected
     detail = f"CUDA can use {len(usable)} of the {expected} GPUs that must be there"
     if missing and usable:
         detail += f", at PCI {', '.join(gpu.pci_address for gpu in usable)}"
-    count = Check(
-        part="inventory", subject="GPU count", gpus=(), outcome="fail" if missing else "pass", detail=detail
+    return _check("GPU count", (), "fail" if missing else "pass", detail)
+
+
+def _no_preset(name: str, ordered: int | None) -> Check:
+    detail = f"none describes {name}, so a fault that all GPUs share would not show in their rates or sizes"
+    return _check(
+        "preset", (), "inconclusive", detail + ("" if ordered else ". Give their number with --devices")
     )
-    return [count, *(_identify(gpu, system) for gpu in (gpus if missing else usable))]
 
 
-def _identify(gpu: NodeGpu, system: System) -> Check:
-    wanted = system.gpu
-    found = f"{gpu.name}, {gpu.sms} SMs, {gpu.memory_gb:.0f} GB"
+def _identify(gpu: NodeGpu, whose: str, model: str, sms: int, memory_gb: int) -> Check:
     if gpu.index is None:
-        problem = "the driver lists it and CUDA doesn't: it has failed, or CUDA_VISIBLE_DEVICES hides it"
-    elif (
-        wanted.model.lower() not in gpu.name.lower()
-        or gpu.sms < wanted.sms
-        or gpu.memory_gb < wanted.memory_gb * (1 - _MEMORY_SLACK)
+        detail = "the driver lists it and CUDA doesn't: it has failed, or CUDA_VISIBLE_DEVICES hides it"
+        return _check(gpu.uuid, (gpu,), "fail", detail)
+    found = f"{gpu.name}, {gpu.sms} SMs, {gpu.memory_gb:.0f} GB"
+    if (
+        model.lower() in gpu.name.lower()
+        and gpu.sms >= sms
+        and gpu.memory_gb >= memory_gb * (1 - _MEMORY_SLACK)
     ):
-        problem = f"{found}, where the preset has {wanted.model}, {wanted.sms} SMs, {wanted.memory_gb:.0f} GB"
-    else:
-        problem = None
-    return Check(
-        part="inventory",
-        subject=gpu.uuid if gpu.index is None else gpu.label,
-        gpus=(gpu,),
-        outcome="fail" if problem else "pass",
-        detail=problem or found,
-    )
+        return _check(gpu.label, (gpu,), "pass", found)
+    return _check(gpu.label, (gpu,), "fail", f"{found}, where {whose} {model}, {sms} SMs, {memory_gb} GB")
+
+
+def _check(subject: str, gpus: tuple[NodeGpu, ...], outcome: Verdict, detail: str) -> Check:
+    return Check(part="inventory", subject=subject, gpus=gpus, outcome=outcome, detail=detail)

@@ -26,6 +26,8 @@ class Standard:
     """None where the preset has no figure, which leaves the siblings."""
     tolerance: float | None
     """The share by which a rate may fall short. None checks the bits alone."""
+    floor: float = 0.0
+    """The least that passes, whatever the preset and the tolerance."""
 
 
 def judge(
@@ -37,7 +39,7 @@ def judge(
     for subject, gpus, reading in samples:
         sibling_rate = _median_without(rates, subject)
         outcome, detail = _outcome(standard, reading, sibling_rate)
-        slow = outcome == "fail" and not (reading.fault or reading.wrong_words)
+        slow = outcome == "fail" and not (reading.fault or reading.wrong_words or _is_downtrained(reading))
         if slow and (excuses := [f"{gpu.label} is busy: {why}" for gpu in gpus if (why := busy(gpu))]):
             outcome, detail, slow = "inconclusive", f"{detail}, but {excuses[0]}", False
         checks.append(
@@ -63,21 +65,42 @@ def _median_without(rates: Mapping[str, float], subject: str) -> float | None:
     return statistics.median(others) if others else None
 
 
-def _outcome(standard: Standard, reading: Reading, sibling_rate: float | None) -> tuple[Verdict, str]:
+def judge_bits(reading: Reading) -> tuple[Verdict, str] | None:
+    """None if the load ran and its result was right."""
     if reading.skipped:
         return "inconclusive", f"skipped: {reading.skipped}"
     if reading.fault:
         return "fail", reading.fault
     if reading.wrong_words:
         return "fail", f"{reading.wrong_words:,} words came out wrong"
+    return None
+
+
+def _outcome(standard: Standard, reading: Reading, sibling_rate: float | None) -> tuple[Verdict, str]:
+    if problem := judge_bits(reading):
+        return problem
     shortfalls = [
         f"{1 - reading.rate / rate:.0%} under {whose} {rate:,.0f}"
         for whose, rate in (("its siblings'", sibling_rate), ("the preset's", standard.preset_rate))
         if rate and standard.tolerance is not None and reading.rate < rate * (1 - standard.tolerance)
     ]
+    if reading.rate < standard.floor:
+        shortfalls.append(f"under the floor of {standard.floor:,.0f}")
+    if standard.tolerance is not None and _is_downtrained(reading):
+        shortfalls.append("held back by a downtrained link")
     detail = f"{reading.rate:,.0f} {standard.unit}"
     if shortfalls:
         detail += " is " + " and ".join(shortfalls)
-    if reading.condition:
-        detail += f" ({reading.condition})"
-    return ("fail" if shortfalls else "pass"), detail
+    if condition := reading.pcie or reading.condition:
+        detail += f" ({condition})"
+    if shortfalls:
+        return "fail", detail
+    if standard.tolerance is not None and not (sibling_rate or standard.preset_rate or standard.floor):
+        return "inconclusive", f"{detail}, with no preset and no sibling to hold it to"
+    return "pass", detail
+
+
+def _is_downtrained(reading: Reading) -> bool:
+    """A rate that the reported link couldn't carry went another way: Grace's C2C, or a hypervisor's link."""
+    link = reading.pcie
+    return link is not None and link.is_downtrained and reading.rate <= link.payload_gb_s

@@ -1,8 +1,8 @@
 """What the acceptance test asks of a machine. Tests answer with a mock that has faults put in."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 LoadKind = Literal["compute", "memory", "host link", "link"]
 
@@ -44,6 +44,29 @@ class Load:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PcieLink:
+    """A GPU's link to the host under load, beside the most that both its ends can do."""
+
+    generation: int
+    width: int
+    max_generation: int
+    max_width: int
+
+    @property
+    def is_downtrained(self) -> bool:
+        return self.generation < self.max_generation or self.width < self.max_width
+
+    @property
+    def payload_gb_s(self) -> float:
+        """The most that it can carry one way. A lane of Gen3 signals 1 GB/s, and packets take a tenth."""
+        return 0.9 * self.width * 2.0 ** (self.generation - 3)
+
+    def __str__(self) -> str:
+        most = f", of Gen{self.max_generation} x{self.max_width}" if self.is_downtrained else ""
+        return f"PCIe Gen{self.generation} x{self.width}{most}"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Reading:
     """What came of a load."""
 
@@ -51,11 +74,40 @@ class Reading:
     """Once settled: TFLOP/s for compute, else GB/s."""
     wrong_words: int = 0
     condition: str = ""
-    """Clock, power and temperature as the load ended."""
+    """Clock, power and temperature as a compute load ended."""
+    pcie: PcieLink | None = None
+    """As a load on the host link ended."""
     fault: str | None = None
     """The error or the hang that ended it early."""
     skipped: str | None = None
     """Why it couldn't be tried, through no fault of the hardware."""
+
+
+class ErrorCounter(NamedTuple):
+    kind: str
+    """Such as `corrected ECC` or `CRC`."""
+    nvlink: int | None = None
+
+
+class RowRemapping(NamedTuple):
+    """Rows of memory that spare ones have replaced, by the kind of error. In NVML's order."""
+
+    correctable: int
+    uncorrectable: int
+    pending: bool
+    failed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Health:
+    """What a GPU has recorded of itself. Whatever NVML doesn't report is None, or left out."""
+
+    nvlinks_up: frozenset[int] | None = None
+    errors: Mapping[ErrorCounter, int] = field(default_factory=dict)
+    """Since the driver was loaded."""
+    remapping: RowRemapping | None = None
+    lost: str | None = None
+    """NVML's error, if the GPU has fallen off the bus or needs a reset."""
 
 
 class NodeUnderTest(Protocol):
@@ -73,3 +125,17 @@ class NodeUnderTest(Protocol):
 
     def sustain(self, loads: Sequence[Load], seconds: float) -> list[Reading]:
         """Runs all the loads at once for that long."""
+
+
+@runtime_checkable
+class Diagnostics(Protocol):
+    """What a node may offer beside its loads. One that doesn't is judged by the loads alone."""
+
+    def cuda_error(self) -> str | None:
+        """Why CUDA did not start, if it didn't."""
+
+    def health(self, gpu: NodeGpu) -> Health:
+        """Its links and its error counters, as they are now."""
+
+    def all_reduce(self, gpus: Sequence[NodeGpu]) -> Reading:
+        """Starts NCCL on them and checks one sum. The reading has no rate."""

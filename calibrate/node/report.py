@@ -21,7 +21,7 @@ _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 @dataclass(frozen=True, kw_only=True)
 class Check:
     part: str
-    """What was tried: `inventory`, a kind of load, or the `links out` or `links in` of one GPU."""
+    """What was tried, such as `inventory`, a kind of load, one GPU's `links out`, `ECC` or `NCCL`."""
     mode: Mode | None = None
     subject: str
     gpus: tuple[NodeGpu, ...]
@@ -43,11 +43,11 @@ class Check:
 @dataclass(frozen=True)
 class Culprit:
     gpus: tuple[NodeGpu, ...]
-    """One GPU; both ends of a link, where the checks can't tell them apart; or none, for the fabric."""
+    """One GPU; both ends of a link, where the checks can't tell them apart; or none, for what they share."""
     reason: str
 
     def __str__(self) -> str:
-        return f"{' to '.join(map(str, self.gpus)) or 'the fabric between the GPUs'}: {self.reason}"
+        return f"{' to '.join(map(str, self.gpus))}: {self.reason}" if self.gpus else self.reason
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +59,8 @@ class NodeReport:
     gpus: tuple[NodeGpu, ...]
     checks: tuple[Check, ...]
     culprits: tuple[Culprit, ...]
+    notes: tuple[str, ...] = ()
+    """What was not checked, and why."""
 
     @property
     def verdict(self) -> Verdict:
@@ -93,7 +95,11 @@ class NodeReport:
         case = ElementTree.SubElement(suite, "testcase", classname=check.group, name=check.subject)
         if check.outcome != "pass":
             tag = "failure" if check.outcome == "fail" else "error"
-            blamed = (culprit for culprit in self.culprits if set(culprit.gpus) & set(check.gpus))
+            blamed = (
+                culprit
+                for culprit in self.culprits
+                if set(culprit.gpus) & set(check.gpus) or not culprit.gpus
+            )
             problem = ElementTree.SubElement(case, tag, message=check.detail, type=check.outcome)
             problem.text = "\n".join(f"Culprit: {culprit}" for culprit in blamed)
         ElementTree.SubElement(case, "system-out").text = "\n".join([*map(str, check.gpus), check.detail])

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from dataclasses import replace
 
 from ctaflow.calibrate.node.exercises import Exercise
 from ctaflow.calibrate.node.machine import Reading
@@ -52,13 +53,13 @@ class Runner:
         elif time.monotonic() - queued_at > HANG_S:
             raise HardwareError(f"it hung: a batch of a few milliseconds had not ended after {HANG_S:g} s")
 
-    def reading(self, condition: str) -> Reading:
-        """The rate is that of the second half, when power and heat have had their effect."""
+    def reading(self, sensed: Reading) -> Reading:
+        """`sensed` with the rate of the second half, when power and heat have had their effect."""
         if self.fault:
             return Reading(fault=self.fault)
         settled = self._ends[len(self._ends) // 2 :]
         rate = self.exercise.work * (len(settled) - 1) / (settled[-1] - settled[0])
         try:
-            return Reading(rate=rate, wrong_words=self.exercise.checker.wrong_words(), condition=condition)
+            return replace(sensed, rate=rate, wrong_words=self.exercise.checker.wrong_words())
         except HardwareError as error:  # Another load has faulted since this one ended.
             return Reading(skipped=f"its bits could not be read back: {error}")

@@ -19,6 +19,7 @@ def acceptance_report(node: NodeReport) -> Report:
     ]
     if problems:
         sections.append(_problems(problems))
+    sections.append(Section("Not checked", [Paragraph(note) for note in node.notes]))
     sections += [_gpus(node), Section("Every check", [_listing(node.checks)], page_only=True)]
     return Report(f"Acceptance test against {node.preset}", sections, node.as_dict())
 
@@ -40,9 +41,9 @@ def _verdict(node: NodeReport) -> Section:
 
 
 def _summary(node: NodeReport) -> Section:
-    columns = [Column("Load", "name"), Column("Outcome", "name"), Column("Passed")]
+    columns = [Column("Check", "name"), Column("Outcome", "name"), Column("Passed")]
     columns += [Column("Lowest"), Column("Highest"), Column("Preset"), Column("Unit", "name")]
-    return Section("Loads", [Table(columns, [_group_row(*group) for group in node.groups().items()])])
+    return Section("Checks", [Table(columns, [_group_row(*group) for group in node.groups().items()])])
 
 
 def _group_row(group: str, checks: Sequence[Check]) -> list[str]:
@@ -61,7 +62,7 @@ def _problems(problems: Sequence[Check]) -> Section:
 
 def _listing(checks: Sequence[Check]) -> Table:
     columns = [
-        Column("Load", "text"),
+        Column("Check", "text"),
         Column("Of", "text"),
         Column("Outcome", "name"),
         Column("Found", "text"),

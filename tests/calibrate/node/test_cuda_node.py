@@ -56,7 +56,7 @@ class TimedExercise:
         runner = Runner(self)
         while runner.advance(end):
             pass
-        return runner.reading("")
+        return runner.reading(Reading())
 
 
 def test_the_rate_is_the_one_after_a_gpu_has_throttled(monkeypatch):
@@ -139,7 +139,7 @@ class StandInNode(StandIn):
 
 def test_on_four_gpus_each_link_is_written_by_its_sender_and_checked_by_its_receiver(monkeypatch):
     driver = StandInNode(4)
-    monkeypatch.setattr(cuda_node, "get_driver", lambda: driver)
+    monkeypatch.setattr(cuda_node, "start_driver", lambda: driver)
     monkeypatch.setattr(cuda_node, "_LINK_BUFFER_BYTES", 64)
     launches = []
 
@@ -168,7 +168,7 @@ def test_on_four_gpus_each_link_is_written_by_its_sender_and_checked_by_its_rece
 
 def test_the_host_link_of_one_gpu_is_tested_without_opening_another(monkeypatch):
     driver = StandInNode(4)
-    monkeypatch.setattr(cuda_node, "get_driver", lambda: driver)
+    monkeypatch.setattr(cuda_node, "start_driver", lambda: driver)
     monkeypatch.setattr(cuda_node, "_HOST_BUFFER_BYTES", 64)
     machine = CudaNode()
     (reading,) = machine.sustain([Load("host link", (machine.gpus()[2],))], 0)
@@ -189,5 +189,5 @@ def test_a_load_that_cannot_be_prepared_is_a_fault_only_if_the_hardware_failed(m
 
     driver = StandInNode()
     monkeypatch.setattr(driver, "allocate", refuse)
-    monkeypatch.setattr(cuda_node, "get_driver", lambda: driver)
+    monkeypatch.setattr(cuda_node, "start_driver", lambda: driver)
     assert read_on_first_gpu("memory") == Reading(**{field: message})
