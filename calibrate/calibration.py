@@ -11,6 +11,7 @@ from ctaflow.calibrate.profile import fit_system, validated
 from ctaflow.calibrate.results import Calibration, Progress, no_progress
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.hardware.system import System
+from ctaflow.sim.inputs.collisions import Destination, check_destination, check_input, writing
 from ctaflow.sim.inputs.files import PathLike, as_path, check_writable
 from ctaflow.sim.inputs.profiles import PRESETS, load_system, save_profile, user_overrides
 
@@ -30,19 +31,23 @@ def calibrate(
     The fit starts from `base`, by default the preset of the GPU that was measured.
     """
     progress, profile = progress or no_progress, as_path(output)
-    check_writable(profile)
     paths = [measurements] if isinstance(measurements, str | os.PathLike) else list(measurements)
     folder, notes = None, list[str]()
-    if not paths:
-        folder = profile.with_suffix(".rows") if raw is None else as_path(raw)
-        base, notes = _measure(base, folder, progress)
-        paths = [folder]
-    elif raw is not None:
-        raise InputError("raw is where this machine's rows go, so it doesn't go with files of measurements")
-    if any(profile.resolve() == as_path(path).resolve() for path in paths):
-        raise InputError(f"the profile would overwrite the measurements in {profile}. Choose another output")
-
-    rows = read_measurements(paths, system=base.profile if base else None)
+    with writing(Destination("the profile", profile)):
+        check_writable(profile)
+        if base and base.profile and base.profile not in PRESETS:
+            check_input(as_path(base.profile))
+        if not paths:
+            folder = profile.with_suffix(".rows") if raw is None else as_path(raw)
+            for tables in (folder, folder / "trace"):
+                check_destination(Destination("the raw rows", tables, ".csv"))
+            base, notes = _measure(base, folder, progress)
+            paths = [folder]
+        elif raw is not None:
+            raise InputError(
+                "raw is where this machine's rows go, so it doesn't go with files of measurements"
+            )
+        rows = read_measurements(paths, system=base.profile if base else None)
     if base is None:
         base = _preset_for(rows)
         notes.append(f"The fit started from {base.name}. Choose another with --system.")

@@ -7,11 +7,13 @@ import typer
 from ctaflow.cli import options
 from ctaflow.cli.exit_status import FAILED
 from ctaflow.cli.options import EngineOption, SystemOptions, Text, option, output_option, refuse, switch
-from ctaflow.cli.output import Outputs, check_paths, print_report, progress_bar
+from ctaflow.cli.output import Outputs, print_report
+from ctaflow.cli.progress import showing_progress
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import values
-from ctaflow.sim.inputs.files import exists, write_atomically
+from ctaflow.sim.inputs.collisions import Destination, writing
+from ctaflow.sim.inputs.files import as_path, exists, write_atomically
 from ctaflow.sim.inputs.profiles import PRESETS
 
 _NODE = "The acceptance test"
@@ -49,16 +51,16 @@ def calibrate(
         refuse(
             "does not go with --presets", json=outputs.json, report=outputs.report, figures=outputs.figures
         )
-        with progress_bar() as progress:
+        with showing_progress("Fitting") as progress:
             calibrations = calibrate.rebuild_presets(output, progress=progress)
         for calibration in calibrations:
             print_report(calibration_report(calibration), json=False)
         return
-    check_paths(profile := output or "profile.toml")
-    with progress_bar(shown=not outputs.json) as progress:
-        calibration = calibrate.calibrate(
-            files, output=profile, base=_named(system), raw=raw, progress=progress
-        )
+    profile = output or "profile.toml"
+    with writing(Destination("the profile", as_path(profile))):
+        base = _named(system)
+    with showing_progress("Reading" if files else "Measuring") as progress:
+        calibration = calibrate.calibrate(files, output=profile, base=base, raw=raw, progress=progress)
     outputs.deliver(calibration_report(calibration))
 
 
@@ -96,7 +98,7 @@ def _validate(cases: Text, outputs: Outputs, **given: Any) -> None:
     from ctaflow import calibrate
     from ctaflow.reports.views.validation import validation_report
 
-    with progress_bar(shown=not outputs.json) as progress:
+    with showing_progress("Validating") as progress:
         validation = calibrate.validate(cases, progress=progress, **given)
     outputs.deliver(validation_report(validation))
     if not validation.passed:
@@ -107,10 +109,10 @@ def _accept_node(preset: Text, outputs: Outputs, junit: Text, **given: Any) -> N
     from ctaflow.calibrate.node import accept_node
     from ctaflow.reports.views.acceptance import acceptance_report
 
-    check_paths(junit)
+    outputs.reserve("--junit", junit)
     if preset is not None and not exists(preset):
         preset = values.choice("preset", preset, PRESETS)
-    with progress_bar(shown=not outputs.json) as progress:
+    with showing_progress("Looking at the node") as progress:
         result = accept_node(preset, progress=progress, **given)
     if junit is not None:
         write_atomically(junit, result.junit_xml())

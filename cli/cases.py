@@ -9,7 +9,8 @@ import typer
 from ctaflow.cli import options
 from ctaflow.cli.exit_status import FAILED
 from ctaflow.cli.options import CaseOptions, EngineOption, JobsOption, Text, option, refuse, switch
-from ctaflow.cli.output import Outputs, TraceOption, check_paths, progress_bar
+from ctaflow.cli.output import Outputs, TraceOption
+from ctaflow.cli.progress import showing_progress
 from ctaflow.cli.tables import print_table
 from ctaflow.reports.batch import measure_rows, predict_rows
 from ctaflow.reports.measuring import measure_at_best, measure_comparison
@@ -23,6 +24,8 @@ from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.cases import CaseTable, read_cases
 from ctaflow.sim.inputs.cells import case_from_cells
+from ctaflow.sim.inputs.collisions import check_input
+from ctaflow.sim.inputs.files import as_path
 from ctaflow.sim.plan.trace import Trace
 
 if TYPE_CHECKING:
@@ -42,15 +45,15 @@ def compare(
     trace: TraceOption = None,
 ) -> None:
     """Rank every strategy at its best setting, and say why the winner wins. By default, the paper's case."""
-    _check_trace(trace, engine)
+    _check_trace(trace, outputs, engine)
     asked = _on_this_machine(case, case_from_cells) if measure else case_from_cells(case.cells())
-    comparison = planner.compare(
-        asked, engine=options.read_engine(engine), trace=_traces(trace, outputs, engine)
-    )
-    measurements = None
-    if measure:
-        with progress_bar(shown=not outputs.json) as progress:
-            measurements = measure_comparison(comparison, progress=partial(progress, "Measuring"))
+    with showing_progress("Comparing the strategies") as progress:
+        comparison = planner.compare(
+            asked, engine=options.read_engine(engine), trace=_traces(trace, outputs, engine)
+        )
+        measurements = (
+            measure_comparison(comparison, progress=partial(progress, "Measuring")) if measure else None
+        )
     _write_trace(comparison.results[0].trace, trace, outputs)
     outputs.deliver(comparison_report(comparison, measurements))
     if measurements and not measurements.correct:
@@ -75,11 +78,12 @@ def predict(
         return
 
     refuse("needs --cases", jobs=jobs)
-    _check_trace(trace, engine)
+    _check_trace(trace, outputs, engine)
     asked = case_from_cells(case.cells())
-    prediction = planner.predict(
-        asked, engine=options.read_engine(engine), trace=_traces(trace, outputs, engine)
-    )
+    with showing_progress("Predicting"):
+        prediction = planner.predict(
+            asked, engine=options.read_engine(engine), trace=_traces(trace, outputs, engine)
+        )
     _write_trace(prediction.trace, trace, outputs)
     outputs.deliver(prediction_report(prediction))
 
@@ -100,12 +104,13 @@ def run(
         table = _on_this_machine(case, partial(_read_table, cases, outputs=outputs, trace=trace))
         print_table(table, "measured_us", measure_rows(table, engine=model), json=outputs.json)
         return
-    check_paths(trace)
+    outputs.reserve("--trace", trace)
     asked = _on_this_machine(case, case_from_cells)
-    weights = _weights(asked, layer, expert)
     traced = trace is not None or outputs.draws
-    measurement = measure_at_best(asked, planner.resolve(asked), weights=weights, trace=traced)
-    prediction = planner.predict(measurement.case, engine=model, trace=_traces(None, outputs, engine))
+    with showing_progress("Running"):
+        weights = _weights(asked, layer, expert)
+        measurement = measure_at_best(asked, planner.resolve(asked), weights=weights, trace=traced)
+        prediction = planner.predict(measurement.case, engine=model, trace=_traces(None, outputs, engine))
     _write_trace(measurement.trace, trace, outputs)
     outputs.deliver(run_report(prediction, measurement))
     if not measurement.correct:
@@ -134,6 +139,9 @@ def _weights(case: Case, layer: Text, expert: Text) -> "Weights | None":
         return None
     if case.workload.model is None:
         raise InputError("--layer needs --model, and a folder that holds the model's safetensors")
+    model = as_path(case.workload.model)
+    for shard in (model if model.is_dir() else model.parent).glob("*.safetensors"):
+        check_input(shard)
     chosen = None if expert is None else values.integer("--expert", expert)
     return runtime.load_weights(
         case.workload.model, values.integer("--layer", layer), case.workload, expert=chosen
@@ -142,13 +150,14 @@ def _weights(case: Case, layer: Text, expert: Text) -> "Weights | None":
 
 def _read_table(path: str, cells: dict[str, object], outputs: Outputs, trace: Text) -> CaseTable:
     refuse("does not go with --cases", trace=trace, report=outputs.report, figures=outputs.figures)
-    return read_cases(path, cells)
+    with showing_progress("Reading the table"):
+        return read_cases(path, cells)
 
 
-def _check_trace(path: Text, engine: Text) -> None:
+def _check_trace(path: Text, outputs: Outputs, engine: Text) -> None:
     if options.read_engine(engine) != "des":
         refuse("needs --engine des: the analytical model has no events to trace", trace=path)
-    check_paths(path)
+    outputs.reserve("--trace", path)
 
 
 def _traces(path: Text, outputs: Outputs, engine: Text) -> bool:
@@ -162,5 +171,6 @@ def _write_trace(trace: Trace | None, path: Text, outputs: Outputs) -> None:
 
     if trace is None:
         raise InputError("--trace has nothing to write: this case left no trace")
-    write_trace(trace, path)
+    with showing_progress("Writing the trace"):
+        write_trace(trace, path)
     outputs.wrote(path)

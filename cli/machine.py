@@ -7,7 +7,10 @@ import typer
 
 from ctaflow.cli.options import SystemOptions, Text, output_option, refuse
 from ctaflow.cli.output import JsonOption, print_report
+from ctaflow.cli.progress import showing_progress
 from ctaflow.reports.views.system import system_report
+from ctaflow.sim.inputs.collisions import Destination, writing
+from ctaflow.sim.inputs.files import as_path
 from ctaflow.sim.inputs.profiles import save_profile
 
 
@@ -21,7 +24,8 @@ def show(
     if name is not None:
         refuse(f"names a second system beside {name}", system=system.system)
         system = replace(system, system=name)
-    loaded = system.load()
+    with writing(*([] if output is None else [Destination("--output", as_path(output))])):
+        loaded = system.load()
     if output is not None:
         save_profile(loaded, output)
     print_report(system_report(loaded), json=json)
@@ -32,4 +36,6 @@ def doctor(json: JsonOption = False) -> None:
     from ctaflow import runtime
     from ctaflow.reports.views.doctor import doctor_report
 
-    print_report(doctor_report(runtime.doctor()), json=json)
+    with showing_progress("Looking at this machine"):
+        diagnosis = runtime.doctor()
+    print_report(doctor_report(diagnosis), json=json)

@@ -1,18 +1,21 @@
-"""Where a command's result goes: the terminal, JSON, a page, figures and a progress bar."""
+"""Where a command's result goes: the terminal, JSON, a page and figures."""
 
+import io
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
 
 import typer
 
 from ctaflow.cli.options import Text, option, refuse, switch
+from ctaflow.cli.progress import showing_progress
 from ctaflow.reports.report import FIGURE_FORMATS, Report
 from ctaflow.reports.words import printable
 from ctaflow.sim.inputs import values
+from ctaflow.sim.inputs.collisions import Destination, writing
 from ctaflow.sim.inputs.files import as_path, check_writable
 
 JsonOption = Annotated[bool, switch("--json", "Print one JSON object and nothing else.", "Output")]
@@ -30,11 +33,19 @@ class Outputs:
     figure_format: Annotated[Text, option("NAME", "png (the default), svg or pdf.", "Output")] = None
 
     def __post_init__(self) -> None:
-        check_paths(self.report)
+        self.reserve("--report", self.report)
         if self.figures is None:
             refuse("needs --figures", figure_format=self.figure_format)
         else:
-            check_writable(as_path(self.figures) / f"figure.{self._format}")
+            folder = as_path(self.figures)
+            self.context.with_resource(writing(Destination("--figures", folder, f".{self._format}")))
+            check_writable(folder / f"figure.{self._format}")
+
+    def reserve(self, option: str, path: Text) -> None:
+        """Keeps the command's other outputs and its inputs off this file. Call it before any is read."""
+        if path is not None:
+            self.context.with_resource(writing(Destination(option, as_path(path))))
+            check_writable(path)
 
     @property
     def _format(self) -> str:
@@ -50,26 +61,36 @@ class Outputs:
         try:
             print_report(report, json=self.json)
         finally:
+            if self.draws:
+                self._draw(report)
+
+    def _draw(self, report: Report) -> None:
+        with (
+            warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught,
+            showing_progress("Drawing"),
+        ):
             if self.report is not None:
                 report.write_html(self.report, command=shlex.join(["ctaflow", *self.context.obj]))
                 self.wrote(self.report)
             if self.figures is not None:
                 for path in report.write_figures(self.figures, format=self._format):
                     self.wrote(path)
+        print_notes(dict.fromkeys(str(warning.message) for warning in caught))
 
     def wrote(self, path: object) -> None:
         if not self.json:
             print_notes([f"Wrote {path}"])
 
 
-def check_paths(*paths: Text) -> None:
-    for path in paths:
-        if path is not None:
-            check_writable(path)
+def print_in_utf8() -> None:
+    """For JSON and CSV, which are files whatever the terminal's encoding."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
 
 
 def print_report(report: Report, *, json: bool) -> None:
     if json:
+        print_in_utf8()
         print(report.to_json())
     else:
         report.print()
@@ -78,31 +99,3 @@ def print_report(report: Report, *, json: bool) -> None:
 def print_notes(notes: Iterable[str]) -> None:
     for note in notes:
         print(printable(note), file=sys.stderr)
-
-
-@contextmanager
-def progress_bar(*, shown: bool = True) -> Iterator[Callable[[str, int, int], None]]:
-    """A function of (what, done, total) that draws on standard error: a bar, or in a log a line a tenth."""
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True, quiet=not shown)
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    logged: set[tuple[str, int]] = set()
-
-    def update(what: str, done: int, total: int) -> None:
-        bar.update(task, description=printable(what), completed=done, total=total)
-        if shown and not console.is_terminal and (step := (what, 10 * done // max(total, 1))) not in logged:
-            logged.add(step)
-            print_notes([f"{what}: {done} of {total}"])
-
-    with progress.Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("Starting", total=None)
-        yield update

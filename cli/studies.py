@@ -9,7 +9,8 @@ from ctaflow import reports
 from ctaflow.cli import options
 from ctaflow.cli.exit_status import FAILED
 from ctaflow.cli.options import EngineOption, JobsOption, SystemOptions, Text, option, output_option, switch
-from ctaflow.cli.output import Outputs, progress_bar
+from ctaflow.cli.output import Outputs
+from ctaflow.cli.progress import showing_progress
 
 
 def sweep(
@@ -24,7 +25,7 @@ def sweep(
     dask: Annotated[Text, option("ADDRESS", "Run on Dask: a scheduler's address, or local.")] = None,
 ) -> None:
     """Run a what-if study over any workload, strategy or hardware parameters."""
-    with progress_bar(shown=not outputs.json) as progress:
+    with showing_progress("Reading the study") as progress:
         result = reports.sweep(
             study,
             out=output,
@@ -33,7 +34,8 @@ def sweep(
             dask=dask,
             progress=partial(progress, "Points"),
         )
-    outputs.deliver(result.report())
+        report = result.report()
+    outputs.deliver(report)
     if result.failures == len(result.rows):
         raise typer.Exit(FAILED)
 
@@ -45,7 +47,7 @@ def reproduce(
     measure: Annotated[bool, switch("--measure", "Also run them on the devices at hand.")] = False,
 ) -> None:
     """Redo the paper's experiments, beside its own numbers."""
-    with progress_bar(shown=not outputs.json) as progress:
+    with showing_progress("Experiments") as progress:
         result = reports.reproduce(
             engine=options.read_engine(engine),
             measure=measure,

@@ -1,17 +1,17 @@
 """Prints a case table again, with a time for each row."""
 
-import io
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 
-import msgspec
 import typer
 
 from ctaflow.cli.exit_status import BAD_INPUT, FAILED
-from ctaflow.cli.output import print_notes
+from ctaflow.cli.output import print_in_utf8, print_notes
+from ctaflow.cli.progress import showing_progress
 from ctaflow.reports.batch import RowTimes
+from ctaflow.reports.report import json_text
 from ctaflow.reports.words import printable
 from ctaflow.sim.inputs.cases import CaseTable
 from ctaflow.sim.inputs.tables import csv_line, lines_text
@@ -22,12 +22,14 @@ def print_table(table: CaseTable, column: str, times: RowTimes, *, json: bool) -
     columns = list(dict.fromkeys((*table.columns, column)))
     rows, status = [], 0
     lines_by_note: dict[str, list[int]] = defaultdict(list)
+    print_in_utf8()
     if not json:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # it is a file, whatever the locale
         _print_record(columns)
-    with closing(times):
-        for row, time in zip(table.rows, times, strict=True):
+    # Rows that go to the terminal would break up a bar.
+    with closing(times), showing_progress("Rows", bar=json or not sys.stdout.isatty()) as progress:
+        progress("Rows", 0, len(table.rows))
+        for done, (row, time) in enumerate(zip(table.rows, times, strict=True), 1):
+            progress("Rows", done, len(table.rows))
             cells = {**row.cells, column: time.time_us}
             if json:
                 rows.append(cells)
@@ -41,7 +43,7 @@ def print_table(table: CaseTable, column: str, times: RowTimes, *, json: bool) -
                 lines_by_note[note].append(row.line)
     notes = [*table.notes, *_with_lines(lines_by_note, len(table.rows))]
     if json:
-        print(msgspec.json.format(msgspec.json.encode({"rows": rows, "notes": notes})).decode())
+        print(json_text({"rows": rows, "notes": notes}))
     else:
         print_notes(notes)
     raise typer.Exit(status)

@@ -1,5 +1,6 @@
 """A Report: one result, ready for a terminal, a program, a web page or a slide."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,7 +40,7 @@ class Report:
 
     def to_json(self) -> str:
         """Strict JSON: a number that is not finite becomes null."""
-        return msgspec.json.format(msgspec.json.encode(self.data, enc_hook=_builtin)).decode()
+        return json_text(self.data)
 
     def write_html(self, path: PathLike, *, command: str = "") -> None:
         """Writes one page that needs no other file, with the `command` that made it."""
@@ -61,6 +62,15 @@ class Report:
         from ctaflow.reports.page import render_fragment
 
         return render_fragment(self.title, self.sections)
+
+
+def json_text(data: object) -> str:
+    try:
+        encoded = msgspec.json.encode(data, enc_hook=_builtin)
+    except UnicodeEncodeError:  # a file's name can hold bytes that are no text, and those become "?"
+        text = json.dumps(msgspec.to_builtins(data, enc_hook=_builtin), ensure_ascii=False)
+        encoded = msgspec.json.encode(json.loads(text.encode(errors="replace")))
+    return msgspec.json.format(encoded).decode()
 
 
 def _builtin(value: object) -> object:

@@ -12,11 +12,12 @@ from ctaflow.reports.studies import workers
 from ctaflow.reports.studies.outcome import Outcome, evaluate, failure
 from ctaflow.reports.studies.reading import load_study
 from ctaflow.reports.studies.results import StudyResults
-from ctaflow.reports.studies.store import locked_store
+from ctaflow.reports.studies.store import backup_path, locked_store
 from ctaflow.reports.studies.study import Point, Study
 from ctaflow.reports.views.sweep import sweep_report
 from ctaflow.sim.errors import InputError, check_choice, check_count
 from ctaflow.sim.inputs.cells import case_from_cells
+from ctaflow.sim.inputs.collisions import Destination, writing
 from ctaflow.sim.inputs.files import PathLike, as_path
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.strategies import strategy_of
@@ -50,13 +51,16 @@ def sweep(
     `engine` replaces the study's. `jobs` is the number of processes, by default one a core. `dask` is a
     scheduler's address, or "local". `progress` is called with the points that are done and their total.
     """
-    study = load_study(path)
+    csv = Path(f"{as_path(path).stem}.csv") if out is None else as_path(out)
+    with writing(
+        Destination("the sweep's rows", csv), Destination("the backup of earlier rows", backup_path(csv))
+    ):
+        study = load_study(path)
     if engine is not None:
         check_choice("engine", engine, get_args(Engine))
         study = replace(study, engine=engine)
     if jobs is not None:
         check_count("jobs", jobs, MAX_JOBS)
-    csv = Path(f"{as_path(path).stem}.csv") if out is None else as_path(out)
     show_progress = progress or (lambda done, total: None)
     with locked_store(csv, study) as store:
         outcomes = store.resume()

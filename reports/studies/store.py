@@ -53,7 +53,7 @@ class Store:
             if (key := self._key(point)) in saved:
                 done[point] = saved[key]
         if saved.keys() - set(map(self._key, done)):
-            self.backup = self._path.with_suffix(".previous.csv")
+            self.backup = backup_path(self._path)
             write_atomically(self.backup, text)
         self.rewrite(done)
         return done
@@ -97,6 +97,10 @@ class Store:
                 cells = dict(zip(columns, next(csv.reader([line]), []), strict=True))
                 if cells["status"] == "ok":
                     yield cells[_KEY], Outcome.from_cells(cells)
+
+
+def backup_path(path: Path) -> Path:
+    return path.parent / f"{path.stem}.previous.csv"
 
 
 def row_inputs(study: Study, point: Point) -> dict[str, str]:

@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, LimitError
+from ctaflow.sim.inputs.collisions import check_input
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -52,6 +53,7 @@ def read_text(path: PathLike, *, max_bytes: int = limits.MAX_FILE_BYTES) -> str:
     """A file's text, in any common encoding, with `\\n` for line ends. `-` is standard input."""
     from charset_normalizer import from_bytes  # slow to import, and most commands read no file
 
+    check_input(as_path(path))
     with (
         _explained(f"cannot read {path}"),
         nullcontext(sys.stdin.buffer) if os.fspath(path) == "-" else as_path(path).open("rb") as file,

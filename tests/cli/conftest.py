@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from ctaflow.cli import main
+from ctaflow.cli import main, progress
 
 
 @dataclass
@@ -25,6 +25,7 @@ def ctaflow(capsys, tmp_path, monkeypatch):
     """Runs a command line in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setattr(progress, "QUIET_S", 3600)  # so that standard error is the same on a slow machine
 
     def run(line, *more):
         with pytest.raises(SystemExit) as ending:

@@ -48,7 +48,7 @@ def test_a_closed_pipe_is_quiet(start, long_table):
     process = start(long_table)
     process.stdout.readline()
     process.stdout.close()
-    assert process.stderr.read() == ""
+    assert [line for line in process.stderr if not line.startswith(("Reading the table", "Rows"))] == []
 
 
 def test_a_full_disk_is_named_and_loses_nothing(start, tmp_path):

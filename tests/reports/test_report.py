@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 from ctaflow.reports import Report
 from ctaflow.reports.blocks import Chart, Code, Column, Facts, Paragraph, Section, Table
 from ctaflow.sim.errors import InputError
+
+pytestmark = pytest.mark.filterwarnings("ignore:The figures' font")
 
 AWKWARD = "[red]<b>$x_{$</b>[/]"
 
@@ -41,6 +44,17 @@ def test_figures_take_any_name_and_come_out_the_same_each_time(tmp_path, format,
     )
     assert first == [tmp_path / "a" / f"chart.{format}"]
     assert first[0].read_bytes().startswith(start) and first[0].read_bytes() == second[0].read_bytes()
+
+
+def test_a_label_that_the_font_lacks_gets_a_warning_and_a_note_in_the_figure(tmp_path):
+    def drawn(label):
+        chart = Chart("chart", "", lambda figure: figure.subplots().set_xticks([0], [label]))
+        return report_of(chart).write_figures(tmp_path, format="svg")[0].read_text()
+
+    with pytest.warns(UserWarning, match='"模型 A"'):
+        assert "the font lacks" in drawn("模型\nA")
+    with warnings.catch_warnings(action="error"):
+        assert "the font lacks" not in drawn("µs ±\nλ é")
 
 
 def test_an_unknown_format_is_refused(tmp_path):
