@@ -1,6 +1,7 @@
 """Reads measurements of every kind from files and folders."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -15,7 +16,8 @@ from ctaflow.sim.inputs import typed, values
 from ctaflow.sim.inputs.cases import CaseRow, read_cases
 from ctaflow.sim.inputs.columns import is_blank
 from ctaflow.sim.inputs.files import PathLike, as_path, located, read_text
-from ctaflow.sim.inputs.nccl_log import CollectiveTime, read_nccl_log
+from ctaflow.sim.inputs.nccl_log import CollectiveTime, NcclRun, read_nccl_log
+from ctaflow.sim.inputs.nccl_runs import is_nccl_output
 from ctaflow.sim.inputs.tables import read_table
 from ctaflow.sim.ops.collective import CollectiveKind
 
@@ -56,6 +58,8 @@ class Measurements:
     cases: list[MeasuredCase] = field(default_factory=list)
     others: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    runs: list[NcclRun] = field(default_factory=list)
+    """Of nccl-tests. Their rows are among `others`."""
 
     def of_kind(self, kind: type[Any]) -> list[Any]:
         return [row for row in self.others if isinstance(row, kind)]
@@ -78,10 +82,12 @@ def read_measurements(paths: Iterable[PathLike], *, system: str | None = None) -
     """Tells each file's kind by its header. `system` is for case rows that name none."""
     found = Measurements()
     for path in _files(paths):
-        head = values.fold("".join(read_text(path).splitlines()[:_HEADER_LINES]))
+        text = read_text(path)
+        head = values.fold("".join(text.splitlines()[:_HEADER_LINES]))
         kinds = (kind for column, kind in _TELLING_COLUMNS.items() if values.fold(column) in head)
-        if "busbw" in head or path.suffix.lower() == ".log":
+        if is_nccl_output(text) or "busbw" in head or path.suffix.lower() == ".log":
             log = read_nccl_log(path)
+            found.runs += log.runs
             found.others += log.rows
             found.notes += log.notes
         elif "tokens" not in head and (kind := next(kinds, None)):
@@ -114,10 +120,18 @@ def _files(paths: Iterable[PathLike]) -> Iterator[Path]:
     for path in map(as_path, paths):
         if not path.is_dir():
             yield path
-        elif inside := sorted(p for p in path.iterdir() if p.suffix.lower() in (".csv", ".log")):
+        elif inside := sorted(filter(_holds_measurements, path.iterdir())):
             yield from inside
         else:
             raise InputError(f"{path} holds no measurements: no file in it ends in .csv or .log")
+
+
+def _holds_measurements(path: Path) -> bool:
+    """A job's folder has other text files too, which are passed over."""
+    if path.suffix.lower() in (".out", ".txt", ".json"):
+        with suppress(InputError):
+            return is_nccl_output(read_text(path))
+    return path.suffix.lower() in (".csv", ".log")
 
 
 def _read_rows(path: Path, kind: Any) -> Iterator[Row]:
@@ -143,4 +157,6 @@ def _read_cell(name: str, cell: Any, kind: type) -> Any:
         return text
     if (value := typed.convert(name, cell, kind)) <= 0:
         raise InputError(f"{name} must be more than zero, not {cell}")
+    if name == "ranks" and value == 1:
+        raise InputError("ranks is 1, and one rank says nothing of a link")
     return value

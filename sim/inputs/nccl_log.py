@@ -2,18 +2,18 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.inputs import values
-from ctaflow.sim.inputs.files import PathLike, located, read_text
+from ctaflow.sim.inputs.files import PathLike, read_text
+from ctaflow.sim.inputs.nccl_runs import PrintedRun, printed_runs
 
 _OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "alltoall", "sendrecv", "broadcast")
-_LAUNCHER_PREFIX = re.compile(r"\[\d+,\d+\]<\w+>:|\d+: ")
-_RANK = re.compile(r"#\s*rank\s+(\d{1,6})\s+(?:group\s+(\d+)\s+)?pid\s+\d+\s+on\s+(\S+)[^\]]*\]\s*(.*)")
-_THREADS = re.compile(r"#\s*nthread\s+(\d{1,6})\s+ngpus\s+(\d{1,6})")
-_LONGEST_LINE = 1000
+_MODEL = re.compile(r"\bg?[abhv]\d{2,3}\b")
+_KEEP_DEVICES = "Keep every line under '# Using devices'"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,126 +28,109 @@ class CollectiveTime:
     """Out of place."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class NcclRun:
+    where: str
+    """The file and the first row's line, for messages."""
+    rows: tuple[CollectiveTime, ...]
+    hosts: int
+    part: str
+    """The GPU's whole name, such as `nvidia h100 pcie`."""
+
+
 @dataclass(frozen=True)
 class NcclLog:
-    rows: tuple[CollectiveTime, ...]
+    runs: tuple[NcclRun, ...]
     notes: tuple[str, ...]
+
+    @property
+    def rows(self) -> tuple[CollectiveTime, ...]:
+        return tuple(row for run in self.runs for row in run.rows)
 
 
 def read_nccl_log(path: PathLike) -> NcclLog:
-    """Reads one run or several in a row. Columns are found by their header, and stray lines are skipped."""
-    runs = [_Run()]
-    for number, written in enumerate(read_text(path).split("\n"), 1):
-        line = values.tidy(written[:_LONGEST_LINE])
-        if prefix := _LAUNCHER_PREFIX.match(line):
-            line = line[prefix.end() :].strip()
-        if runs[-1].rows and (_THREADS.match(line) or "test starting" in line):
-            runs.append(_Run())
-        runs[-1].read(line, number)
-    with located(str(path)):
-        rows = tuple(row for run in runs for row in run.times(Path(path).name))
-        if not rows:
-            raise InputError("no times found under a header of nccl-tests, with size, time and busbw")
-    return NcclLog(rows, tuple(f"{path}: {note}" for run in runs for note in run.notes()))
-
-
-@dataclass
-class _Run:
-    named_op: str | None = None
-    threads: int = 0
-    hosts: dict[int, str] = field(default_factory=dict)
-    """By rank."""
-    gpu: str = ""
-    header: list[str] = field(default_factory=list)
-    rows: list[dict[str, str]] = field(default_factory=list)
-    skipped: list[int] = field(default_factory=list)
-
-    def read(self, line: str, number: int) -> None:
-        words = line.removeprefix("#").split()
-        if threads := _THREADS.match(line):
-            self.threads = int(threads[1]) * int(threads[2])
-        elif rank := _RANK.match(line):
-            if rank[2] in (None, "0"):  # a split run times its groups side by side
-                self.hosts[int(rank[1])] = rank[3]
-            model = re.search(r"\bg?([abhv]\d{2,3})\b", rank[4])
-            self.gpu = model[1] if model else rank[4]
-        elif "_perf" in line and not self.rows:
-            self.named_op = _op_named_in(line) or self.named_op
-        elif words[:1] == ["size"] and "busbw" in words:
-            self.header = ["time" if word == "cputime" else word for word in words]
-        elif (
-            self.header and len(words) > 2 and line[0].isdigit() and words[0].isdigit() and words[1].isdigit()
-        ):
-            self._read_row(words, number)
-
-    def _read_row(self, words: list[str], number: int) -> None:
-        # The out-of-place columns come first, and the in-place ones repeat their names.
-        row = dict(reversed(list(zip(self.header, words, strict=False))))
+    """Reads one run or several in a row. A run that can't be used is skipped with a note, if others can."""
+    runs, notes, faults = [], [], []
+    for printed in printed_runs(read_text(path), str(path)):
+        where = f"{path}, {next(iter(printed.rows))}"
+        if damaged := [place for place, row in printed.rows.items() if _is_damaged(row)]:
+            places = ", ".join(damaged[:10])
+            notes.append(
+                f"{path}: {len(damaged)} rows are cut short or report wrong values ({places}); skipped."
+            )
         try:
-            values.integer("size", row["size"])
-            time_us, *_ = (values.number(name, row[name]) for name in ("time", "algbw", "busbw"))
-        except (KeyError, InputError):
-            time_us = 0
-        if time_us <= 0 or row.get("#wrong", "0") not in ("0", "n/a"):
-            self.skipped.append(number)
-        elif int(row["size"]):
-            self.rows.append(row)
+            if rows := _times(printed, Path(path).name):
+                runs.append(NcclRun(where=where, rows=rows, hosts=printed.hosts, part=printed.part))
+        except InputError as error:
+            faults.append(f"{where}: {error}")
+    if not runs:
+        nothing = f"{path}: no times found under a header of nccl-tests, with size, time and busbw"
+        raise InputError(next(iter(faults + notes), nothing))
+    return NcclLog(tuple(runs), (*notes, *(f"{fault}. That run is skipped." for fault in faults)))
 
-    @property
-    def ranks(self) -> int:
-        return len(self.hosts) or self.threads
 
-    def times(self, file_name: str) -> list[CollectiveTime]:
-        if not self.rows:
-            return []
-        if not self.ranks:
-            raise InputError("the number of ranks is unknown: keep the lines under '# Using devices'")
-        op = self.named_op or self._op_from_rates(file_name)
-        return [
-            CollectiveTime(
-                gpu=self.gpu,
-                op=op,
-                ranks=self.ranks,
-                bytes=int(row["size"]),
-                latency_us=values.number("time", row["time"]),
-            )
-            for row in self.rows
-        ]
+def _is_damaged(row: Mapping[str, str]) -> bool:
+    try:
+        values.integer("size", row["size"])
+        time_us, *_ = (values.number(name, row[name]) for name in ("time", "algbw", "busbw"))
+    except (KeyError, InputError):
+        return True
+    return time_us <= 0 or row.get("#wrong", "") not in ("", "0", "n/a")
 
-    def _op_from_rates(self, file_name: str) -> str:
-        """Older versions don't name the collective, but busbw is algbw times a factor that depends on it."""
-        row = max(self.rows, key=lambda row: int(row["size"]))
-        algbw, busbw = values.number("algbw", row["algbw"]), values.number("busbw", row["busbw"])
-        share, reduces = (self.ranks - 1) / self.ranks, row.get("redop", "none") != "none"
-        factors = {"all_reduce": 2 * share, "reduce_scatter": share, "sendrecv": 1.0}
-        if not reduces:
-            factors = {"all_gather": share, "alltoall": share, "sendrecv": 1.0, "broadcast": 1.0}
-        fitting = [
-            op
-            for op, factor in factors.items()
-            if math.isclose(busbw, algbw * factor, rel_tol=0.02, abs_tol=0.02)
-        ]
-        if (named := _op_named_in(file_name)) in fitting:
-            return str(named)
-        if not fitting or fitting[0] == "sendrecv" or row.get("root", "-1") != "-1":
-            raise InputError(
-                f"its rates fit no all-reduce, all-gather or reduce-scatter of {self.ranks} ranks. "
-                "Keep the lines under '# Using devices', and name the file after its collective"
-            )
-        return fitting[0]
 
-    def notes(self) -> list[str]:
-        notes = []
-        if self.skipped:
-            lines = ", ".join(map(str, self.skipped[:10]))
-            notes.append(
-                f"{len(self.skipped)} rows are cut short or report wrong values (lines {lines}); skipped."
-            )
-        if len(set(self.hosts.values())) > 1:
-            notes.append(
-                "its ranks are on several hosts, so its times may be the network's and not the link's."
-            )
-        return notes
+def _times(run: PrintedRun, file_name: str) -> tuple[CollectiveTime, ...]:
+    rows = [row for row in run.rows.values() if not _is_damaged(row) and int(row["size"]) > 0]
+    if not rows:
+        return ()
+    gpus = sorted({found[0] for _, name in run.devices.values() if (found := _MODEL.search(name))})
+    if len(gpus) > 1:
+        raise InputError(f"its ranks are on different GPUs ({', '.join(gpus)})")
+    op = _operation(run, max(rows, key=lambda row: int(row["size"])), file_name)
+    return tuple(
+        CollectiveTime(
+            gpu=gpus[0] if gpus else run.part,
+            op=op,
+            ranks=run.ranks,
+            bytes=int(row["size"]),
+            latency_us=values.number("time", row["time"]),
+        )
+        for row in rows
+    )
+
+
+def _operation(run: PrintedRun, row: Mapping[str, str], file_name: str) -> str:
+    """Busbw is algbw times a factor, which checks the ranks and tells a collective that isn't named."""
+    algbw, busbw = values.number("algbw", row["algbw"]), values.number("busbw", row["busbw"])
+    if not run.ranks or (run.ranks == 1 and not run.devices and busbw):
+        raise InputError(f"the number of ranks is unknown. {_KEEP_DEVICES}")
+    if run.ranks == 1:
+        raise InputError(
+            f"it lists one rank, which says nothing of a link. Run it with -g 8. {_KEEP_DEVICES}"
+        )
+    share = (run.ranks - 1) / run.ranks
+    factors = dict(zip(_OPERATIONS, (2 * share, share, share, share, 1, 1), strict=True))
+    fitting = [op for op in factors if math.isclose(busbw, algbw * factors[op], rel_tol=0.02, abs_tol=0.02)]
+    if run.program:
+        if (op := _op_named_in(run.program)) is None:
+            raise InputError(f"it times {run.program}, which is none of {', '.join(_OPERATIONS)}")
+        if op not in fitting:
+            raise InputError(f"its rates fit no {op} of {run.ranks} ranks. {_KEEP_DEVICES}")
+        return op
+    if row.get("redop", "none") not in ("none", ""):
+        likely = ["all_reduce", "reduce_scatter", "sendrecv"]
+    elif row.get("redop") == "" and "root" not in row:  # in those versions, an all-gather has no such column
+        likely = ["alltoall", "all_gather", "sendrecv"]
+    else:
+        likely = ["all_gather", "alltoall", "sendrecv", "broadcast"]
+    likely = [op for op in likely if op in fitting]
+    if (named := _op_named_in(file_name)) in likely:
+        return str(named)
+    if not likely or likely[0] == "sendrecv" or row.get("root", "") not in ("", "-1"):
+        raise InputError(
+            f"its rates fit no all-reduce, all-gather or reduce-scatter of {run.ranks} ranks. "
+            f"{_KEEP_DEVICES}, and name the file after its collective"
+        )
+    return likely[0]
 
 
 def _op_named_in(text: str) -> str | None:

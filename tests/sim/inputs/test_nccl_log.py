@@ -1,3 +1,6 @@
+import json
+import re
+
 import pytest
 
 from ctaflow.sim.errors import InputError
@@ -83,3 +86,111 @@ def test_a_damaged_row_is_skipped_with_a_note(write, damage):
 def test_a_log_that_cannot_be_read(write, text, message):
     with pytest.raises(InputError, match=message):
         read_nccl_log(write(text))
+
+
+PREFIXES = {
+    "mpirun": "[1,0]<stdout>:",
+    "mpirun with times": "Tue Mar  3 10:00:{second:02} 2026[1,0]<stdout>:",
+    "srun": " 0: ",
+    "mpiexec": "[0] ",
+    "pdsh": "lab-1: ",
+    "torchrun": "[default0]:",
+    "kubectl": "[pod/nccl-0/main] 2026-03-03T10:00:{second:02}.123456789Z ",
+    "compose": "nccl-1  | ",
+    "epoch": "17725320{second:02}.123 ",
+}
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["ahead of rows", "inside them too"])
+@pytest.mark.parametrize("launcher", PREFIXES)
+def test_a_launchers_prefix(write, launcher, inside):
+    lines = []
+    for second, line in enumerate(LOG.splitlines()):
+        pieces = re.split(r"(?<=  -1)|(?<=      0)(?=  )", line) if inside else [line]
+        lines.append("".join(PREFIXES[launcher].format(second=second) + piece for piece in pieces))
+    log = read_nccl_log(write("\n".join(lines)))
+    assert (log.rows, log.notes) == (ROWS, ())
+
+
+OLD_ALLTOALL = GATHER.replace("root", "").replace("-1  ", "").replace("#wrong", "error").replace("none", "")
+
+
+@pytest.mark.parametrize(
+    ("text", "op"),
+    [
+        (OLD_ALLTOALL.replace("      0", "    N/A"), "alltoall"),
+        (OLD_ALLTOALL.replace("      0", "  0e+00"), "alltoall"),
+        (GATHER.replace("none", ""), "all_gather"),
+        (LOG.replace("-1  ", "    "), "all_reduce"),
+        (LOG.replace("      0", ""), "all_reduce"),
+    ],
+    ids=["redop, unchecked", "redop, checked", "redop beside a root", "root", "wrong values"],
+)
+def test_a_blank_column_shifts_no_other(write, text, op):
+    rows = read_nccl_log(write(text)).rows
+    assert [(row.op, row.latency_us) for row in rows] == [(op, 564.5), (op, 1052.6)]
+
+
+def as_json(gpus_in_a_process, listed_ranks, wrong=0.0):
+    devices = [{"rank": rank, "hostname": "lab-1", "device_info": "NVIDIA H200"} for rank in listed_ranks]
+    results = [
+        {
+            "size": size,
+            "redop": "sum",
+            "root": "    -1",
+            "out_of_place": {"time": time, "alg_bw": algbw, "bus_bw": busbw, "nwrong": nwrong},
+            "in_place": {"time": 1.0},
+        }
+        for size, time, algbw, busbw, nwrong in (
+            (134217728, 564.5, 237.76, 416.07, wrong),
+            (268435456, 1052.6, 255.01, 446.27, None),
+        )
+    ]
+    config = {"nthreads": 1, "ngpus": gpus_in_a_process, "devices": devices}
+    return json.dumps({"args": ["build/all_reduce_perf"], "config": config, "results": results})
+
+
+@pytest.mark.parametrize(("gpus", "listed"), [(8, [0]), (4, [0, 4]), (1, range(8)), (8, range(8))])
+def test_json_lists_a_rank_for_each_process(write, gpus, listed):
+    assert read_nccl_log(write(as_json(gpus, listed))).rows == ROWS
+
+
+def test_faults_in_json(write):
+    log = read_nccl_log(write(as_json(8, [0], wrong=3.0)))
+    assert (log.rows, "result 1" in log.notes[0]) == (ROWS[1:], True)
+    with pytest.raises(InputError, match="not valid JSON"):
+        read_nccl_log(write(as_json(8, [0])[:-20]))
+    with pytest.raises(InputError, match=r"not the JSON of nccl-tests.*config"):
+        read_nccl_log(write(as_json(8, [0]).replace('"config"', '"other"')))
+
+
+NAMED = "# Collective test starting: all_reduce_perf\n" + LOG.replace("nGpus 8", "nGpus 1")
+FIRST_DEVICE, *OTHER_DEVICES = DEVICES.splitlines(keepends=True)
+UNUSABLE = {
+    "one rank": (re.sub(r"416.07|446.27", "0.00", NAMED.replace(DEVICES, FIRST_DEVICE)), "one rank"),
+    "devices cut": (NAMED.replace(DEVICES, "...\n"), "number of ranks is unknown"),
+    "some devices cut": (NAMED.replace("".join(OTHER_DEVICES[3:]), ""), "fit no all_reduce of 4 ranks"),
+    "mixed GPUs": (NAMED.replace("H200", "H100", 1), "different GPUs"),
+    "reduce": (NAMED.replace("all_reduce", "reduce"), "times reduce"),
+    "gather": (NAMED.replace("all_reduce", "gather"), "times gather"),
+}
+
+
+@pytest.mark.parametrize("fault", UNUSABLE)
+def test_a_run_that_cannot_be_used_is_refused_alone_and_skipped_among_others(write, fault):
+    text, cause = UNUSABLE[fault]
+    with pytest.raises(InputError, match=cause):
+        read_nccl_log(write(text))
+    for both in (LOG + text, text + LOG):
+        log = read_nccl_log(write(both))
+        assert log.rows == ROWS
+        assert [cause in note and "skipped" in note for note in log.notes] == [True]
+
+
+def test_a_command_between_runs_names_the_next(write):
+    text = f"{NAMED}# Collective test concluded: all_reduce_perf\n{GATHER}$ ./alltoall_perf -g 8\n{GATHER}"
+    assert [run.rows[0].op for run in read_nccl_log(write(text)).runs] == [
+        "all_reduce",
+        "all_gather",
+        "alltoall",
+    ]
