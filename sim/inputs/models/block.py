@@ -2,10 +2,10 @@
 
 import difflib
 import os
-from collections import Counter
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from statistics import mode
 
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, check_count
@@ -14,9 +14,16 @@ from ctaflow.sim.graph.tensors import WIDTH_STEP
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.files import PathLike
-from ctaflow.sim.inputs.models import families
+from ctaflow.sim.inputs.models import experts, families
 from ctaflow.sim.inputs.models.config import ConfigFile, read_config
 from ctaflow.sim.inputs.models.families import Family
+from ctaflow.sim.inputs.models.quantisation import read_quantisation
+
+_HEAD_KEYS = ("num_attention_heads", "attention_head_dim")
+_DENSE_WIDTH_KEYS = ("intermediate_size_mlp", "dense_intermediate_size")
+"""Of models whose usual key gives an expert's width."""
+_LEFT_OUT_OF_ONE_EXPERT = re.compile(r"share|moe_layer|expert_layer|first_k_dense|route_every_n")
+_UNKNOWN_INNER_KEY = re.compile(r"(inter|ff|mlp)\w*_(size|dim|width)$")
 
 
 def load_model(
@@ -39,14 +46,14 @@ class _Reader:
     def workload(self, activation: ActivationKind | None) -> Workload:
         with self.file.at("model_type"):
             name, family = self._family(activation)
-        outer = self._outer_width(family)
-        dims = (outer, self._inner_width(family, outer), outer)
+        dims = self._dims(family)
         own = self._activation(family)
         if activation not in (None, own):
             self.notes.append(f"The model's activation is {own}; {activation} is used, as asked.")
-        if quantization := self.config.get("quantization_config"):
-            method = quantization.get("quant_method", "") if isinstance(quantization, dict) else ""
-            self.notes.append(f"The model's quantisation ({str(method)[:40] or 'unnamed'}) is left out.")
+        if quantisation := read_quantisation(self.file):
+            self.notes.append(f"The model's quantisation ({quantisation.method}) is left out.")
+        if family.is_diffusion:
+            self.notes.append("The timestep's shift, scale and gate round the MLP are left out.")
         bias = self._has_bias(family)
         nest = f" in {self.file.nested_in}" if self.file.nested_in else ""
         read = (
@@ -63,13 +70,16 @@ class _Reader:
         )
 
     def _family(self, activation: ActivationKind | None) -> tuple[str, Family]:
-        name = values.tidy(self.config.get("model_type") or "")[:80]
-        for candidate in (name, *_architectures(self.config)):
+        name, *classes = families.named_in(self.config)
+        for candidate in (name, *classes):
             if found := families.find(candidate, self.config):
                 return found
-        if not name and {"dim", "n_layers", "n_heads"} <= self.config.keys():
-            return "a params.json", families.PARAMS_JSON
+        if found := families.find_unnamed(self.config):
+            return found
         if not name and not self.config.keys() & {*families.OUTER_KEYS, *families.INNER_KEYS}:
+            if "_class_name" in self.config:
+                kind = values.shown(self.config["_class_name"])
+                raise InputError(f"the MLP of the class {kind} is unknown. Give its widths with --dims")
             raise InputError(
                 "this names neither a model_type nor a width. Give the config of the model itself, "
                 "not that of an adapter or a tokenizer, or give the widths with --dims"
@@ -98,13 +108,14 @@ class _Reader:
         return next((key for key in keys if self.config.get(key) not in (None, "")), None)
 
     def _width(self, key: str) -> int:
-        if isinstance(width := self.config[key], list) and width:
-            widths = Counter(values.count(key, item) for item in width)
-            commonest = widths.most_common(1)[0][0]
-            if len(widths) > 1:
-                self.notes.append(f"{key} differs between layers; the commonest, {commonest}, is used.")
-            return commonest
-        return values.count(key, width)
+        width = self.config[key]
+        return self._commonest(key, width if isinstance(width, list) and width else [width])
+
+    def _commonest(self, what: str, written: list[object]) -> int:
+        widths = [values.count(what, width) for width in written]
+        if len(set(widths)) > 1:
+            self.notes.append(f"{what} differs between layers; the commonest, {mode(widths)}, is used.")
+        return mode(widths)
 
     def _left_out(self, keys: tuple[str, ...], default: int | None) -> int:
         """The library leaves a nested model's settings out of the file where they equal its defaults."""
@@ -124,21 +135,53 @@ class _Reader:
 
     def _outer_width(self, family: Family) -> int:
         keys = families.OUTER_KEYS
-        if (key := self._first_key(keys)) is None:
+        key = self._first_key(keys)
+        if key is None and family.is_diffusion:
+            with self.file.at():
+                heads, size = (values.count(name, self.config.get(name)) for name in _HEAD_KEYS)
+                return _usable(" x ".join(_HEAD_KEYS), heads * size)
+        if key is None:
             return self._left_out(keys, family.nested_defaults[0])
         with self.file.at(key):
             return _usable(key, self._width(key))
 
-    def _inner_width(self, family: Family, outer: int) -> int:
+    def _dims(self, family: Family) -> tuple[int, int, int]:
+        outer = self._outer_width(family)
         keys = (*family.inner, *families.INNER_KEYS)
-        dense_key = self._first_key(keys)
-        expert_key = self._expert_key(dense_key)
-        if key := expert_key or dense_key:
+        dense_key, has_experts = self._first_key(keys), self._has_experts()
+        expert_key = self._first_key(experts.WIDTH_KEYS) if has_experts else None
+        if has_experts and expert_key is None:
+            self._refuse_misspelling(experts.WIDTH_KEYS)
+        inner = self._inner_width(family, outer, expert_key or dense_key, keys)
+        read = [*experts.COUNT_KEYS, *experts.WIDTH_KEYS]
+        if has_experts:
+            self.notes.append(self._one_expert_note() + self._dense_layers_note(outer, inner, keys))
+        if expert_key and (key := self._first_key(experts.LATENT_KEYS)):
+            self.notes.append(f"Experts work at {key}; the projections from and to {outer} are left out.")
+            read.append(key)
+            with self.file.at(key):
+                outer = _usable(key, self._width(key))
+        self.notes += experts.check_unread_keys(
+            self.file, lambda key: key in read or (has_experts and _LEFT_OUT_OF_ONE_EXPERT.search(key)), inner
+        )
+        return outer, inner, outer
+
+    def _inner_width(self, family: Family, outer: int, key: str | None, keys: tuple[str, ...]) -> int:
+        if isinstance(blocks := self.config.get("block_configs"), list):
+            with self.file.at("block_configs"):
+                if widths := families.widths_of_blocks(blocks, outer):
+                    return _usable("block_configs", self._commonest("The inner width", widths))
+        if key:
             with self.file.at(key):
                 return _usable(key, self._real_width(family, key))
         if family.derive is None:
             return self._left_out(keys, family.nested_defaults[1])
         self._refuse_misspelling(keys)
+        if family is families.PARAMS_JSON and (
+            key := self._first_key(filter(_UNKNOWN_INNER_KEY.search, self.config))
+        ):
+            with self.file.at(key):
+                raise InputError(f"unknown key {key!r}. If it is the inner width, call it {keys[0]!r}")
         with self.file.at():
             width = _usable("the family's rule", family.derive(self.config, outer))
         self.notes.append(f"The config gives no inner width, so the family's rule makes it {width}.")
@@ -151,24 +194,28 @@ class _Reader:
             return stored // 2
         return family.adjust(self.config, stored) if family.adjust else stored
 
-    def _expert_key(self, dense_key: str | None) -> str | None:
-        """The key of one expert's width, where that isn't the dense key. Notes that it is one expert."""
-        count_key, key = self._first_key(families.EXPERT_COUNT_KEYS), self._first_key(families.EXPERT_KEYS)
-        experts = self.config[count_key] if count_key else None
-        if experts in (0, 1, "0", "1") or (experts is None and (key is None or self._is_dense())):
-            return None
-        if key is None:
-            self._refuse_misspelling(families.EXPERT_KEYS)
-        among = f" of {values.shown(experts)}" if experts else ""
-        note = f"This is one expert{among}, given every token: routing and the other experts are left out."
-        if key and dense_key and self.config[key] != self.config[dense_key]:
-            note += f" Any dense layers, of width {values.shown(self.config[dense_key])}, are left out too."
-        self.notes.append(note)
-        return key
+    def _has_experts(self) -> bool:
+        if key := self._first_key(experts.COUNT_KEYS):
+            return self.config[key] not in (0, 1, "0", "1")
+        # Dense members of a family with experts set their count to null.
+        return bool(self._first_key(experts.WIDTH_KEYS)) and not self.config.keys() & experts.COUNT_KEYS
 
-    def _is_dense(self) -> bool:
-        """Dense members of a family with experts set their count to null."""
-        return any(key in self.config for key in families.EXPERT_COUNT_KEYS)
+    def _one_expert_note(self) -> str:
+        key = self._first_key(experts.COUNT_KEYS)
+        among = f" of {values.shown(self.config[key])}" if key else ""
+        return f"This is one expert{among}, given every token: routing and the other experts are left out."
+
+    def _dense_layers_note(self, outer: int, inner: int, keys: tuple[str, ...]) -> str:
+        width, step = inner, self.config.get("interleave_moe_layer_step")
+        if key := self._first_key((*_DENSE_WIDTH_KEYS, *keys)):
+            width = self.config[key]
+        elif self.config.get("moe_args"):
+            width = families.meta_width(self.config, outer, of_expert=False)
+        if step == 1 or values.tidy(width) == str(inner):
+            return ""
+        if step == 2:
+            return f" Every other layer is dense, of width {values.shown(width)}, and is left out too."
+        return f" Any dense layers, of width {values.shown(width)}, are left out too."
 
     def _activation_name(self, family: Family) -> str:
         key = self._first_key(family.activation_keys)
@@ -212,10 +259,3 @@ def _assumed_family(activation: str, gated: bool) -> Family:
 
 def _is_sigmoid_like(activation: str) -> bool:
     return any(name in activation for name in ("silu", "swish", "swiglu"))
-
-
-def _architectures(config: Mapping[str, Any]) -> list[str]:
-    """`LlamaForCausalLM` names the family where `model_type` doesn't."""
-    listed = config.get("architectures")
-    names = listed[:8] if isinstance(listed, list) else [listed] if listed else []
-    return [str(name).partition("For")[0].removesuffix("Model").removesuffix("LMHead") for name in names]

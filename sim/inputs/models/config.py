@@ -25,8 +25,9 @@ _NESTS = (
     "text_model",
     "text_cfg",
 )
-_GROUPS = ("ffn_config", "moe")
+GROUPS = ("ffn_config", "moe", "moe_args")
 """Tables whose keys count as the model's own."""
+CONFIG_NAMES = ("config.json", "params.json")
 _DECIDES_THE_BLOCK = re.compile(r"size|dim|^n_|^d_|_type$|_act")
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 
@@ -38,7 +39,18 @@ class ConfigFile:
     """Those of the language model."""
     nested_in: str
     """Where a multimodal model keeps them, such as `text_config`."""
+    enclosing: tuple[Mapping[str, Any], ...]
+    """The tables round them, the nearest first."""
     lines: Mapping[str, int]
+    overwritten: Mapping[str, Any]
+    """The earlier value of each key that is given twice."""
+
+    def check_given_once(self, key: str) -> None:
+        """JSON takes the last of two values, which for a size is a guess."""
+        if key in self.overwritten:
+            first, last = values.shown(self.overwritten[key]), values.shown(self.settings[key])
+            with self.at(key):
+                raise InputError(f"{key} is given twice, as {first} and {last}")
 
     def at(self, key: str = "") -> AbstractContextManager[None]:
         """Names the file, and the line of this key, in any InputError raised inside."""
@@ -55,11 +67,10 @@ def _config_path(path_or_name: PathLike) -> Path:
     name = os.fspath(path_or_name).strip()
     path = as_path(name)
     if name and (name == "-" or exists(path)):
-        if path.is_dir() and not exists(path / "config.json") and exists(path / "params.json"):
-            return path / "params.json"
         # A weights file stands for its folder, where the config is.
         folder = path.parent if path.suffix == ".safetensors" else path
-        return folder / "config.json" if folder.is_dir() else path
+        inside = [folder / name for name in (*CONFIG_NAMES, "transformer/config.json")]
+        return next(filter(exists, inside), inside[0]) if folder.is_dir() else path
     if name.lower().endswith(".json") or not _HUB_NAME.fullmatch(name):
         raise InputError(
             f"there is no model {values.shown(name)}: give a config.json, its folder or a hub name"
@@ -91,19 +102,22 @@ def _language_model(text: str, path: Path) -> ConfigFile:
     model = parse_json(text, str(path))
     if not isinstance(model, JsonObject):
         raise InputError(f'{path} is not a model\'s config, which is an object such as {{"model_type": ...}}')
-    nests, family = [], model.get("model_type")
+    nests, enclosing, family = [], list[JsonObject](), model.get("model_type")
     while nest := next((key for key in _NESTS if isinstance(model.get(key), dict) and model[key]), None):
         nests.append(nest)
+        enclosing.insert(0, model)
         model = model[nest]
         # The outer settings may be a projector's or a vision tower's, so only the family carries over.
         family = model.get("model_type", None if "architectures" in model else family)
-    parts = [model, *(model[group] for group in _GROUPS if isinstance(model.get(group), dict))]
-    settings = dict(ChainMap({"model_type": family}, *parts))
-    file = ConfigFile(path, settings, ".".join(nests), ChainMap(*(part.lines for part in parts)))
-    # JSON takes the last of two values, which for a size is a guess.
-    for part in parts:
-        for key in filter(_DECIDES_THE_BLOCK.search, part.overwritten):
-            with file.at(key):
-                first, last = values.shown(part.overwritten[key]), values.shown(part[key])
-                raise InputError(f"{key} is given twice, as {first} and {last}")
+    parts = [model, *(model[group] for group in GROUPS if isinstance(model.get(group), dict))]
+    file = ConfigFile(
+        path=path,
+        settings=dict(ChainMap({"model_type": family}, *parts)),
+        nested_in=".".join(nests),
+        enclosing=tuple(enclosing),
+        lines=ChainMap(*(part.lines for part in parts)),
+        overwritten=ChainMap(*(part.overwritten for part in parts)),
+    )
+    for key in filter(_DECIDES_THE_BLOCK.search, file.overwritten):
+        file.check_given_once(key)
     return file

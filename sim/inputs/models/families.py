@@ -1,8 +1,8 @@
 """What each family of models calls its sizes, and what its MLP does.
 
 Gating follows from the family: Gemma names `gelu` and is gated, and GPT-2 names `gelu` and is not. The facts
-come from the configuration and model classes of Hugging Face's transformers, and from the code that
-publishers ship with their models.
+come from the configuration and model classes of Hugging Face's transformers and diffusers, and from the
+code that publishers ship with their models.
 """
 
 import re
@@ -14,6 +14,7 @@ from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.elementwise import NormKind
 from ctaflow.sim.inputs import values
+from ctaflow.sim.inputs.models import experts
 
 Config: TypeAlias = Mapping[str, Any]
 WidthRule: TypeAlias = Callable[[Config, int], int]
@@ -21,20 +22,7 @@ WidthRule: TypeAlias = Callable[[Config, int], int]
 OUTER_KEYS = ("hidden_size", "n_embd", "n_embed", "d_model", "dim")
 INNER_KEYS = (
     *("intermediate_size", "ffn_hidden_size", "n_inner", "ffn_dim"),
-    *("d_ff", "decoder_ffn_dim", "encoder_ffn_dim"),
-)
-EXPERT_KEYS = (
-    "moe_intermediate_size",
-    "expert_intermediate_size",
-    "expert_ffn_hidden_size",
-    "expert_hidden_dim",
-)
-EXPERT_COUNT_KEYS = (
-    "num_experts",
-    "num_local_experts",
-    "n_routed_experts",
-    "moe_num_experts",
-    "moe_num_expert",
+    *("d_ff", "decoder_ffn_dim", "encoder_ffn_dim", "inter_dim"),
 )
 
 
@@ -63,6 +51,8 @@ class Family:
     """From the outer width to the inner, for a config that gives none."""
     nested_defaults: tuple[int | None, int | None] = (None, None)
     """The outer and inner widths that a multimodal config leaves out."""
+    is_diffusion: bool = False
+    """A diffusion transformer, whose outer width may be given as heads and their size."""
 
 
 def _ratio(config: Config, key: str, default: float) -> float:
@@ -72,9 +62,9 @@ def _ratio(config: Config, key: str, default: float) -> float:
     return ratio
 
 
-def _times(key: str = "") -> WidthRule:
-    """The outer width times the ratio under `key`, or times four."""
-    return lambda config, outer: int(outer * _ratio(config, key, 4))
+def _times(key: str = "", default: float = 4) -> WidthRule:
+    """The outer width times the ratio under `key`."""
+    return lambda config, outer: int(outer * _ratio(config, key, default))
 
 
 def _two_thirds(width: int, multiplier: float, step: object) -> int:
@@ -83,8 +73,29 @@ def _two_thirds(width: int, multiplier: float, step: object) -> int:
     return int(ceil_div(int(multiplier * (2 * width // 3)), step) * step)
 
 
-def _meta_width(config: Config, outer: int) -> int:
-    return _two_thirds(4 * outer, _ratio(config, "ffn_dim_multiplier", 1), config.get("multiple_of", 256))
+def meta_width(config: Config, outer: int, *, of_expert: bool = True) -> int:
+    """Llama 4 divides it between the experts that a token gets and the shared one."""
+    multiplier = _ratio(config, "ffn_dim_multiplier", 1)
+    if of_expert and config.get("moe_args") and config.get("auto_scale_f", True):
+        multiplier /= _ratio(config, "capacity_factor", 1) + 1
+    return _two_thirds(int(_ratio(config, "ffn_exp", 4) * outer), multiplier, config.get("multiple_of", 256))
+
+
+def widths_of_blocks(blocks: list[Any], outer: int) -> list[object]:
+    """From the `block_configs` of models found by architecture search, in which some blocks have no MLP."""
+    mlps = [block.get("ffn") for block in blocks if isinstance(block, dict)]
+    return [
+        mlp.get("intermediate_size") or _two_thirds(int(_ratio(mlp, "ffn_mult", 4) * outer), 1, 256)
+        for mlp in mlps
+        if isinstance(mlp, dict)
+        and (mlp.get("intermediate_size") or mlp.get("ffn_mult"))
+        and not (mlp.get("no_op") or mlp.get("replace_with_linear"))
+    ]
+
+
+def _lumina_width(config: Config, outer: int) -> int:
+    step = values.count("multiple_of", config.get("multiple_of", 256))
+    return int(ceil_div(int(4 * outer * _ratio(config, "ffn_dim_multiplier", 1)), step) * step)
 
 
 def _lfm_width(config: Config, stored: int) -> int:
@@ -106,7 +117,7 @@ def _names(key: str, word: str) -> Callable[[Config], bool]:
 
 LLAMA = Family(gated=True, activation="silu", norm="rms")
 BERT = Family(gated=False, activation="gelu", bias=True)
-PARAMS_JSON = replace(LLAMA, inner=("hidden_dim",), derive=_meta_width)
+PARAMS_JSON = replace(LLAMA, inner=("hidden_dim",), derive=meta_width)
 """Meta's and Mistral's own format, which names no family."""
 _GEMMA = replace(LLAMA, activation="gelu")
 _GPT = replace(BERT, derive=_times())
@@ -189,6 +200,32 @@ FAMILIES: Mapping[str, Family] = {
 }
 """By `model_type`."""
 
+_DIT = replace(
+    BERT,
+    gated=_names("activation_fn", "glu"),
+    activation_keys=("activation_fn",),
+    derive=_times("mlp_ratio"),
+    is_diffusion=True,
+)
+_GATED_DIT = replace(_DIT, gated=True, activation="silu", bias=False)
+_DIFFUSION_MEMBERS: Mapping[str, Family] = {
+    """Allegro Bria BriaFibo Chroma CogVideoX CogView3Plus CogView4 ConsisID DiT Flux GlmImage HunyuanImage
+    HunyuanVideo HunyuanVideo15 HunyuanVideoFramepack LongCatImage LTXVideo MotifVideo PixArt QwenImage
+    HunyuanDiT SD3""": _DIT,
+    "ChronoEdit Helios SkyReelsV2 VaceWan Wan WanAnimate WanVACE": replace(_DIT, derive=None),
+    "LTX2Video": replace(_DIT, bias_keys=("ff_bias",)),
+    "Cosmos": replace(_DIT, bias=False),
+    "Flux2": replace(_GATED_DIT, derive=_times("mlp_ratio", 3)),
+    "OvisImage": replace(_GATED_DIT, bias=True),
+    "AuraFlow": replace(_GATED_DIT, derive=lambda _, outer: _two_thirds(4 * outer, 1, 256)),
+    "Mochi ZImage": replace(_GATED_DIT, norm="rms", derive=lambda _, outer: _two_thirds(4 * outer, 1, 1)),
+    "Lumina2": replace(_GATED_DIT, norm="rms", derive=_lumina_width),
+}
+DIFFUSION_FAMILIES: Mapping[str, Family] = {
+    name: family for names, family in _DIFFUSION_MEMBERS.items() for name in names.split()
+}
+"""By the `_class_name` of diffusers, less its ending."""
+
 _VARIANTS: Mapping[str, tuple[str, Family]] = {
     "chatglm": ("inner_hidden_size", replace(BERT, inner=("inner_hidden_size",))),
     "olmo": ("mlp_hidden_size", FAMILIES["hf_olmo"]),
@@ -199,10 +236,16 @@ _VARIANTS: Mapping[str, tuple[str, Family]] = {
 }
 """Models that share a family's name but not its MLP, and the key that gives each away."""
 _WITHOUT_MLP = ("mamba", "mamba2", "falconmamba")
-_BY_FOLDED_NAME = {values.fold(name): name for name in FAMILIES}
+_BY_FOLDED_NAME = {values.fold(name): name for name in FAMILIES} | {"decilm": "deci", "nemotronnas": "deci"}
 
 ALL_KEYS = frozenset(
-    (*OUTER_KEYS, *INNER_KEYS, *EXPERT_KEYS, "intermediate_size_mlp", "shared_expert_intermediate_size")
+    (
+        *OUTER_KEYS,
+        *INNER_KEYS,
+        *experts.WIDTH_KEYS,
+        "intermediate_size_mlp",
+        "shared_expert_intermediate_size",
+    )
 ).union(*(family.inner for family in FAMILIES.values()))
 """Keys that are no misspelling of another."""
 
@@ -217,6 +260,27 @@ def find(model_type: str, config: Config) -> tuple[str, Family] | None:
         return None
     key, variant = _VARIANTS.get(name, ("", FAMILIES[name]))
     return name, variant if config.get(key) else FAMILIES[name]
+
+
+def find_unnamed(config: Config) -> tuple[str, Family] | None:
+    """For the formats that have no `model_type`: diffusers', and those of models' makers."""
+    stem = re.sub(r"(Transformer)?(\dD)?Model$", "", str(config.get("_class_name", "")).strip(), flags=re.I)
+    for name, family in DIFFUSION_FAMILIES.items():
+        if values.fold(name) == values.fold(stem):
+            return name, family
+    if values.tidy(config.get("model_type") or ""):
+        return None
+    if {"experts_per_token", "swiglu_limit"} <= config.keys():
+        return "gpt_oss", FAMILIES["gpt_oss"]
+    return ("a params.json", PARAMS_JSON) if {"dim", "n_layers", "n_heads"} <= config.keys() else None
+
+
+def named_in(config: Config) -> list[str]:
+    """Its `model_type` and then its classes: `LlamaForCausalLM` names the family where that doesn't."""
+    listed = config.get("architectures")
+    classes = listed[:8] if isinstance(listed, list) else [listed] if listed else []
+    stems = [str(name).partition("For")[0].removesuffix("Model").removesuffix("LMHead") for name in classes]
+    return [values.tidy(config.get("model_type") or "")[:80], *stems]
 
 
 def gating_of_relatives(model_type: str) -> bool | None:

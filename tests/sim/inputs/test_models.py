@@ -72,6 +72,20 @@ paligemma | hidden_size=8 text_config={"hidden_size":2048,"intermediate_size":16
 internvl_chat | llm_config={"architectures":["Qwen2ForCausalLM"],"hidden_size":896,"intermediate_size":4864} | 896 4864 swiglu rms
  | dim=4096 n_layers=32 n_heads=32 multiple_of=1024 ffn_dim_multiplier=1.3 | 4096 14336 swiglu rms
  | dim=4096 n_layers=32 n_heads=32 hidden_dim=14336 | 4096 14336 swiglu rms
+ | dim=7168 n_layers=61 n_heads=128 inter_dim=18432 moe_inter_dim=2048 n_routed_experts=256 | 7168 2048 swiglu rms
+ | dim=5120 n_layers=48 n_heads=40 multiple_of=2048 ffn_dim_multiplier=1.2 ffn_exp=4 moe_args={"num_experts":16} | 5120 8192 swiglu rms
+ | hidden_size=2880 intermediate_size=2880 num_experts=32 experts_per_token=4 swiglu_limit=7 | 2880 2880 swiglu rms bias
+nemotron_h | hidden_size=4096 moe_intermediate_size=2688 moe_latent_size=1024 n_routed_experts=512 | 1024 2688 relu rms
+nemotron-nas | hidden_size=8192 block_configs=[{"ffn":{"ffn_mult":2.625}},{"ffn":{"ffn_mult":5.25}},{"ffn":{"ffn_mult":5.25}}] | 8192 28672 swiglu rms
+nemotron-nas | hidden_size=8192 block_configs=[{"ffn":{"ffn_mult":1,"no_op":true}},{"ffn":{"ffn_mult":1.3125}}] | 8192 7168 swiglu rms
+ | _class_name="FluxTransformer2DModel" num_attention_heads=24 attention_head_dim=128 | 3072 12288 gelu layer bias
+ | _class_name="QwenImageTransformer2DModel" num_attention_heads=24 attention_head_dim=128 | 3072 12288 gelu layer bias
+ | _class_name="WanTransformer3DModel" num_attention_heads=40 attention_head_dim=128 ffn_dim=13824 | 5120 13824 gelu layer bias
+t2v | _class_name="WanModel" dim=1536 ffn_dim=8960 | 1536 8960 gelu layer bias
+ | _class_name="Flux2Transformer2DModel" num_attention_heads=48 attention_head_dim=128 | 6144 18432 swiglu layer
+ | _class_name="MochiTransformer3DModel" num_attention_heads=24 attention_head_dim=128 | 3072 8192 swiglu rms
+ | _class_name="CosmosTransformer3DModel" num_attention_heads=32 attention_head_dim=128 mlp_ratio=4.0 | 4096 16384 gelu layer
+ | _class_name="PixArtTransformer2DModel" num_attention_heads=16 attention_head_dim=72 activation_fn="geglu" | 1152 4608 geglu layer bias
 """  # noqa: E501
 
 
@@ -145,10 +159,61 @@ def test_the_vision_tower_is_not_the_language_model(load):
         ({"model_type": "lama"}, "did you mean 'llama'"),
         ({"quantization_config": {"quant_method": "awq"}}, "(awq) is left out"),
         ({"text_config": {"model_type": "llama", "hidden_size": 4096}}, "default, 11008"),
+        ({"quantization": {"qformat_weight": "fp8_e4m3"}}, "(fp8_e4m3) is left out"),
+        ({"dtype": "fp8"}, "(fp8) is left out"),
+        ({"compression_config": {"format": "int-quantized"}}, "(int-quantized) is left out"),
+        ({"quantization_bit": 4}, "(unnamed) is left out"),
+        ({"text_config": LLAMA, "quantization_config": {"quant_algo": "NVFP4"}}, "(NVFP4) is left out"),
+        ({"num_experts": 8, "moe_intermediate_size": 64}, "dense layers, of width 11008"),
+        (
+            {"num_local_experts": 128, "intermediate_size_mlp": 16384, "interleave_moe_layer_step": 2},
+            "Every other layer is dense, of width 16384",
+        ),
+        ({"n_experts": 128}, "not read, so check the shapes: n_experts"),
+        ({"use_moe": True}, "not read, so check the shapes: use_moe"),
+        ({"num_experts": 8, "expert_dim": 11008}, "not read, so check the shapes: expert_dim"),
+        ({"moe_config": {"count": 8}}, "not read, so check the shapes: moe_config.count"),
     ],
 )
 def test_nothing_is_assumed_in_silence(load, changes, note):
     assert note in " ".join(load(LLAMA | changes).notes)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"num_experts": None, "moe_intermediate_size": 64, "num_experts_per_tok": 2, "use_moe": False},
+        {"quantization_config": None, "torch_dtype": "float16", "num_quantizers": 8, "kv_cache_dtype": "fp8"},
+        {"vision_config": {"expert_dim": 512}},
+    ],
+)
+def test_a_key_that_changes_nothing_gets_no_note(load, changes):
+    assert load(LLAMA | changes) == load(LLAMA)
+
+
+def test_quantisation_is_found_beside_the_config_of_a_folder(write):
+    write('{"quantization": {"quant_algo": "FP8"}}', "model/hf_quant_config.json")
+    assert "(FP8) is left out" in load_model(write(json.dumps(LLAMA), "model/config.json").parent).notes[1]
+    assert len(load_model(write(json.dumps(LLAMA), "model/another.json")).notes) == 1
+
+
+def test_a_diffusers_pipeline_is_read_as_its_transformer(write):
+    config = {"_class_name": "SD3Transformer2DModel", "num_attention_heads": 24, "attention_head_dim": 64}
+    workload = load_model(write(json.dumps(config), "sd3/transformer/config.json").parents[1])
+    assert (workload.dims, "timestep" in workload.notes[-1]) == ((1536, 6144, 1536), True)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"_class_name": "SanaTransformer2DModel", "attention_head_dim": 32}, "'SanaTransformer2DModel'"),
+        ({"_class_name": "WanTransformer3DModel", "dim": 64}, "is missing"),
+        ({"dim": 64, "n_layers": 1, "n_heads": 1, "ffn_width": 512}, "unknown key 'ffn_width'"),
+    ],
+)
+def test_no_rule_stands_in_for_a_width_that_it_may_not_give(load, config, message):
+    with pytest.raises(InputError, match=message):
+        load(config)
 
 
 def test_the_user_settles_an_unknown_family(load):
@@ -173,6 +238,13 @@ def test_the_user_settles_an_unknown_family(load):
         ({"hidden_size": 100}, "multiple of 8"),
         ({"Hidden_Size": 64}, "hidden_size is given twice"),
         ({"model_type": "mamba"}, "no MLP"),
+        ({"num_experts": 8, "expert_dim": 512}, "unknown key expert_dim is 512"),
+        ({"d_expert": 512}, "unknown key d_expert"),
+        ({"moe_ffn_mult": 0.5}, "unknown key moe_ffn_mult"),
+        ({"num_experts": 8, "moe_hidden_size": 512}, "unknown key moe_hidden_size"),
+        ({"num_experts": 8, "moe_intermediate_size": 64, "routed_expert_size": 512}, "routed_expert_size"),
+        ({"moe": {"num_experts": 8, "intermediate_size": 512}}, "unknown key moe.intermediate_size"),
+        ({"layers": [{"experts": {"width": 512}}]}, "unknown key layers.experts.width"),
     ],
 )
 def test_a_fault_is_named_with_its_file(load, changes, message):
