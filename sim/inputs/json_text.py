@@ -37,6 +37,8 @@ def parse_json(text: str, path: str) -> Any:
     """The file's value, in which every object is a JsonObject."""
     if text.startswith("version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
+    if re.search(r"0[xXob][\da-fA-F_]{1000}", text):  # Python would read it, but refuse to print it
+        raise LimitError(f"{path}: a number has too many digits")
     if not text.lstrip().startswith("{"):
         text = _TITLE.sub(lambda title: _line_ends(title[0]), text)
     json5 = _TOKENS.sub(_as_json5, text)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from statistics import mode
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -101,6 +101,9 @@ def _cells(header: list[str], words: list[str]) -> dict[str, str]:
     return cells
 
 
+_Count = Annotated[int, msgspec.Meta(ge=1, le=10**6)]
+
+
 class _Device(msgspec.Struct):
     rank: int
     group: int = 0
@@ -109,8 +112,8 @@ class _Device(msgspec.Struct):
 
 
 class _Config(msgspec.Struct):
-    nthreads: int = 1
-    ngpus: int = 1
+    nthreads: _Count = 1
+    ngpus: _Count = 1
     devices: list[_Device] = []
 
 
@@ -138,7 +141,7 @@ def _json_run(text: str, path: str) -> PrintedRun:
     devices = [device for device in report.config.devices if device.group == 0]
     run.devices = {device.rank: (device.hostname, values.tidy(device.device_info)) for device in devices}
     # Only the first rank of each process is listed.
-    per_process = max(report.config.nthreads * report.config.ngpus, 1)
+    per_process = report.config.nthreads * report.config.ngpus
     run.ranks = per_process * max(len({rank // per_process for rank in run.devices}), 1)
     for number, result in enumerate(report.results, 1):
         times = result.out_of_place or {}

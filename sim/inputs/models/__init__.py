@@ -1,5 +1,6 @@
-"""The MLP block of a model, from its `config.json`. No code of the model's is ever run."""
+"""A model's MLP block or its whole decoder, from its config. No code of the model's is ever run."""
 
 from ctaflow.sim.inputs.models.block import load_model
+from ctaflow.sim.inputs.models.decoder import read_decoder
 
-__all__ = ["load_model"]
+__all__ = ["load_model", "read_decoder"]

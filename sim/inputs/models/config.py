@@ -1,5 +1,6 @@
 """Finds a model's `config.json`, and in it the settings of the language model."""
 
+import difflib
 import os
 import re
 from collections import ChainMap
@@ -29,6 +30,8 @@ GROUPS = ("ffn_config", "moe", "moe_args")
 """Tables whose keys count as the model's own."""
 CONFIG_NAMES = ("config.json", "params.json")
 _DECIDES_THE_BLOCK = re.compile(r"size|dim|^n_|^d_|_type$|_act")
+_SHIPPED_FOLDER = Path(__file__).parents[2] / "presets" / "models"
+SHIPPED_MODELS = tuple(sorted(path.stem for path in _SHIPPED_FOLDER.glob("*.json")))
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 
 
@@ -58,7 +61,7 @@ class ConfigFile:
 
 
 def read_config(path_or_name: PathLike) -> ConfigFile:
-    """From a `config.json`, its folder or a name on the Hugging Face hub."""
+    """From a `config.json`, its folder, the name of a shipped model or one on the Hugging Face hub."""
     path = _config_path(path_or_name)
     return _language_model(read_text(path, max_bytes=limits.MAX_CONFIG_BYTES), path)
 
@@ -71,11 +74,26 @@ def _config_path(path_or_name: PathLike) -> Path:
         folder = path.parent if path.suffix == ".safetensors" else path
         inside = [folder / name for name in (*CONFIG_NAMES, "transformer/config.json")]
         return next(filter(exists, inside), inside[0]) if folder.is_dir() else path
-    if name.lower().endswith(".json") or not _HUB_NAME.fullmatch(name):
+    if shipped := next((each for each in SHIPPED_MODELS if values.fold(each) == values.fold(name)), None):
+        return _SHIPPED_FOLDER / f"{shipped}.json"
+    # A hub name has an owner, but for a few old ones such as `gpt2`.
+    is_slip = "/" not in name and _nearest_shipped(name)
+    if is_slip or name.lower().endswith(".json") or not _HUB_NAME.fullmatch(name):
         raise InputError(
-            f"there is no model {values.shown(name)}: give a config.json, its folder or a hub name"
+            f"there is no model {values.shown(name)}: give a config.json, its folder, a hub name or a "
+            f"shipped model.{_shipped_hint(name)}"
         )
     return _download(name)
+
+
+def _nearest_shipped(name: str) -> str | None:
+    typed = values.tidy(name).rpartition("/")[2][:80]
+    return next(iter(difflib.get_close_matches(typed, SHIPPED_MODELS, n=1, cutoff=0.7)), None)
+
+
+def _shipped_hint(name: str) -> str:
+    nearest = f" Did you mean {close!r}?" if (close := _nearest_shipped(name)) else ""
+    return f"{nearest} The shipped models are: {', '.join(SHIPPED_MODELS)}"
 
 
 @lru_cache(maxsize=64)
@@ -85,7 +103,8 @@ def _download(name: str) -> Path:
         import huggingface_hub
     except ImportError:
         raise InputError(
-            f"{missing}. A hub name needs the hub extra: pip install '.[hub]' in a clone"
+            f"{missing}. A hub name needs the hub extra: pip install '.[hub]' in a clone."
+            f"{_shipped_hint(name)}"
         ) from None
     try:
         return Path(huggingface_hub.hf_hub_download(name, "config.json"))
@@ -93,7 +112,8 @@ def _download(name: str) -> Path:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
             f"{missing}, and the hub gave no config.json for it ({reason}). "
-            "Check the name, run `hf auth login` for a gated model, or give a local config.json"
+            "Check the name, run `hf auth login` for a gated model, or give a local config.json."
+            f"{_shipped_hint(name)}"
         ) from None
 
 

@@ -1,4 +1,8 @@
+import json
+
 import pytest
+
+from ctaflow.sim.inputs.models import read_decoder
 
 
 @pytest.fixture
@@ -36,3 +40,9 @@ SAVED_AS = {
 def resave(request):
     """Each way in which an editor or a person changes a file of any format, and not its meaning."""
     return SAVED_AS[request.param]
+
+
+@pytest.fixture
+def decoder_of(write):
+    """Reads a config, given as a dict, as a whole decoder with its notes."""
+    return lambda config: read_decoder(write(json.dumps(config), "config.json"))

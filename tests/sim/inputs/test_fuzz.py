@@ -16,7 +16,7 @@ from ctaflow.sim.errors import InputError
 from ctaflow.sim.inputs import typed, values
 from ctaflow.sim.inputs.cases import read_cases
 from ctaflow.sim.inputs.columns import CASE_COLUMNS
-from ctaflow.sim.inputs.models import load_model
+from ctaflow.sim.inputs.models import load_model, read_decoder
 from ctaflow.sim.inputs.nccl_log import read_nccl_log
 from ctaflow.sim.inputs.profiles import load_system, save_profile
 from ctaflow.sim.inputs.tables import csv_text, read_table
@@ -34,6 +34,15 @@ CONFIG = """{"model_type": "llava", "architectures": ["A"], "text_config": {
 "model_type": "mpt", "d_model": 64, "expansion_ratio": 4, "no_bias": true, "hidden_act": "silu",
 "intermediate_size": null, "moe_intermediate_size": null, "num_experts": 4,
 "quantization_config": {"quant_method": "awq"}, "ffn_config": {"ffn_act_fn": {"name": "a"}}}}"""
+DECODER = """{"model_type": "qwen2_moe", "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2,
+"num_attention_heads": 16, "head_dim": 8, "use_sliding_window": true, "mlp_only_layers": [0], "vocab_size": 9,
+"layer_types": ["sliding_attention", "full_attention"], "architectures": ["Qwen2MoeForCausalLM"],
+"rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 32, "mscale": 1, "rope_theta": 100},
+"quantization_config": {"ignore": ["a"], "a": {"weights": {"type": "float"}, "input_activations": {}}}}"""
+PARAMS = """{"dim": 64, "n_layers": 2, "n_heads": 4, "hidden_dim": 64, "sliding_window": [null, 8],
+"vocab_size": -1, "yarn": {"factor": 2, "beta": 32}, "moe": null, "use_scaled_rope": false}"""
+JSON_LOG = """{"args": ["all_reduce_perf"], "config": {"nthreads": 1, "ngpus": 2, "devices": [{"rank": 0}]},
+"results": [{"size": 1024, "root": "-1", "out_of_place": {"time": 10.2, "alg_bw": 0.1, "bus_bw": 0.1}}]}"""
 LOG = """# nThread 1 nGpus 2
 #  Rank 0 Group 0 Pid 1 on a device 0 [0x1] NVIDIA H200
 #  Rank 1 Group 0 Pid 1 on a device 1 [0x2] NVIDIA H200
@@ -82,9 +91,12 @@ def damaged(text, rng):
         (table_reads_back, "tokens;launch_us;note\n16.384;1,5;a\n8;;b\n"),
         (profile_reads_back, (SAMPLES / "profile.toml").read_text().partition("\n")[2]),
         (load_model, CONFIG),
+        (read_decoder, DECODER),
+        (read_decoder, PARAMS),
         (read_nccl_log, LOG),
+        (read_nccl_log, JSON_LOG),
     ],
-    ids=["table", "table with semicolons", "profile", "config", "log"],
+    ids=["table", "table with semicolons", "profile", "config", "decoder", "params", "log", "JSON log"],
 )
 def test_a_damaged_file(tmp_path, monkeypatch, reader, text):
     monkeypatch.setitem(

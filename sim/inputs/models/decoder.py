@@ -1,0 +1,283 @@
+"""Reads a whole decoder from a config, or refuses it by the name of what isn't modelled."""
+
+import json
+import re
+from collections import Counter
+from dataclasses import replace
+from functools import cache
+
+from ctaflow.sim import limits
+from ctaflow.sim.errors import InputError, check_count
+from ctaflow.sim.graph.decoder_spec import (
+    ActivationKind,
+    Decoder,
+    DecoderLayer,
+    DenseMlp,
+    ExpertMlp,
+    GroupedHeads,
+    LatentHeads,
+)
+from ctaflow.sim.inputs import values
+from ctaflow.sim.inputs.files import PathLike
+from ctaflow.sim.inputs.models import experts, families, own_formats
+from ctaflow.sim.inputs.models.config import ConfigFile, read_config
+from ctaflow.sim.inputs.models.decoder_families import DECODER_FAMILIES, DecoderFamily, Experts
+from ctaflow.sim.inputs.models.quantisation import read_quantisation
+from ctaflow.sim.inputs.models.rope import read_rope
+from ctaflow.sim.inputs.models.settings import ModelSettings
+from ctaflow.sim.inputs.models.unmodelled import unmodelled_part, why_unknown
+
+_HINT = "--scope mlp reads one MLP block alone"
+_BY_FOLDED_NAME = {values.fold(name): name for name in DECODER_FAMILIES}
+_LARGEST_HEAD = 4096
+_GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
+_SPELLINGS = {"swiglu": ("silu", "swish"), "geglu": _GELUS, "gelu": _GELUS, "relu": ("relu",)}
+"""Each activation of ours as configs spell it. Any other has the same shapes, and is only predicted."""
+
+
+def read_decoder(path_or_name: PathLike) -> tuple[Decoder, tuple[str, ...]]:
+    """The architecture in a config, its folder, a shipped model or a hub name, and notes on the reading."""
+    file, notes = own_formats.translated(read_config(path_or_name))
+    with file.at():
+        name = _family_name(file)
+    reader = _Reader(file, DECODER_FAMILIES[name])
+    decoder = reader.quantised(reader.decoder(name))
+    return decoder, (_summary(file, decoder), *notes, *reader.notes)
+
+
+def _family_name(file: ConfigFile) -> str:
+    if part := unmodelled_part(file):
+        raise InputError(f"this model has {part}, which ctaflow doesn't model. {_HINT}")
+    written, *classes = families.named_in(file.settings)
+    written = written or next(iter(classes), "")
+    if not written:
+        raise InputError(f"this names no model_type, so nothing says how its layers are built. {_HINT}")
+    if (name := _BY_FOLDED_NAME.get(values.fold(written).removesuffix("text"))) is None:
+        raise InputError(
+            f"whole layers of the family {written!r} aren't modelled{why_unknown(file.settings)}. {_HINT}. "
+            f"Those of these are: {', '.join(DECODER_FAMILIES)}"
+        )
+    # A class from the model's own code may be anything, whichever family's config it borrows.
+    code = file.settings.get("auto_map")
+    if isinstance(code, dict) and (entry := code.get("auto_model_for_causal_lm")):
+        classes.append(str(entry).rpartition(".")[2].partition("For")[0])
+    for own in classes if code else ():
+        known = _BY_FOLDED_NAME.get(values.fold(own).removesuffix("text"))
+        if known is None or DECODER_FAMILIES[known] is not DECODER_FAMILIES[name]:
+            raise InputError(
+                f"this {name} model has code of its own, {own[:60]}, which isn't modelled. {_HINT}"
+            )
+    return name
+
+
+class _Reader:
+    def __init__(self, file: ConfigFile, family: DecoderFamily) -> None:
+        self.file, self.family = file, family
+        self.settings = ModelSettings(file, family.defaults)
+        self.notes: list[str] = []
+        self._rope = cache(
+            lambda head_dim, layer_type: read_rope(self.settings, family, head_dim, layer_type)
+        )
+
+    def decoder(self, name: str) -> Decoder:
+        settings = self.settings
+        count = settings.count("num_hidden_layers", limits.MAX_BLOCKS)
+        decoder = Decoder(
+            family=name,
+            hidden=settings.width("hidden_size"),
+            vocabulary=settings.count("vocab_size"),
+            tied=self._is_tied(),
+            layers=tuple(DecoderLayer(self._attention(layer), self._mlp(layer)) for layer in range(count)),
+            epsilon=settings.number("rms_norm_eps"),
+            post_norms=self.family.post_norms,
+            predicted_only=self._predicted_only(),
+        )
+        self._check_experts(decoder)
+        self._note_what_is_left_out()
+        return decoder
+
+    def _is_tied(self) -> bool:
+        """A multimodal model may say so outside its language model."""
+        for table in (self.file.settings, *self.file.enclosing):
+            if (tied := table.get("tie_word_embeddings")) is not None:
+                with self.file.at("tie_word_embeddings"):
+                    return values.flag("tie_word_embeddings", tied)
+        return self.settings.flag("tie_word_embeddings")
+
+    def _attention(self, layer: int) -> GroupedHeads | LatentHeads:
+        settings, family = self.settings, self.family
+        heads, (layer_type, window) = settings.count("num_attention_heads"), self._window(layer)
+        if family.latent_attention:
+            return LatentHeads(
+                heads=heads,
+                query_rank=settings.width("q_lora_rank") if settings.count_or_zero("q_lora_rank") else None,
+                kv_rank=settings.width("kv_lora_rank"),
+                plain_dim=settings.count("qk_nope_head_dim", _LARGEST_HEAD),
+                rope_dim=settings.count("qk_rope_head_dim", _LARGEST_HEAD),
+                value_dim=settings.count("v_head_dim", _LARGEST_HEAD),
+            )
+        kv_heads = settings.count_or_zero("num_key_value_heads") or heads
+        head_dim = settings.count_or_zero("head_dim") or settings.width("hidden_size") // heads
+        with self.file.at("num_attention_heads"):
+            if heads % kv_heads:
+                raise InputError(
+                    f"{heads} attention heads can't share num_key_value_heads = {kv_heads} evenly"
+                )
+            check_count("a head's size", head_dim, _LARGEST_HEAD)
+        has_rope = family.has_rope(settings, layer)
+        return GroupedHeads(
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            rope=self._rope(head_dim, layer_type) if has_rope else None,
+            scale=family.scale(settings) if family.scale else head_dim**-0.5,
+            qkv_bias=settings.flag(family.qkv_bias),
+            output_bias=settings.flag(family.output_bias),
+            head_norm=has_rope and settings.flag(family.head_norm),
+            window=window,
+            chunked=bool(window and family.windows and family.windows.chunked),
+        )
+
+    def _window(self, layer: int) -> tuple[str, int | None]:
+        """The layer's type, as `layer_types` names them, and its window."""
+        settings, windows = self.settings, self.family.windows
+        windowed, size, kind = "sliding_attention", 0, "full_attention"
+        if windows and windows.chunked:
+            windowed, size = "chunked_attention", settings.count_or_zero("attention_chunk_size")
+        elif windows and settings.flag(windows.switch):
+            size = settings.count_or_zero("sliding_window")
+        written = settings.of_layer("layer_types", layer)
+        if written is not None and windows and windows.follow_layer_types:
+            kind = windowed if values.tidy(written) == windowed else kind
+        elif windows and size and windows.layers(settings, layer):
+            kind = windowed
+        if written is not None and values.tidy(written) != kind:
+            with self.file.at("layer_types"):
+                raise InputError(
+                    f"layer {layer} is {values.shown(written)}, which isn't modelled in this family. {_HINT}"
+                )
+        return kind, size if size and kind == windowed else None
+
+    def _mlp(self, layer: int) -> DenseMlp | ExpertMlp:
+        settings, keys = self.settings, self.family.experts
+        activation = self._activation()
+        count = settings.count_or_zero(self._count_key(keys)) if keys else 0
+        if not keys or not count or not keys.layers(settings, layer):
+            width = settings.width(keys.dense_width if keys else "intermediate_size")
+            return DenseMlp(width=width, activation=activation, bias=settings.flag(self.family.mlp_bias))
+        width, shared = settings.width(keys.width), keys.shared_count
+        if keys.shared_width:
+            shared_width = settings.count_or_zero(keys.shared_width)
+        else:
+            shared_width = width * (shared if isinstance(shared, int) else settings.count_or_zero(shared))
+        return ExpertMlp(
+            experts=count,
+            top_k=settings.count(keys.top_k, count),
+            width=width,
+            activation=activation,
+            bias=keys.bias,
+            shared_width=shared_width,
+        )
+
+    def _count_key(self, keys: Experts) -> str:
+        """transformers takes several names for it, and has changed the one that it saves."""
+        return next(
+            (key for key in (keys.count, *experts.COUNT_KEYS) if key in self.file.settings), keys.count
+        )
+
+    def _activation_name(self) -> str:
+        key = self.family.activation_key
+        return values.tidy(self.settings.get(key) or self.family.defaults[key])[:40]
+
+    def _activation(self) -> ActivationKind:
+        name = self._activation_name()
+        if self.family.gated:
+            return "geglu" if "gelu" in name else "swiglu"
+        return "relu" if "relu" in name else "gelu"
+
+    def _predicted_only(self) -> tuple[str, ...]:
+        parts = []
+        for part, key in self.family.predicted_only.items():
+            value = key if isinstance(key, bool) else self.settings.get(key)
+            if value is True or value not in (None, 0, 1):
+                parts.append(part)
+        if (name := self._activation_name()) not in _SPELLINGS[self._activation()]:
+            parts.append(f"the activation {name}")
+        return tuple(parts)
+
+    def _check_experts(self, decoder: Decoder) -> None:
+        """A key about experts that the family doesn't read may still be meant, by code of the model's own."""
+        mlps = [layer.mlp for layer in decoder.layers if isinstance(layer.mlp, ExpertMlp)]
+        if self.family.experts and not mlps:
+            return
+        config, known = self.file.settings, {*self.settings.read, *self.family.defaults}
+        known |= {key for key in experts.COUNT_KEYS if mlps and config.get(key) == mlps[0].experts}
+        for key in (key for key in config if config[key] and key not in known):
+            if key in (*experts.COUNT_KEYS, *experts.WIDTH_KEYS) or re.search(r"shared?_(expert|inter)", key):
+                with self.file.at(key):
+                    raise InputError(f"{key} is set, but a {decoder.family} model has no such part. {_HINT}")
+        width = (mlps[0] if mlps else decoder.layers[0].mlp).width
+        self.notes += experts.check_unread_keys(self.file, known.__contains__, width)
+
+    def _note_what_is_left_out(self) -> None:
+        config = self.file.settings
+        used = self.settings.defaults_used
+        used.pop(self.family.activation_key, None)
+        if used:
+            listed = ", ".join(f"{key} = {json.dumps(value)}" for key, value in used.items())
+            self.notes.append(f"The config leaves these to the family's defaults: {listed}.")
+        if config.get("sliding_window") and not self.family.windows:
+            self.notes.append("sliding_window is left out, since this family's attention has no window.")
+        if config.get("num_nextn_predict_layers"):
+            self.notes.append("The layers that draft further tokens are left out.")
+        if re.search(r"For(?!CausalLM|ConditionalGeneration)[A-Z]", str(config.get("architectures"))):
+            self.notes.append("It is read as a language model, with logits in place of its own head.")
+        if self.file.nested_in or config.get("vision_config") or config.get("vision_encoder"):
+            self.notes.append("Only the language model is read, and the prompt is taken to be text.")
+
+    def quantised(self, decoder: Decoder) -> Decoder:
+        if (found := read_quantisation(self.file)) is None:
+            stored = values.tidy(self.file.settings.get("dtype") or self.file.settings.get("torch_dtype"))
+            if stored in ("float16", "float32"):
+                self.notes.append(f"Its weights are stored as {stored}, and are timed as BF16.")
+            return decoder
+        if found.dtype == "bf16":
+            self.notes.append(
+                f"Its quantisation ({found.method}) isn't modelled, so it is timed and sized as BF16."
+            )
+            return decoder
+        has_experts = any(isinstance(layer.mlp, ExpertMlp) for layer in decoder.layers)
+        # gpt-oss is published with MXFP4 experts, and BF16 for the rest.
+        is_partial = found.spares_attention(len(decoder.layers)) or found.method.lower() == "mxfp4"
+        self.notes.append(f"Its quantisation ({found.method}) is read as {found.dtype}.")
+        if is_partial:
+            self.notes.append(
+                "Only its experts are quantised."
+                if has_experts
+                else "Its attention isn't quantised, but is timed and sized as if it were."
+            )
+        return replace(decoder, dtype=found.dtype, only_experts_quantised=is_partial and has_experts)
+
+
+def _summary(file: ConfigFile, decoder: Decoder) -> str:
+    attention = decoder.layers[0].attention
+    if isinstance(attention, LatentHeads):
+        cached = attention.kv_rank + attention.rope_dim
+        parts = [f"{attention.heads} heads of latent attention that cache {cached} values"]
+    else:
+        parts = [f"{attention.heads} heads of {attention.head_dim} on {attention.kv_heads} KV heads"]
+    heads = [layer.attention for layer in decoder.layers if isinstance(layer.attention, GroupedHeads)]
+    if windowed := [each for each in heads if each.window]:
+        kind = "chunks" if windowed[0].chunked else "a window"
+        parts.append(f"{kind} of {windowed[0].window} in {len(windowed)} of them")
+    for mlp, layers in Counter(layer.mlp for layer in decoder.layers).items():
+        text = f"an MLP of {mlp.width}"
+        if isinstance(mlp, ExpertMlp):
+            text = f"{mlp.top_k} of {mlp.experts} experts of {mlp.width}"
+            text += f" and a shared {mlp.shared_width}" if mlp.shared_width else ""
+        parts.append(text if layers == len(decoder.layers) else f"{text} in {layers} of them")
+    nest = f" in {file.nested_in}" if file.nested_in else ""
+    return (
+        f"Read {decoder.family}{nest} as {len(decoder.layers)} layers of width {decoder.hidden}, "
+        f"with {', '.join(parts)}, and a vocabulary of {decoder.vocabulary}."
+    )
