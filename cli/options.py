@@ -79,7 +79,13 @@ class CaseOptions(SystemOptions):
     dims: Annotated[Text, option("W-W-W", "Widths along the chain. Default: 8192-8192-8192.", "Workload")] = (
         None
     )
-    model: Annotated[Text, option("PATH", "A config.json, its folder or a hub name.", "Workload")] = None
+    model: Annotated[
+        Text,
+        option("PATH", "A name such as llama-3.1-70b, a config.json, its folder or a hub name.", "Workload"),
+    ] = None
+    scope: Annotated[
+        Text, option("NAME", "What of --model: mlp (the default), layer, or model for a prefill.", "Workload")
+    ] = None
     activation: Annotated[Text, option("NAME", "none, relu, gelu, swiglu or geglu.", "Workload")] = None
     bias: Annotated[bool | None, switch("--bias/--no-bias", "A bias in each layer.", "Workload")] = None
     norm: Annotated[Text, option("NAME", "none, rms or layer, ahead of each block.", "Workload")] = None
@@ -94,8 +100,8 @@ class CaseOptions(SystemOptions):
     ] = None
 
     strategy: Annotated[Text, option("NAME", f"{', '.join(STRATEGIES)}.", _SETTINGS)] = None
-    split: Annotated[Text, option("NAME", "layers or balanced.", _SETTINGS)] = None
-    groups: Annotated[Text, option("N", "TP groups of a hybrid.", _SETTINGS)] = None
+    split: Annotated[Text, option("NAME", "layers, balanced, contiguous or interleaved.", _SETTINGS)] = None
+    groups: Annotated[Text, option("N", "Groups of devices in a hybrid.", _SETTINGS)] = None
     chunk_rows: Annotated[Text, option("N", "Rows in a micro-batch.", _SETTINGS)] = None
     handoff: Annotated[Text, option("NAME", "direct or copy.", _SETTINGS)] = None
     kernel: Annotated[Text, option("NAME", "tuned, plain or classical.", _SETTINGS)] = None
@@ -108,7 +114,7 @@ class CaseOptions(SystemOptions):
     repeats: Annotated[Text, option("N", "Runs in a row, if looped. Default: until settled.", "Timing")] = (
         None
     )
-    launch: Annotated[Text, option("NAME", "queued (the default) or eager.", "Timing")] = None
+    launch: Annotated[Text, option("NAME", "queued (the default), eager or served.", "Timing")] = None
     launch_us: Annotated[Text, option("US", "The host's time for each eager launch.", "Timing")] = None
 
     def cells(self) -> dict[str, object]:

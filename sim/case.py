@@ -12,7 +12,7 @@ from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.timing import Timing
 
 Io = Literal["native", "replicated", "sharded", "first"]
-Split = Literal["layers", "balanced"]
+Split = Literal["layers", "balanced", "contiguous", "interleaved"]
 Handoff = Literal["direct", "copy"]
 
 
@@ -78,7 +78,7 @@ class Case:
     sms: int | None = None
     """SMs in each partition of one GPU, or None for whole GPUs."""
     io: Io | None = None
-    """Where the input starts and the output ends. None means `replicated` for a model, else `native`."""
+    """Where input and output lie. None means `replicated` for a model's MLP, else `native`."""
     settings: Settings = Settings()
     timing: Timing = Timing()
 
@@ -112,7 +112,7 @@ class Case:
     @property
     def layout(self) -> Io:
         """`io`, with its default filled in."""
-        return self.io or ("replicated" if self.workload.model else "native")
+        return self.io or ("replicated" if self.workload.model and self.workload.scope == "mlp" else "native")
 
     @property
     def placement(self) -> tuple[Device, ...]:

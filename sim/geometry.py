@@ -40,8 +40,16 @@ class Share(NamedTuple):
 
     def rows(self, tokens: Quantity) -> Span:
         """Parts are rounded up, as NCCL needs them equal; the last ones may be short or empty."""
+        if self.first < 0:
+            return Span(tokens - 1, tokens)
         size = ceil_div(tokens, self.parts)
         return Span(smaller(self.first * size, tokens), smaller((self.first + self.length) * size, tokens))
+
+    @property
+    def with_earlier(self) -> "Share":
+        """Its own rows, and all before them."""
+        length = self.first + self.length
+        return ALL_ROWS if length == self.parts else Share(0, self.parts, length)
 
     @property
     def fraction(self) -> float:
@@ -61,3 +69,4 @@ class Share(NamedTuple):
 
 
 ALL_ROWS = Share()
+LAST_ROW = Share(-1, 2**30)

@@ -12,7 +12,7 @@ from ctaflow.sim.graph.node import evaluate
 def random_weights(weight):
     """The same values however a weight is cut."""
     normal = np.random.default_rng(zlib.crc32(weight.name.encode())).standard_normal(weight.shape)
-    return normal[weight.slices] / (weight.shape[1] ** 0.5 if weight.kind == "matrix" else 1)
+    return normal[weight.slices] / (weight.shape[1] ** 0.5 if len(weight.shape) == 2 else 1)
 
 
 def reference(graph, x, fetch=random_weights):
@@ -23,9 +23,9 @@ def reference(graph, x, fetch=random_weights):
 class Interpreter:
     """Buffers start as NaN, so that a read ahead of its write spoils the output."""
 
-    def __init__(self, plan, x, fetch=random_weights):
+    def __init__(self, plan, x, fetch=random_weights, dtype=np.float64):
         self.plan, self.tokens, self.fetch = plan, len(x), fetch
-        self.memory = {b: np.full((len(x), b.columns.size), np.nan, x.dtype) for b in plan.buffers}
+        self.memory = {b: np.full((len(x), b.columns.size), np.nan, dtype) for b in plan.buffers}
         for region in plan.inputs:
             self.store(region, Span(0, len(x)), x)
 
@@ -36,19 +36,23 @@ class Interpreter:
     def store(self, region, rows, values):
         own = region.share.rows(self.tokens).overlap(rows)
         if own.size:
+            assert region.buffer.rows.rows(self.tokens).covers(own)
             self.view(region, own)[:] = values[slice(*own.shifted(-rows.start))]
 
     def launch(self, op, rows):
-        # A copy or a collective gives each row the sum of the sources that have it.
+        earlier = {tensor.name for node in op.nodes for tensor in node.inputs if node.looks_back(tensor)}
+        summed = op.sources[: len(op.devices)] if len(op.devices) > 1 else op.sources[:1]
         values = {}
         for source in op.sources:
-            own = source.share.rows(self.tokens).overlap(rows)
-            total = values.setdefault(source.buffer.tensor, np.zeros_like(self.view(source, rows)))
-            if own.size:
-                total[slice(*own.shifted(-rows.start))] += self.view(source, own)
+            read = Span(0, rows.stop) if source.buffer.tensor in earlier else rows
+            own = source.share.rows(self.tokens).overlap(read)
+            total = values.setdefault(source.buffer.tensor, np.zeros_like(self.view(source, read)))
+            if own.size:  # A collective gives each row the sum of the ranks that have it.
+                part = total[slice(*own.shifted(-read.start))]
+                part[:] = self.view(source, own) + (part if source in summed else 0)
         values = evaluate(op.nodes, values, self.fetch, rows)
         for target in op.targets:
-            self.store(target, rows, values[target.buffer.tensor])
+            self.store(target, rows, values[(target if op.nodes else op.sources[0]).buffer.tensor])
 
     def run(self, seed=0):
         launches, waits, ends, latest = self.plan.launches(self.tokens), [], {}, {}

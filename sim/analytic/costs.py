@@ -58,7 +58,7 @@ class Costs:
         busy = cost.time + self.levels(compute=work.fixed_us)
         time = busy + self.levels(launches=self.system.launch.gap_us)
         if sending := self.sending.get(op.name):
-            sent_bytes, sent_us = rows.size * op.targets[0].row_bytes, rows.size * sending.row_us
+            sent_bytes, sent_us = rows.size * op.sent_row_bytes, rows.size * sending.row_us
             exposed = exposed_bytes(sent_bytes, work, self.system.link.store_buffer_kb) / sent_bytes
             late_us = larger(exposed * sent_us, sent_us - cost.time[-1]) + 2 * sending.latency_us
             time = time + self.levels.transfer(op, late_us)

@@ -1,6 +1,6 @@
 """How long links take over the rows that an operation sends."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import reduce
 from typing import NamedTuple
 
@@ -19,19 +19,24 @@ class Sending(NamedTuple):
 
 
 def sending_in(phase: Phase, plan: Plan, system: System) -> dict[str, Sending]:
-    """A tensor's shards are sent at the same time, so each waits for all that its ports carry of it."""
-    senders = [(op, *_port_us(op, phase, plan, system)) for op in phase.operations if len(op.devices) == 1]
-    loads: dict[tuple[str, Port], dict[int, Quantity]] = defaultdict(dict)
-    for op, ports, _ in senders:
-        for port, time_us in ports.items():  # Those of one device go one after the other, so one counts.
-            loads[op.targets[0].buffer.tensor, port][op.device] = time_us
+    """All devices send their first piece of a tensor at the same time, and then their second.
+
+    So each piece waits for all that its ports carry in its turn.
+    """
+    turns: Counter[tuple[str, int]] = Counter()
+    loads: dict[tuple[str, int, Port], Quantity] = defaultdict(float)
+    senders = []
+    for op in (op for op in phase.operations if len(op.devices) == 1):
+        ports, latency_us = _port_us(op, phase, plan, system)
+        if ports:
+            tensor = op.sources[0].buffer.tensor if isinstance(op, Copy) else op.targets[0].buffer.tensor
+            turn = turns[tensor, op.device] = turns[tensor, op.device] + 1
+            for port, time_us in ports.items():
+                loads[tensor, turn, port] = loads[tensor, turn, port] + time_us
+            senders.append((op.name, [(tensor, turn, port) for port in ports], latency_us))
     return {
-        op.name: Sending(
-            reduce(larger, (sum(loads[op.targets[0].buffer.tensor, port].values()) for port in ports)),
-            latency_us,
-        )
-        for op, ports, latency_us in senders
-        if ports
+        name: Sending(reduce(larger, (loads[key] for key in keys)), latency_us)
+        for name, keys, latency_us in senders
     }
 
 

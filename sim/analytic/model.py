@@ -58,6 +58,6 @@ def _terms_and_energy(
         # Of streams that are about as busy, the last, so that a trifle doesn't turn ramp into drain.
         busier = work[-1] >= ABOUT_AS_SLOW * steady[-1]
         steady, lead = np.where(busier, work, steady), np.where(busier, schedule.first_start[stream], lead)
-    end = schedule.end + levels(launches=system.launch.once_us(len(plan.devices)))
+    end = schedule.end + levels(launches=system.launch.once_us(len(plan.devices), timing, tokens))
     terms = named(*np.broadcast_arrays(end, steady, lead))
     return [*terms.values(), reduce(np.maximum, schedule.energy_uj.values())]

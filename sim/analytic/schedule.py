@@ -133,7 +133,7 @@ class Schedule:
         self._issued = self._issued + runs
         chunk_rows, own = self._ends[op.name]
         times = [self._free[device, op.stream] for device in op.devices]
-        for name in self._plan.after[op.name]:
+        for name in self._plan.after[op.name] + (self._plan.producers[op.name] if chunk_rows else ()):
             other_rows, ends = self._ends[name]
             times.append(ends[len(own) if chunk_rows and other_rows == chunk_rows else -1])
         start: Floats = reduce(np.maximum, times, self._issued * self._issue) + self._event(op)

@@ -104,10 +104,16 @@ class Waves:
 
 
 def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
-    """Of one launch on a band of rows."""
-    cost, system = Waves(costs, op, rows).total(), costs.system
+    """Of one launch on a band of rows. If it overlaps its neighbours, those fill its part-empty last wave."""
+    waves, kernel = Waves(costs, op, rows), op.parameters(costs.system)
+    cost = waves.total()
+    if not costs.plan.may_overlap(op):
+        return cost._replace(
+            time=cost.time + costs.levels(launches=costs.system.launch.gap_us + kernel.start_us)
+        )
+    work = waves.full.time * larger(waves.tiles / op.sms, 1)
     return cost._replace(
-        time=cost.time + costs.levels(launches=system.launch.gap_us + op.parameters(system).start_us)
+        time=cost.time - cost.work + work + costs.levels(launches=kernel.relaunch_us), work=work
     )
 
 

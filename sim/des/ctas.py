@@ -31,7 +31,12 @@ class Grid:
     ) -> None:
         self._world, self._env, self._op, self._columns = world, world.env, op, op.grid_columns
         self._lane, self._queue, self._flags, self._stores = lane, queue, flags, stores
-        self._shares = dict(enumerate(op.tile_shares(rows).tolist(), rows.start // op.tile_shape[0]))
+        self._shares = dict(
+            enumerate(
+                op.tile_shares(world.plan.site(op, world.system), rows).tolist(),
+                rows.start // op.tile_shape[0],
+            )
+        )
         self._start_us = float(op.parameters(world.system).start_us)
         self._epilogue_share = float(op.epilogue_cycles(world.system)) / lane.demand(1.0).cycles
         self._first_us, self._busy_us = math.inf, [0.0] * world.plan.devices[op.device].sms
@@ -52,15 +57,18 @@ class Grid:
         """Each CTA starts as one of an earlier launch leaves its SM, and has its first tile by its index."""
         world, op, queue = self._world, self._op, self._queue
         first_tiles = [queue.take() for _ in range(min(queue.unclaimed, op.sms))][::-1]
+        relaunch_us = float(op.parameters(world.system).relaunch_us)
         running, ended = len(first_tiles), self._env.event()
 
         def cta(sm: int, freed: Milestone) -> Process:
             nonlocal running
-            freed, first = later(cause, freed), first_tiles.pop()
+            first = first_tiles.pop()
             if not first_tiles:
-                resident(freed)
-            yield world.until(freed[0] + self._start_us)
-            last = yield from self._persistent_cta(sm, (self._env.now, "launches", freed), first)
+                resident(later(cause, freed))
+            yield world.until(max(freed[0] + relaunch_us, cause[0] + self._start_us))
+            last = yield from self._persistent_cta(
+                sm, (self._env.now, "launches", later(cause, freed)), first
+            )
             if not (running := running - 1):
                 ended.succeed()
             return last[0] + self._stores.idle_signal_us, "fences", last  # It leaves once it has signalled.
@@ -121,6 +129,10 @@ class Grid:
     def _compute_by_ranges(self, flags: RangeFlags, tile: int, sm: int, milestone: Milestone) -> _Computing:
         """Works on as much of K as exists, and waits for more."""
         done, start_us = 0, math.inf
+        if flags.needed:
+            while done < flags.needed[tile]:
+                done, milestone = yield from flags.await_more(tile, done, milestone)
+            return (yield from self._compute(tile, sm, milestone[0], milestone))
         while True:
             ready, milestone = yield from flags.await_more(tile, done, milestone)
             start_us, share = min(start_us, milestone[0]), flags.shares[ready] - flags.shares[done]

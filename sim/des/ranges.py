@@ -17,6 +17,8 @@ class RangeFlags:
         """Of the ranges in a row."""
         self.shares = [end / dependencies.range_ends[-1] for end in (0, *dependencies.range_ends)]
         """Of K, in the first so many ranges."""
+        self.needed = None if dependencies.waits is None else dependencies.waits[..., 3].max(axis=1).tolist()
+        """For each tile that needs all its input: how many of its row's ranges. Earlier rows' come first."""
         self._seen: list[Milestone | None] = [None] * dependencies.groups
         self._missing = [self.count] * (dependencies.groups // self.count)
         self._latest = [START] * len(self._missing)

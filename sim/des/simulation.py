@@ -46,7 +46,7 @@ def simulate(plan: Plan, system: System, timing: Timing, *, trace: bool = False)
     last = _Host(world, launches, timing).run()
 
     terms = terms_us(plan, last, world.occupancy)
-    terms["launches"] += float(system.launch.once_us(len(plan.devices)))
+    terms["launches"] += float(system.launch.once_us(len(plan.devices), timing, plan.workload.tokens))
     rested = Estimate(terms, max(chip.energy_uj for chip in world.chips))
     estimate = rested.under(system.power, timing)
     if world.recorder:

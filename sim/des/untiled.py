@@ -26,7 +26,7 @@ class KernelRunner:
             cost = partial(op.work, site, rows)
             self._lanes[key] = KernelLane(world.chips[op.device], op.device, op.stream, site.device.sms, cost)
         lane = self._lanes[key]
-        work, sent_bytes = lane.work(1.0), rows.size * op.targets[0].row_bytes
+        work, sent_bytes = lane.work(1.0), rows.size * op.sent_row_bytes
         fixed_us = float(work.fixed_us)
         exposed = (
             float(exposed_bytes(sent_bytes, work, world.system.link.store_buffer_kb)) if self._flows else 0

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
-ActivationKind = Literal["none", "relu", "gelu", "swiglu", "geglu"]
+from ctaflow.sim.graph.elementwise import ActivationKind
+
 Dtype = Literal["bf16", "fp8", "fp8_block", "fp4"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
-    """Rotary embedding, with its scaling worked in. Value i of a head turns with value i + len(frequencies)."""
+    """With its scaling worked in. Value i of a head turns with value i + len(frequencies)."""
 
     frequencies: tuple[float, ...]
     """Radians for each token. Fewer than half a head's values if the rest don't turn."""
@@ -91,9 +92,9 @@ class Decoder:
     layers: tuple[DecoderLayer, ...]
     epsilon: float
     post_norms: bool = False
-    """Whether attention's and the MLP's outputs get a norm too, ahead of the residual, as in Gemma 2 and 3."""
+    """Whether attention's and the MLP's outputs get a norm too, ahead of the residual, as in Gemma."""
     dtype: Dtype = "bf16"
     """Of the operands of the layers' linear maps."""
     only_experts_quantised: bool = False
     predicted_only: tuple[str, ...] = ()
-    """Parts that cost no time to speak of but that a run would have to compute, such as "logit soft-capping"."""
+    """Parts that take no time to speak of but that a run would have to compute, as "logit soft-capping"."""

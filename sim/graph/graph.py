@@ -13,10 +13,12 @@ from ctaflow.sim.graph.tensors import Tensor, Weight
 class Graph:
     blocks: tuple[tuple[Node, ...], ...]
     """The units that repeat, each with weights of its own."""
+    head: tuple[Node, ...] = ()
+    tail: tuple[Node, ...] = ()
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
-        return tuple(node for block in self.blocks for node in block)
+        return tuple(node for block in (self.head, *self.blocks, self.tail) for node in block)
 
     @property
     def input(self) -> Tensor:
@@ -29,6 +31,23 @@ class Graph:
     @cached_property
     def weights(self) -> dict[str, Weight]:
         return {weight.name: weight for node in self.nodes for weight in node.weights}
+
+    @cached_property
+    def cache(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for node in self.nodes for tensor in node.outputs if tensor.cached)
+
+    @property
+    def parameters(self) -> int:
+        """Tied weights count once."""
+        return sum(weight.size for weight in self.weights.values())
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.size * weight.dtype.itemsize for weight in self.weights.values())
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return sum(tensor.width * tensor.dtype.itemsize for tensor in self.cache)
 
     def flop(self, tokens: Quantity) -> Quantity:
         return sum(node.flop(Span(0, tokens)) for node in self.nodes)

@@ -1,4 +1,4 @@
-"""Linear layers and their biases. Each part of the output has a weight of its own, named after it."""
+"""Embeddings, linear layers and biases. Each part of an output has a weight of its own, named after it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from ctaflow.sim.arrays import Floats, Quantity
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.node import Fetch, Node
-from ctaflow.sim.graph.tensors import Tensor, Weight
+from ctaflow.sim.graph.tensors import Axis, Tensor, Weight
 
 _FETCHED_ELEMENTS = 2**24
 """At a time, so that the reference never holds a large layer in double precision."""
@@ -29,7 +29,8 @@ class Linear(Node):
         )
 
     def flop(self, rows: Span) -> Quantity:
-        return 2 * rows.size * self.inputs[0].width * self.outputs[0].width
+        x, y = self.inputs[0], self.outputs[0]
+        return 2 * (1 if y.last_row else rows.size) * x.width * y.width
 
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
         step, products = max(_FETCHED_ELEMENTS // self.inputs[0].width, 1), []
@@ -54,6 +55,26 @@ class Bias(Node):
 
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
         return [inputs[0] + np.concatenate([fetch(weight) for weight in self.weights])]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding(Node):
+    """The rows of a table that token ids name."""
+
+    vocabulary: int
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return ()
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        y = self.outputs[0]
+        spans = Span(0, self.vocabulary), y.columns
+        return (Weight(f"{self.name}.weight", "table", (self.vocabulary, y.width), spans, y.dtype),)
+
+    def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
+        return [fetch(self.weights[0])[inputs[0][:, 0].astype(int)]]
 
 
 def _projections(tensor: Tensor) -> Iterator[tuple[str, int, Span]]:

@@ -37,6 +37,10 @@ class Node(ABC):
         """Those along which it may be sharded. Rows can always be."""
         return tuple(dict.fromkeys(tensor.axis for tensor in (*self.inputs, *self.outputs)))
 
+    def looks_back(self, tensor: Tensor) -> bool:
+        """Whether a row needs all earlier rows of this input too. `compute` then gets it from row 0."""
+        return False
+
     def flop(self, rows: Span) -> Quantity:
         """Those that tensor cores can do."""
         return 0
@@ -59,6 +63,7 @@ def evaluate(
     """Every tensor by name, as it is once the nodes have run in turn on those that are given."""
     values = dict(given)
     for node in nodes:
-        results = node.compute([values[tensor.name] for tensor in node.inputs], fetch, rows)
+        inputs = [values[tensor.name][-1 if node.outputs[0].last_row else 0 :] for tensor in node.inputs]
+        results = node.compute(inputs, fetch, rows)
         values.update(zip((tensor.name for tensor in node.outputs), results, strict=True))
     return values

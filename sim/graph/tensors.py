@@ -18,6 +18,7 @@ class ElementType(NamedTuple):
 
 
 BF16, FP8, FP32 = ElementType("bf16", 2), ElementType("fp8", 1), ElementType("fp32", 4)
+INT32 = ElementType("int32", 4)
 
 
 class Axis(NamedTuple):
@@ -27,6 +28,8 @@ class Axis(NamedTuple):
     size: int
     step: int = WIDTH_STEP
     """A shard starts at a multiple of this."""
+    group: int = 1
+    """Neighbours that share something, as heads do their keys. A shard has whole groups, or part of one."""
 
     @property
     def whole(self) -> Span:
@@ -55,6 +58,10 @@ class Tensor:
     parts: tuple[Part, ...] = (Part(),)
     cut: Span | None = None
     """Of the axis, if this is a shard."""
+    last_row: bool = False
+    """Whether it has only the last token's row."""
+    cached: bool = False
+    """Whether it is part of the KV cache, and so outlasts its layer."""
 
     def shard(self, axis: Axis, span: Span) -> "Tensor":
         return replace(self, cut=span) if axis == self.axis and span != axis.whole else self
@@ -82,7 +89,7 @@ class Weight(NamedTuple):
     """A named parameter, or the slice of one that a shard holds."""
 
     name: str
-    kind: Literal["matrix", "bias", "scale"]
+    kind: Literal["matrix", "table", "bias", "scale"]
     shape: tuple[int, ...]
     """Of the whole. A matrix is (outputs, inputs), as in `torch.nn.Linear`."""
     spans: tuple[Span, ...]

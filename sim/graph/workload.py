@@ -1,11 +1,13 @@
 """A Workload: what a user asks to have computed, and on how many tokens."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import pairwise
 from typing import Literal, get_args
 
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, LimitError, check_choice, check_count, store_count
+from ctaflow.sim.graph.decoder import decoder_graph
+from ctaflow.sim.graph.decoder_spec import Decoder
 from ctaflow.sim.graph.elementwise import GATED, ActivationKind, NormKind
 from ctaflow.sim.graph.graph import Graph
 from ctaflow.sim.graph.mlp import mlp_graph
@@ -13,6 +15,7 @@ from ctaflow.sim.graph.tensors import BF16, FP8, WIDTH_STEP
 from ctaflow.sim.graph.user import UserKernel
 
 Dtype = Literal["bf16", "fp8"]
+Scope = Literal["mlp", "layer", "model"]
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,9 @@ class Workload:
     """The config, folder or hub name that the shapes were read from."""
     notes: tuple[str, ...] = ()
     """What a reader of a result must know about how the shapes were read."""
+    scope: Scope = "mlp"
+    """Under `layer` and `model`, the blocks are layers of `decoder`, and `dims` only describes their MLP."""
+    decoder: Decoder | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.dims, str):
@@ -65,6 +71,13 @@ class Workload:
         check_choice("activation", self.activation, get_args(ActivationKind))
         check_choice("norm", self.norm, get_args(NormKind))
         check_choice("dtype", self.dtype, get_args(Dtype))
+        check_choice("scope", self.scope, get_args(Scope))
+        if (self.scope == "mlp") != (self.decoder is None):
+            raise InputError(
+                f"scope {self.scope} needs a model's config: use --model, or load_model(..., scope=)"
+            )
+        if self.decoder and self.kernels:
+            raise InputError(f"a user's kernel needs the scope mlp, not {self.scope}")
         self._check_dims()
         for kernel in self.kernels:
             if kernel.after_layer not in range(self.depth):
@@ -110,6 +123,8 @@ class Workload:
 
     @property
     def graph(self) -> Graph:
+        if self.decoder:
+            return decoder_graph(self.decoder, self.blocks, whole=self.scope == "model")
         return mlp_graph(
             self.dims,
             self.activation,
@@ -120,6 +135,11 @@ class Workload:
             dtype=FP8 if self.dtype == "fp8" else BF16,
             kernels=self.kernels,
         )
+
+    def whole_model(self) -> "Workload":
+        """The prefill of the decoder that these layers belong to."""
+        assert self.decoder is not None
+        return replace(self, scope="model", blocks=len(self.decoder.layers))
 
     @property
     def flop(self) -> int:

@@ -39,6 +39,13 @@ class GemmKernel:
     start_us: float = parameter(
         "µs", "From the launch until its first loads have arrived", 1.5, better="lower"
     )
+    relaunch_us: float = parameter(
+        "µs",
+        "The same for a CTA that takes the SM which one of the last launch has left",
+        3.0,
+        better="lower",
+    )
+    fusion_cycles: float = parameter("cycles", "What a residual or a rotation adds to the epilogue", 2000.0)
     busy_fence_us: float = parameter(
         "µs", "What a fence loses to the loads of the SM's next tile", 2.5, better="lower"
     )
@@ -53,6 +60,17 @@ class GemmKernel:
 
 TUNED = GemmKernel(fill_cycles=100.0, epilogue_cycles=900.0, store_buffer_kb=65.536, busy_fence_us=2.0)
 """Where the tuned kernel differs from the plain one by default."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionKernel:
+    """Tiles of 128 queries walk blocks of 128 keys."""
+
+    efficiency: float = parameter(
+        "", "The share of the tensor cores' peak in its multiplies", 0.98, low=0.01, high=1
+    )
+    softmax_cycles: float = parameter("cycles", "The softmax of one block, alone", 1750.0, better="lower")
+    tile_cycles: float = parameter("cycles", "Starting a tile, and writing it out", 5000.0, better="lower")
 
 
 PLAIN_TILE = Tile(128, 256, 64)

@@ -24,12 +24,18 @@ class Launches:
     )
     host_us: float = parameter("µs", "The host's time for one eager launch", 6.0, better="lower")
 
-    def once_us(self, devices: int) -> Quantity:
+    request_us: float = parameter(
+        "µs", "A serving engine's own time for each request", 5000.0, better="lower"
+    )
+    token_us: float = parameter("µs", "The same for each token of the prompt", 0.5, better="lower")
+
+    def once_us(self, devices: int, timing: Timing, tokens: Quantity) -> Quantity:
         """What a run costs however many launches it has."""
-        return self.run_us + (self.join_us if devices > 1 else 0.0)
+        served_us = self.request_us + tokens * self.token_us if timing.launch == "served" else 0.0
+        return served_us + self.run_us + (self.join_us if devices > 1 else 0.0)
 
     def issue_us(self, timing: Timing) -> Quantity:
         """The host's time for each launch that counts: launch i, from 1, is issued at i times this."""
-        if timing.launch == "queued":
+        if timing.launch != "eager":
             return 0.0
         return self.host_us if timing.launch_us is None else timing.launch_us

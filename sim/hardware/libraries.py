@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ctaflow.sim.hardware.kernels import AttentionKernel
 from ctaflow.sim.hardware.parameters import parameter
 
 
@@ -34,6 +35,14 @@ class Cublas:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Cudnn(AttentionKernel):
+    tail_share: float = parameter(
+        "", "The share of its longest tile for which SMs idle at the end", 0.6, high=1
+    )
+    launch_us: float = parameter("µs", "What its kernel adds to a launch", 1.0, better="lower")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Collectives:
     """NCCL takes the fastest of three algorithms. Their waits are counted in latencies of the link."""
 
@@ -53,3 +62,10 @@ class Collectives:
     slice_us: float = parameter("µs", "What each further slice of a buffer costs", 2.5)
     switch_hops: float = parameter("", "Latencies of a collective that the switch sums and copies", 45.0)
     switch_efficiency: float = parameter("", "The share of the link that it tends to", 0.73, low=0.01, high=1)
+    multimem_sms: int = parameter(
+        "", "SMs of an all-reduce kernel that uses the switch directly", 8, low=1, high=4096
+    )
+    multimem_hops: float = parameter("", "Latencies of that kernel's barriers", 9.0)
+    multimem_efficiency: float = parameter(
+        "", "The share of the link that it reaches", 0.68, low=0.01, high=1
+    )

@@ -31,13 +31,16 @@ class Power:
         "nJ", "Energy of a cycle of the whole GPU, whatever it runs", 270.0, low=0.001
     )
     tensor_nj: float = parameter("nJ", "Energy of a cycle of one SM's tensor cores", 1.62, better="lower")
+    score_pj: float = parameter(
+        "pJ", "Energy of the softmax of one of attention's scores", 10.0, better="lower"
+    )
     l2_byte_pj: float = parameter("pJ", "Energy of a byte between L2 and an SM", 6.0, better="lower")
     hbm_byte_pj: float = parameter("pJ", "Energy of a byte to or from HBM", 42.0, better="lower")
 
     def work_nj(self, work: Work) -> Quantity:
         """The energy that work adds to that of the cycles themselves."""
         traffic_pj = work.l2_bytes * self.l2_byte_pj + work.hbm_bytes * self.hbm_byte_pj
-        return work.tensor_cycles * self.tensor_nj + traffic_pj / 1e3
+        return work.tensor_cycles * self.tensor_nj + (traffic_pj + work.scores * self.score_pj) / 1e3
 
     def clock_ghz(self, load_nj: Quantity) -> Quantity:
         """Of a rested GPU, if all that runs on it adds `load_nj` to each cycle."""

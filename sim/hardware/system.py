@@ -8,9 +8,9 @@ import numpy as np
 
 from ctaflow.sim.errors import unknown
 from ctaflow.sim.hardware.gpu import Gpu
-from ctaflow.sim.hardware.kernels import TUNED, GemmKernel
+from ctaflow.sim.hardware.kernels import TUNED, AttentionKernel, GemmKernel
 from ctaflow.sim.hardware.launch import Launches
-from ctaflow.sim.hardware.libraries import Collectives, Cublas
+from ctaflow.sim.hardware.libraries import Collectives, Cublas, Cudnn
 from ctaflow.sim.hardware.link import Link
 from ctaflow.sim.hardware.node import Node
 from ctaflow.sim.hardware.parameters import Provenance, Spec
@@ -36,6 +36,8 @@ class System:
     protocol: Protocol = field(default_factory=Protocol)
     tuned: GemmKernel = TUNED
     plain: GemmKernel = field(default_factory=GemmKernel)
+    attention: AttentionKernel = field(default_factory=AttentionKernel)
+    cudnn: Cudnn = field(default_factory=Cudnn)
     cublas: Cublas = field(default_factory=Cublas)
     collectives: Collectives = field(default_factory=Collectives)
 

@@ -8,7 +8,7 @@ from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, check_choice, store_count
 
 Duty = Literal["rested", "looped"]
-LaunchMode = Literal["queued", "eager"]
+LaunchMode = Literal["queued", "eager", "served"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,8 @@ class Work:
     """SMs that it keeps busy."""
     tensor_cycles: Quantity = 0.0
     """Cycles of tensor cores at their peak, summed over the SMs."""
+    scores: Quantity = 0.0
+    """Of attention, each of which goes through a softmax."""
     l2_bytes: Quantity = 0.0
     hbm_bytes: Quantity = 0.0
     fixed_us: Quantity = 0.0

@@ -56,11 +56,14 @@ def _among(given: Mapping[str, Any], names: Mapping[str, object]) -> dict[str, A
 
 def _workload(given: Mapping[str, Any]) -> Workload:
     fields = _among(given, columns.WORKLOAD_COLUMNS)
+    scope = given.get("scope", "mlp")
     if "model" not in given:
-        return Workload(**fields)
+        return Workload(**fields, scope=scope)
+    if scope != "mlp" and (fixed := [name for name in ("bias", "norm", "residual") if name in given]):
+        raise InputError(f"under the scope {scope}, the {fixed[0]} is the model's own")
     if "dims" in given:
         raise InputError("model and dims both give the widths; leave one of them out")
-    model = load_model(given["model"], activation=given.get("activation"))
+    model = load_model(given["model"], activation=given.get("activation"), scope=scope)
     return replace(model, **fields)
 
 
@@ -74,6 +77,7 @@ def cells_from_case(case: Case) -> dict[str, str]:
         "devices": case.devices,
         "sms": case.sms,
         "model": workload.model if model else None,
+        "scope": None if workload.scope == "mlp" else workload.scope,
         "io": case.layout if workload.model and not model else case.io,
         **case.settings.given(),
         **_differences(case.timing, Timing(), columns.TIMING_COLUMNS),
@@ -91,7 +95,7 @@ def _model_again(workload: Workload) -> Workload | None:
     if workload.model is None:
         return None
     try:
-        model = load_model(workload.model)
+        model = load_model(workload.model, scope=workload.scope)
     except InputError:
         return None
     return model if model.dims == workload.dims else None

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, get_args
 from ctaflow.sim import strategies
 from ctaflow.sim.case import Handoff, Io, Split
 from ctaflow.sim.graph.elementwise import ActivationKind, NormKind
-from ctaflow.sim.graph.workload import Dtype
+from ctaflow.sim.graph.workload import Dtype, Scope
 from ctaflow.sim.hardware.kernels import KernelKind, Release
 from ctaflow.sim.hardware.timing import Duty, LaunchMode
 from ctaflow.sim.inputs import values
@@ -57,6 +57,7 @@ CASE_COLUMNS: Mapping[str, Parser] = {
     "devices": values.count,
     "sms": values.count,
     "model": _text,
+    "scope": _one_of(get_args(Scope)),
     **WORKLOAD_COLUMNS,
     "io": _one_of(get_args(Io)),
     **SETTING_COLUMNS,

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from ctaflow.sim.arrays import Quantity, choose, smaller
 from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.elementwise import Add, Norm
 from ctaflow.sim.hardware.libraries import Collectives
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
@@ -22,6 +23,8 @@ class Collective(Operation):
     kind: CollectiveKind
     ranks: tuple[Region, ...]
     """Each rank's buffer. Rank 0 is the root, and rank i scatters or gathers share i of the rows."""
+    multimem: bool = False
+    """Whether an all-reduce may use the switch directly, on registered buffers, where that is faster."""
 
     @property
     def devices(self) -> tuple[int, ...]:
@@ -32,7 +35,46 @@ class Collective(Operation):
         buffer_bytes = rows.size * self.ranks[0].row_bytes
         if site.device.partition:
             return _partition_work(site, self.kind, len(self.ranks), buffer_bytes)
-        return nccl_work(site.system, self.kind, len(self.ranks), buffer_bytes)
+        work = nccl_work(site.system, self.kind, len(self.ranks), buffer_bytes)
+        if not (self.multimem and self.kind == "all_reduce" and _switch_helps(site.system, self.kind)):
+            return work
+        other = multimem_work(site.system, len(self.ranks), buffer_bytes)
+        faster = other.fixed_us + other.link_us < work.fixed_us + work.link_us
+        return Work(**{name: choose(faster, value, vars(work)[name]) for name, value in vars(other).items()})
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedAllReduce(Collective):
+    """Each rank sums a share of the launch's rows, adds their residual, norms them and sends them to all.
+
+    So it keeps the residual of that share only. With no norm, it sends the residual's new value.
+    """
+
+    pattern = (Add, Norm)
+    required = (Add,)
+
+    def work(self, site: Site, rows: Span) -> Work:
+        work, residual_bytes = (
+            super().work(site, rows),
+            2 * rows.size * self.ranks[0].row_bytes / len(self.ranks),
+        )
+        if site.device.partition:
+            work = replace(work, cycles=work.cycles * (1 + residual_bytes / work.l2_bytes))
+        return replace(
+            work, l2_bytes=work.l2_bytes + residual_bytes, hbm_bytes=work.hbm_bytes + residual_bytes
+        )
+
+
+def multimem_work(system: System, ranks: Quantity, buffer_bytes: Quantity) -> Work:
+    """Each rank has the switch sum its share of all buffers, and then copy that to all."""
+    kernel, link, sent_bytes = system.collectives, system.link, buffer_bytes * (1 + 1 / ranks)
+    return Work(
+        cycles=0.0,
+        sms=kernel.multimem_sms,
+        fixed_us=kernel.start_us + kernel.multimem_hops * link.loaded_latency_us,
+        link_bytes=sent_bytes,
+        link_us=sent_bytes / (link.available_gb_s * 1e3 * kernel.multimem_efficiency),
+    )
 
 
 def _partition_work(site: Site, kind: CollectiveKind, ranks: int, buffer_bytes: Quantity) -> Work:

@@ -25,7 +25,16 @@ class CublasGemm(Kernel):
     def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
         system, source, n = site.system, self.sources[0], self.targets[0].columns.size
         m, k, itemsize = rows.size, source.columns.size, source.buffer.dtype.itemsize
-        work = gemm_work(system, m, n, k, sms=site.device.sms, element_bytes=itemsize, contention=contention)
+        work = gemm_work(
+            system,
+            m,
+            n,
+            k,
+            sms=site.device.sms,
+            element_bytes=itemsize,
+            contention=contention,
+            cold=site.cold,
+        )
         if not site.host_readers:
             return work
         tiling = pick_tiling(m, n, k, system.gpu.architecture, system.gpu.sms)
@@ -42,6 +51,7 @@ def gemm_work(
     sms: Quantity,
     element_bytes: int = 2,
     contention: Quantity = 1.0,
+    cold: bool = False,
 ) -> Work:
     """An m x k input times n x k weights on `sms` SMs. `contention` is the GPU's busy SMs over those."""
     gpu, cublas = system.gpu, system.cublas
@@ -68,7 +78,7 @@ def gemm_work(
         sms=busy_sms,
         tensor_cycles=2.0 * m * n * k / flop_per_cycle,
         l2_bytes=tiling.tiles * loaded_bytes * cublas.l2_share + m * n * element_bytes + 2 * partial_bytes,
-        hbm_bytes=_hbm_bytes(system, tiling, (m, n, k), usable_sms, element_bytes, contention),
+        hbm_bytes=_hbm_bytes(system, tiling, (m, n, k), usable_sms, element_bytes, contention, cold),
         fixed_us=cublas.launch_us + split * cublas.split_us,
         waves=larger(tiling.tiles / usable_sms, 1.0),
     )
@@ -93,6 +103,7 @@ def _hbm_bytes(
     sms: Quantity,
     element_bytes: int,
     contention: Quantity,
+    cold: bool,
 ) -> Quantity:
     gpu, cublas, (m, n, k) = system.gpu, system.cublas, shape
     rows, columns = ceil_div(m, tiling.m), ceil_div(n, tiling.n)
@@ -106,5 +117,5 @@ def _hbm_bytes(
     in_step = smaller(choose(tiling.pairs_share_weights, PAIR, 1), band)
     lag_bytes = cublas.drift * contention * walk.in_flight * (input_bytes + weight_bytes) * (sms < gpu.sms)
     reread_bytes = weight_bytes * (1 / in_step - 1 / band) * gpu.miss_share(lag_bytes)
-    first_bytes = larger(traffic.weight_bytes, cublas.cold_share * weight_bytes / rows)
+    first_bytes = larger(traffic.weight_bytes, (1.0 if cold else cublas.cold_share) * weight_bytes / rows)
     return rows * columns * (traffic.input_bytes + first_bytes + reread_bytes + traffic.output_bytes)

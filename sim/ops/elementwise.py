@@ -1,12 +1,13 @@
-"""Kernels that only stream their data: biases, activations, additions and norms."""
+"""Kernels that only stream their data: activations, additions, norms, rotations and the embedding."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 
 from ctaflow.sim.arrays import Quantity, larger
 from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.attention import Rotary
 from ctaflow.sim.graph.elementwise import Activation, ActivationKind, Add, Norm
-from ctaflow.sim.graph.linear import Bias
+from ctaflow.sim.graph.linear import Bias, Embedding
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.operation import Kernel, Operation, Site
@@ -40,18 +41,49 @@ class Pointwise(StreamingKernel):
 
 @dataclass(frozen=True, kw_only=True)
 class NormKernel(StreamingKernel):
-    pattern = required = (Norm,)
+    """With a residual, it also writes the sum that it norms."""
+
+    pattern = (Add, Norm)
+    required = (Norm,)
 
     @property
     def norm(self) -> Norm:
-        norm = self.node(Norm)
-        assert norm is not None
-        return norm
+        return self.anchor(Norm)
 
     @property
     def math_passes(self) -> float:
         """A layer norm also finds each row's mean."""
         return 1.5 if self.norm.kind == "layer" else 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotaryKernel(StreamingKernel):
+    """It also puts the keys and values into the cache."""
+
+    pattern = (Bias, Rotary)
+    required = (Rotary,)
+
+    @property
+    def math_passes(self) -> float:
+        return 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SumKernel(StreamingKernel):
+    """Adds the partial sums that copies have brought."""
+
+    @property
+    def math_passes(self) -> float:
+        return 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingKernel(Kernel):
+    pattern = required = (Embedding,)
+
+    def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
+        moved_bytes = 2 * rows.size * self.targets[0].row_bytes
+        return moving_work(site.system, moved_bytes, site.device.sms, contention=contention)
 
 
 def activation_of(op: Operation) -> ActivationKind:

@@ -4,12 +4,16 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple, Self
 
 from ctaflow.sim.arrays import Quantity, ceil_div, choose, larger, smaller, softly_larger
 from ctaflow.sim.geometry import Span
-from ctaflow.sim.graph.elementwise import GATED, Activation, ActivationKind
+from ctaflow.sim.graph.attention import Rotary
+from ctaflow.sim.graph.elementwise import GATED, Activation, ActivationKind, Add
+from ctaflow.sim.graph.folding import FoldedNorm, SquareSums
 from ctaflow.sim.graph.linear import Bias, Linear
+from ctaflow.sim.graph.node import Node
 from ctaflow.sim.hardware.kernels import PLAIN_TILE, Tile, cluster_size, is_ping_pong, runs_alone
 from ctaflow.sim.hardware.reuse import Walk, tile_traffic
 from ctaflow.sim.hardware.system import System
@@ -42,8 +46,14 @@ class TiledGemm(Tiled):
     tile: Tile
     cluster: int
 
-    pattern = (Linear, Bias, Activation)
+    pattern = (FoldedNorm, Linear, Bias, Activation, Rotary, Add, SquareSums)
     required = (Linear,)
+
+    @classmethod
+    def fusable(cls, nodes: tuple[Node, ...], tiling: Tiling | None) -> int:
+        if tiling and not tiling.fuses_layers:
+            nodes = tuple(takewhile(lambda node: not isinstance(node, Rotary | Add), nodes))
+        return super().fusable(nodes, tiling)
 
     @classmethod
     def configured(cls, tiling: Tiling, sms: int, shares_device: bool, **fields: Any) -> Self:
@@ -57,9 +67,19 @@ class TiledGemm(Tiled):
 
     @cached_property
     def linear(self) -> Linear:
-        linear = self.node(Linear)
-        assert linear is not None
-        return linear
+        return self.anchor(Linear)
+
+    @cached_property
+    def columns(self) -> Span:
+        return Span(0, self.n) if self.node(Rotary) else self.targets[0].columns
+
+    def column_offset(self, tensor: str) -> int:
+        left = 0
+        for output in rotary.outputs if (rotary := self.node(Rotary)) else ():
+            if output.name == tensor:
+                return int(left - output.columns.start)
+            left += output.width
+        return 0
 
     @cached_property
     def activation(self) -> ActivationKind:
@@ -106,7 +126,10 @@ class TiledGemm(Tiled):
         cycles = larger(cycles, feed_cycles)
 
         drift = self._drift(system, walk, contention, cycles)
-        hbm_bytes = tile_traffic(gpu, walk, contention=contention, drift=drift).total_bytes
+        traffic = tile_traffic(gpu, walk, contention=contention, drift=drift)
+        hbm_bytes = traffic.total_bytes + larger(
+            site.cold * walk.weight_bytes / walk.rows - traffic.weight_bytes, 0
+        )
         if site.host_readers:
             cycles = larger(cycles, site.host_read_cycles(input_bytes * walk.in_flight))
         if site.fed and system.protocol.sync == "lamport_software":
@@ -163,9 +186,10 @@ class TiledGemm(Tiled):
     def _writing_cycles(self, system: System) -> Quantity:
         kernel = self.parameters(system)
         activation = 0.0 if self.activation in ("none", "relu") else kernel.activation_cycles
+        fusion = kernel.fusion_cycles if self.node(Rotary) or self.node(Add) else 0.0
         # A tile that fills the registers leaves none to park its results in, so it has the plain epilogue.
         writing = (system.plain if self.tile.m * self.tile.n > _PLAIN_AREA else kernel).epilogue_cycles
-        return (writing + activation) * math.prod(self.tile_shape) / _PLAIN_AREA / kernel.speed
+        return (writing + activation + fusion) * math.prod(self.tile_shape) / _PLAIN_AREA / kernel.speed
 
     def _walk(self, site: Site, rows: Span) -> Walk:
         gpu, line_bytes = site.system.gpu, self.k_blocks * self.tile.k * self.itemsize

@@ -5,9 +5,9 @@ and a `Collective`. It asks each for its regions and its cost, and has no defaul
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from ctaflow.sim.arrays import Quantity
 from ctaflow.sim.errors import InputError
@@ -32,6 +32,8 @@ class Site(NamedTuple):
     """Whether producers write its input while it runs."""
     host_readers: int = 0
     """If its input lies in pinned host memory: the devices that share the link to there."""
+    cold: bool = False
+    """Whether other layers' weights have passed through L2 since its last launch."""
 
     def host_read_cycles(self, loaded_bytes: Quantity) -> Quantity:
         """For its device to load this much of its input. L2 keeps nothing of the host's memory."""
@@ -64,7 +66,7 @@ class Operation(ABC):
     """It needs one of these among them."""
 
     @classmethod
-    def fusable(cls, nodes: Sequence[Node]) -> int:
+    def fusable(cls, nodes: tuple[Node, ...], tiling: Any) -> int:
         """How many of the first nodes it can compute in one launch. Each must read the one before it."""
         count = 0
         for kind in cls.pattern:
@@ -86,6 +88,17 @@ class Operation(ABC):
 
     def node(self, kind: type[NodeT]) -> NodeT | None:
         return next((node for node in self.nodes if isinstance(node, kind)), None)
+
+    def anchor(self, kind: type[NodeT]) -> NodeT:
+        """The node that it is sure to have."""
+        node = self.node(kind)
+        assert node is not None
+        return node
+
+    @property
+    def sent_row_bytes(self) -> int:
+        """What each of its rows sends to other devices."""
+        return sum(target.row_bytes for target in self.targets if target.device != self.device)
 
 
 @dataclass(frozen=True, kw_only=True)

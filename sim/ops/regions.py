@@ -7,12 +7,13 @@ from ctaflow.sim.graph.tensors import BF16, ElementType
 
 
 class Buffer(NamedTuple):
-    """Row-major memory on one device, for every row and some columns of a tensor."""
+    """Row-major memory on one device, for some rows and columns of a tensor."""
 
     tensor: str
     device: int
     columns: Span
     dtype: ElementType = BF16
+    rows: Share = ALL_ROWS
 
     def region(self, columns: Span | None = None, share: Share = ALL_ROWS) -> "Region":
         return Region(self, columns or self.columns, share)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ctaflow.sim.arrays import Floats, Ints, Quantity, ceil_div, larger, smaller
 from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.node import Node
 from ctaflow.sim.hardware.kernels import Architecture, GemmKernel, KernelKind, Release, Tile
 from ctaflow.sim.hardware.protocol import Handover
 from ctaflow.sim.hardware.system import System
@@ -29,6 +30,8 @@ class Tiling(NamedTuple):
     """Whether a GEMM may start a tile on the first columns of its input."""
     rows: int
     """In one launch, at the most."""
+    fuses_layers: bool = False
+    """Whether attention is our own kernel's, and GEMMs' epilogues take rotations, residuals and norms."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +56,10 @@ class Tiled(Operation):
     """Whether `reads` is left as it is here, so that a row of tiles becomes ready all at once."""
 
     @classmethod
+    def fusable(cls, nodes: tuple[Node, ...], tiling: Tiling | None) -> int:
+        return super().fusable(nodes, tiling) if tiling else 0
+
+    @classmethod
     def configured(cls, tiling: Tiling, sms: int, shares_device: bool, **fields: Any) -> Self:
         """With the fields of `Operation`, and what it takes from the strategy's choices."""
         return cls(kernel=tiling.kernel, sms=sms, band=tiling.band, release=tiling.release, **fields)
@@ -66,7 +73,7 @@ class Tiled(Operation):
     def tile_work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
         """A mean tile of a launch, on one SM. `contention` is the GPU's busy SMs over its own."""
 
-    def tile_shares(self, rows: Span) -> Floats:
+    def tile_shares(self, site: Site, rows: Span) -> Floats:
         """For each row of tiles in a launch, the work of one tile over the mean."""
         return np.ones(self.grid_rows(rows))
 
@@ -76,20 +83,24 @@ class Tiled(Operation):
         return self.sources[:1]
 
     def reads(self, boxes: Ints) -> Ints:
-        """The box that each tile reads, given the one that it writes."""
-        return np.column_stack([boxes[:, :2], np.full((len(boxes), 2), self.sources[0].columns)])
+        """For each watched source, the box that each tile reads, given the one that it writes."""
+        return np.column_stack([boxes[:, :2], np.full((len(boxes), 2), self.sources[0].columns)])[None]
 
     def rows_ahead(self, tokens: int) -> int:
         """How far past its own rows a tile may read."""
         if self.reads_whole_rows:
             return 0
         boxes = self.boxes(tokens)
-        return int(np.max(self.reads(boxes)[:, 1] - boxes[:, 1], initial=0))
+        return int(np.max(self.reads(boxes)[..., 1] - boxes[:, 1], initial=0))
 
     @cached_property
     def columns(self) -> Span:
         """Of its output."""
         return self.targets[0].columns
+
+    def column_offset(self, tensor: str) -> int:
+        """From a column of one of its results to that of its output, in which they lie side by side."""
+        return 0
 
     @cached_property
     def grid_columns(self) -> int:
@@ -108,6 +119,11 @@ class Tiled(Operation):
         top, left = rows.start + row * height, self.columns.start + column * width
         bottom, right = np.minimum(top + height, rows.stop), np.minimum(left + width, self.columns.stop)
         return np.stack([top, bottom, left, right], axis=1)
+
+    def order(self, rows: int, band: int) -> Ints:
+        """The ids of so many rows of tiles: band by band, and within a band column by column."""
+        row, column = np.divmod(np.arange(rows * self.grid_columns), self.grid_columns)
+        return np.lexsort((row, column, row // band)).astype(np.int64)
 
     def walked_band(self, fed: bool) -> int:
         """Tiles that producers release by rows, or one by one, are taken row by row, whatever the band."""

@@ -21,9 +21,7 @@ class UserStage(Tiled):
 
     @property
     def user(self) -> UserKernel:
-        node = self.node(UserNode)
-        assert node is not None
-        return node.kernel
+        return self.anchor(UserNode).kernel
 
     @property
     def tile_shape(self) -> tuple[int, int]:
@@ -36,7 +34,7 @@ class UserStage(Tiled):
                 f"reads of kernel {self.user.name!r} must return one box of four integers for each tile, "
                 f"shape {boxes.shape}, not {read.dtype} of shape {read.shape}"
             )
-        return read.astype(np.int64)
+        return read.astype(np.int64)[None]
 
     def tile_work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
         cycles = self.user.cta_us * site.system.power.top_clock_ghz * 1e3

@@ -102,6 +102,7 @@ class Builder:
             for region in regions
             for access in self._accesses[region.buffer]
             if (writes or access.writes) and access.region.meets(region)
+            if not (writes and access.writes) or access.op.share.meets(op.share)
         ]
 
     def _record(self, op: Operation, phase: int) -> None:
@@ -109,5 +110,6 @@ class Builder:
             self._accesses[region.buffer].append(_Access(op, phase, region, writes=False))
         for region in op.targets:
             # Whatever this write covers is now behind it, so later operations need only wait for the write.
-            kept = [access for access in self._accesses[region.buffer] if not region.covers(access.region)]
+            fills = op.share.covers(region.share)
+            kept = [a for a in self._accesses[region.buffer] if not (fills and region.covers(a.region))]
             self._accesses[region.buffer] = [*kept, _Access(op, phase, region, writes=True)]

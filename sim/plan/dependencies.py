@@ -8,7 +8,7 @@ A GEMM that starts by K ranges takes its tiles in their planned order, ready or 
 ranges of each row of tiles, one for each column of its producers' tiles.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -41,16 +41,12 @@ class TileDependencies:
     range_ends: tuple[int, ...] = ()
     """The column at which each K range ends, if it starts by ranges. Its queue is then prefilled too, and
     range i of tile row r is group `r * len(range_ends) + i`."""
+    waits: Ints | None = None
+    """If a tile needs other flags than its row's: for each tile and source, a box of tile rows and ranges."""
 
     @property
     def groups(self) -> int:
         return len(self.in_edges[0].counts) if self.in_edges else len(self.offsets) - 1
-
-
-def tile_order(rows: int, columns: int, band: int) -> Ints:
-    """Tile ids band by band, and within a band column by column."""
-    row, column = np.divmod(np.arange(rows * columns), columns)
-    return np.lexsort((row, column, row // band)).astype(np.int64)
 
 
 def tile_dependencies(plan: Plan, op: Tiled, tokens: int) -> TileDependencies:
@@ -58,7 +54,22 @@ def tile_dependencies(plan: Plan, op: Tiled, tokens: int) -> TileDependencies:
     producers = [plan.tiled[name] for name in plan.producers[op.name]]
     if op.reads_whole_rows or not producers:
         return _by_rows(op, producers, tokens)
-    return _by_boxes(op.reads(op.boxes(tokens)), producers, tokens)
+    read = op.reads(op.boxes(tokens))
+    if not op.starts_by_ranges:
+        return _by_boxes(read[0], producers, tokens)
+    # It watches flags as a GEMM does, but for each source only those of the box that a tile reads.
+    flagged, (producer,) = _by_rows(op, producers, tokens), producers
+    read[..., 2:] += np.array([producer.column_offset(each.buffer.tensor) for each in op.watched])[
+        :, None, None
+    ]
+    ends = np.add(flagged.range_ends, op.sources[0].columns.start)
+    top, down = _touched(read[..., :2].reshape(-1, 2) - op.share.rows(tokens).start, op.tile_shape[0])
+    left, right = (
+        np.searchsorted(ends, read[..., 2].ravel(), "right"),
+        np.searchsorted(ends, read[..., 3].ravel()) + 1,
+    )
+    waits = np.stack([top, top + down, left, right], axis=1).reshape(read.shape)
+    return replace(flagged, waits=waits.transpose(1, 0, 2))
 
 
 def lone_dependencies(op: Tiled, tokens: int) -> TileDependencies:
@@ -83,7 +94,7 @@ def _by_rows(op: Tiled, producers: list[Tiled], tokens: int) -> TileDependencies
         group = (first[tile] + step) * across + np.searchsorted(ends, boxes[tile, 3])
         in_edges.append(_in_edge(producer, tokens, tile, group, int(ceil_div(own.size, height)) * across))
     range_ends = tuple((ends - op.sources[0].columns.start).tolist())
-    return TileDependencies(offsets, tile_order(rows, columns, band), tuple(in_edges), range_ends)
+    return TileDependencies(offsets, op.order(rows, band), tuple(in_edges), range_ends)
 
 
 def _by_boxes(read: Ints, producers: list[Tiled], tokens: int) -> TileDependencies:

@@ -4,18 +4,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.geometry import ALL_ROWS, LAST_ROW
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.tensors import Tensor
 from ctaflow.sim.ops import OPERATIONS
+from ctaflow.sim.ops.collective import FusedAllReduce
 from ctaflow.sim.ops.operation import Operation
 from ctaflow.sim.ops.regions import Buffer, Region
-from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.placement import Placed, Section, Shard
 
 
 def region_of(tensor: Tensor, shard: Shard) -> Region:
     """The tensor on the shard's device, in a buffer of just its own columns."""
-    return Buffer(tensor.name, shard.device, tensor.columns, tensor.dtype).region(share=shard.share)
+    rows = LAST_ROW if tensor.last_row else ALL_ROWS
+    buffer = Buffer(tensor.name, shard.device, tensor.columns, tensor.dtype, rows)
+    return buffer.region(share=LAST_ROW if tensor.last_row else shard.share)
 
 
 class Task:
@@ -28,7 +31,9 @@ class Task:
         self.reads: dict[str, Region] = {}
         self.writes: dict[str, Region] = {}
         for node in nodes:
-            self.reads |= {t.name: region_of(t, shard) for t in node.inputs if t.name not in self.writes}
+            for tensor in (tensor for tensor in node.inputs if tensor.name not in self.writes):
+                share = shard.share.with_earlier if node.looks_back(tensor) else shard.share
+                self.reads[tensor.name] = region_of(tensor, shard._replace(share=share))
             self.writes |= {t.name: region_of(t, shard) for t in node.outputs}
 
 
@@ -65,17 +70,19 @@ def fuse(sections: Sequence[Section]) -> list[list[Group]]:
             for name, region in task.reads.items():
                 wanted.setdefault(name, []).insert(0, region)
         if not group.tasks:  # Its input is best made where its own output is needed.
-            source, *others = dict.fromkeys(t.name for node in group.nodes for t in node.inputs)
+            source, *others = Task(group.nodes, Shard(0)).reads
             wanted[source] = [*group.needs[output.name], *wanted.get(source, [])]
             wanted |= {name: wanted.get(name, []) for name in others}
     return fused
 
 
 def _groups(placed: Placed) -> Iterator[Group]:
-    kinds = [kind for kind in OPERATIONS if placed.tiling or not issubclass(kind, Tiled)]
+    kinds = [FusedAllReduce] if placed.with_sum else OPERATIONS
     nodes = placed.nodes
     while nodes:
-        kind, count = next(((kind, n) for kind in kinds if (n := kind.fusable(nodes))), (None, 0))
+        kind, count = next(
+            ((kind, n) for kind in kinds if (n := kind.fusable(nodes, placed.tiling))), (None, 0)
+        )
         if kind is None:
             raise InputError(
                 f"no operation {'' if placed.tiling else 'outside a pipeline '}computes {nodes[0].name!r} "

@@ -1,63 +1,79 @@
 """Turns a placement into a Plan: kernels, and whatever a change of placement needs between them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 
 from ctaflow.sim.geometry import ALL_ROWS, Span
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.device import Device
+from ctaflow.sim.ops.collective import FusedAllReduce
 from ctaflow.sim.ops.regions import Region
 from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.builder import Builder
 from ctaflow.sim.plan.fusion import Group, Task, fuse, region_of
 from ctaflow.sim.plan.movement import Layout, Mover
-from ctaflow.sim.plan.placement import Placement, Section, Shard
+from ctaflow.sim.plan.placement import Placement, Section, Shard, Transport
 from ctaflow.sim.plan.plan import Plan
 
 
 def lower(workload: Workload, devices: tuple[Device, ...], placement: Placement) -> Plan:
-    lowering, graph = _Lowering(devices), workload.graph
-    inputs = tuple(region_of(graph.input, shard) for shard in placement.inputs)
+    # A serving engine has its own all-reduce for the switch. Tests of one MLP, as the paper's, call NCCL.
+    lowering, graph = _Lowering(devices, multimem=workload.scope != "mlp"), workload.graph
+    inputs, layouts = (
+        tuple(region_of(graph.input, shard) for shard in placement.inputs),
+        lowering.mover.layouts,
+    )
     lowering.mover.hold(inputs)
     for section, groups in zip(placement.sections, fuse(placement.sections), strict=True):
         lowering.add_section(section, groups)
-    return lowering.builder.plan(workload, devices, inputs, lowering.mover.layouts[graph.output.name])
+    cache = tuple(region for tensor in graph.cache for region in layouts[tensor.name])
+    return replace(lowering.builder.plan(workload, devices, inputs, layouts[graph.output.name]), cache=cache)
 
 
 class _Lowering:
-    def __init__(self, devices: tuple[Device, ...]) -> None:
-        self._devices = devices
+    def __init__(self, devices: tuple[Device, ...], *, multimem: bool) -> None:
+        self._devices, self._multimem = devices, multimem
         self.builder = Builder()
-        self.mover = Mover(self.builder, len(devices))
+        self.mover = Mover(self.builder, len(devices), multimem=multimem)
 
     def add_section(self, section: Section, groups: Sequence[Group]) -> None:
-        by_collective = section.transport == "collective"
         # Only copies can fetch the input chunk by chunk. All else comes first, in a phase of its own.
-        fetches_ahead = by_collective or not section.chunk_rows
+        fetches_ahead = section.transport == "collective" or not section.chunk_rows
         self.builder.begin_phase(None if fetches_ahead else section.chunk_rows)
-        for group in groups:
-            tasks = group.tasks or list(self._beside_input(group))
-            sources = self._fetch(tasks, by_collective, for_io=section.takes_input and group is groups[0])
-            if fetches_ahead and group is groups[0]:
+        for group, following in zip(groups, [*groups[1:], None], strict=True):
+            tasks, first = group.tasks or list(self._beside_input(group)), group is groups[0]
+            sources = self._fetch(tasks, section, for_io=section.takes_input and first)
+            if fetches_ahead and first:
                 self.builder.begin_phase(section.chunk_rows)
-            self._add_group(section, group, tasks, sources)
+            if group.placed.with_sum:
+                self._add_fused_sum(group, tasks, sources)
+            else:
+                self._add_group(section, group, tasks, sources)
+            if any(node.is_partial for node in tasks[0].nodes) and not (
+                following and following.placed.with_sum
+            ):
+                self._sum(section, group)
             if group.result:
                 needs = group.needs[group.nodes[-1].outputs[0].name]
-                by_collective = by_collective and not section.chunk_rows
-                self.mover.hold(self.mover.bring(needs, "output", by_collective=by_collective, for_io=True))
+                self.mover.hold(self.mover.bring(needs, "output", self._transport(section), for_io=True))
+
+    def _transport(self, section: Section) -> Transport:
+        """A collective can't gather a chunk's rows, as its shares are not those of the whole."""
+        return "copy" if self.builder.chunked else section.transport
 
     def _beside_input(self, group: Group) -> Iterator[Task]:
         tensor = group.nodes[0].inputs[0]
         for region in self.mover.layouts[tensor.name]:
             yield Task(group.nodes, Shard(region.device, region.share, ((tensor.axis, region.columns),)))
 
-    def _fetch(self, tasks: Sequence[Task], by_collective: bool, *, for_io: bool) -> list[Layout]:
+    def _fetch(self, tasks: Sequence[Task], section: Section, *, for_io: bool) -> list[Layout]:
         """The sources of each task. Each kind of transfer has a stream, so that it waits for no other."""
         fetched = []
         for position, name in enumerate(tasks[0].reads):
             stream = "residual" if position else "input" if for_io else "copy"
             needs = [task.reads[name] for task in tasks]
-            fetched.append(self.mover.bring(needs, stream, by_collective=by_collective, for_io=for_io))
+            fetched.append(self.mover.bring(needs, stream, self._transport(section), for_io=for_io))
         return list(zip(*fetched, strict=True))
 
     def _add_group(
@@ -65,19 +81,45 @@ class _Lowering:
     ) -> None:
         partial = any(node.is_partial for node in tasks[0].nodes)
         written: dict[str, list[Region]] = {name: [] for name in group.needs}
+        made = {name: {task.shard.device: task.writes[name] for task in tasks} for name in group.needs}
         for task, read in zip(tasks, sources, strict=True):
             targets: list[Region] = []
             for name, needs in group.needs.items():
-                # A collective sums whole buffers in place.
-                regions = _targets(section, group, task.writes[name], () if partial else needs)
+                # Partial sums stay in their own buffers, and nothing is sent that its reader computes too.
+                needs = [need for need in needs if not (partial or _is_made_there(need, task, made[name]))]
+                regions = _targets(section, group, task.writes[name], needs)
                 written[name] += regions
                 targets += regions
             self._add_operation(group, task, read, tuple(targets))
-        for name, layout in written.items():
-            if partial:
-                self.mover.sum(layout, group.needs[name], "collective" if section.chunk_rows else "main")
-            else:
-                self.mover.hold(layout)
+        for layout in written.values():
+            self.mover.hold(layout)
+
+    def _sum(self, section: Section, group: Group) -> None:
+        ((name, needs),) = group.needs.items()
+        if section.transport == "async":
+            self.mover.sum_by_copies(self.mover.layouts[name])
+        else:
+            beside = section.chunk_rows and section.transport == "collective"
+            self.mover.sum(self.mover.layouts[name], needs, "collective" if beside else "main")
+
+    def _add_fused_sum(self, group: Group, tasks: Sequence[Task], sources: Sequence[Layout]) -> None:
+        ranks, residuals = zip(*sources, strict=True)
+        written = [[task.writes[name] for task in tasks] for name in tasks[0].writes]
+        self.builder.add(
+            FusedAllReduce(
+                name=f"all-reduce and {group.nodes[-1].name}",
+                device=ranks[0].device,
+                stream=group.placed.stream,
+                sources=ranks + residuals,
+                targets=tuple(region for layout in written for region in layout),
+                nodes=group.nodes,
+                kind="all_reduce",
+                ranks=ranks,
+                multimem=self._multimem,
+            )
+        )
+        for layout in written:
+            self.mover.hold(layout)
 
     def _add_operation(self, group: Group, task: Task, sources: Layout, targets: Layout) -> None:
         kind, tiling, shard = group.kind, group.placed.tiling, task.shard
@@ -97,6 +139,16 @@ class _Lowering:
             self.builder.add(kind.configured(tiling, sms, shares_device=bool(shard.sms), **fields))
         else:
             self.builder.add(kind(**fields))  # type: ignore[arg-type]
+
+
+def _is_made_there(need: Region, task: Task, others: Mapping[int, Region]) -> bool:
+    made = others.get(need.device)
+    return (
+        need.device != task.shard.device
+        and made is not None
+        and made.columns.covers(need.columns)
+        and made.share.covers(need.share)
+    )
 
 
 def _targets(section: Section, group: Group, own: Region, needs: Sequence[Region]) -> list[Region]:

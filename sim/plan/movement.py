@@ -4,19 +4,22 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ctaflow.sim.geometry import Share, Span
+from ctaflow.sim.graph.elementwise import Add
+from ctaflow.sim.graph.tensors import Axis, Tensor
 from ctaflow.sim.ops.collective import Collective, CollectiveKind
+from ctaflow.sim.ops.elementwise import SumKernel
 from ctaflow.sim.ops.operation import Copy
 from ctaflow.sim.ops.regions import Region
 from ctaflow.sim.plan.builder import Builder
-from ctaflow.sim.plan.placement import Shard, by_rows, whole
+from ctaflow.sim.plan.placement import Shard, Transport, by_rows, whole
 
 Layout = tuple[Region, ...]
 """The regions that hold a tensor: each value at least once."""
 
 
 class Mover:
-    def __init__(self, builder: Builder, devices: int) -> None:
-        self._builder, self._devices = builder, devices
+    def __init__(self, builder: Builder, devices: int, *, multimem: bool) -> None:
+        self._builder, self._devices, self._multimem = builder, devices, multimem
         self.layouts: dict[str, Layout] = {}
         self._copies: dict[str, Layout] = {}
         """Further regions, to which a tensor has been moved since it was written."""
@@ -27,7 +30,7 @@ class Mover:
         self.layouts[name], self._copies[name] = tuple(layout), ()
 
     def bring(
-        self, needs: Sequence[Region], stream: str, *, by_collective: bool = False, for_io: bool = False
+        self, needs: Sequence[Region], stream: str, transport: Transport, *, for_io: bool = False
     ) -> Layout:
         """For each need, the region of one tensor that serves it."""
         name = needs[0].buffer.tensor
@@ -35,9 +38,9 @@ class Mover:
         for region in (*self.layouts[name], *self._copies[name]):
             held[region.device].append(region)
         wanted = tuple(_in_held_buffer(need, held[need.device]) for need in needs)
-        missing = [r for r in dict.fromkeys(wanted) if not any(h.covers(r) for h in held[r.device])]
-        if missing and not (by_collective and self._replicate(wanted, for_io)):
-            self._copy(missing, held, stream, for_io)
+        missing = [r for r in dict.fromkeys(wanted) if not _is_held(r, held[r.device])]
+        if missing and not (transport == "collective" and self._replicate(wanted, for_io)):
+            self._copy(missing, held, stream, for_io, one_by_one=transport == "async")
         self._copies[name] += tuple(missing)
         return wanted
 
@@ -56,6 +59,29 @@ class Mover:
                 kind = "reduce_scatter"
             layout += self._collective(kind, tuple(ranks), stream, for_io=False)
         self.hold(layout)
+
+    def sum_by_copies(self, partials: Sequence[Region]) -> None:
+        """Rank i gets all partial sums for share i of the rows, each once it exists, and adds them."""
+        owners = list(dict.fromkeys(region.device for region in partials))
+        kept = {region.device: region for region in partials if owners[region.share.first] == region.device}
+        arrived: dict[int, list[Region]] = defaultdict(list)
+        for region in partials:
+            if (owner := owners[region.share.first]) != region.device:
+                name = f"{region.buffer.tensor} of device {region.device}"
+                buffer = region.buffer._replace(tensor=name, device=owner, rows=region.share)
+                arrived[owner].append(region._replace(buffer=buffer))
+                self._add_copy(region, arrived[owner][-1:], "copy", for_io=False)
+        for device, own in kept.items():
+            sources = (own, *arrived[device])
+            tensors = tuple(Tensor(region.buffer.tensor, Axis("", own.columns.size)) for region in sources)
+            add = Add(name=f"sum {own.buffer.tensor}", inputs=tensors, outputs=tensors[:1])
+            name = f"{add.name} on device {device}"
+            self._builder.add(
+                SumKernel(
+                    name=name, device=device, sources=sources, targets=(own,), nodes=(add,), share=own.share
+                )
+            )
+        self.hold(list(kept.values()))
 
     def _replicate(self, wanted: Layout, for_io: bool) -> bool:
         """Puts a whole copy on every device, if that is what is wanted and one collective can do it."""
@@ -90,13 +116,21 @@ class Mover:
                 for_io=for_io,
                 kind=kind,
                 ranks=ranks,
+                multimem=self._multimem,
             )
         )
         return targets
 
     def _copy(
-        self, wanted: Sequence[Region], held: dict[int, list[Region]], stream: str, for_io: bool
+        self,
+        wanted: Sequence[Region],
+        held: dict[int, list[Region]],
+        stream: str,
+        for_io: bool,
+        *,
+        one_by_one: bool,
     ) -> None:
+        """`one_by_one` makes each transfer an operation, so that its reader waits for no other."""
         name = wanted[0].buffer.tensor
         pieces: dict[tuple[Span, Share], list[Region]] = defaultdict(list)
         for region in self.layouts[name]:
@@ -109,7 +143,8 @@ class Mover:
                     continue
                 rows = share if region.share.covers(share) else region.share
                 target = region.buffer.region(columns.overlap(region.columns), rows)
-                if not any(each.covers(target) for each in held[region.device]):
+                in_place = any(each.buffer == target.buffer for each in holders)
+                if not in_place and not any(each.covers(target) for each in held[region.device]):
                     # The holder on the device itself, or else the one with the least to send.
                     holder = min(holders, key=lambda h: (h.device != target.device, len(targets.get(h, ()))))
                     targets[holder._replace(columns=target.columns)].append(target)
@@ -119,17 +154,32 @@ class Mover:
             ring = sorted({region.device for region in wanted})
             first = ring.index(source.device) + 1 if source.device in ring else index
             regions.sort(key=lambda target: (ring.index(target.device) - first) % len(ring))
-            self._builder.add(
-                Copy(
-                    name=f"copy {name} from device {source.device}",
-                    device=source.device,
-                    stream=stream,
-                    sources=(source,),
-                    targets=tuple(regions),
-                    share=source.share,
-                    for_io=for_io,
-                )
+            for each in ([region] for region in regions) if one_by_one else [regions]:
+                self._add_copy(source, each, stream, for_io=for_io)
+
+    def _add_copy(self, source: Region, targets: Sequence[Region], stream: str, *, for_io: bool) -> None:
+        self._builder.add(
+            Copy(
+                name=f"copy {source.buffer.tensor} from device {source.device}",
+                device=source.device,
+                stream=stream,
+                sources=(source,),
+                targets=tuple(targets),
+                share=source.share,
+                for_io=for_io,
             )
+        )
+
+
+def _is_held(region: Region, held: Sequence[Region]) -> bool:
+    """In one piece, or as all the shares of its rows."""
+    shares = {
+        each.share for each in held if each.buffer == region.buffer and each.columns.covers(region.columns)
+    }
+    return any(share.covers(region.share) for share in shares) or any(
+        sum(share.length for share in shares if share.parts == parts and share.length == 1) == parts
+        for parts in {share.parts for share in shares}
+    )
 
 
 def _in_held_buffer(need: Region, held: Sequence[Region]) -> Region:

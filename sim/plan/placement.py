@@ -9,9 +9,10 @@ from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.tensors import Axis
 from ctaflow.sim.ops.tiled import Tiling
 
-Transport = Literal["copy", "direct", "collective"]
+Transport = Literal["copy", "direct", "collective", "async"]
 """How a library's kernels get their inputs: by copy engine, by stores of the kernel before them where those
-can do it, or by NCCL where it fits. Tiles always go straight to their readers."""
+can do it, by NCCL where it fits, or with partial sums too by a copy for each share of rows.
+Tiles always go straight to their readers."""
 
 
 class Shard(NamedTuple):
@@ -44,6 +45,8 @@ class Placed:
     tiling: Tiling | None = None
     """None for the vendor's libraries."""
     stream: str = "main"
+    with_sum: bool = False
+    """Whether the all-reduce before them computes them too."""
     result: tuple[Shard, ...] = ()
     """Where `io` wants its result."""
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from operator import add
 from typing import NamedTuple
 
 from ctaflow.sim import limits
@@ -52,6 +53,8 @@ class Plan:
     """For each operation, those whose launches on its rows must end before it starts."""
     producers: Mapping[str, tuple[str, ...]]
     """For each operation, those that run beside it and feed it tile by tile."""
+    cache: tuple[Region, ...] = ()
+    """Where the keys and values of each layer lie when it stops."""
 
     @cached_property
     def operations(self) -> Mapping[str, Operation]:
@@ -88,7 +91,13 @@ class Plan:
         device = self.devices[op.device]
         via_host = device.partition and system.link.between_partitions == "host"
         hosted = via_host and op.sources[0].buffer in self._sent
-        return Site(system, device, bool(self.producers[op.name]), self._receivers if hosted else 0)
+        return Site(
+            system,
+            device,
+            bool(self.producers[op.name]),
+            self._receivers if hosted else 0,
+            self.workload.scope != "mlp",
+        )
 
     @cached_property
     def _sent(self) -> set[Buffer]:
@@ -112,19 +121,29 @@ class Plan:
             len(phase.operations) * ceil_div(tokens, phase.chunk_rows or tokens) for phase in self.phases
         )
 
+    def buffer_bytes(self, buffer: Buffer) -> int:
+        return int(buffer.rows.rows(self.workload.tokens).size * buffer.region().row_bytes)
+
     def held_bytes(self) -> list[int]:
-        """On each device: what every further block adds to, which is the weights."""
+        """On each device: the weights and the KV cache, which every further block adds to."""
         sizes = [0] * len(self.devices)
-        for device, weight in {(op.device, w) for op in self.operations.values() for w in op.weights}:
+        ops = self.operations.values()
+        for device, weight in {(device, w) for op in ops for device in op.devices for w in op.weights}:
             sizes[device] += weight.size * weight.dtype.itemsize
+        cached = {region.buffer.tensor for region in self.cache}
+        for buffer in (buffer for buffer in self.buffers if buffer.tensor in cached):
+            sizes[buffer.device] += self.buffer_bytes(buffer)
+        return sizes
+
+    def shared_bytes(self) -> list[int]:
+        """On each device: the other activations, whose buffers all blocks share."""
+        sizes, cached = [0] * len(self.devices), {region.buffer.tensor for region in self.cache}
+        for buffer in (buffer for buffer in self.buffers if buffer.tensor not in cached):
+            sizes[buffer.device] += self.buffer_bytes(buffer)
         return sizes
 
     def memory_bytes(self) -> tuple[int, ...]:
-        """The same with the activations, whose buffers the blocks of a stack share."""
-        sizes = self.held_bytes()
-        for buffer in self.buffers:
-            sizes[buffer.device] += self.workload.tokens * buffer.region().row_bytes
-        return tuple(sizes)
+        return tuple(map(add, self.held_bytes(), self.shared_bytes()))
 
     def launches(self, tokens: int | None = None) -> list[Launch]:
         """Every launch in the host's order, for the workload's token count or a smaller one."""

@@ -1,12 +1,15 @@
 """One complete setting of a case, and what each model says of it.
 
-The blocks of a stack are all alike. So both models run two short stacks, and extend what the longer adds.
+The blocks of a stack repeat, and so does their placement. So both models run two short stacks, and
+extend what the longer adds.
 """
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from itertools import cycle, islice
+from math import lcm
 
 from ctaflow.sim import analytic, des
 from ctaflow.sim.arrays import Quantity
@@ -15,7 +18,7 @@ from ctaflow.sim.hardware.system import System
 from ctaflow.sim.plan.estimate import Estimate
 from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.planner.results import Engine
-from ctaflow.sim.strategies import make_plan
+from ctaflow.sim.strategies import make_plan, strategy_of
 
 
 class Trial:
@@ -86,8 +89,16 @@ class Trial:
 
 def _sampled_depths(case: Case) -> tuple[tuple[int, ...], int]:
     """The stacks to run, and how many more times the whole has what the longer adds to the shorter."""
-    blocks = case.workload.blocks
-    return ((1, 2), blocks - 2) if blocks > 3 else ((blocks,), 0)
+    blocks, lead, period = case.workload.blocks, 0, 1
+    if decoder := case.workload.decoder:
+        layers = list(islice(cycle(decoder.layers), blocks))
+        patterns = ((lead, total - lead) for total in range(1, blocks + 1) for lead in range(total))
+        lead, period = next((i, p) for i, p in patterns if layers[i : blocks - p] == layers[i + p :])
+        period = lcm(period, strategy_of(case).period(case))
+    shorter = lead + (blocks - lead - 1) % period + 1
+    if 2 * shorter + period >= blocks:
+        return (blocks,), 0
+    return (shorter, shorter + period), (blocks - shorter) // period - 1
 
 
 def _with_depth(case: Case, blocks: int) -> Case:

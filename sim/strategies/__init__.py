@@ -8,15 +8,20 @@ from ctaflow.sim.errors import InputError, unknown
 from ctaflow.sim.plan.lowering import lower
 from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.strategies.block import place_blocks
+from ctaflow.sim.strategies.context import CONTEXT
+from ctaflow.sim.strategies.decoder import place_decoder
 from ctaflow.sim.strategies.hybrid import HYBRID
 from ctaflow.sim.strategies.microbatch import MICROBATCH
 from ctaflow.sim.strategies.pipeline import PIPELINE
+from ctaflow.sim.strategies.ring import RING_SPLITS
 from ctaflow.sim.strategies.single import SINGLE
 from ctaflow.sim.strategies.strategy import Options, Strategy
 from ctaflow.sim.strategies.tp import TP, TP_OVERLAP
+from ctaflow.sim.strategies.tp_async import TP_ASYNC
 
 STRATEGIES: dict[str, Strategy] = {
-    strategy.name: strategy for strategy in (SINGLE, PIPELINE, MICROBATCH, TP, TP_OVERLAP, HYBRID)
+    strategy.name: strategy
+    for strategy in (SINGLE, PIPELINE, MICROBATCH, TP, TP_OVERLAP, TP_ASYNC, HYBRID, CONTEXT)
 }
 
 
@@ -26,6 +31,10 @@ def strategy_of(case: Case) -> Strategy:
     if name is None or name not in STRATEGIES:
         raise unknown("strategy", name, STRATEGIES)
     strategy = STRATEGIES[name]
+    if case.workload.scope == "mlp" and case.settings.split in RING_SPLITS:
+        raise InputError(
+            f"split {case.settings.split} deals out whole layers, so it needs --scope layer or model"
+        )
     if case.workload.kernels and not strategy.takes_user_kernels:
         raise InputError(f"strategy {name} cannot hold a user's kernel; use pipeline")
     return strategy
@@ -55,4 +64,5 @@ def make_plan(case: Case) -> Plan:
         raise InputError(f"a plan for {strategy.name} needs {' and '.join(missing)}")
     settings = Settings(strategy.name, **{name: values[0] for name, values in options.items()})
     case = replace(case, settings=settings)
-    return lower(case.workload, case.placement, place_blocks(case, strategy.place))
+    surround = place_blocks if case.workload.scope == "mlp" else place_decoder
+    return lower(case.workload, case.placement, surround(case, strategy.place))

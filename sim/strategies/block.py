@@ -1,4 +1,4 @@
-"""What surrounds a strategy's layers, the same for all to keep comparisons fair: io, norm and residual."""
+"""What surrounds a strategy's MLP layers, the same for all so that they compare: io, norm and residual."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,8 +12,8 @@ Place = Callable[[Case, Sequence[Node]], list[Section]]
 """A strategy's placement of some consecutive nodes."""
 
 
-def place_blocks(case: Case, place: Place) -> Placement:
-    """Each block starts and ends where `io` says. Under `native` that is with the first layer's shards."""
+def io_shards(case: Case) -> tuple[Shard, ...]:
+    """Where the input starts and the output ends. Under `native`, nowhere in particular."""
     everywhere = range(case.devices)
     ends = {
         "native": (),
@@ -21,12 +21,22 @@ def place_blocks(case: Case, place: Place) -> Placement:
         "sharded": by_rows(everywhere),
         "first": whole([0]),
     }
-    home, sections, blocks = ends[case.layout], list[Section](), case.workload.graph.blocks
+    return ends[case.layout]
+
+
+def readers_of(sections: Sequence[Section]) -> tuple[Shard, ...]:
+    """Where their input is needed."""
+    return tuple(dict.fromkeys(Shard(shard.device, shard.share) for shard in sections[0].placed[0].shards))
+
+
+def place_blocks(case: Case, place: Place) -> Placement:
+    """Each block starts and ends where `io` says. Under `native` that is with the first layer's shards."""
+    home, sections, blocks = io_shards(case), list[Section](), case.workload.graph.blocks
     for block in blocks:
         norm = block[:1] if isinstance(block[0], Norm) else ()
         residual = block[-1:] if isinstance(block[-1], Add) else ()
         body = place(case, block[len(norm) : len(block) - len(residual)])
-        readers = whole(dict.fromkeys(shard.device for shard in body[0].placed[0].shards))
+        readers = readers_of(body)
         home = home or readers
         if norm:  # Where every device has all rows, only the readers need it.
             sections.append(Section((Placed(norm, readers if case.layout == "replicated" else home),)))

@@ -1,13 +1,20 @@
-"""Tensor parallelism between groups of devices, and within each group a pipeline of two layers."""
+"""Pipelining and tensor parallelism together, with the devices in `groups` groups.
+
+An MLP is sharded between the groups, and each pipelines its shard of a pair of layers, as in the paper. A
+decoder's layers are pipelined from group to group, and each is sharded within its group.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.node import Node
-from ctaflow.sim.plan.placement import Placed, Section
-from ctaflow.sim.strategies.splitting import equal_spans
+from ctaflow.sim.plan.placement import Placed, Section, whole
+from ctaflow.sim.strategies.bands import band_options, band_rows, band_tiling, fuses_layers, unfit_for_layers
+from ctaflow.sim.strategies.ring import RING_SPLITS, place_ring
+from ctaflow.sim.strategies.splitting import equal_shards, equal_spans
 from ctaflow.sim.strategies.stages import Pair, pairs_of
 from ctaflow.sim.strategies.strategy import Options, Strategy, split_options, tiling_options
 from ctaflow.sim.strategies.tiled_chain import place_chain, tile_step, tiling
@@ -15,10 +22,24 @@ from ctaflow.sim.strategies.tiled_chain import place_chain, tile_step, tiling
 
 def place(case: Case, nodes: Sequence[Node]) -> list[Section]:
     """Every other pair of layers runs backwards through its group, and so starts where the last one ended."""
+    if case.workload.scope != "mlp":
+        place_layer = partial(_place_layer, case, fuses_layers(case, nodes))
+        return place_ring(case, nodes, case.settings.groups or 1, place_layer, band_rows(case), "copy")
     return [
         Section(tuple(_place_pair(case, pair, backwards=turn % 2 == 1)))
         for turn, pair in enumerate(pairs_of(nodes))
     ]
+
+
+def _place_layer(case: Case, fused: bool, layer: Sequence[Node], devices: range) -> list[Placed]:
+    first = next(index for index, node in enumerate(layer) if node.contracts)
+    placed = [Placed(tuple(layer[:first]), whole(devices))] if first else []
+    for pair in pairs_of(layer[first:]):
+        shards = equal_shards(pair.axis, devices)
+        placed.append(Placed(pair.first, shards, band_tiling(case, fused, leads=True)))
+        placed.append(Placed(pair.summing, shards, band_tiling(case, fused, leads=False)))
+        placed.append(Placed(pair.rest, whole(shard.device for shard in shards)))
+    return placed
 
 
 def _place_pair(case: Case, pair: Pair, *, backwards: bool) -> list[Placed]:
@@ -45,14 +66,16 @@ def _proper_groups(case: Case) -> list[int]:
 def options(case: Case) -> Options:
     if (groups := case.settings.groups) and case.devices % groups:
         raise InputError(f"groups is {groups}, which does not divide the {case.devices} devices")
+    if case.workload.scope != "mlp":
+        return {"split": RING_SPLITS, "groups": _proper_groups(case)[:3] or [1], **band_options(case)}
     splits = ("balanced", "layers") if case.devices % 4 == 0 else split_options(case)["split"]
     return {"split": splits, "groups": _proper_groups(case) or [1], **tiling_options(case)}
 
 
 def redundant(case: Case) -> str | None:
     if case.settings.groups or (_proper_groups(case) and case.workload.depth > 1):
-        return None
+        return unfit_for_layers(case)
     return "it needs two layers and at least two equal groups of two devices"
 
 
-HYBRID = Strategy("hybrid", place, options, redundant)
+HYBRID = Strategy("hybrid", place, options, redundant, lambda case: case.settings.groups or 1)

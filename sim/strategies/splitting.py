@@ -3,14 +3,15 @@
 import heapq
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Split
 from ctaflow.sim.geometry import Span
-from ctaflow.sim.graph.tensors import WIDTH_STEP
+from ctaflow.sim.graph.tensors import WIDTH_STEP, Axis
+from ctaflow.sim.plan.placement import Shard
 
 SM_STEP = 2
 """SMs are dealt out in pairs, which suits clusters."""
@@ -39,7 +40,7 @@ class Piece(NamedTuple):
 def assign(stages: Sequence[Load], devices: Sequence[int], sms: int, split: Split) -> list[list[Piece]]:
     """The pieces of each stage. Stages go to devices in order, and no weight is held twice."""
     slots = max(sms // SM_STEP, 1)
-    if split == "layers" or len(stages) > slots * len(devices):
+    if split != "balanced" or len(stages) > slots * len(devices):
         shares = _whole_layers(stages, len(devices))
     else:
         shares = _by_work(stages, len(devices), slots)
@@ -54,6 +55,32 @@ def assign(stages: Sequence[Load], devices: Sequence[int], sms: int, split: Spli
 def equal_spans(columns: Span, count: int, step: int | None = None) -> list[Span]:
     """Up to `count` shards: equal if they can be, and fewer if the columns run out."""
     return [span for span in cut(columns, [1] * count, step) if span.size]
+
+
+def equal_shards(axis: Axis, devices: Iterable[int]) -> tuple[Shard, ...]:
+    """One for each device, or fewer if the axis runs out."""
+    ranks = list(devices)
+    spans = (
+        equal_spans(axis.whole, len(ranks)) if axis.step == WIDTH_STEP else _grouped_spans(axis, len(ranks))
+    )
+    return tuple(Shard(device, cuts=((axis, span),)) for device, span in zip(ranks, spans, strict=False))
+
+
+def _grouped_spans(axis: Axis, count: int) -> list[Span]:
+    """Whole groups or, with more shards than groups, parts of one, which each repeat its keys and values."""
+    groups = axis.size // axis.group
+    if count <= groups:
+        return [Span(*(edge * axis.group for edge in span)) for span in _evenly(groups, count)]
+    return [
+        span.shifted(group * axis.group)
+        for group, shards in enumerate(_evenly(count, groups))
+        for span in _evenly(axis.group, shards.size)
+    ]
+
+
+def _evenly(size: int, count: int) -> list[Span]:
+    edges = (ceil_div(size * index, count) for index in range(count + 1))
+    return [Span(*pair) for pair in pairwise(edges) if pair[0] < pair[1]]
 
 
 def cut(columns: Span, weights: Sequence[int], step: int | None) -> list[Span]:

@@ -27,7 +27,10 @@ class Strategy:
     options: Callable[[Case], Options] = lambda case: {}
     redundant: Callable[[Case], str | None] = lambda case: None
     """Why a comparison would learn nothing from it on this case, if that is so."""
+    period: Callable[[Case], int] = lambda case: 1
+    """After how many of a decoder's layers its placement repeats."""
     takes_user_kernels: bool = False
+    replicates_weights: bool = False
 
 
 def split_options(case: Case) -> Options:

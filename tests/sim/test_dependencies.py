@@ -8,7 +8,7 @@ from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.user import UserKernel
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.system import System
-from ctaflow.sim.plan.dependencies import lone_dependencies, tile_dependencies, tile_order
+from ctaflow.sim.plan.dependencies import lone_dependencies, tile_dependencies
 from ctaflow.sim.strategies import make_plan
 
 
@@ -45,7 +45,14 @@ def overlapping(plan, op, box):
 
 
 def test_a_band_is_walked_column_by_column():
-    assert list(tile_order(rows=3, columns=2, band=2)) == [0, 2, 1, 3, 4, 5]
+    assert list(pipeline(Workload(300, (64, 512)), 1).tiled["layer 0 on device 0"].order(3, 2)) == [
+        0,
+        2,
+        1,
+        3,
+        4,
+        5,
+    ]
 
 
 @pytest.mark.parametrize(

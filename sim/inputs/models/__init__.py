@@ -1,6 +1,49 @@
 """A model's MLP block or its whole decoder, from its config. No code of the model's is ever run."""
 
-from ctaflow.sim.inputs.models.block import load_model
+import os
+from dataclasses import replace
+from typing import get_args
+
+from ctaflow.sim.errors import InputError, check_choice
+from ctaflow.sim.graph.elementwise import ActivationKind
+from ctaflow.sim.graph.workload import Scope, Workload
+from ctaflow.sim.inputs.files import PathLike
+from ctaflow.sim.inputs.models.block import read_mlp
 from ctaflow.sim.inputs.models.decoder import read_decoder
 
 __all__ = ["load_model", "read_decoder"]
+
+
+def load_model(
+    path_or_name: PathLike,
+    tokens: int = Workload.tokens,
+    *,
+    activation: ActivationKind | None = None,
+    scope: Scope = "mlp",
+) -> Workload:
+    """From a `config.json`, its folder, the name of a shipped config or a hub name.
+
+    The `scope` is one `mlp` block with its norm and residual, one whole `layer`, or the prefill of the whole
+    `model`. `activation` replaces an MLP block's own. The workload's notes say what was read.
+    """
+    check_choice("scope", scope, get_args(Scope))
+    name = os.fspath(path_or_name)
+    if scope == "mlp":
+        return replace(read_mlp(path_or_name, activation), tokens=tokens, model=name)
+    if activation is not None:
+        raise InputError(f"under the scope {scope}, the activation is the model's own")
+    decoder, notes = read_decoder(path_or_name)
+    mlp = decoder.layers[-1].mlp
+    return Workload(
+        tokens,
+        (decoder.hidden, mlp.width, decoder.hidden),
+        mlp.activation,
+        bias=mlp.bias,
+        norm="rms",
+        residual=True,
+        blocks=len(decoder.layers) if scope == "model" else 1,
+        model=name,
+        notes=notes,
+        scope=scope,
+        decoder=decoder,
+    )

@@ -1,7 +1,6 @@
 """Reads one MLP block's shapes from a config, and says what was read and what was assumed."""
 
 import difflib
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -26,15 +25,9 @@ _LEFT_OUT_OF_ONE_EXPERT = re.compile(r"share|moe_layer|expert_layer|first_k_dens
 _UNKNOWN_INNER_KEY = re.compile(r"(inter|ff|mlp)\w*_(size|dim|width)$")
 
 
-def load_model(
-    path_or_name: PathLike, tokens: int = Workload.tokens, *, activation: ActivationKind | None = None
-) -> Workload:
-    """One MLP block of a model, with its norm and residual, from a `config.json`, its folder or a hub name.
-
-    `activation` replaces the model's own. The workload's notes say what was read.
-    """
-    workload = _Reader(read_config(path_or_name)).workload(activation)
-    return replace(workload, tokens=tokens, model=os.fspath(path_or_name))
+def read_mlp(path_or_name: PathLike, activation: ActivationKind | None = None) -> Workload:
+    """One MLP block of a model, with its norm and residual. `activation` replaces the model's own."""
+    return _Reader(read_config(path_or_name)).workload(activation)
 
 
 class _Reader:

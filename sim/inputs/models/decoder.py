@@ -9,7 +9,6 @@ from functools import cache
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, check_count
 from ctaflow.sim.graph.decoder_spec import (
-    ActivationKind,
     Decoder,
     DecoderLayer,
     DenseMlp,
@@ -17,6 +16,7 @@ from ctaflow.sim.graph.decoder_spec import (
     GroupedHeads,
     LatentHeads,
 )
+from ctaflow.sim.graph.elementwise import ActivationKind
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.files import PathLike
 from ctaflow.sim.inputs.models import experts, families, own_formats

@@ -6,7 +6,7 @@ from typing import Any
 
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, check_count
-from ctaflow.sim.graph.workload import WIDTH_STEP
+from ctaflow.sim.graph.tensors import WIDTH_STEP
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.models.config import ConfigFile
 

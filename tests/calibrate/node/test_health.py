@@ -4,6 +4,7 @@ import sys
 import threading
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pynvml
 import pytest
@@ -16,7 +17,7 @@ from ctaflow.runtime import machine
 from ctaflow.runtime.cuda import driver as driver_module
 from ctaflow.sim.errors import HardwareError
 
-from ...runtime.stand_in import StandIn
+from ...runtime.stand_in import NcclFailure, StandIn
 from .fake_nvml import BLACKWELL_FIELDS, NOT_SUPPORTED, SLEEP, FakeGpu, FakeNvml
 from .test_acceptance import blamed, printed
 
@@ -256,17 +257,15 @@ def test_a_part_with_no_preset_is_the_wrong_part_for_another_generation(rig):
 
 def test_nccl_that_cannot_start_fails_and_blames_no_gpu(rig):
     node = rig()
-    library = node.cuda.library("nccl")
-    library.ncclCommInitAll = lambda *_: 2
-    library.ncclGetErrorString = lambda status: b"unhandled system error"
+    node.cuda.library("nccl").comm_init_all = Mock(side_effect=NcclFailure("unhandled system error"))
     report = accept_node(machine=node)
     assert (report.exit_status, blamed(report)) == (1, [()])
-    assert reasons(report).startswith("NCCL: ncclCommInitAll failed: unhandled system error")
+    assert reasons(report).startswith("NCCL: NCCL's comm_init_all failed: unhandled system error")
 
 
 def test_nccl_that_hangs_fails(rig, monkeypatch):
     node, released = rig(), threading.Event()
-    node.cuda.library("nccl").ncclCommInitAll = lambda *_: released.wait()
+    node.cuda.library("nccl").comm_init_all = lambda *_: released.wait()
     monkeypatch.setattr(all_reduce, "DEADLINE_S", 0.01)
     report = accept_node(machine=node)
     released.set()
@@ -275,7 +274,7 @@ def test_nccl_that_hangs_fails(rig, monkeypatch):
 
 def test_nccl_that_sums_nothing_fails(rig):
     node = rig()
-    node.cuda.library("nccl").ncclAllReduce = lambda *_: 0
+    node.cuda.library("nccl").all_reduce = lambda *_: None
     assert "words came out wrong" in reasons(accept_node(machine=node))
 
 

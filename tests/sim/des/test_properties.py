@@ -99,7 +99,7 @@ def test_terms_add_up_to_the_end_of_the_last_launch_and_never_beat_the_floor(cas
     assert list(estimate.terms_us) == list(TERMS)
     assert min(estimate.terms_us.values()) >= 0
     assert estimate.latency_us == pytest.approx(
-        launches["end_us"].max() + case.system.launch.once_us(len(plan.devices))
+        launches["end_us"].max() + case.system.launch.once_us(len(plan.devices), case.timing, 0)
     )
     assert estimate.latency_us >= floor_us(case)
     assert len(launches) == sum(len(launch.operation.devices) for launch in plan.launches())

@@ -69,5 +69,7 @@ def test_a_plan_computes_the_workload_and_honours_io(strategy, data, seed):
     for region in plan.inputs:
         rows = region.share.rows(tokens)
         np.testing.assert_array_equal(machine.view(region, rows), x[slice(*rows)])
-    held = sum(w.size for op in plan.operations.values() for w in op.weights if w.kind == "matrix")
-    assert held == sum(layer.weights for layer in case.workload.layers), "no weight is held twice"
+    used = {(op.device, weight) for op in plan.operations.values() for weight in op.weights}
+    held = sum(weight.size for _, weight in used if weight.kind == "matrix")
+    copies = {"context": case.devices}.get(strategy, 1)
+    assert held == copies * sum(layer.weights for layer in case.workload.layers), "no weight is held twice"

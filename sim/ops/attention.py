@@ -1,0 +1,155 @@
+"""Causal attention: cuDNN's kernel, and ours, which follows the protocol.
+
+Both take a tile of queries of one head at a time, and walk the blocks of keys that it sees.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from ctaflow.sim.arrays import Floats, Ints, Quantity, ceil_div, larger, smaller, softly_larger
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.attention import Attention
+from ctaflow.sim.hardware.kernels import AttentionKernel
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.hardware.work import Work
+from ctaflow.sim.ops.operation import Kernel, Site
+from ctaflow.sim.ops.regions import Region
+from ctaflow.sim.ops.tiled import Tiled, Tiling
+
+BLOCK = 128
+"""Queries in a tile, and keys in a block."""
+HEAD_DIMS = (64, 128)
+"""Those that our kernel is built for."""
+_SOFTMAX_SHARPNESS = 3
+"""One warpgroup's softmax hides behind the other's multiplies, but only in part."""
+
+
+def blocks_seen(node: Attention, top: Quantity, bottom: Quantity) -> Quantity:
+    """By the tile with these rows."""
+    return ceil_div(bottom, BLOCK) - node.first_key(top) // BLOCK
+
+
+def _mean_blocks(node: Attention, rows: Span) -> Quantity:
+    """A tile's rows see half a block less than it has, on average, at each of its masked edges."""
+    mean_keys = node.scores(rows) / rows.size
+    sliding = smaller(mean_keys / node.window, 1) if node.window and not node.chunked else 0
+    return larger(mean_keys / BLOCK + 0.5 + 0.5 * sliding, 1.0)
+
+
+def _tile_work(
+    system: System, kernel: AttentionKernel, node: Attention, rows: Span, blocks: Quantity
+) -> Work:
+    """Of a tile that sees so many blocks."""
+    row_bytes = (node.head_dim + node.value_dim) * node.inputs[0].dtype.itemsize
+    tensor_cycles = 2 * BLOCK * BLOCK * (node.head_dim + node.value_dim) / system.gpu.flop_per_cycle
+    block_cycles = softly_larger(tensor_cycles / kernel.efficiency, kernel.softmax_cycles, _SOFTMAX_SHARPNESS)
+    # The tiles that share keys and values run together, so those come from HBM once for the whole launch.
+    sharers = ceil_div(rows.size, BLOCK) * node.heads / node.kv_heads
+    keys = rows.stop - node.first_key(rows.start)
+    return Work(
+        cycles=blocks * block_cycles + kernel.tile_cycles,
+        tensor_cycles=blocks * tensor_cycles,
+        scores=blocks * BLOCK * BLOCK,
+        l2_bytes=(blocks + 1) * BLOCK * row_bytes,
+        hbm_bytes=(BLOCK + keys / sharers) * row_bytes,
+    )
+
+
+def cudnn_work(system: System, node: Attention, rows: Span, sms: Quantity) -> Work:
+    """Tiles of equal length run in whole waves. Unequal ones fill the SMs evenly, but for a tail."""
+    tiles, cudnn = ceil_div(rows.size, BLOCK) * node.heads, system.cudnn
+    mean = _tile_work(system, cudnn, node, rows, _mean_blocks(node, rows))
+    most_blocks = larger(blocks_seen(node, larger(rows.stop - BLOCK, 0), rows.stop), _mean_blocks(node, rows))
+    longest_cycles = _tile_work(system, cudnn, node, rows, most_blocks).cycles
+    unequal = smaller(2 * (1 - mean.cycles / longest_cycles), 1)
+    evenly_cycles = tiles / sms * mean.cycles + cudnn.tail_share * longest_cycles
+    cycles = unequal * evenly_cycles + (1 - unequal) * ceil_div(tiles, sms) * mean.cycles
+    return Work(
+        cycles=larger(cycles * (tiles > sms), longest_cycles),
+        sms=smaller(tiles, sms),
+        fixed_us=cudnn.launch_us,
+        **{
+            name: tiles * getattr(mean, name) for name in ("tensor_cycles", "scores", "l2_bytes", "hbm_bytes")
+        },
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudnnAttention(Kernel):
+    pattern = required = (Attention,)
+
+    def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
+        return cudnn_work(site.system, self.anchor(Attention), rows, site.device.sms)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledAttention(Tiled):
+    """A column of its grid is a head. A tile waits for its queries, and the keys and values it sees."""
+
+    pattern = required = (Attention,)
+    reads_whole_rows = False
+
+    @classmethod
+    def fusable(cls, nodes: tuple[Any, ...], tiling: Tiling | None) -> int:
+        return super().fusable(nodes, tiling) if tiling and tiling.fuses_layers else 0
+
+    @classmethod
+    def configured(cls, tiling: Tiling, sms: int, shares_device: bool, **fields: Any) -> Self:
+        return super().configured(tiling, sms, shares_device, starts_by_ranges=True, **fields)
+
+    @cached_property
+    def attention(self) -> Attention:
+        return self.anchor(Attention)
+
+    @property
+    def tile_shape(self) -> tuple[int, int]:
+        return BLOCK, self.attention.value_dim
+
+    @property
+    def watched(self) -> tuple[Region, ...]:
+        return self.sources
+
+    def reads(self, boxes: Ints) -> Ints:
+        node, (top, bottom, left, _) = self.attention, boxes.T
+        head = (left - self.columns.start) // node.value_dim
+        shared, first = head * node.kv_heads // node.heads, node.first_key(top)
+        read = []
+        for source, start, index, width in zip(
+            self.sources,
+            (top, first, first),
+            (head, shared, shared),
+            (node.head_dim, node.head_dim, node.value_dim),
+            strict=True,
+        ):
+            column = source.columns.start + index * width
+            read.append(np.stack([start, bottom, column, column + width], axis=1))
+        return np.stack(read)
+
+    def rows_ahead(self, tokens: int) -> int:
+        return 0
+
+    def walked_band(self, fed: bool) -> int:
+        return self.band
+
+    def order(self, rows: int, band: int) -> Ints:
+        """Each head's longest tiles first, so that the short ones fill the gaps at the end."""
+        row, column = np.divmod(np.arange(rows * self.grid_columns), self.grid_columns)
+        return np.lexsort((-row, column, row // band)).astype(np.int64)
+
+    def tile_work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
+        system, node = site.system, self.attention
+        work = _tile_work(system, system.attention, node, rows, _mean_blocks(node, rows))
+        return replace(work, cycles=work.cycles / self.parameters(system).speed)
+
+    def tile_shares(self, site: Site, rows: Span) -> Floats:
+        system, tops = site.system, np.arange(*rows, BLOCK)
+        blocks = blocks_seen(self.attention, tops, np.minimum(tops + BLOCK, rows.stop))
+        cycles = _tile_work(system, system.attention, self.attention, rows, blocks).cycles
+        shares: Floats = cycles / self.parameters(system).speed / self.tile_work(site, rows).cycles
+        return shares
+
+    def loading_us(self, system: System) -> Quantity:
+        return system.attention.tile_cycles / system.power.top_clock_ghz / 1e3

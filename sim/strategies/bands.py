@@ -1,0 +1,66 @@
+"""The tiles and bands with which our own kernels run a decoder's layers."""
+
+from collections.abc import Sequence
+
+from ctaflow.sim.arrays import ceil_div
+from ctaflow.sim.case import Case
+from ctaflow.sim.errors import InputError
+from ctaflow.sim.graph.attention import Attention
+from ctaflow.sim.graph.node import Node
+from ctaflow.sim.hardware.kernels import HALF_TILE, PLAIN_TILE
+from ctaflow.sim.ops.attention import BLOCK, HEAD_DIMS
+from ctaflow.sim.ops.tiled import Tiling
+from ctaflow.sim.strategies.strategy import Options
+from ctaflow.sim.strategies.tiled_chain import tiling
+
+LAYER_TILES = (PLAIN_TILE, HALF_TILE)
+"""Those that hold whole heads, and whole sums of squares."""
+_BANDS = (4, 2, 3, 6, 8, 12, 16, 1)
+_MOST_BANDS = 128
+
+
+def band_rows(case: Case) -> int:
+    return (case.settings.band or 1) * BLOCK
+
+
+def fuses_layers(case: Case, nodes: Sequence[Node]) -> bool:
+    """Only the Hopper kernels have attention and the fused epilogues. Elsewhere libraries do that work."""
+    return case.system.gpu.architecture == "hopper" and all(
+        node.head_dim == node.value_dim and node.head_dim in HEAD_DIMS
+        for node in nodes
+        if isinstance(node, Attention)
+    )
+
+
+def band_tiling(case: Case, fused: bool, leads: bool) -> Tiling:
+    """`leads` is for the first layer of a pair."""
+    own = tiling(case, first=leads)
+    return own._replace(
+        release="band", k_ranges=True, rows=min(band_rows(case), own.rows), fuses_layers=fused
+    )
+
+
+def unfit_for_layers(case: Case) -> str | None:
+    """Why the given settings can't pipeline whole layers, if that is so."""
+    settings = case.settings
+    if case.workload.scope == "mlp":
+        return None
+    if settings.kernel not in (None, "tuned"):
+        return f"whole layers need the tuned kernel, not {settings.kernel}"
+    if odd := [tile for tile in (settings.tile, settings.first_tile) if tile not in (None, *LAYER_TILES)]:
+        return f"whole layers need the tile {' or '.join(map(str, LAYER_TILES))}, not {odd[0]}"
+    return None
+
+
+def band_options(case: Case) -> Options:
+    if reason := unfit_for_layers(case):
+        raise InputError(reason)
+    rows, settings = ceil_div(case.workload.tokens, BLOCK), case.settings
+    bands = dict.fromkeys(min(band, rows) for band in _BANDS if band * _MOST_BANDS >= rows)
+    return {
+        "kernel": ("tuned",),
+        "tile": LAYER_TILES,
+        # The projections into the heads and the MLP have columns enough to fill their waves with wide tiles.
+        "first_tile": (None,) if settings.tile else (PLAIN_TILE,),
+        "band": tuple(bands) or (ceil_div(rows, _MOST_BANDS),),
+    }

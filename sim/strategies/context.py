@@ -1,0 +1,54 @@
+"""Context parallelism: every device holds all the weights, and works on a share of the rows.
+
+Under a causal mask later rows cost more, so their shares are shorter. Keys and values go only onward.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import pairwise
+
+from ctaflow.sim.case import Case
+from ctaflow.sim.geometry import Share, Span
+from ctaflow.sim.graph.node import Node
+from ctaflow.sim.plan.placement import Placed, Section, Shard, by_rows
+from ctaflow.sim.strategies.strategy import Strategy, needs_devices
+
+_ROW_STEP = 16
+
+
+def place(case: Case, nodes: Sequence[Node]) -> list[Section]:
+    shards = by_rows(range(case.devices)) if case.workload.scope == "mlp" else _balanced(case)
+    return [Section((Placed(tuple(nodes), shards),))]
+
+
+def _balanced(case: Case) -> tuple[Shard, ...]:
+    """Shares with equal FLOP, in the whole model, so that they are the same for any number of its layers."""
+    tokens, devices, nodes = case.workload.tokens, case.devices, case.workload.whole_model().graph.nodes
+    parts = max(tokens // _ROW_STEP, devices)
+
+    def flop(length: int) -> int:
+        return sum(node.flop(Span(0, tokens * length // parts)) for node in nodes)
+
+    edges = [0]
+    for device in range(1, devices):
+        edge = bisect_left(range(parts), flop(parts) * device / devices, key=flop)
+        edges.append(min(max(edge, edges[-1] + 1), parts - devices + device))
+    spans = pairwise([*edges, parts])
+    return tuple(
+        Shard(device, Share(start, parts, stop - start)) for device, (start, stop) in enumerate(spans)
+    )
+
+
+def redundant(case: Case) -> str | None:
+    workload = case.workload
+    if workload.scope == "mlp":
+        return needs_devices(case) or "it needs the whole model on every GPU, and only an MLP is known"
+    graph = workload.whole_model().graph
+    needed_gb = (graph.weight_bytes + workload.tokens * graph.cache_bytes_per_token) / 1e9
+    needed_gb *= case.devices if case.sms else 1
+    if needed_gb > case.system.gpu.memory_gb:
+        return needs_devices(case) or f"the whole model and its cache take {needed_gb:,.0f} GB on one GPU"
+    return needs_devices(case)
+
+
+CONTEXT = Strategy("context", place, redundant=redundant, replicates_weights=True)
