@@ -27,8 +27,16 @@ _CTAS_PER_LAUNCH = 8
 """A launch takes about as long to simulate as this many CTAs."""
 _TARGETS_PER_CTA = 4
 """Storing a tile to this many devices takes about as long to simulate as the tile itself."""
+_STEPS = 100
+"""Of progress, for each strategy: half to screen its settings, and half to confirm the best."""
 
 Values = tuple[Any, ...]
+Progress = Callable[[int, int], None]
+"""Takes the steps that are done, which never fall, and their total, which never changes."""
+
+
+def _silent(done: int, total: int) -> None:
+    pass
 
 
 def resolve(case: Case, engine: Engine = "des") -> Case:
@@ -41,20 +49,32 @@ def latency_us(case: Case, engine: Engine = "des") -> float:
     return best_trial(case, engine).latency_us(engine)
 
 
-def best_trial(case: Case, engine: Engine) -> Trial:
+def best_trial(case: Case, engine: Engine, progress: Progress = _silent) -> Trial:
     check_choice("engine", engine, get_args(Engine))
     if case.settings.strategy is None:
-        return ranked_trials(case, engine)[0]
-    screened = _screen(case)
+        return ranked_trials(case, engine, progress)[0]
+    screened = _screen(case, lambda done, total: progress(_STEPS * done // total // 2, _STEPS))
     finalists = _finalists(screened) if engine == "des" else screened[:1]
+    for done, trial in enumerate(finalists if len(finalists) > 1 else ()):
+        progress(_STEPS * (len(finalists) + done) // len(finalists) // 2, _STEPS)
+        trial.latency_us("des")
+    progress(_STEPS, _STEPS)
     return finalists[0] if len(finalists) == 1 else min(finalists, key=lambda t: t.latency_us("des"))
 
 
-def ranked_trials(case: Case, engine: Engine) -> list[Trial]:
+def ranked_trials(case: Case, engine: Engine, progress: Progress = _silent) -> list[Trial]:
     """The best of each strategy that is worth comparing: fastest first, and any that doesn't fit last."""
     left_out = omissions(case)
-    cases = [replace(case, settings=replace(case.settings, strategy=name)) for name in STRATEGIES]
-    trials = [best_trial(each, engine) for each in cases if each.settings.strategy not in left_out]
+    names = [name for name in STRATEGIES if name not in left_out]
+    trials: list[Trial] = []
+
+    def report(done: int, _: int) -> None:
+        progress(len(trials) * _STEPS + done, len(names) * _STEPS)
+
+    for name in names:
+        trial = best_trial(replace(case, settings=replace(case.settings, strategy=name)), engine, report)
+        trial.latency_us(engine)
+        trials.append(trial)
     return sorted(trials, key=lambda trial: (not trial.fits, trial.latency_us(engine)))
 
 
@@ -69,13 +89,16 @@ def omissions(case: Case) -> dict[str, str]:
     return reasons
 
 
-def _screen(case: Case) -> list[Trial]:
+def _screen(case: Case, progress: Progress) -> list[Trial]:
     """The settings that were tried, best first by the analytical model."""
     options = open_options(case)
+    axes = [tuple(values) for values in options.values()]
+    size = prod(map(len, axes))
     trials: dict[Values, Trial] = {}
 
     def trial(values: Values) -> Trial:
         if values not in trials:
+            progress(len(trials), size)
             settings = Settings(case.settings.strategy, **dict(zip(options, values, strict=True)))
             trials[values] = Trial(replace(case, settings=settings))
         return trials[values]
@@ -83,9 +106,7 @@ def _screen(case: Case) -> list[Trial]:
     def rank(values: Values) -> tuple[bool, float]:
         return not trial(values).fits, trial(values).latency_us("analytic")
 
-    axes = [tuple(values) for values in options.values()]
     guess = trial(tuple(axis[0] for axis in axes))
-    size = prod(map(len, axes))
     if size == 1:
         return [guess]
     if size * len(guess.plan.operations) <= _ENUMERATE_UP_TO:

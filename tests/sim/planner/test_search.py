@@ -4,6 +4,7 @@ import pytest
 
 from ctaflow.sim import Case, Settings, Workload, load_system
 from ctaflow.sim.planner import latency_us, resolve
+from ctaflow.sim.planner.search import best_trial
 from ctaflow.sim.strategies import candidates
 
 H200 = load_system("hgx-h200")
@@ -41,3 +42,14 @@ def test_with_no_strategy_the_fastest_is_taken():
     case = Case(Workload(1024, (2048,) * 3), H200)
     names = ("single", "pipeline", "microbatch", "tp", "tp_overlap")
     assert latency_us(case) == min(latency_us(replace(case, settings=Settings(name))) for name in names)
+
+
+@pytest.mark.parametrize("strategy", [None, "pipeline"])
+def test_progress_rises_in_small_steps_to_a_total_that_never_changes(strategy):
+    calls = []
+    case = Case(Workload(1024, (2048,) * 3), H200, settings=Settings(strategy))
+    best_trial(case, "des", lambda *call: calls.append(call))
+    done, totals = zip(*calls, strict=True)
+    assert list(done) == sorted(done)
+    assert set(totals) == {done[-1]}
+    assert len(set(done)) > 10
