@@ -38,9 +38,9 @@ class _Lowering:
         self.mover = Mover(self.builder, len(devices), multimem=multimem)
 
     def add_section(self, section: Section, groups: Sequence[Group]) -> None:
-        # Only copies can fetch the input chunk by chunk. All else comes first, in a phase of its own.
-        fetches_ahead = section.transport == "collective" or not section.chunk_rows
-        self.builder.begin_phase(None if fetches_ahead else section.chunk_rows)
+        # NCCL runs its calls in order, so all chunks are fetched in a phase of their own, ahead of any sum.
+        fetches_ahead = section.transport in ("collective", "rooted") or not section.chunk_rows
+        self.builder.begin_phase(None if section.transport == "collective" else section.chunk_rows)
         for group, following in zip(groups, [*groups[1:], None], strict=True):
             tasks, first = group.tasks or list(self._beside_input(group)), group is groups[0]
             sources = self._fetch(tasks, section, for_io=section.takes_input and first)
@@ -59,8 +59,8 @@ class _Lowering:
                 self.mover.hold(self.mover.bring(needs, "output", self._transport(section), for_io=True))
 
     def _transport(self, section: Section) -> Transport:
-        """A collective can't gather a chunk's rows, as its shares are not those of the whole."""
-        return "copy" if self.builder.chunked else section.transport
+        """An all-gather can't gather a chunk's rows, as its shares are not those of the whole."""
+        return "copy" if self.builder.chunked and section.transport != "rooted" else section.transport
 
     def _beside_input(self, group: Group) -> Iterator[Task]:
         tensor = group.nodes[0].inputs[0]
@@ -99,8 +99,9 @@ class _Lowering:
         if section.transport == "async":
             self.mover.sum_by_copies(self.mover.layouts[name])
         else:
-            beside = section.chunk_rows and section.transport == "collective"
-            self.mover.sum(self.mover.layouts[name], needs, "collective" if beside else "main")
+            beside = section.chunk_rows and section.transport in ("collective", "rooted")
+            stream = "collective" if beside else "main"
+            self.mover.sum(self.mover.layouts[name], needs, stream, rooted=section.transport == "rooted")
 
     def _add_fused_sum(self, group: Group, tasks: Sequence[Task], sources: Sequence[Layout]) -> None:
         ranks, residuals = zip(*sources, strict=True)

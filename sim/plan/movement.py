@@ -16,6 +16,9 @@ from ctaflow.sim.plan.placement import Shard, Transport, by_rows, whole
 Layout = tuple[Region, ...]
 """The regions that hold a tensor: each value at least once."""
 
+_BY_ROOTS: dict[CollectiveKind, CollectiveKind] = {"all_gather": "broadcast", "reduce_scatter": "reduce"}
+"""The shares of a chunk are not the shares of all rows, so in chunks each owner of rows is a root in turn."""
+
 
 class Mover:
     def __init__(self, builder: Builder, devices: int, *, multimem: bool) -> None:
@@ -39,12 +42,12 @@ class Mover:
             held[region.device].append(region)
         wanted = tuple(_in_held_buffer(need, held[need.device]) for need in needs)
         missing = [r for r in dict.fromkeys(wanted) if not _is_held(r, held[r.device])]
-        if missing and not (transport == "collective" and self._replicate(wanted, for_io)):
+        if missing and not (transport in ("collective", "rooted") and self._replicate(wanted, for_io)):
             self._copy(missing, held, stream, for_io, one_by_one=transport == "async")
         self._copies[name] += tuple(missing)
         return wanted
 
-    def sum(self, partials: Sequence[Region], needs: Sequence[Region], stream: str) -> None:
+    def sum(self, partials: Sequence[Region], needs: Sequence[Region], stream: str, *, rooted: bool) -> None:
         """Each cut of the columns is summed among the devices that hold it, by the cheapest collective."""
         cuts: dict[Span, list[Region]] = defaultdict(list)
         for region in partials:
@@ -52,10 +55,10 @@ class Mover:
         layout: list[Region] = []
         for ranks in cuts.values():
             kind: CollectiveKind = "all_reduce"
+            scatters = _places(needs) == by_rows(rank.device for rank in ranks)
             if _places(needs) == whole([ranks[0].device]):
                 kind = "reduce"
-            # The shares of a chunk are not the shares of all rows.
-            elif _places(needs) == by_rows(rank.device for rank in ranks) and not self._builder.chunked:
+            elif scatters and (rooted or not self._builder.chunked):
                 kind = "reduce_scatter"
             layout += self._collective(kind, tuple(ranks), stream, for_io=False)
         self.hold(layout)
@@ -93,12 +96,18 @@ class Mover:
         )
         if not dense or _places(wanted) != whole(everywhere) or _places(layout) not in kinds:
             return False
-        self._collective(kinds[_places(layout)], wanted, "main", for_io)
+        stream = "collective" if self._builder.chunked else "main"
+        self._collective(kinds[_places(layout)], wanted, stream, for_io)
         return True
 
     def _collective(self, kind: CollectiveKind, ranks: Layout, stream: str, for_io: bool) -> Layout:
         """Returns where the result lies."""
         shares = tuple(rank._replace(share=Share(i, len(ranks))) for i, rank in enumerate(ranks))
+        if self._builder.chunked and kind in _BY_ROOTS:
+            for root, own in enumerate(shares):
+                turned = tuple(rank._replace(share=own.share) for rank in ranks[root:] + ranks[:root])
+                self._collective(_BY_ROOTS[kind], turned, stream, for_io)
+            return ranks if kind == "all_gather" else shares
         sources, targets = {
             "all_reduce": (ranks, ranks),
             "all_gather": (shares, ranks),
@@ -113,6 +122,7 @@ class Mover:
                 stream=stream,
                 sources=sources,
                 targets=targets,
+                share=ranks[0].share,
                 for_io=for_io,
                 kind=kind,
                 ranks=ranks,

@@ -15,9 +15,13 @@ from ctaflow.sim.strategies.strategy import Options, Strategy, chunk_options, ne
 def place(case: Case, nodes: Sequence[Node]) -> list[Section]:
     """With `chunk_rows`, each chunk's all-reduce runs on a second stream, beside the next chunk's kernels.
 
-    In a decoder it then takes the residual and the norm with it, as in TokenWeave.
+    In a decoder it then takes the residual and the norm with it, as in TokenWeave. An MLP's input arrives
+    on that stream too, chunk by chunk. One chunk has nothing to hide behind, and so is plain TP.
     """
     chunk_rows, pairs, sections = case.settings.chunk_rows, pairs_of(nodes), []
+    is_mlp = case.workload.scope == "mlp"
+    if is_mlp and chunk_rows and chunk_rows >= case.workload.tokens:
+        chunk_rows = None
     shards = [equal_shards(pair.axis, range(case.devices)) for pair in pairs]
     # Each rank keeps the residual of its own rows only, so all sums must be fused, among the same ranks.
     fused = (
@@ -32,7 +36,9 @@ def place(case: Case, nodes: Sequence[Node]) -> list[Section]:
         placed = [Placed(pair.first + pair.summing, own)]
         if pair.rest:
             placed.append(Placed(pair.rest, stream="collective" if chunk_rows else "main", with_sum=fused))
-        sections.append(Section(tuple(placed), chunk_rows, "collective"))
+        sections.append(
+            Section(tuple(placed), chunk_rows, "rooted" if is_mlp and chunk_rows else "collective")
+        )
     return sections
 
 

@@ -9,6 +9,7 @@ from ctaflow.sim.hardware.system import System
 from ctaflow.sim.ops.collective import Collective
 from ctaflow.sim.ops.gemm import TiledGemm
 from ctaflow.sim.ops.operation import Copy
+from ctaflow.sim.planner import search
 from ctaflow.sim.strategies import candidates, make_plan
 
 LLAMA_8B = Workload(8192, (4096, 14336, 4096), "swiglu")
@@ -114,3 +115,25 @@ def test_refusals_name_their_cause():
         candidates(Case(LLAMA_8B, System(name="test"), devices=8, settings=Settings("hybrid", groups=3)))
     with pytest.raises(LimitError, match="--engine analytic"):
         plan_of(Workload(2**24, (8192,) * 3), "pipeline", **TILING).launches()
+
+
+@pytest.mark.parametrize(("io", "roots"), [("sharded", [0, 0, 1, 1]), ("first", [0, 0, 0, 0])])
+def test_tp_overlap_moves_each_chunk_from_and_to_its_owner_beside_the_kernels(io, roots):
+    launches = plan_of(LLAMA_8B, "tp_overlap", io=io, chunk_rows=2048).launches()
+    moves = [launch.operation for launch in launches if isinstance(launch.operation, Collective)]
+    assert [(op.kind, op.device) for op in moves] == [(k, r) for k in ("broadcast", "reduce") for r in roots]
+    assert {op.stream for op in moves} == {"collective"}
+    assert launches[4].after == (0,), "the first GEMM waits for its own chunk alone"
+
+
+@pytest.mark.parametrize("io", ["native", "sharded", "first"])
+@pytest.mark.parametrize("devices", [2, 8])
+def test_tp_overlap_is_never_slower_than_tp_and_gains_on_long_prompts(io, devices):
+    def latency_us(tokens, strategy):
+        workload = Workload(tokens, (5120, 25600, 5120), "swiglu")
+        case = Case(workload, System(name="test"), devices=devices, io=io, settings=Settings(strategy))
+        return search.latency_us(case)
+
+    for tokens in (100, 1024, 4096):
+        assert latency_us(tokens, "tp_overlap") <= latency_us(tokens, "tp")
+    assert latency_us(16384, "tp_overlap") < (0.9 if devices == 8 else 1) * latency_us(16384, "tp")
