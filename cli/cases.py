@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from ctaflow.runtime import Weights
 
 Read = TypeVar("Read")
+_COMPARING = "Comparing the strategies"
 CasesOption = Annotated[
     Text, option("FILE", "A case table, to print again with a time for each row. Options fill its gaps.")
 ]
@@ -44,12 +45,18 @@ def compare(
     measure: Annotated[bool, switch("--measure", "Also run every strategy on this machine's GPUs.")] = False,
     trace: TraceOption = None,
 ) -> None:
-    """Rank every strategy at its best setting, and say why the winner wins. By default, the paper's case."""
+    """Rank every strategy at its best setting, and say why the winner wins. By default, the paper's case.
+
+    For a model's time to first token: --model llama-3.1-70b --scope model --tokens 8k --devices 8
+    """
     _check_trace(trace, outputs, engine)
     asked = _on_this_machine(case, case_from_cells) if measure else case_from_cells(case.cells())
-    with showing_progress("Comparing the strategies") as progress:
+    with showing_progress(_COMPARING) as progress:
         comparison = planner.compare(
-            asked, engine=options.read_engine(engine), trace=_traces(trace, outputs, engine)
+            asked,
+            engine=options.read_engine(engine),
+            trace=_traces(trace, outputs, engine),
+            progress=partial(progress, _COMPARING),
         )
         measurements = (
             measure_comparison(comparison, progress=partial(progress, "Measuring")) if measure else None
@@ -68,7 +75,7 @@ def predict(
     jobs: JobsOption = None,
     trace: TraceOption = None,
 ) -> None:
-    """Predict the latency of one strategy, and where its time goes."""
+    """Predict one strategy's latency, or a model's time to first token, and where the time goes."""
     if cases is not None:
         table = _read_table(cases, case.cells(), outputs, trace)
         outcomes = predict_rows(
@@ -80,9 +87,12 @@ def predict(
     refuse("needs --cases", jobs=jobs)
     _check_trace(trace, outputs, engine)
     asked = case_from_cells(case.cells())
-    with showing_progress("Predicting"):
+    with showing_progress("Predicting") as progress:
         prediction = planner.predict(
-            asked, engine=options.read_engine(engine), trace=_traces(trace, outputs, engine)
+            asked,
+            engine=options.read_engine(engine),
+            trace=_traces(trace, outputs, engine),
+            progress=partial(progress, "Predicting"),
         )
     _write_trace(prediction.trace, trace, outputs)
     outputs.deliver(prediction_report(prediction))

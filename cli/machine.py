@@ -20,7 +20,7 @@ def show(
     output: Annotated[Text, output_option("FILE.toml", "Also save it as a profile, to edit.")] = None,
     json: JsonOption = False,
 ) -> None:
-    """List a system's parameters, with their keys, units and origins."""
+    """List a system's parameters, with their keys, units and origins, and the shipped models."""
     if name is not None:
         refuse(f"names a second system beside {name}", system=system.system)
         system = replace(system, system=name)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, cast, get_args
 import typer
 
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.graph.workload import Dtype
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.columns import is_blank
@@ -16,6 +17,26 @@ from ctaflow.sim.strategies import STRATEGIES
 Text = str | None
 
 _SETTINGS = "Settings, the best by default"
+_MODEL = "A model that `show` lists, such as llama-3.1-70b; a config.json or its folder; or a hub name."
+_SCOPE = (
+    "What --model stands for. mlp (the default): its MLP block. layer: whole decoder layers. "
+    "model: a prefill, for the time to first token."
+)
+_BLOCKS = "Blocks in a stack, or decoder layers. Default: 1, and under --scope model all."
+_DTYPE = (
+    f"Of the linear layers' operands: {', '.join(get_args(Dtype))}. "
+    "Default: bf16, and under --scope layer or model the config's."
+)
+_IO = (
+    "Where input and output lie: native, replicated, sharded or first. "
+    "Default: native, and replicated for a model's MLP."
+)
+_SPLIT = (
+    "layers or balanced: stages of a block or layer. contiguous: a run of whole layers to each device. "
+    "interleaved: whole layers dealt out in turn."
+)
+_BAND = "Tile rows in a band. With attention: those, of 128 tokens, that pass through a layer together."
+_LAUNCH = "queued (the default), eager, or served: with a serving engine's own time, as its client sees it."
 
 
 def option(metavar: str, meaning: str, panel: str | None = None) -> Any:
@@ -74,47 +95,40 @@ class CaseOptions(SystemOptions):
     sms: Annotated[Text, option("N", "Make each device this many SMs of one GPU.", "System")] = None
 
     tokens: Annotated[
-        Text, option("N", "Rows of the input, such as 4096 or 16k (the default).", "Workload")
+        Text,
+        option("N", "Rows of the input, or the prompt's length: 4096, or 16k (the default).", "Workload"),
     ] = None
     dims: Annotated[Text, option("W-W-W", "Widths along the chain. Default: 8192-8192-8192.", "Workload")] = (
         None
     )
-    model: Annotated[
-        Text,
-        option("PATH", "A name such as llama-3.1-70b, a config.json, its folder or a hub name.", "Workload"),
-    ] = None
-    scope: Annotated[
-        Text, option("NAME", "What of --model: mlp (the default), layer, or model for a prefill.", "Workload")
-    ] = None
+    model: Annotated[Text, option("NAME", _MODEL, "Workload")] = None
+    scope: Annotated[Text, option("NAME", _SCOPE, "Workload")] = None
     activation: Annotated[Text, option("NAME", "none, relu, gelu, swiglu or geglu.", "Workload")] = None
     bias: Annotated[bool | None, switch("--bias/--no-bias", "A bias in each layer.", "Workload")] = None
     norm: Annotated[Text, option("NAME", "none, rms or layer, ahead of each block.", "Workload")] = None
     residual: Annotated[
         bool | None, switch("--residual/--no-residual", "Add each block's input to its output.", "Workload")
     ] = None
-    blocks: Annotated[Text, option("N", "Blocks in a stack. Default: 1.", "Workload")] = None
-    dtype: Annotated[Text, option("NAME", "bf16 (the default), or fp8 for predictions.", "Workload")] = None
-    io: Annotated[
-        Text,
-        option("NAME", "Where input and output lie: native, replicated, sharded or first.", "Workload"),
-    ] = None
+    blocks: Annotated[Text, option("N", _BLOCKS, "Workload")] = None
+    dtype: Annotated[Text, option("NAME", _DTYPE, "Workload")] = None
+    io: Annotated[Text, option("NAME", _IO, "Workload")] = None
 
     strategy: Annotated[Text, option("NAME", f"{', '.join(STRATEGIES)}.", _SETTINGS)] = None
-    split: Annotated[Text, option("NAME", "layers, balanced, contiguous or interleaved.", _SETTINGS)] = None
+    split: Annotated[Text, option("NAME", _SPLIT, _SETTINGS)] = None
     groups: Annotated[Text, option("N", "Groups of devices in a hybrid.", _SETTINGS)] = None
     chunk_rows: Annotated[Text, option("N", "Rows in a micro-batch.", _SETTINGS)] = None
     handoff: Annotated[Text, option("NAME", "direct or copy.", _SETTINGS)] = None
     kernel: Annotated[Text, option("NAME", "tuned, plain or classical.", _SETTINGS)] = None
     tile: Annotated[Text, option("MxNxK", "Such as 128x256x64.", _SETTINGS)] = None
     first_tile: Annotated[Text, option("MxNxK", "For the first layer of each pair.", _SETTINGS)] = None
-    band: Annotated[Text, option("N", "Tile rows in a band.", _SETTINGS)] = None
+    band: Annotated[Text, option("N", _BAND, _SETTINGS)] = None
     release: Annotated[Text, option("NAME", "row or band.", _SETTINGS)] = None
 
     duty: Annotated[Text, option("NAME", "rested (the default) or looped.", "Timing")] = None
     repeats: Annotated[Text, option("N", "Runs in a row, if looped. Default: until settled.", "Timing")] = (
         None
     )
-    launch: Annotated[Text, option("NAME", "queued (the default), eager or served.", "Timing")] = None
+    launch: Annotated[Text, option("NAME", _LAUNCH, "Timing")] = None
     launch_us: Annotated[Text, option("US", "The host's time for each eager launch.", "Timing")] = None
 
     def cells(self) -> dict[str, object]:

@@ -63,6 +63,6 @@ class _Display:
         wait_s = QUIET_S
         while not self.ended.wait(wait_s):
             what, done, total = self._state
-            count = f": {done:,} of {total:,}" if total else ""
+            count = f": {done}%" if total == 100 else f": {done:,} of {total:,}" if total else ""
             yield f"{printable(what)}{count} ({time.monotonic() - self._began_s:.0f} s)", done, total
             wait_s = interval_s

@@ -12,6 +12,7 @@ from ctaflow.cli.output import print_in_utf8, print_notes
 from ctaflow.cli.progress import showing_progress
 from ctaflow.reports.batch import RowTimes
 from ctaflow.reports.report import json_text
+from ctaflow.reports.views.case import scope_hint
 from ctaflow.reports.words import printable
 from ctaflow.sim.inputs.cases import CaseTable
 from ctaflow.sim.inputs.tables import csv_line, lines_text
@@ -39,7 +40,8 @@ def print_table(table: CaseTable, column: str, times: RowTimes, *, json: bool) -
                 status = max(status, FAILED if time.wrong else BAD_INPUT)
                 print_notes(f"ctaflow: {row.where}: {note}" for note in time.notes)
                 continue
-            for note in (*row.case.system.notes, *row.case.workload.notes, *time.notes):
+            hint = filter(None, [scope_hint(row.case.workload)])
+            for note in (*row.case.system.notes, *row.case.workload.notes, *hint, *time.notes):
                 lines_by_note[note].append(row.line)
     notes = [*table.notes, *_with_lines(lines_by_note, len(table.rows))]
     if json:

@@ -41,6 +41,8 @@ class Column:
 class Table:
     columns: Sequence[Column]
     rows: Sequence[Sequence[str]]
+    keys: int = 1
+    """The first columns, which say what a row is. A terminal that must split the table repeats them."""
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,17 @@
 """The colours of strategies and of terms, which stay apart under the common kinds of colour blindness."""
 
-# Okabe and Ito's palette: cool for the strategies that cut by layer, warm for those that cut by width.
+# Okabe and Ito's palette and a brown. Warm colours are for the strategies that cut by width.
 STRATEGY_COLOURS = {
     "pipeline": "#0072B2",
     "hybrid": "#CC79A7",
     "microbatch": "#009E73",
     "tp": "#D55E00",
     "tp_overlap": "#E69F00",
+    "tp_async": "#8C510A",
+    "context": "#56B4E9",
     "single": "#7F7F7F",
 }
-_OTHER_STRATEGY = "#56B4E9"
+_OTHER_STRATEGY = "#22262B"
 
 # Paul Tol's muted palette, so that no term looks like a strategy. Compute is the quiet background.
 TERM_COLOURS = {

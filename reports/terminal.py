@@ -1,6 +1,6 @@
 """Lays a report's sections out in a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import rich.box
 import rich.table
@@ -14,6 +14,7 @@ from ctaflow.reports.words import printable
 
 _TONES: dict[Tone, str] = {"plain": "", "verdict": "bold", "note": "dim", "warning": "yellow"}
 _COLUMN_GAP = 2
+_LABEL_WIDTH = 18
 
 
 def print_sections(console: Console, title: str, sections: Sequence[Section]) -> None:
@@ -39,7 +40,10 @@ def _print_block(console: Console, block: Block) -> None:
         case Facts():
             console.print(_facts(block))
         case Table():
-            console.print(_table(block, console.width))
+            for index, part in enumerate(_parts(block, console.width)):
+                if index:
+                    console.print()
+                console.print(_table(block, part, console.width))
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -49,16 +53,17 @@ def _text(text: str, style: str = "") -> Text:
 
 def _facts(facts: Facts) -> rich.table.Table:
     grid = rich.table.Table.grid(padding=(0, 2))
-    grid.add_column(no_wrap=True, style="dim")
+    longest_word = max((cell_len(word) for label in facts.values for word in label.split()), default=0)
+    grid.add_column(style="dim", max_width=max(longest_word, _LABEL_WIDTH))
     grid.add_column(overflow="fold")
     for label, value in facts.values.items():
         grid.add_row(_text(label), _text(value))
     return grid
 
 
-def _table(table: Table, width: int) -> rich.table.Table:
+def _table(table: Table, part: list[int], width: int) -> rich.table.Table:
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    widths = _column_widths(table, width)
+    widths = _column_widths(table, part, width)
     for index, column_width in widths.items():
         column = table.columns[index]
         justify: JustifyMethod = "right" if column.kind == "number" else "left"
@@ -68,27 +73,42 @@ def _table(table: Table, width: int) -> rich.table.Table:
     return grid
 
 
-def _column_widths(table: Table, width: int) -> dict[int, int | None]:
-    """For the columns that are shown, by position. Rich by itself would break numbers and names in two."""
-    least, most = {}, {}
-    for index, column in enumerate(table.columns):
-        cells = [row[index] for row in table.rows]
+def _parts(table: Table, width: int) -> list[list[int]]:
+    """The columns that are shown, by position. Too wide a table loses its optional ones, then is split."""
+    shown = list(range(len(table.columns)))
+    optional = [index for index in shown if table.columns[index].optional]
+    while optional and _least_width(table, shown) > width:
+        shown.remove(optional.pop(0))
+    keys = shown[: table.keys]
+    parts = [shown[: table.keys + 1]]
+    for index in shown[table.keys + 1 :]:
+        if _least_width(table, [*parts[-1], index]) > width:
+            parts.append([*keys])
+        parts[-1].append(index)
+    return parts
+
+
+def _least_width(table: Table, part: Sequence[int]) -> int:
+    """Only titles and text may wrap."""
+    width = _COLUMN_GAP * (len(part) - 1)
+    for index in part:
+        column, cells = table.columns[index], [row[index] for row in table.rows]
         unbroken = " ".join(cells).split() if column.kind == "text" else cells
-        least[index] = max(map(cell_len, [*column.title.split(), *unbroken]), default=0)
-        most[index] = max(map(cell_len, [column.title, *cells]))
+        width += max(map(cell_len, [*column.title.split(), *unbroken]), default=0)
+    return width
 
-    def spare() -> int:
-        return width - sum(least.values()) - _COLUMN_GAP * (len(least) - 1)
 
-    optional = [index for index in least if table.columns[index].optional]
-    while spare() < 0 and optional:
-        del least[optional.pop(0)]
-    if spare() < 0:
-        return dict.fromkeys(least)
+def _column_widths(table: Table, part: list[int], width: int) -> Mapping[int, int | None]:
+    """By position. Rich by itself would break numbers and names in two."""
+    if (spare := width - _least_width(table, part)) < 0:
+        return dict.fromkeys(part)
+    widths = {index: _least_width(table, [index]) for index in part}
+    most = {i: max(map(cell_len, [table.columns[i].title, *(row[i] for row in table.rows)])) for i in part}
     # Spare room goes to text first, and then to titles.
-    for index in sorted(least, key=lambda index: (table.columns[index].kind != "text", most[index])):
-        least[index] += min(most[index] - least[index], spare())
-    return dict(least)
+    for index in sorted(part, key=lambda index: (table.columns[index].kind != "text", most[index])):
+        spare -= (more := min(most[index] - widths[index], spare))
+        widths[index] += more
+    return widths
 
 
 def _cell(cell: str, column: Column) -> Text:

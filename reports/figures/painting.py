@@ -28,10 +28,10 @@ def paint_device(trace: Trace, device: int, centres_us: Floats) -> tuple[Ints, I
     per_stripe = _spans_per_stripe(ctas, centres_us)
     for sm in np.unique(ctas["sm"]):
         spans = np.sort(ctas[ctas["sm"] == sm], order="start_us")
-        covering = _covering(spans, centres_us)
-        busy = covering != _NOTHING
-        shades[sm, busy] = DARK + covering[busy] // per_stripe % 2
-        operations[sm, busy] = spans["operation"][covering[busy]]
+        latest = covering(spans, centres_us)
+        busy = latest != _NOTHING
+        shades[sm, busy] = DARK + latest[busy] // per_stripe % 2
+        operations[sm, busy] = spans["operation"][latest[busy]]
     return shades, operations
 
 
@@ -46,12 +46,12 @@ def _paint_launches(launches: Spans, senders: set[int], sms: int, centres_us: Fl
         np.unique(launches["operation"]), key=lambda each: (each in senders, -totals_us[each])
     ):
         members = np.flatnonzero(launches["operation"] == operation)
-        covering = _covering(launches[members], centres_us)
-        running, taken = covering != _NOTHING, shown != _NOTHING
+        latest = covering(launches[members], centres_us)
+        running, taken = latest != _NOTHING, shown != _NOTHING
         # A copy that is mostly hidden stays a strip throughout, and doesn't flicker in the gaps.
         hidden = operation in senders and 2 * (running & taken).sum() > running.sum()
         room = running & ~taken & (not hidden)
-        shown[room] = members[covering[room]]
+        shown[room] = members[latest[room]]
         beside |= running & ~room
     busy = shown != _NOTHING
     turns = np.cumsum(np.diff(shown[busy], prepend=shown[busy][:1]) != 0)
@@ -62,7 +62,7 @@ def _paint_launches(launches: Spans, senders: set[int], sms: int, centres_us: Fl
     return shades, operations
 
 
-def _covering(spans: Spans, centres_us: Floats) -> Ints:
+def covering(spans: Spans, centres_us: Floats) -> Ints:
     """For each time, the latest of these sorted spans to start, if any is running."""
     latest = np.searchsorted(spans["start_us"], centres_us, side="right") - 1
     return np.where(centres_us < np.maximum.accumulate(spans["end_us"])[latest], latest, _NOTHING)

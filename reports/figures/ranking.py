@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ctaflow.reports import words
 from ctaflow.reports.figures.axes import LABEL_BOX
 from ctaflow.reports.palette import INK, MUTED, TERM_COLOURS, rgb, strategy_colour
+from ctaflow.sim.planner.metric import metric_of
 from ctaflow.sim.planner.results import Prediction
 
 if TYPE_CHECKING:
@@ -23,7 +23,8 @@ _OUTLIER = 2.0
 
 def draw_ranking(figure: Figure, results: Sequence[Prediction], measured_us: Mapping[str, float]) -> None:
     """A bar and a whisker for each result, and a diamond for each measured time."""
-    axes = _bar_axes(figure, results, "Predicted latency (µs)")
+    metric = metric_of(results[0].case)
+    axes = _bar_axes(figure, results, metric.name)
     reaches_us = {
         result.strategy: max(
             result.latency_us * (1 + result.evidence.band), measured_us.get(result.strategy, 0)
@@ -52,7 +53,7 @@ def draw_ranking(figure: Figure, results: Sequence[Prediction], measured_us: Map
         color=INK,
         linewidth=1,
         linestyle="--",
-        label=f"Physical floor, {words.time_us(floor_us)} µs",
+        label=f"Physical floor, {metric.text(floor_us)}",
     )
     if measured_us:
         rows = [row for row, result in enumerate(results) if result.strategy in measured_us]
@@ -69,12 +70,13 @@ def _draw_whisker(axes: Axes, row: int, result: Prediction) -> None:
 
 def _label(result: Prediction) -> str:
     band = f"±{result.evidence.band:.0%}" if result.evidence.validated else "unvalidated"
-    return f"{words.time_us(result.latency_us)} µs, {band if result.fits else 'does not fit'}"
+    return f"{metric_of(result.case).text(result.latency_us)}, {band if result.fits else 'does not fit'}"
 
 
 def draw_breakdown(figure: Figure, results: Sequence[Prediction]) -> None:
     """A bar for each result, divided into its terms."""
-    axes = _bar_axes(figure, results, "Predicted time on the critical path (µs)")
+    metric = metric_of(results[0].case)
+    axes = _bar_axes(figure, results, "time on the critical path")
     edge_us = 1.04 * max(result.latency_us for result in _contenders(results))
     axes.set_xlim(0, edge_us)
     lefts_us = np.zeros(len(results))
@@ -89,12 +91,12 @@ def draw_breakdown(figure: Figure, results: Sequence[Prediction]) -> None:
             ink = "white" if sum(rgb(colour)) < 350 else INK
             middle_us = lefts_us[row] + times_us[row] / 2
             axes.text(
-                middle_us, row, words.time_us(times_us[row]), ha="center", va="center", size=8, color=ink
+                middle_us, row, metric.number(times_us[row]), ha="center", va="center", size=8, color=ink
             )
         lefts_us += times_us
     for row, result in enumerate(results):
         if result.latency_us > edge_us:
-            _label_at_edge(axes, row, f"{words.time_us(result.latency_us)} µs in all", result.latency_us)
+            _label_at_edge(axes, row, f"{metric.text(result.latency_us)} in all", result.latency_us)
     figure.legend(loc="outside upper right", ncols=len(TERM_COLOURS), columnspacing=1.2, handlelength=1.2)
 
 
@@ -116,12 +118,13 @@ def _label_at_edge(axes: Axes, row: int, text: str, latency_us: float) -> None:
     )
 
 
-def _bar_axes(figure: Figure, results: Sequence[Prediction], label: str) -> Axes:
+def _bar_axes(figure: Figure, results: Sequence[Prediction], what: str) -> Axes:
+    metric = metric_of(results[0].case)
     figure.set_size_inches(10, 1.0 + 0.42 * len(results))
     axes = figure.subplots()
     axes.set_yticks(range(len(results)), [result.strategy for result in results])
-    axes.set(xlabel=label, ylim=(len(results) - 0.4, -0.6))
-    axes.xaxis.set_major_formatter("{x:,.10g}")
+    axes.set(xlabel=f"Predicted {what} ({metric.unit})", ylim=(len(results) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter(lambda time_us, _: f"{time_us / metric.unit_us:,.10g}")
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")
     return axes

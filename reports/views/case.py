@@ -20,14 +20,15 @@ _LAYOUTS = {
 def case_section(case: Case) -> Section:
     """What was asked, with the shapes as they were read."""
     facts = {
-        **({"Model": case.workload.model} if case.workload.model else {}),
+        "Model": _describe_model(case.workload),
         "Workload": describe_workload(case.workload),
+        "Scope": scope_hint(case.workload),
         "System": f"{case.system.name}, {describe_devices(case)}",
-        **({"Changed": assignments(case.system.overrides.items())} if case.system.overrides else {}),
+        "Changed": assignments(case.system.overrides.items()),
         "Layout": f"{case.layout}: {_LAYOUTS[case.layout]}",
         "Timing": _describe_timing(case.timing),
     }
-    return Section("", [Facts(facts)])
+    return Section("", [Facts.nonempty(facts)])
 
 
 def notes_section(case: Case, *notes: str) -> Section:
@@ -36,7 +37,28 @@ def notes_section(case: Case, *notes: str) -> Section:
     return Section("Notes", [Paragraph(note) for note in unique])
 
 
+def scope_hint(workload: Workload) -> str:
+    """For one who names a model and gets only its MLP."""
+    if workload.model is None or workload.scope != "mlp":
+        return ""
+    return "The MLP alone. For a whole decoder's time to first token, use --scope model."
+
+
+def _describe_model(workload: Workload) -> str:
+    if workload.scope != "model":
+        return workload.model or ""
+    graph = workload.graph
+    sizes = f"{graph.parameters / 1e9:,.2f} billion parameters, {graph.cache_bytes_per_token / 1e3:,.0f} kB"
+    return ": ".join(filter(None, (workload.model, f"{sizes} of KV cache a token")))
+
+
 def describe_workload(workload: Workload) -> str:
+    if workload.decoder:
+        layers, tokens = words.counted(workload.blocks, "layer"), words.counted(workload.tokens, "token")
+        if workload.blocks != len(workload.decoder.layers):
+            layers += f" of the model's {len(workload.decoder.layers)}"
+        what = "prefill of " * (workload.scope == "model") + f"{tokens} through {layers}"
+        return f"{what}, {workload.dtype.upper()}, {workload.flop / 1e12:,.2f} TFLOP"
     parts = [
         words.counted(workload.tokens, "token"),
         f"dims {'-'.join(map(str, workload.dims))}",
@@ -68,6 +90,8 @@ def assignments(pairs: Iterable[tuple[str, object]]) -> str:
 
 def _describe_timing(timing: Timing) -> str:
     repeats = f" ({words.counted(timing.repeats, 'run')})" if timing.repeats else ""
+    if timing.launch == "served":
+        return f"{timing.duty}{repeats}, served: with an engine's own time for the request"
     each = f" of {timing.launch_us:g} µs" if timing.launch_us is not None else ""
     return f"{timing.duty}{repeats}, {timing.launch} launches{each}"
 
@@ -78,12 +102,22 @@ def settings_data(settings: Settings) -> dict[str, object]:
     return {name: str(item) if name.endswith("tile") else item for name, item in given if name != "strategy"}
 
 
+def _decoder_data(workload: Workload) -> dict[str, int]:
+    graph = workload.graph
+    return {
+        "parameters": graph.parameters,
+        "flop": workload.flop,
+        "kv_bytes_per_token": graph.cache_bytes_per_token,
+    }
+
+
 def case_data(case: Case) -> dict[str, object]:
     """For JSON: all of a case but its settings, which differ from one result to the next."""
     workload = case.workload
     return {
         "workload": {
             "model": workload.model,
+            "scope": workload.scope,
             "tokens": workload.tokens,
             "dims": list(workload.dims),
             "activation": workload.activation,
@@ -92,7 +126,8 @@ def case_data(case: Case) -> dict[str, object]:
             "residual": workload.residual,
             "blocks": workload.blocks,
             "dtype": workload.dtype,
-            "notes": workload.notes,
+            **(_decoder_data(workload) if workload.decoder else {}),
+            "notes": [*workload.notes, *filter(None, [scope_hint(workload)])],
         },
         "system": case.system.name,
         "overrides": case.system.overrides,

@@ -21,30 +21,38 @@ from ctaflow.reports.views.run import measured_data, measured_section
 from ctaflow.reports.views.system import parameters_section
 from ctaflow.sim.inputs.cells import command_line
 from ctaflow.sim.plan.estimate import TERMS
+from ctaflow.sim.planner.deployment import is_deployed
+from ctaflow.sim.planner.metric import metric_of
 from ctaflow.sim.planner.results import Comparison, Prediction
 from ctaflow.sim.planner.sensitivity import DOUBT
 
 _UPSETS = 3
+_FAR_BEHIND = 1.6
+"""Times the winner's latency. A timeline so long would squeeze those that matter."""
 
 
 def comparison_report(comparison: Comparison, measurements: MeasuredComparison | None = None) -> Report:
     """The verdict, the ranking and the reasons, with the measured times if there are any."""
     case, results = comparison.case, comparison.results
-    pick = results[0]
+    pick, metric = results[0], metric_of(case)
+    fitting = [result for result in results if result.fits]
     others_evidence = [_by_strategy(results[2:], view.describe_evidence)] if results[2:] else []
     sections = [
         case_section(case),
         Section("Verdict", _verdict(comparison)),
         Section(f"Ranking, as predicted by {view.ENGINES[pick.engine]}", _ranking(comparison, measurements)),
         *([measured_section(results, measurements)] if measurements else []),
-        view.timeline_section(_contrasted(results)),
-        Section("Where the time goes (µs)", [view.breakdown_chart(results), _terms_table(results)]),
+        view.timeline_section(_contrasted(comparison)),
+        Section(
+            f"Where the time goes ({metric.unit})", [view.breakdown_chart(results), _terms_table(results)]
+        ),
         Section("What the terms mean", [_glossary()], page_only=True),
+        Section("Memory of each device (GB)", [_memory_table(results)], page_only=True),
         Section("Best settings and kernels", [_by_strategy(results, _describe_choice)]),
         view.levers_section(pick),
         Section("Evidence for the first two", [_by_strategy(results[:2], view.describe_evidence)]),
         Section("Evidence for the others", others_evidence, page_only=True),
-        notes_section(case, *comparison.notes, *(note for result in results for note in result.notes)),
+        notes_section(case, *comparison.notes, *(note for result in fitting for note in result.notes)),
         Section("To measure the pick", [Code(command_line(pick.case))] if pick.fits else []),
         parameters_section(case.system),
     ]
@@ -55,16 +63,19 @@ def comparison_report(comparison: Comparison, measurements: MeasuredComparison |
         ],
         "verdict": comparison.verdict,
         **({"measured_verdict": measurements.verdict} if measurements else {}),
+        "baseline": comparison.baseline and view.prediction_data(comparison.baseline),
         "ties": comparison.ties,
         "upsets": comparison.upsets,
         "notes": comparison.notes,
         **case_data(case),
     }
-    return Report(f"Strategies on {case.system.name}, {describe_devices(case)}", sections, data)
+    what = metric.name.capitalize() if case.workload.decoder else "Strategies"
+    return Report(f"{what} on {case.system.name}, {describe_devices(case)}", sections, data)
 
 
 def _verdict(comparison: Comparison) -> list[Block]:
-    blocks: list[Block] = [Paragraph(comparison.verdict, "verdict"), *view.cautions(comparison.results)]
+    headline, *reasons = comparison.verdict.splitlines()
+    blocks = [Paragraph(headline, "verdict"), *map(Paragraph, reasons), *view.cautions(comparison.results)]
     if comparison.upsets:
         more = len(comparison.upsets) - _UPSETS
         changes = "; ".join(comparison.upsets[:_UPSETS])
@@ -81,35 +92,37 @@ def _verdict(comparison: Comparison) -> list[Block]:
 
 
 def _ranking(comparison: Comparison, measurements: MeasuredComparison | None) -> list[Block]:
-    columns = [
-        Column("strategy", "name"),
-        *map(Column, ("latency µs", "error band", "behind best")),
-        *(Column(title, optional=True) for title in ("over floor", "looped µs", "tokens/s")),
-        Column("memory GB"),
-    ]
-    rows = [
-        (
-            result.strategy,
-            words.time_us(result.latency_us),
-            view.band(result),
-            _standing(result, comparison),
-            view.over_floor(result),
-            words.time_us(result.looped_us),
-            words.rate(result.tokens_per_s),
-            words.gigabytes(max(result.memory_bytes)),
+    first, metric = comparison.results[0], metric_of(comparison.case)
+    unit, device = metric.unit, "partition" if comparison.case.sms else "GPU"
+    cells: dict[Column, Callable[[Prediction], str]] = {
+        Column("strategy", "name"): lambda result: result.strategy,
+        Column(f"{metric.short} {unit}"): lambda result: metric.number(result.latency_us),
+        Column("error band"): view.band,
+        Column("behind best"): lambda result: _standing(result, comparison),
+    }
+    looped: dict[Column, Callable[[Prediction], str]] = {
+        Column(f"looped {unit}", optional=True): lambda result: metric.number(result.looped_us),
+        Column("tokens/s", optional=True): lambda result: words.rate(result.tokens_per_s),
+    }
+    if comparison.case.workload.decoder:
+        cells[Column("of peak")] = lambda result: f"{result.peak_share:.0%}"
+        cells[Column(f"attention {unit}")] = lambda result: metric.number(
+            result.attention_us, first.latency_us
         )
-        for result in comparison.results
-    ]
+        looped[Column("deployed today")] = lambda result: "yes" if is_deployed(result.case) else "no"
+        key = f"The tensor cores' peak is {view.describe_peak(first)}. Attention is that of a mean {device},"
+    else:
+        cells[Column("over floor", optional=True)] = view.over_floor
+        key = "Looped and tokens/s are for requests back to back,"
+    cells[Column("memory GB")] = lambda result: words.gigabytes(max(result.memory_bytes))
+    cells |= looped
+    key += f" and memory is that of the fullest {device}."
     measured_us = measurements.counted_us if measurements else {}
     draw = partial(draw_ranking, results=comparison.results, measured_us=measured_us)
-    key = (
-        f"The physical floor is {words.time_us(comparison.results[0].floor_us)} µs. Looped and tokens/s are "
-        "for requests back to back, and memory is that of the fullest device."
-    )
     return [
         Chart("ranking", view.RANKING_CAPTION, draw),
-        Table(columns, rows),
-        Paragraph(key, "note"),
+        Table(list(cells), [[cell(result) for cell in cells.values()] for result in comparison.results]),
+        Paragraph(f"The physical floor is {metric.text(first.floor_us)}. {key}", "note"),
     ]
 
 
@@ -123,22 +136,39 @@ def _standing(result: Prediction, comparison: Comparison) -> str:
     return f"{text} tie" if result.strategy in comparison.ties else text
 
 
-def _contrasted(results: Sequence[Prediction]) -> list[Prediction]:
-    """The best strategy that pipelines CTAs and the best that doesn't, the faster first."""
-    best: dict[bool, Prediction] = {}
-    for result in results:
-        best.setdefault(result.case.settings.tile is None, result)
-    return list(best.values())
+def _contrasted(comparison: Comparison) -> list[Prediction]:
+    """The best strategy that pipelines CTAs and the best that doesn't, the faster first.
+
+    For a decoder the second is the deployed baseline, and plain TP comes last, as engines run it by default.
+    """
+    results = comparison.results
+    tiled = [result for result in results if result.case.settings.tile][:1]
+    untiled = [result for result in results if not result.case.settings.tile][:1]
+    if comparison.baseline:
+        plain = [
+            r for r in results if r.strategy == "tp" and r.latency_us < _FAR_BEHIND * results[0].latency_us
+        ]
+        untiled = [comparison.baseline, *plain]
+    return sorted(dict.fromkeys([results[0], *tiled, *untiled]), key=lambda result: result.latency_us)
 
 
 def _terms_table(results: Sequence[Prediction]) -> Table:
-    rows = [
-        (term.replace("_", " "), *(words.time_us(time) if time >= 0.05 else "-" for time in times))
-        for term in TERMS
-        if max(times := [result.terms_us[term] for result in results]) >= 0.05
-    ]
-    rows.append(("total", *(words.time_us(result.latency_us) for result in results)))
-    return Table([Column("term", "name"), *(Column(result.strategy) for result in results)], rows)
+    metric, like_us = metric_of(results[0].case), results[0].latency_us
+
+    def cell(time_us: float) -> str:
+        text = metric.number(time_us, like_us)
+        return text if text.strip("0.") else "-"
+
+    terms = [term for term in TERMS if any(cell(result.terms_us[term]) != "-" for result in results)]
+    rows = [[r.strategy, *(cell(r.terms_us[term]) for term in terms), cell(r.latency_us)] for r in results]
+    titles = [Column(term.replace("_", " ")) for term in terms]
+    return Table([Column("strategy", "name"), *titles, Column("total", optional=True)], rows)
+
+
+def _memory_table(results: Sequence[Prediction]) -> Table:
+    devices = enumerate(zip(*(result.memory_bytes for result in results), strict=True))
+    rows = [[str(device), *map(words.gigabytes, sizes)] for device, sizes in devices]
+    return Table([Column("device"), *(Column(result.strategy) for result in results)], rows)
 
 
 def _glossary() -> Facts:

@@ -1,43 +1,64 @@
 """One prediction: its latency, its reasons and how far it can be trusted."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Block, Chart, Code, Column, Facts, Paragraph, Section, Table
+from ctaflow.reports.figures.bands import Run
 from ctaflow.reports.figures.ranking import draw_breakdown
 from ctaflow.reports.figures.timeline import Panel, draw_timelines
+from ctaflow.reports.figures.wave import draw_waves
 from ctaflow.reports.report import Report
 from ctaflow.reports.views.case import (
     case_data,
     case_section,
+    describe_devices,
     describe_settings,
     notes_section,
     settings_data,
 )
-from ctaflow.reports.views.system import parameters_section
+from ctaflow.reports.views.system import origin, parameters_section
+from ctaflow.sim.case import Case
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.cells import command_line
 from ctaflow.sim.plan.estimate import TERMS
+from ctaflow.sim.planner.metric import metric_of
 from ctaflow.sim.planner.results import Prediction
+from ctaflow.sim.planner.sensitivity import WORSE
+from ctaflow.sim.planner.verdict import ONE_EXPERT
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 ENGINES = {"des": "the simulator", "analytic": "the analytical model"}
 RANKING_CAPTION = (
-    "Predicted latency at each strategy's best setting. A whisker is the error that nine in ten held-out "
+    "Predicted time at each strategy's best setting. A whisker is the error that nine in ten held-out "
     "measurements stay within; a dotted one is borrowed from other cases, since none match this one."
 )
-BREAKDOWN_CAPTION = "Where the time goes along the critical path. The terms add up to the latency."
+BREAKDOWN_CAPTION = "Where the time goes along the critical path. The terms add up to the whole."
 TIMELINE_CAPTION = (
     "Each band is a device, with a row for each SM. Dark and light alternate from one CTA to the next, so "
     "that a stripe is a wave; a block of full height is a launch of cuBLAS or another untiled kernel, "
     "and a grey strip a second one beside it. Where they are too short to tell apart, several share a "
     "stripe. The dashed line is the end of the run."
 )
+_WAVE_CAPTION = (
+    "A lane for each device, coloured while a layer's kernel runs there: darkest for the first band of the "
+    "prompt's tokens, and palest for the last. The dashed line is the end of the run. Where the simulator "
+    "ran only the first layers, their schedule is extended to all, as the predicted time is."
+)
+_LISTED_DEVICES = 16
 
 
 def prediction_report(prediction: Prediction) -> Report:
     """One latency with its terms, levers and evidence, and its timeline if it has a trace."""
-    case = prediction.case
-    headline = f"{prediction.strategy}: {words.time_us(prediction.latency_us)} µs ({band(prediction)})"
+    case, metric = prediction.case, metric_of(prediction.case)
+    what = f"a {metric.name} of " if case.workload.decoder else ""
+    headline = f"{prediction.strategy}: {what}{metric.text(prediction.latency_us)} ({band(prediction)})"
+    if case.workload.one_expert:
+        headline += f". {ONE_EXPERT}"
     sections = [
         case_section(case),
         Section("", [Paragraph(headline, "verdict"), *cautions([prediction]), _facts(prediction)]),
@@ -49,20 +70,42 @@ def prediction_report(prediction: Prediction) -> Report:
         parameters_section(case.system),
     ]
     data = prediction_data(prediction) | case_data(case)
-    return Report(f"Latency predicted by {ENGINES[prediction.engine]}", sections, data)
+    return Report(f"{metric.name.capitalize()} predicted by {ENGINES[prediction.engine]}", sections, data)
 
 
 def _facts(prediction: Prediction) -> Facts:
-    memory = f"{words.gigabytes(max(prediction.memory_bytes))} GB on the fullest device"
+    case, metric = prediction.case, metric_of(prediction.case)
+    share = prediction.attention_us / prediction.latency_us
+    attention = f"{metric.text(prediction.attention_us)} on a mean device, {share:.0%} of the time"
     facts = {
-        "Settings": describe_settings(prediction.case.settings),
+        "Settings": describe_settings(case.settings),
         "Kernel": describe_kernel(prediction),
-        "Looped": f"{words.time_us(prediction.looped_us)} µs, {words.rate(prediction.tokens_per_s)} tokens/s",
-        "Floor": f"{words.time_us(prediction.floor_us)} µs; this is {over_floor(prediction)} that",
-        "Memory": memory,
+        "Tensor cores": f"{prediction.peak_share:.0%} of their peak of {describe_peak(prediction)}",
+        "Attention": attention if case.workload.decoder else "",
+        "Memory": _describe_memory(prediction),
+        "Looped": f"{metric.text(prediction.looped_us)}, {words.rate(prediction.tokens_per_s)} tokens/s",
+        "Floor": f"{metric.text(prediction.floor_us)}; this is {over_floor(prediction)} that",
         "Evidence": describe_evidence(prediction),
     }
     return Facts.nonempty(facts)
+
+
+def describe_peak(prediction: Prediction) -> str:
+    case = prediction.case
+    tflop_s = case.workload.flop / (prediction.peak_share * prediction.latency_us) / 1e6 / case.devices
+    return f"{tflop_s:,.0f} TFLOP/s a {'partition' if case.sms else 'GPU'} at the top clock"
+
+
+def _describe_memory(prediction: Prediction) -> str:
+    case, sizes = prediction.case, [words.gigabytes(size) for size in prediction.memory_bytes]
+    if len(set(sizes)) == 1:
+        held = f"{sizes[0]} GB on each device"
+    elif len(sizes) <= _LISTED_DEVICES:
+        held = f"{words.listed(sizes)} GB, device by device"
+    else:
+        least, most = (words.gigabytes(end(prediction.memory_bytes)) for end in (min, max))
+        held = f"{least} to {most} GB a device"
+    return f"{held}; a GPU has {case.system.gpu.memory_gb:,.1f} GB"
 
 
 def band(prediction: Prediction) -> str:
@@ -78,8 +121,8 @@ def describe_kernel(prediction: Prediction) -> str:
     if prediction.case.settings.tile is None:
         return prediction.kernel
     text = f"{prediction.kernel}, predicted at {prediction.speed_vs_cublas:.2f} of cuBLAS's speed"
-    if prediction.at_cublas_speed_us is not None:
-        text += f". With a kernel at cuBLAS's speed: {words.time_us(prediction.at_cublas_speed_us)} µs"
+    if (faster_us := prediction.at_cublas_speed_us) is not None:
+        text += f". With a kernel at cuBLAS's speed: {metric_of(prediction.case).text(faster_us)}"
     return text
 
 
@@ -89,23 +132,33 @@ def describe_evidence(prediction: Prediction) -> str:
 
 def cautions(predictions: Sequence[Prediction]) -> list[Block]:
     """What a reader must not miss, even one who reads no further than the first number."""
-    texts = []
+    texts, system = [], predictions[0].case.system
     if too_big := [prediction.strategy for prediction in predictions if not prediction.fits]:
-        texts.append(f"Not fitting in memory: {words.listed(too_big)}.")
+        texts.append(
+            f"Not fitting in a GPU's memory of {system.gpu.memory_gb:,.1f} GB: {words.listed(too_big)}."
+        )
     if any(prediction.evidence.extrapolated for prediction in predictions):
         texts.append("This is an extrapolation: the case lies outside the sizes that were measured.")
+    if bound := [each for each in predictions[:2] if each.binding]:
+        texts.append(" ".join(describe_binding(each.strategy, system, each.binding) for each in bound))
     return [Paragraph(text, "warning") for text in texts]
 
 
+def describe_binding(strategy: str, system: System, binding: Mapping[str, float]) -> str:
+    def kind(key: str) -> str:
+        return "assumed" if origin(system, key) == "assumed" else "inherited"
+
+    names = words.listed(f"the {kind(key)} {key}" for key in binding)
+    costs = words.listed(f"{cost:.0%}" for cost in binding.values())
+    each = "it" if len(binding) == 1 else "each"
+    return f"{strategy} is bound by {names}: {each} adds {costs} if {WORSE - 1:.0%} worse."
+
+
 def terms_table(prediction: Prediction) -> Table:
-    columns = [Column("term", "name"), Column("µs"), Column("share"), Column("what it is", "text")]
+    metric, total_us = metric_of(prediction.case), prediction.latency_us
+    columns = [Column("term", "name"), Column(metric.unit), Column("share"), Column("what it is", "text")]
     rows = [
-        (
-            term.replace("_", " "),
-            words.time_us(time),
-            words.percent(time / prediction.latency_us),
-            TERMS[term],
-        )
+        (term.replace("_", " "), metric.number(time, total_us), words.percent(time / total_us), TERMS[term])
         for term, time in prediction.terms_us.items()
         if time > 0
     ]
@@ -120,19 +173,32 @@ def timeline_chart(panels: Sequence[Panel]) -> Chart:
     return Chart("timeline", TIMELINE_CAPTION, partial(draw_timelines, panels=panels))
 
 
-def timeline_panels(predictions: Sequence[Prediction]) -> list[Panel]:
-    return [
-        Panel(f"{each.strategy}: {words.time_us(each.latency_us)} µs, simulated", each.strategy, each.trace)
-        for each in predictions
-        if each.trace is not None
-    ]
+def draw_runs(figure: "Figure", runs: Sequence[Run]) -> None:
+    """Predictions or measurements that have traces: a decoder's by bands, and an MLP's by SMs."""
+    if (case := runs[0].case).workload.decoder:
+        model = words.shortened(case.workload.model or case.workload.decoder.family, 32)
+        where = f"{words.shortened(case.system.name, 24)}, {describe_devices(case)}"
+        what = f"{metric_of(case).name.capitalize()}: {model}, {words.counted(case.workload.tokens, 'token')}"
+        return draw_waves(figure, runs, f"{what}, {where}")
+    panels = []
+    for run in runs:
+        assert run.trace is not None
+        strategy = str(run.case.settings.strategy)
+        title = f"{strategy}: {words.time_us(run.latency_us)} µs, {run.trace.origin}"
+        panels.append(Panel(title, strategy, run.trace))
+    return draw_timelines(figure, panels)
 
 
-def timeline_section(predictions: Sequence[Prediction]) -> Section:
-    if not (panels := timeline_panels(predictions)):
+def timeline_caption(case: Case) -> str:
+    return _WAVE_CAPTION if case.workload.decoder else TIMELINE_CAPTION
+
+
+def timeline_section(runs: Sequence[Run]) -> Section:
+    if not (traced := [run for run in runs if run.trace is not None]):
         reason = "There is no timeline: it needs the simulator's trace, from the des engine with trace=True."
         return Section("Timeline", [Paragraph(reason, "note")], page_only=True)
-    return Section("Timeline", [timeline_chart(panels)])
+    chart = Chart("timeline", timeline_caption(traced[0].case), partial(draw_runs, runs=traced))
+    return Section("Timeline", [chart])
 
 
 def levers_section(prediction: Prediction) -> Section:
@@ -158,12 +224,15 @@ def prediction_data(prediction: Prediction) -> dict[str, object]:
         "floor_us": prediction.floor_us,
         "looped_us": prediction.looped_us,
         "tokens_per_s": prediction.tokens_per_s,
+        "peak_share": prediction.peak_share,
+        "attention_us": prediction.attention_us,
         "memory_bytes": prediction.memory_bytes,
         "fits": prediction.fits,
         "kernel": prediction.kernel,
         "speed_vs_cublas": prediction.speed_vs_cublas,
         "at_cublas_speed_us": prediction.at_cublas_speed_us,
         "levers": prediction.levers,
+        "binding": prediction.binding,
         "notes": prediction.notes,
         "run_command": command_line(prediction.case),
     }

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from ctaflow.reports.blocks import Block, Chart, Facts, Section
 from ctaflow.reports.figures.ranking import draw_breakdown, draw_ranking
-from ctaflow.reports.figures.timeline import draw_timelines
 from ctaflow.reports.studies.findings import Contest
 from ctaflow.reports.studies.study import Point, Study
 from ctaflow.reports.views import prediction as view
@@ -17,7 +16,7 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.planner import predict
 from ctaflow.sim.planner.results import Prediction
-from ctaflow.sim.strategies import make_plan
+from ctaflow.sim.planner.trial import Trial
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,7 +38,7 @@ def point_section(study: Study, contests: Mapping[Point, Contest]) -> Section:
         return [predict(case, engine=study.engine) for case in cases]
 
     def draw_timeline(figure: Figure) -> None:
-        draw_timelines(figure, view.timeline_panels([predict(cases[0], trace=True)]))
+        view.draw_runs(figure, [predict(cases[0], trace=True)])
 
     labels = ((axis.name, level.label) for axis, level in zip(study.conditions, place, strict=True))
     facts = {"Point": assignments(labels), "Winner's settings": describe_settings(cases[0].settings)}
@@ -49,11 +48,11 @@ def point_section(study: Study, contests: Mapping[Point, Contest]) -> Section:
         Chart("breakdown", view.BREAKDOWN_CAPTION, lambda figure: draw_breakdown(figure, results())),
     ]
     if _is_small(cases[0]):
-        blocks.append(Chart("timeline", view.TIMELINE_CAPTION, draw_timeline))
+        blocks.append(Chart("timeline", view.timeline_caption(cases[0]), draw_timeline))
     title = "The point with the widest lead" if len(cases) > 1 else "The last point"
     return Section(f"{title}, in detail", blocks, page_only=True)
 
 
 def _is_small(case: Case) -> bool:
-    plan = make_plan(case)
+    plan = Trial(case).plan
     return plan.ctas + plan.launch_count <= _MOST_TRACED

@@ -10,6 +10,7 @@ from ctaflow.reports.report import Report
 from ctaflow.sim.hardware.parameters import Provenance, Spec
 from ctaflow.sim.hardware.records import Machine
 from ctaflow.sim.hardware.system import System
+from ctaflow.sim.inputs.models.config import SHIPPED_MODELS
 
 
 def system_report(system: System) -> Report:
@@ -23,6 +24,7 @@ def system_report(system: System) -> Report:
         Section(
             "", [Paragraph("Change any of them with --set KEY=VALUE. --json adds their sources.", "note")]
         ),
+        Section("Models that --model takes by name", [Paragraph(", ".join(SHIPPED_MODELS))]),
     ]
     data = {
         "name": system.name,
@@ -32,6 +34,7 @@ def system_report(system: System) -> Report:
         "measured": system.measured,
         "validation": system.validation,
         "notes": system.notes,
+        "models": SHIPPED_MODELS,
     }
     return Report(f"The parameters of {system.name}", sections, data)
 
@@ -39,7 +42,7 @@ def system_report(system: System) -> Report:
 def parameters_section(system: System) -> Section:
     """The hardware as a page records it among its inputs."""
     columns = [Column("parameter", "name"), Column("value"), Column("unit", "name"), Column("origin", "name")]
-    rows = [(key, words.value(system[key]), spec.unit, _origin(system, key)) for key, spec in system.specs()]
+    rows = [(key, words.value(system[key]), spec.unit, origin(system, key)) for key, spec in system.specs()]
     return Section(f"The parameters of {system.name}", [Table(columns, rows)], page_only=True)
 
 
@@ -69,18 +72,18 @@ def _facts(system: System) -> dict[str, str]:
 def _describe(system: System, key: str, spec: Spec) -> str:
     uncertainty = _provenance(system, key).uncertainty
     parts = (words.value(system[key]), uncertainty and f"± {words.rough(uncertainty)}", spec.unit)
-    return f"{' '.join(str(part) for part in parts if part)} ({_origin(system, key)})\n{spec.doc}"
+    return f"{' '.join(str(part) for part in parts if part)} ({origin(system, key)})\n{spec.doc}"
 
 
 def _provenance(system: System, key: str) -> Provenance:
     return Provenance() if key in system.overrides else system.provenance.get(key, Provenance())
 
 
-def _origin(system: System, key: str) -> str:
+def origin(system: System, key: str) -> str:
     return "changed" if key in system.overrides else _provenance(system, key).origin
 
 
 def _parameters_data(system: System) -> Iterator[tuple[str, dict[str, object]]]:
     for key, spec in system.specs():
-        origin = asdict(_provenance(system, key)) | {"changed": key in system.overrides}
-        yield key, {"value": system[key], "unit": spec.unit, **origin, "meaning": spec.doc}
+        source = asdict(_provenance(system, key)) | {"changed": key in system.overrides}
+        yield key, {"value": system[key], "unit": spec.unit, **source, "meaning": spec.doc}

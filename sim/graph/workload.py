@@ -59,6 +59,8 @@ class Workload:
     scope: Scope = "mlp"
     """Under `layer` and `model`, the blocks are layers of `decoder`, and `dims` only describes their MLP."""
     decoder: Decoder | None = field(default=None, repr=False)
+    one_expert: bool = False
+    """Whether `dims` are those of one of a model's experts."""
 
     def __post_init__(self) -> None:
         if isinstance(self.dims, str):

@@ -1,101 +1,87 @@
-"""Ranks the strategies, and says who wins and why."""
+"""Ranks the strategies, and finds the baseline that the winner must beat."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import get_args
 
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import check_choice, unknown
-from ctaflow.sim.planner.prediction import check_trace, explain
+from ctaflow.sim.planner.deployment import deployable, is_deployed, replicated
+from ctaflow.sim.planner.metric import metric_of
+from ctaflow.sim.planner.prediction import check_trace, explain, share_of
 from ctaflow.sim.planner.results import Comparison, Engine, Prediction
-from ctaflow.sim.planner.search import omissions, ranked_trials
+from ctaflow.sim.planner.search import Progress, best_trial, omissions, ranked_trials
 from ctaflow.sim.planner.sensitivity import upsets
+from ctaflow.sim.planner.verdict import tied, verdict
 from ctaflow.sim.strategies import STRATEGIES
 
-_CAUSES = {
-    "compute": "in its busiest kernels",
-    "lost_clock": "through a lower clock",
-    "waiting": "waiting for memory",
-    "ramp": "filling the pipeline",
-    "drain": "draining the pipeline",
-    "link": "on exposed communication",
-    "fences": "on fences and signals",
-    "launches": "on launches",
-    "io": "moving the input and output",
-}
+_SCREEN_MARGIN = 1.2
+"""A baseline that the analytical model puts this far behind another is not worth simulating."""
 
 
-def compare(case: Case, *, engine: Engine = "des", trace: bool = False) -> Comparison:
+def compare(
+    case: Case, *, engine: Engine = "des", trace: bool = False, progress: Progress | None = None
+) -> Comparison:
     """Every strategy at its best. A setting that the case gives binds each strategy that uses it.
 
-    `trace` keeps the time of every CTA, for each strategy.
+    `trace` keeps the time of every CTA, for each strategy. `progress` is called with the steps that are done
+    and their total.
     """
     check_choice("engine", engine, get_args(Engine))
     check_trace(engine, trace)
-    notes = [f"{name} is left out: {reason}." for name, reason in omissions(case).items()]
+    notes = []
     if (named := case.settings.strategy) is not None:
         if named not in STRATEGIES:
             raise unknown("strategy", named, STRATEGIES)
         notes.append(f"A comparison ranks every strategy; to see {named} alone, use predict.")
         case = replace(case, settings=replace(case.settings, strategy=None))
-    trials = ranked_trials(case, engine)
-    results = tuple(explain(trial, engine, trace) for trial in trials)
+    searched = 60 if trace else 85
+    trials = ranked_trials(case, engine, share_of(progress, 0, searched))
+    results: list[Prediction] = []
+    for trial in trials:
+        results.append(explain(trial, engine, trace))
+        share_of(progress, searched, 97)(len(results), len(trials))
     contenders = [result for result in results if result.fits]
-    ties = tuple(rival.strategy for rival in contenders[1:] if _tied(contenders[0], rival))
+    baseline = _baseline(case, contenders, engine, trace) if case.workload.decoder else None
     doubtful = len(contenders) > 1 and not all(result.evidence.validated for result in contenders)
-    return Comparison(
+    comparison = Comparison(
         case=case,
-        results=results,
-        verdict=_verdict(contenders, ties),
-        ties=ties,
+        results=tuple(results),
+        verdict=verdict(contenders, baseline),
+        baseline=baseline,
+        ties=tuple(rival.strategy for rival in contenders[1:] if tied(contenders[0], rival)),
         upsets=upsets(trials[: len(contenders)], engine) if doubtful else None,
-        notes=tuple(notes),
+        notes=(*_left_out(case, engine), *notes),
     )
+    share_of(progress, 97, 100)(1, 1)
+    return comparison
 
 
-def _lead(first: Prediction, rival: Prediction) -> float:
-    return 1 - first.latency_us / rival.latency_us
+def _baseline(case: Case, contenders: Sequence[Prediction], engine: Engine, trace: bool) -> Prediction | None:
+    """The ranking has micro-batching at its best split, so the one that is deployed may need a search too."""
+    best = next((result for result in contenders if is_deployed(result.case)), None)
+    ahead = contenders[: contenders.index(best)] if best else contenders
+    contiguous = deployable(replace(case, settings=replace(case.settings, strategy="microbatch")))
+    if contiguous is None or all(result.strategy != "microbatch" for result in ahead):
+        return best
+    if best and best_trial(contiguous, "analytic").latency_us("analytic") > _SCREEN_MARGIN * best.latency_us:
+        return best
+    trial = best_trial(contiguous, engine)
+    wins = trial.fits and (best is None or trial.latency_us(engine) < best.latency_us)
+    return explain(trial, engine, trace) if wins else best
 
 
-def _band(first: Prediction, rival: Prediction) -> float:
-    return max(first.evidence.band, rival.evidence.band)
-
-
-def _tied(first: Prediction, rival: Prediction) -> bool:
-    return _lead(first, rival) <= _band(first, rival)
-
-
-def _verdict(contenders: Sequence[Prediction], ties: Sequence[str]) -> str:
-    if not contenders:
-        return "No strategy fits in memory on these devices. Use more devices, or fewer tokens or blocks."
-    first, *rivals = contenders
-    if not rivals:
-        return f"{first.strategy} is the only strategy that can run this case."
-    second = rivals[0]
-    if not ties:
-        lead = f"{_lead(first, second):.1%} less latency than {second.strategy}"
-        return f"{first.strategy} wins, with {lead}. {_why(first, second)}"
-    nearest = next(rival for rival in rivals if rival.strategy in ties)
-    lead = f"{_lead(first, nearest):.1%}"
-    standing = (
-        f"is level with {nearest.strategy}" if lead == "0.0%" else f"leads {nearest.strategy} by {lead}"
-    )
-    verdict = (
-        f"A tie between {', '.join([first.strategy, *ties[:-1]])} and {ties[-1]}: "
-        f"{first.strategy} {standing}, within the error band of {_band(first, nearest):.1%}."
-    )
-    if beaten := next((rival for rival in rivals if rival.strategy not in ties), None):
-        verdict += f" {first.strategy} has {_lead(first, beaten):.1%} less latency than {beaten.strategy}."
-    return f"{verdict} {_why(first, beaten or second)}"
-
-
-def _why(first: Prediction, rival: Prediction) -> str:
-    """The terms in which the rival loses most, and the one in which the first pays most for its win."""
-    extra = {term: rival.terms_us[term] - us for term, us in first.terms_us.items()}
-    worst, next_worst, *_, best = sorted(extra, key=extra.__getitem__, reverse=True)
-    notable = extra[worst] / 4
-    losses = [worst, next_worst] if extra[next_worst] > notable else [worst]
-    why = f"{rival.strategy} spends " + " and ".join(f"{extra[t]:,.0f} µs more {_CAUSES[t]}" for t in losses)
-    if -extra[best] > notable:
-        why += f", while {first.strategy} spends {-extra[best]:,.0f} µs more {_CAUSES[best]}"
-    return f"{why}."
+def _left_out(case: Case, engine: Engine) -> Iterator[str]:
+    """A note for each reason."""
+    names: dict[str, list[str]] = defaultdict(list)
+    for name, reason in omissions(case).items():
+        names[reason].append(name)
+    for reason, (*others, last) in names.items():
+        if others:
+            yield f"{', '.join(others)} and {last} are left out: {reason}."
+        elif last == "context" and case.devices > 1:
+            time = metric_of(case).text(best_trial(replicated(case), engine).latency_us(engine))
+            yield f"context is left out: {reason}. Replicating the weights would reach {time}."
+        else:
+            yield f"{last} is left out: {reason}."

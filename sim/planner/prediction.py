@@ -10,21 +10,36 @@ from ctaflow.sim.hardware.kernels import shipped_tiles
 from ctaflow.sim.planner.evidence import evidence
 from ctaflow.sim.planner.kernel_speed import kernel_speed
 from ctaflow.sim.planner.results import Engine, Prediction
-from ctaflow.sim.planner.search import best_trial
-from ctaflow.sim.planner.sensitivity import levers
+from ctaflow.sim.planner.search import Progress, best_trial
+from ctaflow.sim.planner.sensitivity import binding, levers
 from ctaflow.sim.planner.trial import Trial
+from ctaflow.sim.planner.utilisation import attention_us, peak_us
 
 
-def predict(case: Case, *, engine: Engine = "des", trace: bool = False) -> Prediction:
+def predict(
+    case: Case, *, engine: Engine = "des", trace: bool = False, progress: Progress | None = None
+) -> Prediction:
     """The latency of the case's strategy, or of the best one if it names none.
 
     Settings that the case leaves unset take their best values. `trace` keeps the time of every CTA.
+    `progress` is called with the steps that are done and their total.
     """
     check_trace(engine, trace)
-    prediction = explain(best_trial(case, engine), engine, trace)
+    prediction = explain(best_trial(case, engine, share_of(progress, 0, 90)), engine, trace)
+    share_of(progress, 90, 100)(1, 1)
     unused = [name for name in case.settings.given() if name not in prediction.case.settings.given()]
     notes = [f"{name} has no effect on {prediction.strategy}." for name in unused]
     return replace(prediction, notes=(*prediction.notes, *notes))
+
+
+def share_of(progress: Progress | None, start: int, stop: int) -> Progress:
+    """For a part of the work, which takes the whole from one percentage to another."""
+
+    def report(done: int, total: int) -> None:
+        if progress:
+            progress(start + (stop - start) * done // total, 100)
+
+    return report
 
 
 def check_trace(engine: Engine, trace: bool) -> None:
@@ -45,6 +60,8 @@ def explain(trial: Trial, engine: Engine, trace: bool) -> Prediction:
         terms_us={term: float(us) for term, us in estimate.terms_us.items()},
         floor_us=float(analytic.floor_us(case)),
         looped_us=float(estimate.under(case.system.power, looped).latency_us),
+        peak_share=peak_us(case) / latency_us,
+        attention_us=attention_us(trial, estimate),
         memory_bytes=trial.memory_bytes,
         fits=trial.fits,
         evidence=evidence(case, engine),
@@ -52,6 +69,7 @@ def explain(trial: Trial, engine: Engine, trace: bool) -> Prediction:
         speed_vs_cublas=kernel.against_cublas,
         at_cublas_speed_us=kernel.latency_at_cublas_speed_us,
         levers=levers(trial),
+        binding=binding(trial),
         notes=tuple(_notes(trial, engine)),
         trace=estimate.trace,
     )
@@ -74,6 +92,6 @@ def _notes(trial: Trial, engine: Engine) -> Iterator[str]:
             f"{case.settings.strategy} does not fit in memory: it needs {trial.gpu_bytes / 1e9:,.1f} GB "
             f"on one GPU, which has {case.system.gpu.memory_gb:,.1f} GB."
         )
-    if engine == "des" and len(trial.plans) > 1:
-        depths = " and of ".join(str(plan.workload.blocks) for plan in trial.plans)
-        yield f"The simulator ran stacks of {depths}, and extends them to {case.workload.blocks} blocks."
+    if engine == "des" and trial.plan.workload.blocks < case.workload.blocks:
+        units = "layers" if case.workload.decoder else "blocks"
+        yield f"The simulator ran the first {units}, and extends that to all {case.workload.blocks}."

@@ -8,6 +8,7 @@ from typing import Literal
 from ctaflow.sim.case import Case
 from ctaflow.sim.plan.trace import Trace
 from ctaflow.sim.planner.evidence import Evidence
+from ctaflow.sim.planner.metric import metric_of
 
 Engine = Literal["des", "analytic"]
 
@@ -26,6 +27,10 @@ class Prediction:
     """No strategy can beat this on these devices."""
     looped_us: float
     """The latency once runs without a pause have brought on the sustained power limit."""
+    peak_share: float
+    """The workload's FLOP, over what all its devices' tensor cores could do in this time at the top clock."""
+    attention_us: float
+    """In attention's kernels, as a mean over the devices that compute."""
     memory_bytes: tuple[int, ...]
     """For each device."""
     fits: bool
@@ -38,6 +43,8 @@ class Prediction:
     """Where our kernel has never run on this GPU: the latency if it were as fast as cuBLAS."""
     levers: Mapping[str, float] = field(default_factory=dict)
     """The parameters that would help most: the share of the latency saved if each were twice as good."""
+    binding: Mapping[str, float] = field(default_factory=dict)
+    """The assumed or inherited parameters that decide the latency: the share added if each were 10% worse."""
     notes: tuple[str, ...] = ()
     trace: Trace | None = field(default=None, repr=False)
 
@@ -52,7 +59,7 @@ class Prediction:
 
     def __str__(self) -> str:
         fit = "" if self.fits else ", does not fit in memory"
-        return f"{self.strategy}: {self.latency_us:,.1f} µs predicted ({_band(self)}{fit})"
+        return f"{self.strategy}: {metric_of(self.case).text(self.latency_us)} predicted ({_band(self)}{fit})"
 
     def _repr_html_(self) -> str:
         return _html([self], [self.evidence.summary, *self.notes])
@@ -67,6 +74,8 @@ class Comparison:
     """Fastest first, with any that doesn't fit in memory last."""
     verdict: str
     """Who wins and why, in a few sentences."""
+    baseline: Prediction | None = None
+    """For a decoder: the fastest that a serving engine offers today, if any fits in memory."""
     ties: tuple[str, ...] = ()
     """Strategies that the first leads by less than the error band."""
     upsets: tuple[str, ...] | None = None
@@ -77,7 +86,7 @@ class Comparison:
         return "\n".join([self.verdict, *map(str, self.results)])
 
     def _repr_html_(self) -> str:
-        return _html(self.results, [self.verdict, *self.notes])
+        return _html(self.results, [*self.verdict.splitlines(), *self.notes])
 
 
 def _band(result: Prediction) -> str:
@@ -87,14 +96,14 @@ def _band(result: Prediction) -> str:
 def _html(results: Sequence[Prediction], paragraphs: Sequence[str]) -> str:
     """A plain table for notebooks, which bring their own style."""
     terms = [term for term in results[0].terms_us if any(r.terms_us[term] >= 0.5 for r in results)]
-    rows = [
-        ["strategy", "predicted µs", "band", *(f"{term.replace('_', ' ')} µs" for term in terms), "settings"]
-    ]
+    metric = metric_of(results[0].case)
+    parts = (f"{term.replace('_', ' ')} {metric.unit}" for term in terms)
+    rows = [["strategy", f"predicted {metric.title}", "band", *parts, "settings"]]
     for result in results:
-        times = [f"{result.terms_us[term]:,.0f}" for term in terms]
+        times = [metric.number(result.terms_us[term], result.latency_us) for term in terms]
         settings = [f"{name}={value}" for name, value in result.case.settings.given().items()][1:]
         name = result.strategy if result.fits else f"{result.strategy} (does not fit)"
-        rows.append([name, f"{result.latency_us:,.1f}", _band(result), *times, " ".join(settings)])
+        rows.append([name, metric.number(result.latency_us), _band(result), *times, " ".join(settings)])
     lines = [
         "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
         for tag, row in zip(["th", *["td"] * len(results)], rows, strict=True)

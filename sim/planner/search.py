@@ -9,6 +9,7 @@ from typing import Any, get_args
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import check_choice
+from ctaflow.sim.planner.deployment import no_room_to_replicate
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.strategies import STRATEGIES, open_options
@@ -80,13 +81,14 @@ def ranked_trials(case: Case, engine: Engine, progress: Progress = _silent) -> l
 
 def omissions(case: Case) -> dict[str, str]:
     """The strategies that a comparison leaves out, each with the reason."""
-    reasons = {}
-    for name, strategy in STRATEGIES.items():
-        if case.workload.kernels and not strategy.takes_user_kernels:
-            reasons[name] = "it cannot hold a user's kernel"
-        elif reason := strategy.redundant(case):
-            reasons[name] = reason
-    return reasons
+    return {name: reason for name in STRATEGIES if (reason := omission(case, name))}
+
+
+def omission(case: Case, name: str) -> str | None:
+    strategy = STRATEGIES[name]
+    if case.workload.kernels and not strategy.takes_user_kernels:
+        return "it cannot hold a user's kernel"
+    return strategy.redundant(case) or (no_room_to_replicate(case) if strategy.replicates_weights else None)
 
 
 def _screen(case: Case, progress: Progress) -> list[Trial]:

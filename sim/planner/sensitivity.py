@@ -14,6 +14,10 @@ _SMALLEST_LEVER = 0.005
 DOUBT = 0.25
 """How far each assumed parameter is varied, either way."""
 
+WORSE = 1.1
+"""The factor by which a parameter is made worse, to see whether it binds."""
+_SMALLEST_BINDING = 0.03
+
 Change = tuple[str, float]
 """A parameter's key, and the factor on its value."""
 
@@ -29,6 +33,27 @@ def levers(trial: Trial) -> dict[str, float]:
     savings = 1 - _ratios(trial, changes)
     best = np.argsort(-savings, kind="stable")[:_LEVERS]
     return {changes[index][0]: float(savings[index]) for index in best if savings[index] >= _SMALLEST_LEVER}
+
+
+def binding(trial: Trial) -> dict[str, float]:
+    """The parameters that decide the latency though nobody chose them for this hardware, with the share that
+    each adds if it is `WORSE`. They are the assumed ones and, on a changed system, all that it inherits.
+
+    Levers would miss them: where two rates bind together, doubling either one saves nothing.
+    """
+    system = trial.case.system
+    is_changed = any(key != "node.gpus" for key in system.overrides)
+    changes = [
+        (key, 1 / WORSE if spec.better == "higher" else WORSE)
+        for key, spec in system.specs()
+        if spec.better
+        and isinstance(system[key], float)
+        and key not in system.overrides
+        and (is_changed or system.provenance.get(key, Provenance()).origin == "assumed")
+    ]
+    costs = _ratios(trial, changes) - 1
+    order = np.argsort(-costs, kind="stable")
+    return {changes[index][0]: float(costs[index]) for index in order if costs[index] >= _SMALLEST_BINDING}
 
 
 def upsets(ranked: Sequence[Trial], engine: Engine) -> tuple[str, ...]:

@@ -43,11 +43,6 @@ def redundant(case: Case) -> str | None:
     workload = case.workload
     if workload.scope == "mlp":
         return needs_devices(case) or "it needs the whole model on every GPU, and only an MLP is known"
-    graph = workload.whole_model().graph
-    needed_gb = (graph.weight_bytes + workload.tokens * graph.cache_bytes_per_token) / 1e9
-    needed_gb *= case.devices if case.sms else 1
-    if needed_gb > case.system.gpu.memory_gb:
-        return needs_devices(case) or f"the whole model and its cache take {needed_gb:,.0f} GB on one GPU"
     return needs_devices(case)
 
 

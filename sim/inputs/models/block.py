@@ -60,6 +60,7 @@ class _Reader:
             norm=family.norm,
             residual=True,
             notes=(read, *self.notes),
+            one_expert=self._has_experts(),
         )
 
     def _family(self, activation: ActivationKind | None) -> tuple[str, Family]:

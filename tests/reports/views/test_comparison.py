@@ -31,7 +31,7 @@ def test_the_ranking_has_one_whole_line_for_each_strategy(comparison, printed, w
 
 
 def test_latencies_of_seconds_still_fit_80_columns(comparison, printed):
-    slow = changed(comparison, -1, latency_us=9_876_543.0, looped_us=9_999_999.0, memory_bytes=(10**12,))
+    slow = changed(comparison, -1, latency_us=9_876_543.0, looped_us=9_999_999.0, memory_bytes=(10**12,) * 4)
     rows = ranking(printed(comparison_report(slow), 80))
     assert len(rows) == len(comparison.results) and rows[-1][1] == "9,876,543"
 

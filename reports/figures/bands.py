@@ -1,0 +1,98 @@
+"""When each band of a decoder's rows was at each layer, from a trace that may hold only the first layers."""
+
+import re
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctaflow.sim.arrays import Ints, ceil_div
+from ctaflow.sim.case import Case
+from ctaflow.sim.ops.attention import BLOCK
+from ctaflow.sim.plan.trace import Trace
+from ctaflow.sim.strategies import strategy_of
+
+_SPAN = np.dtype([("device", "i4"), ("layer", "i4"), ("band", "i4"), ("start_us", "f8"), ("end_us", "f8")])
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+"""Starts the name of a layer's kernel, as it starts those of its weights. Copies and sums have others."""
+
+
+class Run(Protocol):
+    """A prediction or a measurement."""
+
+    @property
+    def case(self) -> Case: ...
+    @property
+    def latency_us(self) -> float: ...
+    @property
+    def trace(self) -> Trace | None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Bands:
+    spans: NDArray[np.void]
+    """One for each of the layers' kernels and each band, through all layers."""
+    rows: int
+    count: int
+    travels: bool
+    """Whether a band goes from device to device, or is on all of them at once."""
+
+
+def bands_of(run: Run) -> Bands:
+    case, trace = run.case, run.trace
+    assert trace is not None
+    tokens, settings = case.workload.tokens, case.settings
+    rows = min(settings.band * BLOCK if settings.band else settings.chunk_rows or tokens, tokens)
+    spans = _spans(trace, tokens, rows)
+    if trace.origin == "simulated":
+        spans = _through_all_layers(spans, run, float(trace.launches["end_us"].max()))
+    return Bands(spans, rows, ceil_div(tokens, rows), settings.split is not None and case.devices > 1)
+
+
+def _spans(trace: Trace, tokens: int, rows: int) -> NDArray[np.void]:
+    """A tiled kernel is launched before its input exists, so its CTAs say when it worked."""
+    spans = []
+    ctas, launches = _by_operation(trace.ctas), _by_operation(trace.launches)
+    for operation, name in enumerate(trace.operations):
+        records = ctas.get(operation, launches.get(operation))
+        if records is None or not (layer := _LAYER.match(name)):
+            continue
+        bands: Ints = np.argsort(np.argsort(records["start_us"]))
+        if operation in ctas:
+            columns = ceil_div(len(records), ceil_div(tokens, BLOCK))
+            bands = records["tile"] // columns * BLOCK // rows
+        for band in np.unique(bands):
+            own = records[bands == band]
+            spans.append((own["device"][0], int(layer[1]), band, own["start_us"].min(), own["end_us"].max()))
+    return np.array(spans, _SPAN)
+
+
+def _by_operation(records: NDArray[np.void]) -> dict[int, NDArray[np.void]]:
+    ordered = records[np.argsort(records["operation"], kind="stable")]
+    operations, starts = np.unique(ordered["operation"], return_index=True)
+    return dict(zip(operations.tolist(), np.split(ordered, starts[1:]), strict=False))
+
+
+def _through_all_layers(spans: NDArray[np.void], run: Run, traced_us: float) -> NDArray[np.void]:
+    """Repeats the last lap as the prediction does, and stretches the whole to the predicted time.
+
+    Contiguous layers make one lap however many they are, so they are only stretched.
+    """
+    case, last = run.case, int(spans["layer"].max())
+    lap = strategy_of(case).period(case)
+    if lap <= last and case.settings.split != "contiguous":
+        lap_us = spans["end_us"].max() - spans["end_us"][spans["layer"] <= last - lap].max()
+        laps, repeated = [spans], spans[spans["layer"] > last - lap]
+        for _ in range((case.workload.blocks - 1 - last) // lap):
+            laps.append(repeated := repeated.copy())
+            repeated["layer"] += lap
+            repeated["start_us"] += lap_us
+            repeated["end_us"] += lap_us
+            traced_us += lap_us
+        spans = np.concatenate(laps)
+    # The host's time for a request is in no trace.
+    host_us = case.system.launch.once_us(case.devices, case.timing, case.workload.tokens)
+    for time in ("start_us", "end_us"):
+        spans[time] = host_us + spans[time] * (run.latency_us - host_us) / traced_us
+    return spans

@@ -1,0 +1,135 @@
+"""What a comparison of whole layers tells an inference engineer."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ctaflow.sim import Case, Settings, Workload, compare, load_model, load_system, predict
+from ctaflow.sim.planner.deployment import is_deployed
+from ctaflow.sim.planner.search import omissions
+from ctaflow.sim.planner.verdict import verdict
+
+H200 = load_system("hgx-h200")
+MODEL = load_model("llama-3.2-1b", 2048, scope="model")
+TILES = {"tile": (128, 256, 64), "band": 4}
+SETTINGS = Settings(**TILES, chunk_rows=512, handoff="copy")
+
+
+@pytest.fixture(scope="module")
+def comparison():
+    return compare(Case(MODEL, H200, settings=SETTINGS), engine="analytic")
+
+
+def timed(comparison, **times_ms):
+    """Its results with other times, fastest first, and a band of 5%."""
+    results = {result.strategy: result for result in comparison.results}
+    return [
+        replace(results[name], latency_us=ms * 1e3, evidence=replace(results[name].evidence, band=0.05))
+        for name, ms in sorted(times_ms.items(), key=lambda item: item[1])
+    ]
+
+
+def test_the_baseline_is_the_fastest_that_an_engine_offers(comparison):
+    deployed = [result for result in comparison.results if is_deployed(result.case)]
+    assert {result.strategy for result in deployed} == {"single", "tp", "tp_overlap", "tp_async", "context"}
+    assert comparison.baseline is deployed[0]
+    assert "time to first token" in comparison.verdict and "µs" not in comparison.verdict
+    assert " ms predicted" in str(comparison.results[0])
+
+
+def test_over_a_slow_link_it_is_contiguous_micro_batching_though_the_ranking_interleaves():
+    system = load_system("hgx-h200", {"link.one_direction_gb_s": 20, "gpu.memory_gb": 2.5})
+    found = compare(Case(MODEL, system, settings=SETTINGS), engine="analytic")
+    ranked = next(result for result in found.results if result.strategy == "microbatch")
+    assert (ranked.case.settings.split, found.baseline.case.settings.split) == ("interleaved", "contiguous")
+    assert all(r.latency_us > found.baseline.latency_us for r in found.results if is_deployed(r.case))
+    assert "of contiguous microbatch, the best baseline" in found.verdict
+
+
+def test_a_win_is_divided_between_interleaving_and_tiles(comparison):
+    results = timed(comparison, pipeline=80, microbatch=95, tp_overlap=100)
+    text = verdict(results, results[-1])
+    assert text.startswith("pipeline wins") and "20.0% less than the 100.0 ms of tp_overlap" in text
+    assert re.search(r"\(microbatch\) saves 5.0 ms.*\(pipeline\) saves 15.0 ms", text)
+
+
+@pytest.mark.parametrize(("ms", "words"), [(120, "loses"), (102, "gains nothing")])
+def test_a_loss_is_called_a_loss(comparison, ms, words):
+    results = timed(comparison, pipeline=ms, tp_overlap=100)
+    assert f"CTA-pipelining {words}: pipeline takes {ms}.0 ms" in verdict(results, results[0])
+
+
+def test_a_lead_within_the_band_is_not_sold_as_a_win(comparison):
+    results = timed(comparison, pipeline=98, tp_overlap=100)
+    text = verdict(results, results[1])
+    assert text.startswith("A tie") and "but within the error band of 5.0%" in text
+
+
+def test_the_share_of_the_peak_by_hand(comparison):
+    peak_flop_per_us = 2 * 132 * 4096 * H200.power.top_clock_ghz * 1e3
+    for result in comparison.results:
+        assert result.peak_share == pytest.approx(MODEL.flop / peak_flop_per_us / result.latency_us)
+    short = predict(Case(replace(MODEL, tokens=8), H200, settings=Settings("tp")), engine="analytic")
+    assert short.peak_share < 0.2 * short.floor_us / short.latency_us  # whose floor is that of the weights
+
+
+@pytest.mark.parametrize(
+    "settings", [Settings("tp"), Settings("context"), Settings("pipeline", split="interleaved", **TILES)]
+)
+def test_the_time_in_attention_is_that_of_the_trace(settings):
+    result = predict(Case(replace(MODEL, blocks=6), H200, settings=settings), trace=True)
+    trace = result.trace
+    operations = [index for index, name in enumerate(trace.operations) if "self_attn.attention " in name]
+    records, lanes = (trace.ctas, 2 * 132) if settings.tile else (trace.launches, 2)
+    own = records[np.isin(records["operation"], operations)]
+    layers = len({trace.operations[index].split(".")[2] for index in operations})
+    traced_us = (own["end_us"] - own["start_us"]).sum() / lanes * 6 / layers
+    assert result.attention_us == pytest.approx(traced_us, rel=0.1)
+
+
+@pytest.mark.parametrize("scope", ["layer", "model"])
+def test_context_needs_room_beside_the_whole_model(scope):
+    workload = load_model("llama-3.1-70b", 8192, scope=scope)
+    assert workload.whole_model().graph.weight_bytes < H200.gpu.memory_gb * 1e9
+    assert "an engine can use 90%" in omissions(Case(workload, H200, devices=8))["context"]
+    assert "context" not in omissions(Case(workload, load_system("hgx-b200"), devices=8))
+
+
+def test_without_context_a_note_gives_what_it_would_reach():
+    case = Case(Workload(1024, (2048, 4096, 2048)), H200, settings=SETTINGS)
+    alone = predict(replace(case, settings=Settings("context")), engine="analytic")
+    (note,) = [note for note in compare(case, engine="analytic").notes if note.startswith("context")]
+    assert float(re.search(r"would reach (\S+) µs", note)[1]) == pytest.approx(alone.latency_us, abs=0.5)
+
+
+def test_strategies_that_are_left_out_for_one_reason_share_a_note():
+    notes = compare(Case(Workload(256, (512,) * 3), H200, devices=1), engine="analytic").notes
+    assert sum("the same as single" in note for note in notes) == 1
+
+
+def test_the_verdict_on_a_model_with_experts_says_that_it_is_of_one():
+    def said(name):
+        return compare(Case(load_model(name, 256), H200, settings=SETTINGS), engine="analytic").verdict
+
+    assert "one expert" in said("mixtral-8x7b") and "expert" not in said("mistral-7b")
+
+
+def test_what_a_faster_gpu_inherits_binds_it():
+    def binding(**changes):
+        case = Case(Workload(), load_system("hgx-h200", changes), settings=Settings("pipeline", **TILES))
+        return predict(case, engine="analytic").binding
+
+    faster = binding(**{"gpu.flop_per_cycle": "4x"})
+    assert {"gpu.smem_bytes_per_cycle", "gpu.feed_bytes_per_cycle", "gpu.l2_bytes_per_cycle"} & faster.keys()
+    assert "gpu.flop_per_cycle" not in faster and all(0 < cost < 0.11 for cost in faster.values())
+    assert all(key not in H200.provenance or H200.provenance[key].origin == "assumed" for key in binding())
+
+
+@pytest.mark.parametrize("ask", [compare, predict])
+def test_progress_rises_to_its_total(ask):
+    seen = []
+    case = Case(Workload(512, (1024,) * 3), H200, settings=SETTINGS)
+    ask(case, engine="analytic", progress=lambda *step: seen.append(step))
+    assert seen == sorted(seen) and len(set(seen)) > 5 and seen[-1] == (100, 100)
