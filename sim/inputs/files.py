@@ -1,5 +1,6 @@
 """Reading text as editors and spreadsheets save it, and writing files that are never half there."""
 
+import json
 import math
 import os
 import re
@@ -17,8 +18,6 @@ from ctaflow.sim.inputs.collisions import check_input
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
-"""The likeliest first. Any bytes are Latin-1."""
 _DEBRIS = re.compile(r"\ufeff|\x1b\[[\d;]{0,20}m|^```\w{0,10}$", re.MULTILINE)
 """What joining files, or copying from a terminal or a web page, leaves in them."""
 _PACKED_FORMATS = {
@@ -65,12 +64,12 @@ def read_text(path: PathLike, *, max_bytes: int = limits.MAX_FILE_BYTES) -> str:
         if data.startswith(magic):
             raise InputError(f"{path}: this is not text but {what}")
     # The library's own ranking judges text as prose, and so misreads UTF-8 that has colour codes or boxes.
-    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    decoded = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding))
-    # A crash can leave zeros at the end of a text file. Single ones are of UTF-16 with no byte-order mark.
-    if "\0\0" in (text := str(decoded).rstrip("\x1a\0")):
+    likeliest = [json.detect_encoding(data).replace("-", "_").removesuffix("_sig"), "cp1252", "latin_1"]
+    readings = from_bytes(data, cp_isolation=likeliest, threshold=math.inf, preemptive_behaviour=False)
+    decoded = min(readings, key=lambda reading: likeliest.index(reading.encoding))
+    if "\0" in (text := str(decoded).rstrip("\x1a\0")):  # A crash can leave zeros at the end of a text file.
         raise InputError(f"{path}: this is not text, or its encoding is damaged; save it as UTF-8")
-    text = re.sub(r"\r\r\n|\r\n?", "\n", text.replace("\0", ""))
+    text = re.sub(r"\r\r\n|\r\n?", "\n", text)
     if text.count("\n") > limits.MAX_LINES:
         raise LimitError(f"{path} is past the limit of {limits.MAX_LINES:,} lines; split it")
     return _DEBRIS.sub("", text)

@@ -1,5 +1,6 @@
 """JSON as people write it, with the line of each key."""
 
+import math
 import re
 from bisect import bisect
 from typing import Any
@@ -16,6 +17,7 @@ _TOKENS = re.compile(
               | [\u201c\u201e] [^"\u201c\u201d\\\n]{0,1000}+ [\u201c\u201d] ) (?P<is_key> (?=\s*+:) )?
     | (?P<comment> //.* | \#.* | /\* (?s:.*?) (?: \*/ | \Z ) )
     | :[ \t]*+ (?P<decimal_comma> -?\d++,\d++ )
+    | (?P<number> (?<![\w.]) \d++ (?: \.\d*+ (?:[eE][-+]?\d++)? | [eE][-+]?\d++ ) )
     | ;
     """,
     re.VERBOSE,
@@ -55,7 +57,7 @@ def parse_json(text: str, path: str) -> Any:
 
 
 def _as_json5(token: re.Match[str]) -> str:
-    """Respells what JSON5 lacks: curly quotes, `True`, `None`, `#`, decimal commas and semicolons.
+    """Respells what the parser lacks: curly quotes, `True`, `None`, `#`, decimal commas, `1e999`, semicolons.
 
     A key also gets its place in the text, as the parser keeps neither that nor a key's first value.
     """
@@ -67,6 +69,8 @@ def _as_json5(token: re.Match[str]) -> str:
         return _LITERALS.get(word.lower(), word) if word[0].isascii() else f'"{word[1:-1]}"'
     if number := token["decimal_comma"]:  # `4,096` proves nothing, and stays text for the reader of its key
         return f":{number.replace(',', '.')}" if values.decimal_mark(number) else f':"{number}"'
+    if number := token["number"]:
+        return "Infinity" if math.isinf(float(number)) else number
     return _line_ends(token[0]) if token["comment"] else ","
 
 

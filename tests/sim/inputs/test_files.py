@@ -14,6 +14,12 @@ def test_any_common_encoding(write, encoding):
     assert read_text(write("5 µs\r\nZoë\r".encode(encoding))) == "5 µs\nZoë\n"
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("text", ["name\nŁódź → 測定\n", "a,b\nЮля,€\n"])
+def test_wide_encodings_need_no_byte_order_mark(write, encoding, text):
+    assert read_text(write(text.encode(encoding))) == text
+
+
 @pytest.mark.parametrize("start", ["", "\x1b[32m"])
 @pytest.mark.parametrize("end", ["", "\0" * 300])
 @pytest.mark.parametrize("text", ["é", "█" * 30, "測定 → 91 ℃", "# coding: latin-1\nZoë"])

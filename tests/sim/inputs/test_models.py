@@ -137,6 +137,13 @@ def test_a_config_typed_by_hand(write):
     assert read_config(path).settings["name"] == "a; b"
 
 
+def test_a_number_past_the_range_of_a_float_matters_only_where_it_is_read(write):
+    text = json.dumps(LLAMA)
+    assert load_model(write(text.replace("{", '{"limit": [-1e999, 1.0E+400],'))).dims == (4096, 11008, 4096)
+    with pytest.raises(InputError, match=r"intermediate_size.*inf"):
+        load_model(write(text.replace("11008", "1e999")))
+
+
 def test_the_vision_tower_is_not_the_language_model(load):
     vision = {"hidden_size": 1024, "intermediate_size": 4096}
     assert load({"model_type": "llava", "vision_config": vision, "text_config": LLAMA}).dims == (
