@@ -18,7 +18,7 @@ from ctaflow.reports.studies.outcome import Outcome
 from ctaflow.reports.studies.study import Point, Study
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.inputs.files import check_writable, write_atomically
-from ctaflow.sim.inputs.models import load_model
+from ctaflow.sim.inputs.models import load_model, read_decoder
 from ctaflow.sim.inputs.profile_files import profile_text
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.inputs.tables import csv_line
@@ -129,8 +129,16 @@ def locked_store(path: Path, study: Study) -> Iterator[Store]:
 
 def _source_digest(name: str, reference: str) -> str:
     """Of what a profile or a model holds once it is loaded, wherever its file lies."""
-    text = profile_text(load_system(reference)) if name == "system" else repr(load_model(reference))
+    text = profile_text(load_system(reference)) if name == "system" else _model_text(reference)
     return _digest([text.replace(reference, "").encode()])
+
+
+def _model_text(reference: str) -> str:
+    """Its MLP and, as points may differ in their scope, its whole decoder if that can be read."""
+    text = repr(load_model(reference))
+    with suppress(InputError):
+        text += repr(read_decoder(reference))
+    return text
 
 
 @cache

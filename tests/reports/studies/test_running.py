@@ -1,4 +1,5 @@
 import csv
+import json
 import os
 import re
 import signal
@@ -119,6 +120,15 @@ def test_no_row_outlives_a_change_of_profile_or_engine(study_file):
     for sms, engine, resumed in ((100, None, 0), (100, None, 12), (101, None, 0), (101, "des", 0)):
         Path("mine.toml").write_text(f"base = 'hgx-h200'\ngpu.sms = {sms}")
         assert sweep(study, jobs=1, engine=engine).resumed == resumed
+
+
+def test_no_row_outlives_a_change_of_a_decoder_that_keeps_its_mlp(study_file):
+    study = study_file("model = 'mine.json'\nscope = 'layer'\nstrategy = 'tp'\n[axes]\ntokens = [128, 256]")
+    config = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
+    config |= {"num_attention_heads": 4, "vocab_size": 96}
+    for kv_heads, resumed in ((4, 0), (4, 2), (2, 0)):
+        Path("mine.json").write_text(json.dumps(config | {"num_key_value_heads": kv_heads}))
+        assert sweep(study, jobs=1).resumed == resumed
 
 
 def test_no_row_outlives_a_new_calibration(study_file):
