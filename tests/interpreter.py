@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from graphlib import TopologicalSorter
 
 import numpy as np
 
@@ -62,10 +63,18 @@ class Interpreter:
             waits.append({*after, *fed_by, *(ends[stream] for stream in streams if stream in ends)})
             ends |= dict.fromkeys(streams, index)
             latest[op.name] = index
-        done, rng = set(), random.Random(seed)
-        while len(done) < len(launches):
-            ready = [index for index, needs in enumerate(waits) if index not in done and needs <= done]
-            index = rng.choice([ready[-1], rng.choice(ready)])
+        order, ready, rng = TopologicalSorter(dict(enumerate(waits))), [], random.Random(seed)
+        order.prepare()
+        while ready := sorted([*ready, *order.get_ready()]):
+            index = ready.pop(rng.choice([-1, rng.randrange(len(ready))]))
             self.launch(*launches[index][:2])
-            done.add(index)
+            order.done(index)
         return self
+
+    def whole(self, tensor):
+        """The output or a tensor of the cache, put together from wherever the plan leaves it."""
+        values = np.full((self.tokens, tensor.whole_width), np.nan)
+        for region in (*self.plan.outputs, *self.plan.cache):
+            if region.buffer.tensor == tensor.name:
+                values[slice(*region.share.rows(self.tokens)), slice(*region.columns)] = self.view(region)
+        return values[-1:] if tensor.last_row else values

@@ -24,3 +24,5 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: .ci/run
+        env:
+          UV_TORCH_BACKEND: cpu
