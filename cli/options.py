@@ -94,6 +94,9 @@ class CaseOptions(SystemOptions):
     devices: Annotated[Text, option("N", "GPUs, or partitions of one. Default: 2.", "System")] = None
     sms: Annotated[Text, option("N", "Make each device this many SMs of one GPU.", "System")] = None
 
+    as_device: Annotated[
+        Text, option("N", "Only this device's share of the plan, alone on one GPU. From 0.", "System")
+    ] = None
     tokens: Annotated[
         Text,
         option("N", "Rows of the input, or the prompt's length: 4096, or 16k (the default).", "Workload"),

@@ -1,6 +1,7 @@
 """Devices, kernels and the protocol: runs and times a Plan on real GPUs."""
 
 from ctaflow.runtime.diagnosis import doctor
+from ctaflow.runtime.execution.model import Model, Prefill, prepare_model
 from ctaflow.runtime.execution.pipeline import Pipeline, prepare
 from ctaflow.runtime.machine import detect_preset
 from ctaflow.runtime.measurement.measuring import measure, measure_together
@@ -13,8 +14,10 @@ __all__ = [
     "Diagnosis",
     "LayerWeights",
     "Measurement",
+    "Model",
     "NormWeights",
     "Pipeline",
+    "Prefill",
     "Weights",
     "detect_preset",
     "doctor",
@@ -23,4 +26,5 @@ __all__ = [
     "measure_best",
     "measure_together",
     "prepare",
+    "prepare_model",
 ]

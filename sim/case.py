@@ -81,6 +81,8 @@ class Case:
     """Where input and output lie. None means `replicated` for a model's MLP, else `native`."""
     settings: Settings = Settings()
     timing: Timing = Timing()
+    as_device: int | None = None
+    """Asks for only this device's share of the plan, alone on one whole GPU. Devices count from 0."""
 
     def __post_init__(self) -> None:
         for field, kind, example in (
@@ -94,6 +96,7 @@ class Case:
         store_count(self, "devices", limits.MAX_DEVICES)
         if self.io is not None:
             check_choice("io", self.io, get_args(Io))
+        self._check_share()
         name, gpus, sms = self.system.name, self.system.node.gpus, self.system.gpu.sms
         if self.sms is None:
             if self.devices > gpus:
@@ -108,6 +111,14 @@ class Case:
                 f"{self.devices} devices of {self.sms} sms need {self.devices * self.sms} SMs, "
                 f"but a GPU of {name} has {sms}"
             )
+
+    def _check_share(self) -> None:
+        if self.as_device is None:
+            return
+        if self.sms is not None:
+            raise InputError("as_device runs a share of a plan for whole GPUs, so it does not go with sms")
+        if isinstance(self.as_device, bool | float) or self.as_device not in range(self.devices):
+            raise InputError(f"as_device is {self.as_device!r}, and the devices are 0 to {self.devices - 1}")
 
     @property
     def layout(self) -> Io:

@@ -105,4 +105,5 @@ def _partition(driver: Driver, like: Device, count: int, members: tuple[int, ...
 
 @functools.cache
 def _stream(driver: Driver, gpu: int, partition: Partition | None, name: str | None) -> Stream:
-    return driver.stream(gpu, partition)
+    # NCCL would otherwise wait for SMs until the GEMM beside it had started its last wave.
+    return driver.stream(gpu, partition, urgent=name == "collective")

@@ -67,7 +67,7 @@ class Memory:
 
 
 class Matrix(NamedTuple):
-    """A row-major view of BF16 values."""
+    """A row-major view, of BF16 values unless its `itemsize` says otherwise."""
 
     memory: Memory
     address: int
@@ -75,13 +75,14 @@ class Matrix(NamedTuple):
     columns: int
     pitch: int
     """Elements from one row to the next."""
+    itemsize: int = BF16_BYTES
 
     @classmethod
-    def over(cls, memory: Memory, rows: int, columns: int) -> "Matrix":
-        return cls(memory, memory.address, rows, columns, columns)
+    def over(cls, memory: Memory, rows: int, columns: int, itemsize: int = BF16_BYTES) -> "Matrix":
+        return cls(memory, memory.address, rows, columns, columns, itemsize)
 
     def cut(self, rows: Span | None = None, columns: Span | None = None) -> "Matrix":
         rows = Span(0, self.rows) if rows is None else rows
         columns = Span(0, self.columns) if columns is None else columns
-        address = self.address + (rows.start * self.pitch + columns.start) * BF16_BYTES
-        return Matrix(self.memory, address, rows.size, columns.size, self.pitch)
+        address = self.address + (rows.start * self.pitch + columns.start) * self.itemsize
+        return Matrix(self.memory, address, rows.size, columns.size, self.pitch, self.itemsize)

@@ -10,7 +10,7 @@ from ctaflow.sim.errors import HardwareError
 OLDEST_CUDA = 13000
 INSTALL_HINT = "install the gpu extra: `pip install '.[gpu]'` or `uv sync --extra gpu` in ctaflow's folder"
 _WITHOUT_GPU = "`ctaflow predict` and `ctaflow compare` work without one"
-_BINDINGS = {"cublas": "nvmath.bindings.cublas", "nccl": "nccl.bindings.nccl"}
+_BINDINGS = {"cublas": "nvmath.bindings.cublas", "cudnn": "cudnn", "nccl": "nccl.bindings.nccl"}
 
 
 def import_cuda() -> tuple[Any, Any]:
@@ -59,7 +59,11 @@ def load_library(name: str) -> Any:
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
-        load_nvidia_dynamic_lib(name)  # The bindings would report a missing library only at their first call.
+        # The bindings would report a missing library only at their first call. cuDNN's load it themselves.
+        if name == "cudnn":
+            importlib.import_module(name).backend_version()
+        else:
+            load_nvidia_dynamic_lib(name)
         return importlib.import_module(_BINDINGS[name])
     except (ImportError, RuntimeError, OSError) as error:
         raise HardwareError(

@@ -12,6 +12,7 @@ from ctaflow.runtime.cuda.handles import Enqueue, Kernel, Matrix, Memory, Stream
 
 VECTOR = 8
 THREADS = 256
+MAX_RANKS = 80
 
 
 @functools.cache
@@ -28,6 +29,13 @@ def fill_normal(
     place = [np.uint32(value) for value in (target.columns // VECTOR, corner[0], corner[1] // VECTOR)]
     arguments: list[Argument] = [rows_argument(target), *place, np.uint64(seed), np.float32(deviation)]
     return driver.launch(stream, kernel, target.rows, THREADS, arguments)
+
+
+def scale_columns(driver: Driver, stream: Stream, weights: Matrix, scales_address: int) -> Enqueue:
+    """In place. The scales are FP32."""
+    kernel = load_kernel(driver, stream.gpu, "norm.cu", "scale_columns")
+    arguments = rows_argument(weights), np.uint64(scales_address), np.uint32(weights.columns // VECTOR)
+    return driver.launch(stream, kernel, weights.rows, THREADS, arguments)
 
 
 def spoiler(driver: Driver, stream: Stream, flag_address: int) -> Callable[[Matrix], None]:

@@ -66,13 +66,12 @@ def contiguous(driver: Driver, what: str, tensor: Any) -> Any:
     return array if array.flags.c_contiguous else array.copy()
 
 
-def empty_like(driver: Driver, tensor: Any, width: int) -> Any:
-    """From the tensor's own library, whose allocator knows when the caller's stream is done with it."""
-    shape = (*tensor.shape[:-1], width)
-    if _torch_of(tensor):
-        return tensor.new_empty(shape)
-    with tensor.device:
-        return driver.cupy.empty(shape, tensor.dtype)
+def empty(driver: Driver, gpu: int, shape: tuple[int, ...], *, like: Any) -> Any:
+    """BF16, from PyTorch if `like` is, and else from CuPy. Their allocators know when a stream is done."""
+    if torch := _torch_of(like):
+        return torch.empty(shape, dtype=torch.bfloat16, device=f"cuda:{gpu}")
+    with driver.cupy.cuda.Device(gpu):
+        return driver.cupy.empty(shape, bfloat16())
 
 
 def current_stream(driver: Driver, gpu: int, tensor: Any) -> Any:

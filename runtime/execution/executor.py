@@ -1,8 +1,14 @@
 """Gives any Plan its devices, memory and weights, and packs each of its operations into launches."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import track
 
 from ctaflow.runtime.cuda.devices import check_links, open_devices
 from ctaflow.runtime.cuda.driver import WAIT_S, Driver, out_of_memory
@@ -15,8 +21,11 @@ from ctaflow.runtime.launchers.launcher import Bind, Call, Context
 from ctaflow.runtime.launchers.stages import StageOptions, Stages, load_stage
 from ctaflow.runtime.weights.parameters import Parameters
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.ops.operation import for_kind
+from ctaflow.sim.ops.operation import Operation, for_kind
+from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.plan import Plan
+
+T = TypeVar("T")
 
 
 class Executor:
@@ -32,13 +41,16 @@ class Executor:
         check_links(driver, plan)
         self._check_memory()
         plan.check_size()
-        untiled = {name: op for name, op in plan.operations.items() if name not in plan.tiled}
-        launchers = {name: for_kind(LAUNCHERS, op) for name, op in untiled.items()}
-
+        launchers: dict[type[Operation], Any] = {**LAUNCHERS, Tiled: load_stage}
+        loaders = {name: for_kind(launchers, op) for name, op in plan.operations.items()}
         self.buffers = Buffers(driver, plan, host_link=options.host_link)
-        self._context = context = Context(driver, plan, parameters, self.buffers)
-        self._binds = {name: launchers[name](context, op) for name, op in untiled.items()}
-        self._loaded_stages = {name: load_stage(context, op) for name, op in plan.tiled.items()}
+        self._context = Context(driver, plan, parameters, self.buffers)
+        self._binds: dict[str, Any] = {}
+        self._loaded_stages: dict[str, Any] = {}
+        for name, op in self._with_progress(plan.operations.items()):
+            (self._loaded_stages if name in plan.tiled else self._binds)[name] = loaders[name](
+                self._context, op
+            )
         self.stages = self.make_stages()
 
     @property
@@ -56,9 +68,24 @@ class Executor:
         steps = schedule(self.plan, tokens, self.devices)
         work: list[Sequence[Enqueue]] = []
         for step in steps:
-            call = Call(step.launch.rows, tokens, [part.stream for part in step.parts])
+            call = Call(step.launch.rows, tokens, [part.stream for part in step.parts], step.launch.overlaps)
             work.append(binds[step.launch.operation.name](call))
         return Run(self.driver, steps, work)
+
+    def write_ids(self, ids: NDArray[Any]) -> None:
+        """A model's prompt, to every device that reads it."""
+        for region in self.plan.inputs:
+            if (rows := region.share.rows(len(ids))).size:
+                view = self.buffers.view(region, rows, len(ids))
+                self.driver.write(
+                    view.memory, ids[slice(*rows)].astype(np.int32), view.address - view.memory.address
+                )
+
+    def _with_progress(self, items: Collection[T]) -> Iterable[T]:
+        """A bar on the terminal while a checkpoint is read."""
+        if not self.parameters.from_files:
+            return items
+        return track(items, "Loading the checkpoint", console=Console(stderr=True), transient=True)
 
     def _check_memory(self) -> None:
         """Refuses at once what could never fit, before minutes go into loading it."""

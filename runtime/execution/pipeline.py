@@ -2,21 +2,17 @@
 
 import contextlib
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ctaflow.runtime import machine
 from ctaflow.runtime.cuda import small_kernels, tensors
 from ctaflow.runtime.cuda.devices import home_stream
-from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.cuda.handles import Matrix, Stream
 from ctaflow.runtime.execution.executor import Executor
-from ctaflow.runtime.execution.loading import load
+from ctaflow.runtime.execution.loading import load_for_calls
 from ctaflow.runtime.execution.runs import Branches, Graphs, Run, as_graphs
-from ctaflow.runtime.launchers.stages import StageOptions
-from ctaflow.runtime.weights.given import Array, Weights
+from ctaflow.runtime.weights.given import GivenWeights
 from ctaflow.sim import limits
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import CtaflowError, InputError, check_count
@@ -57,7 +53,7 @@ class _Bound(NamedTuple):
 
 def prepare(
     case: Case,
-    weights: Weights | Sequence[Array] | None = None,
+    weights: GivenWeights | None = None,
     *,
     graph: bool = True,
     deadline_s: float | None = None,
@@ -65,17 +61,16 @@ def prepare(
 ) -> "Pipeline":
     """Loads a case onto this machine's GPUs. The planner fills in any setting that is unset.
 
-    `weights` are random by default, and may be just one (outputs, inputs) matrix for each layer. With
-    `graph`, calls replay a CUDA graph. `deadline_s` is how long a CTA waits for a tile: 5 s or more if None.
+    `weights` are random by default, and may be just one (outputs, inputs) matrix for each layer. Whole
+    layers take theirs as `prepare_model` does. With `graph`,
+    calls replay a CUDA graph. `deadline_s` is how long a CTA waits for a tile: 5 s or more if None.
     `stream_wait` holds each consumer in its stream until its first tile is ready, so that its SMs don't spin.
     """
-    driver = get_driver()
-    if deadline_s is not None and not 0 < deadline_s < 1e6:
-        raise InputError(f"deadline_s must be a positive time, not {deadline_s!r}")
-    if note := machine.mismatch(driver, case):
-        warnings.warn(note, stacklevel=2)
-    options = StageOptions(deadline_s=deadline_s, stream_wait=stream_wait)
-    return Pipeline(*load(driver, case, weights, options), graph=graph)
+    if case.workload.scope == "model":
+        raise InputError("a whole model takes token ids, so use prepare_model")
+    return Pipeline(
+        *load_for_calls(case, weights, deadline_s=deadline_s, stream_wait=stream_wait), graph=graph
+    )
 
 
 class Pipeline:
@@ -111,7 +106,7 @@ class Pipeline:
         driver, gpu, dims = self._driver, self._gpu, self.case.workload.dims
         x = tensors.contiguous(driver, "the input", x)
         source = tensors.as_matrix(driver, "the input", x, gpu, dims[0])
-        out = tensors.empty_like(driver, x, dims[-1]) if out is None else out
+        out = tensors.empty(driver, gpu, (*x.shape[:-1], dims[-1]), like=x) if out is None else out
         target = tensors.as_matrix(driver, "out", out, gpu, dims[-1])
         if target.rows != source.rows:
             raise InputError(f"out has {target.rows} rows, and the input has {source.rows}")
@@ -175,7 +170,7 @@ class Pipeline:
     def _bound(self, tokens: int) -> _Bound:
         if bound := self._kept.get(tokens):
             return bound
-        self._check_tokens(tokens)
+        check_tokens(self.case, tokens)
         if len(self._kept) == _KEPT_TOKEN_COUNTS:
             self._last.wait()  # A run in flight may still read the tables that are freed here.
             del self._kept[next(iter(self._kept))]
@@ -206,23 +201,24 @@ class Pipeline:
 
     def _pieces(self, regions: Iterable[Region], tokens: int) -> list[_Piece]:
         held, view = ((region, region.share.rows(tokens)) for region in regions), self._executor.buffers.view
-        return [_Piece(r.device, rows, r.columns, view(r, rows)) for r, rows in held if rows.size]
+        return [_Piece(r.device, rows, r.columns, view(r, rows, tokens)) for r, rows in held if rows.size]
 
     def _shards(self, regions: Sequence[Region], tokens: int | None) -> tuple[Shard, ...]:
         tokens = self._tokens if tokens is None else tokens
-        self._check_tokens(tokens)
+        check_tokens(self.case, tokens)
         return tuple(
             Shard(device, slice(*rows), slice(*columns), tensors.as_cupy(self._driver, view))
             for device, rows, columns, view in self._pieces(regions, tokens)
         )
 
-    def _check_tokens(self, tokens: int) -> None:
-        check_count("tokens", tokens, limits.MAX_TOKENS)
-        if tokens > self._tokens:
-            raise InputError(
-                f"{tokens:,} tokens are more than the {self._tokens:,} that this pipeline was prepared for; "
-                "prepare it with the largest count that it will see"
-            )
+
+def check_tokens(case: Case, tokens: int) -> None:
+    check_count("tokens", tokens, limits.MAX_TOKENS)
+    if tokens > case.workload.tokens:
+        raise InputError(
+            f"{tokens:,} tokens are more than the {case.workload.tokens:,} that this pipeline was prepared "
+            "for; prepare it with the largest count that it will see"
+        )
 
 
 class _LastCall:

@@ -1,14 +1,14 @@
 """One run of a Plan with every argument packed: as launches on streams, or as a graph for each GPU."""
 
 import graphlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import Enqueue, Event, Stream
 from ctaflow.runtime.execution.schedule import Part, Step
-from ctaflow.sim.plan.plan import Plan
+from ctaflow.sim.plan.plan import Phase, Plan
 
 
 class Branches:
@@ -47,6 +47,16 @@ class Run:
         """How many entries a run takes in the GPUs' queues."""
         waits = sum(len(part.waits) for step in self.steps for part in step.parts)
         return sum(map(len, self.work)) + waits + len(self._events) + 3 * len(self.streams)
+
+    def steps_within(self, commands: int) -> int:
+        """How many of its first steps put no more than so many entries in any one stream's queue."""
+        queued: Counter[Stream] = Counter()
+        for position, (step, launches) in enumerate(zip(self.steps, self.work, strict=True)):
+            for part in step.parts:
+                queued[part.stream] += len(launches) + len(part.waits) + (part in self._events)
+                if queued[part.stream] > commands:
+                    return max(position, 1)
+        return len(self.steps)
 
     def enqueue(self) -> None:
         for position in range(len(self.steps)):
@@ -99,8 +109,11 @@ def as_graphs(plan: Plan, run: Run) -> Graphs | Run:
     """The run as graphs, or as it is where graphs that one thread launches could hang or read stale events.
 
     NCCL warns of the first. The second needs an order of the GPUs in which none waits for a later one, as a
-    graph waits for the record of an event that was launched last.
+    graph waits for the record of an event that was launched last. And no graph knows the order of
+    bands that go from device to device by flags alone: only the host's order ends if launches are serialised.
     """
+    if any(_hands_over_bands(plan, phase) for phase in plan.phases):
+        return run
     upstream: dict[int, set[int]] = defaultdict(set)
     for step in run.steps:
         gpu, *others = {part.stream.gpu for part in step.parts}
@@ -113,3 +126,8 @@ def as_graphs(plan: Plan, run: Run) -> Graphs | Run:
         return Graphs(run, list(graphlib.TopologicalSorter(upstream).static_order()))
     except graphlib.CycleError:
         return run
+
+
+def _hands_over_bands(plan: Plan, phase: Phase) -> bool:
+    fed = ((op, plan.operations[name]) for op in phase.operations for name in plan.producers[op.name])
+    return bool(phase.chunk_rows) and any(op.device != producer.device for op, producer in fed)

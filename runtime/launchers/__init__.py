@@ -7,18 +7,27 @@ from collections.abc import Callable
 from typing import Any
 
 from ctaflow.runtime.launchers.cublas import load_gemm
-from ctaflow.runtime.launchers.elementwise import load_norm, load_pointwise
+from ctaflow.runtime.launchers.cudnn import load_attention
+from ctaflow.runtime.launchers.elementwise import load_embedding, load_pointwise
 from ctaflow.runtime.launchers.launcher import Bind, Context
-from ctaflow.runtime.launchers.transfers import load_collective, load_copy
-from ctaflow.sim.ops.collective import Collective
+from ctaflow.runtime.launchers.norms import load_fused_all_reduce, load_norm
+from ctaflow.runtime.launchers.rotary import load_rotary
+from ctaflow.runtime.launchers.transfers import load_collective, load_copy, load_sum
+from ctaflow.sim.ops.attention import CudnnAttention
+from ctaflow.sim.ops.collective import Collective, FusedAllReduce
 from ctaflow.sim.ops.cublas import CublasGemm
-from ctaflow.sim.ops.elementwise import NormKernel, Pointwise
+from ctaflow.sim.ops.elementwise import EmbeddingKernel, NormKernel, Pointwise, RotaryKernel, SumKernel
 from ctaflow.sim.ops.operation import Copy, Operation
 
 LAUNCHERS: dict[type[Operation], Callable[[Context, Any], Bind]] = {
     CublasGemm: load_gemm,
     Pointwise: load_pointwise,
     NormKernel: load_norm,
+    RotaryKernel: load_rotary,
+    EmbeddingKernel: load_embedding,
+    CudnnAttention: load_attention,
+    SumKernel: load_sum,
     Copy: load_copy,
     Collective: load_collective,
+    FusedAllReduce: load_fused_all_reduce,
 }

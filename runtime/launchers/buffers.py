@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Mapping
 
 from ctaflow.runtime.cuda.driver import Driver
-from ctaflow.runtime.cuda.handles import BF16_BYTES, Matrix
+from ctaflow.runtime.cuda.handles import Matrix
+from ctaflow.runtime.launchers import nccl
+from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.geometry import Span
+from ctaflow.sim.ops.collective import Collective
 from ctaflow.sim.ops.regions import Buffer, Region
 from ctaflow.sim.plan.plan import Plan
 
@@ -14,14 +17,20 @@ class Buffers(Mapping[Buffer, Matrix]):
 
     def __init__(self, driver: Driver, plan: Plan, *, host_link: bool) -> None:
         self._driver, self._plan = driver, plan
-        pinned = _handed_over(plan) if host_link else set()
+        pinned, registered = _handed_over(plan) if host_link else set(), _given_to_nccl(plan)
         # NCCL scatters and gathers equal shares, so there is room for the last share to be a full one.
-        rows = plan.workload.tokens + max(len(op.devices) for op in plan.operations.values()) - 1
+        spare_rows = max(len(op.devices) for op in plan.operations.values()) - 1
         self._matrices = {}
         for buffer in plan.buffers:
-            size, gpu = rows * buffer.columns.size * BF16_BYTES, plan.devices[buffer.device].gpu
-            memory = driver.allocate_host(size) if buffer in pinned else driver.allocate(gpu, size)
-            self._matrices[buffer] = Matrix.over(memory, rows, buffer.columns.size)
+            rows = ceil_div(plan.workload.tokens, buffer.rows.parts) * buffer.rows.length + spare_rows
+            size, gpu = rows * buffer.region().row_bytes, plan.devices[buffer.device].gpu
+            if buffer in pinned:
+                memory = driver.allocate_host(size)
+            else:
+                memory = (
+                    nccl.allocate(driver, gpu, size) if buffer in registered else driver.allocate(gpu, size)
+                )
+            self._matrices[buffer] = Matrix.over(memory, rows, buffer.columns.size, buffer.dtype.itemsize)
 
     def __getitem__(self, buffer: Buffer) -> Matrix:
         return self._matrices[buffer]
@@ -32,13 +41,21 @@ class Buffers(Mapping[Buffer, Matrix]):
     def __len__(self) -> int:
         return len(self._matrices)
 
-    def view(self, region: Region, rows: Span) -> Matrix:
-        return self[region.buffer].cut(rows, region.columns.shifted(-region.buffer.columns.start))
+    def view(self, region: Region, rows: Span, tokens: int) -> Matrix:
+        """These rows of a run on so many tokens."""
+        buffer = region.buffer
+        top, left = buffer.rows.rows(tokens).start, buffer.columns.start
+        return self[buffer].cut(rows.shifted(-top), region.columns.shifted(-left))
 
     def poison(self) -> None:
         """Fills everything with NaN, so that a value that is read too early, or never written, shows."""
         for matrix in self.values():
             self._driver.fill(matrix.memory, 0xFF)
+
+
+def _given_to_nccl(plan: Plan) -> set[Buffer]:
+    collectives = (op for op in plan.operations.values() if isinstance(op, Collective))
+    return {rank.buffer for op in collectives for rank in op.ranks if not plan.devices[rank.device].partition}
 
 
 def _handed_over(plan: Plan) -> set[Buffer]:

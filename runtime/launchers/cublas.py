@@ -18,10 +18,10 @@ _ALPHA, _BETA = np.ones(1, np.float32), np.zeros(1, np.float32)
 
 
 def load_gemm(context: Context, op: CublasGemm) -> Bind:
-    weights = context.parameters.matrix(context.gpu(op), op.weights)
+    weights = context.matrix(op)
 
     def bind(call: Call) -> list[Enqueue]:
-        (source,), (target,) = context.views(op, call.rows)
+        (source,), (target,) = context.views(op, call)
         return [context.library(Cublas).gemm(call.stream, source, weights, target)]
 
     return bind

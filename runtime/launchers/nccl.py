@@ -6,15 +6,33 @@ Only the case of one rank has been run on hardware.
 import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ctaflow.runtime.cuda.driver import Driver
-from ctaflow.runtime.cuda.handles import BF16_BYTES, Enqueue, Matrix, Stream
+from ctaflow.runtime.cuda.handles import BF16_BYTES, Enqueue, Matrix, Memory, Stream
 from ctaflow.sim.errors import HardwareError
 from ctaflow.sim.ops.collective import CollectiveKind
 
 _ROOT = 0
+_registered: weakref.WeakKeyDictionary[Memory, set[int]] = weakref.WeakKeyDictionary()
+"""For each allocation of NCCL's, the ids of the communicators that know it."""
+
+
+def allocate(driver: Driver, gpu: int, size: int) -> Memory:
+    """Memory that the switch can sum and fill in place, once it is registered."""
+    library = driver.library("nccl")
+    try:
+        with driver.on(gpu):
+            memory = Memory(gpu, int(library.mem_alloc(int(size))), size)
+    except library.NCCLError as error:
+        raise _failure(f"allocation of {size / 1e9:.2f} GB", error) from error
+    weakref.finalize(
+        memory, driver.bind(gpu, _quietly, library, library.mem_free, memory.address)
+    ).atexit = False
+    _registered[memory] = set()
+    return memory
 
 
 def collective(
@@ -29,6 +47,8 @@ def collective(
         )
     library = driver.library("nccl")
     communicators = _communicators(driver, tuple(stream.gpu for stream in streams))
+    for rank, matrix in enumerate(ranks):
+        _register(library, communicators, rank, matrix.memory)
     function = getattr(library, kind)  # The kinds have NCCL's names.
     calls = [
         functools.partial(function, *_arguments(library, kind, matrix, rank, len(ranks)), own, stream.handle)
@@ -50,6 +70,30 @@ def collective(
 def version(library: Any) -> str:
     code = library.get_version()
     return f"{code // 10000}.{code // 100 % 100}.{code % 100}"
+
+
+def _register(library: Any, communicators: list[Any], rank: int, memory: Memory) -> None:
+    own, known = communicators[rank], _registered.get(memory)
+    if known is None or id(own) in known:
+        return
+    try:
+        handle = library.comm_register(own, memory.address, int(memory.size))
+    except library.NCCLError as error:
+        raise _failure("comm_register", error) from error
+    known.add(id(own))
+
+    def deregister() -> None:
+        if communicators:  # An abort has done it otherwise.
+            _quietly(library, library.comm_deregister, own, handle)
+
+    # Finalizers run latest first, so this one comes before the memory is freed.
+    weakref.finalize(memory, deregister).atexit = False
+
+
+def _quietly(library: Any, function: Callable[..., object], *arguments: object) -> None:
+    """For a release: after a fault every call fails, and the fault has been reported."""
+    with contextlib.suppress(library.NCCLError):
+        function(*arguments)
 
 
 def _as_group(library: Any, calls: Sequence[Callable[[], object]]) -> None:
@@ -86,14 +130,12 @@ def _communicators(driver: Driver, gpus: tuple[int, ...]) -> list[Any]:
         raise _failure("comm_init_all", error) from error
 
     def abort_rank() -> None:
-        with contextlib.suppress(library.NCCLError):  # The other ranks must still be aborted.
-            library.comm_abort(communicators.pop())
+        _quietly(library, library.comm_abort, communicators.pop())
 
     def abort() -> None:
         """NCCL's kernels wait for their peers for ever, and freeing any memory would wait for them."""
         _communicators.cache_clear()
-        with contextlib.suppress(library.NCCLError):  # It would hide the stall or the error that led here.
-            _as_group(library, [abort_rank] * len(communicators))
+        _quietly(library, _as_group, library, [abort_rank] * len(communicators))
 
     driver.rescues.append(abort)
     return communicators

@@ -1,22 +1,22 @@
 """Launches copies, and collectives: NCCL's between GPUs, and a kernel of ours between partitions."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from ctaflow.runtime.cuda.driver import Argument, Driver
 from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Stream
-from ctaflow.runtime.cuda.small_kernels import THREADS, VECTOR, load_kernel
+from ctaflow.runtime.cuda.small_kernels import MAX_RANKS, THREADS, VECTOR, load_kernel
 from ctaflow.runtime.launchers import nccl
 from ctaflow.runtime.launchers.elementwise import vector_blocks
 from ctaflow.runtime.launchers.launcher import Bind, Call, Context
 from ctaflow.sim.geometry import Share, Span
 from ctaflow.sim.ops.collective import Collective, CollectiveKind
+from ctaflow.sim.ops.elementwise import SumKernel
 from ctaflow.sim.ops.operation import Copy, Operation
 from ctaflow.sim.plan.plan import Plan
 
-_MAX_RANKS = 80
-"""More than the partitions that any GPU can be split into."""
 _EVERYONE, _ROOT, _OWNER = range(3)
 _SOURCES_AND_TARGETS: dict[CollectiveKind, tuple[int, int]] = {
     "all_reduce": (_EVERYONE, _EVERYONE),
@@ -28,9 +28,8 @@ _SOURCES_AND_TARGETS: dict[CollectiveKind, tuple[int, int]] = {
 
 
 def load_copy(context: Context, op: Copy) -> Bind:
-    view = context.buffers.view
-
     def bind(call: Call) -> list[Enqueue]:
+        view = partial(context.buffers.view, tokens=call.tokens)
         sent = ((target, op.sent_rows(target, call.rows, call.tokens)) for target in op.targets)
         return [
             context.driver.copy(call.stream, view(target, rows), view(op.sources[0], rows))
@@ -39,6 +38,13 @@ def load_copy(context: Context, op: Copy) -> Bind:
         ]
 
     return bind
+
+
+def load_sum(context: Context, op: SumKernel) -> Bind:
+    """Its target is its first source."""
+    return lambda call: [
+        between_partitions(context.driver, call.stream, "reduce", context.views(op, call)[0])
+    ]
 
 
 def uses_nccl(plan: Plan, op: Operation) -> bool:
@@ -51,7 +57,7 @@ def load_collective(context: Context, op: Collective) -> Bind:
         if by_nccl and op.kind in ("all_gather", "reduce_scatter"):
             # NCCL needs equal shares, so the last ones run on into the buffers' spare rows.
             rows = Span(0, rows.stop + -rows.stop % len(op.ranks))
-        views = [context.buffers.view(rank, rows) for rank in op.ranks]
+        views = [context.buffers.view(rank, rows, call.tokens) for rank in op.ranks]
         if by_nccl:
             return [nccl.collective(context.driver, op.kind, call.streams, views)]
         return [between_partitions(context.driver, call.stream, op.kind, views)]
@@ -64,7 +70,7 @@ def between_partitions(
 ) -> Enqueue:
     """In place, on dense matrices of one shape that all lie where the stream's GPU reaches them."""
     kernel = load_kernel(driver, stream.gpu, "collective.cu", "combine")
-    addresses = np.zeros(_MAX_RANKS, np.uint64)
+    addresses = np.zeros(MAX_RANKS, np.uint64)
     addresses[: len(ranks)] = [rank.address for rank in ranks]
     rows, columns = ranks[0].rows, ranks[0].columns // VECTOR
     share = Share(0, len(ranks)).rows(rows).size * columns

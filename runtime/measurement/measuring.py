@@ -1,5 +1,6 @@
 """Measures cases: one harness for every strategy."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -10,13 +11,13 @@ from ctaflow.runtime.cuda.driver import Driver, get_driver
 from ctaflow.runtime.execution.loading import load
 from ctaflow.runtime.execution.runs import Graphs
 from ctaflow.runtime.launchers.stages import StageOptions
+from ctaflow.runtime.measurement.checking import tolerance, why_unchecked
 from ctaflow.runtime.measurement.kernel_speed import speed_vs_cublas
-from ctaflow.runtime.measurement.reference import has_reference
 from ctaflow.runtime.measurement.timing import GATE_S
 from ctaflow.runtime.measurement.tracing import record_trace
 from ctaflow.runtime.measurement.trial import REST_S, Trial
-from ctaflow.runtime.results import TOLERANCE, Clocks, Measurement
-from ctaflow.runtime.weights.given import Array, Weights
+from ctaflow.runtime.results import Clocks, Measurement
+from ctaflow.runtime.weights.given import GivenWeights
 from ctaflow.sim import limits
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import check_count
@@ -24,12 +25,13 @@ from ctaflow.sim.ops.gemm import largest_gemm
 
 SAMPLES = 7
 _UNSTEADY_SPREAD = 0.10
+_HOST_BOUND_SHARE = 0.8
 
 
 def measure(
     case: Case,
     *,
-    weights: Weights | Sequence[Array] | None = None,
+    weights: GivenWeights | None = None,
     check: bool = True,
     against_cublas: bool = True,
     trace: bool = False,
@@ -71,7 +73,7 @@ class Subject:
         self,
         driver: Driver,
         case: Case,
-        weights: Weights | Sequence[Array] | None = None,
+        weights: GivenWeights | None = None,
         *,
         options: StageOptions | None = None,
     ) -> None:
@@ -101,11 +103,11 @@ class Subject:
             method=self._method(),
             hardware=self._hardware,
             clocks=self._clocks,
-            error=self.trial.error() if check and has_reference(workload) else None,
-            tolerance=TOLERANCE * max(workload.depth * workload.blocks / 4, 1),
+            error=self.trial.error() if check and not why_unchecked(self.case) else None,
+            tolerance=tolerance(workload),
             kernel="cuBLAS",
             speed_vs_cublas=1.0,
-            notes=tuple(self._notes(spread, check)),
+            notes=tuple(self._notes(latency_us, spread, check)),
         )
         if gemm:
             kernel = executor.stages.kernels[gemm.name]
@@ -138,14 +140,20 @@ class Subject:
         elif isinstance(self.trial.launcher, Graphs):
             launches = "a graph queued behind a gate"
         else:
-            launches = "launches queued behind a gate"
+            launches = f"{'the first ' if self.trial.outruns_gate else ''}launches queued behind a gate"
         return f"median of {runs}; {launches}"
 
-    def _notes(self, spread: float, check: bool) -> Iterable[str]:
+    def _notes(self, latency_us: float, spread: float, check: bool) -> Iterable[str]:
         if note := machine.mismatch(self.trial.executor.driver, self.case):
             yield note
-        if check and not has_reference(self.case.workload):
-            yield "the output was not checked, as a user's kernel has no `reference`"
+        if check and (reason := why_unchecked(self.case)):
+            yield f"the output was not checked, as {reason}"
+        overtakes = self.trial.outruns_gate or self.case.timing.duty == "looped"
+        if overtakes and math.inf > self.trial.queueing_us > _HOST_BOUND_SHARE * latency_us:
+            yield (
+                f"the host takes {self.trial.queueing_us:,.0f} µs to queue a run, so this time may be "
+                "the host's and not the GPUs'"
+            )
         if self._fallback:
             yield "the portable fallback kernel ran, so this time says nothing about the method"
         if self.trial.stopwatch.gate_expired:

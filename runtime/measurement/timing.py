@@ -34,6 +34,10 @@ class Stopwatch:
         self.gate_expired = False
         """Whether a gate has opened by its deadline, so that the host's time got into a result."""
 
+    def open_gate(self) -> None:
+        """For work that can't all be queued behind it."""
+        self._gate.open()
+
     def time(self, work: Enqueue, *, gated: bool = True) -> float:
         """Microseconds for one run."""
         return self.time_series(work, 1, ahead=1 if gated else None)[0]

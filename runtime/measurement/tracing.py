@@ -2,11 +2,10 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from bisect import bisect_left
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda.handles import Enqueue, Event
 from ctaflow.runtime.execution.executor import Executor
@@ -14,6 +13,8 @@ from ctaflow.runtime.execution.runs import Run
 from ctaflow.runtime.execution.schedule import Step
 from ctaflow.runtime.measurement.timing import Stopwatch
 from ctaflow.runtime.measurement.trial import REST_S
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.trace import LAUNCH, Trace
 
 _START, _END = 0, 1
@@ -31,9 +32,8 @@ def record_trace(executor: Executor, *, gated: bool) -> tuple[Trace, dict[str, f
     time.sleep(REST_S)
     stopwatch.time(marks.enqueue, gated=gated)
     stages.check()
-    names = tuple(executor.plan.operations)
-    launches = marks.launches(names)
-    trace = stages.trace(tokens, {names[row["operation"]]: float(row["start_us"]) for row in launches})
+    trace = stages.trace(tokens, marks.first_starts_us())
+    launches = np.array([row for step in run.steps for row in marks.spans(step, trace)], LAUNCH)
     cycles = {name: float(np.median(tiles)) for name, tiles in stages.tile_cycles(tokens).items()}
     return replace(trace, launches=launches), cycles
 
@@ -50,11 +50,17 @@ class _Marks:
             for step in run.steps
             for part in step.parts
         }
+        # An event between two launches would keep them from overlapping.
+        self._overlapping = {step.launch.operation.name for step in run.steps if step.launch.overlaps}
         work: list[list[Enqueue]] = [
             [
-                functools.partial(self._mark, step, _START),
+                *([] if step.launch.overlaps else [functools.partial(self._mark, step, _START)]),
                 *launches,
-                functools.partial(self._mark, step, _END),
+                *(
+                    []
+                    if step.launch.operation.name in self._overlapping
+                    else [functools.partial(self._mark, step, _END)]
+                ),
             ]
             for step, launches in zip(run.steps, run.work, strict=True)
         ]
@@ -65,13 +71,27 @@ class _Marks:
             self._driver.record(stream, origin)
         self._marked.enqueue()
 
-    def launches(self, operations: Sequence[str]) -> NDArray[np.void]:
-        numbers, rows = {name: number for number, name in enumerate(operations)}, []
-        for step in self._run.steps:
-            for part in step.parts:
-                span_us = [self._since_origin_us(event) for event in self._spans[part]]
-                rows += [(numbers[step.launch.operation.name], device, *span_us) for device in part.runs_on]
-        return np.array(rows, LAUNCH)
+    def first_starts_us(self) -> dict[str, float]:
+        marked = (step for step in reversed(self._run.steps) if not step.launch.overlaps)
+        return {
+            s.launch.operation.name: self._since_origin_us(self._spans[s.parts[0]][_START]) for s in marked
+        }
+
+    def spans(self, step: Step, trace: Trace) -> list[tuple[int, int, float, float]]:
+        """The step's rows of `Trace.launches`."""
+        op, rows = step.launch.operation, step.launch.rows
+        number = trace.operations.index(op.name)
+        if isinstance(op, Tiled) and op.name in self._overlapping:
+            first = bisect_left(trace.ctas["operation"], number)
+            top, bottom = (first + op.grid_rows(Span(0, row)) * op.grid_columns for row in rows)
+            ctas = trace.ctas[top:bottom]
+            return [(number, op.device, ctas["taken_us"].min(), ctas["signalled_us"].max())]
+        return [
+            (number, device, self._since_origin_us(start), self._since_origin_us(end))
+            for part in step.parts
+            for start, end in [self._spans[part]]
+            for device in part.runs_on
+        ]
 
     def _mark(self, step: Step, which: int) -> None:
         for part in step.parts:

@@ -2,17 +2,11 @@
 
 import math
 import time
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ctaflow.runtime.cuda import small_kernels
-from ctaflow.runtime.cuda.devices import home_stream
-from ctaflow.runtime.cuda.handles import BF16_BYTES, Enqueue, Matrix
+from ctaflow.runtime.cuda.handles import Enqueue
 from ctaflow.runtime.execution.executor import Executor
 from ctaflow.runtime.execution.runs import Graphs, Run, as_graphs
-from ctaflow.runtime.measurement.reference import download, reference, sample_rows
+from ctaflow.runtime.measurement.checking import fill_input, worst_error
 from ctaflow.runtime.measurement.timing import Stopwatch
 from ctaflow.sim.hardware.timing import Timing
 
@@ -24,7 +18,6 @@ SETTLE_S = 0.6
 _QUEUE_COMMANDS = 400
 """What safely fits behind the gate. The driver blocks the host once a stream's queue is full."""
 _LONGEST_SERIES = 20_000
-_INPUT_SEED = 0
 
 
 class Trial:
@@ -37,11 +30,14 @@ class Trial:
         self._tokens = self._plan.workload.tokens
         self._run = run = executor.bind(self._tokens)
         self.launcher: Run | Graphs = as_graphs(self._plan, run) if self._queued else run
-        self._work: Enqueue = self.launcher.enqueue if self._queued else self._enqueue_eagerly
+        self._work: Enqueue = self._enqueue_queued if self._queued else self._enqueue_eagerly
         self.host_us: list[float] = []
         """For each eager run, the host's mean time for a launch."""
+        self.queueing_us = math.inf
+        """The least time that the host has taken to queue a run."""
+        self._gated_steps = run.steps_within(_QUEUE_COMMANDS)
         self.stopwatch = Stopwatch(self._driver, self.launcher.streams, deadline_s=self.executor.deadline_s)
-        self._fill_input()
+        fill_input(executor)
         self._time(1, ahead=None)
 
     @property
@@ -64,27 +60,29 @@ class Trial:
         return samples
 
     def error(self) -> float:
-        """The worst relative error of any part of the output, after a run on poisoned buffers.
-
-        The reference covers a sample of a large workload's rows. A NaN counts wherever it is.
-        """
+        """Against the reference, after a run on poisoned buffers."""
         self.executor.buffers.poison()
-        self._fill_input()
+        fill_input(self.executor)
         self._time(1, ahead=None)
-        rows, gpu = sample_rows(self._plan.workload), self._plan.devices[0].gpu
-        expected = reference(self.executor.parameters, gpu, self._whole_input(gpu)[rows].astype(np.float64))
-        errors = []
-        for region in self._plan.outputs:
-            if not (held := region.share.rows(self._tokens)).size:
-                continue
-            output = download(self._driver, self.executor.buffers.view(region, held))
-            if _has_nan(output.view(np.uint16)):
-                return math.nan
-            if (inside := (held.start <= rows) & (rows < held.stop)).any():
-                wanted = expected[inside, slice(*region.columns)]
-                difference = output[rows[inside] - held.start].astype(np.float64) - wanted
-                errors.append(np.linalg.norm(difference) / (np.linalg.norm(wanted) or 1.0))
-        return float(np.max(errors))
+        return worst_error(self.executor)
+
+    def _enqueue_queued(self) -> None:
+        """A run that is too long for the driver's queues opens the gate itself, once it has a head start."""
+        run, began = self.launcher, time.perf_counter()
+        if isinstance(run, Graphs) or not self.outruns_gate:
+            run.enqueue()
+            self.queueing_us = min(self.queueing_us, (time.perf_counter() - began) * 1e6)
+            return
+        for position in range(len(run.steps)):
+            if position == self._gated_steps:
+                whole_us = (time.perf_counter() - began) * 1e6 * len(run.steps) / position
+                self.queueing_us = min(self.queueing_us, whole_us)
+                self.stopwatch.open_gate()
+            run.enqueue_step(position)
+
+    @property
+    def outruns_gate(self) -> bool:
+        return self._queued and self.launcher is self._run and self._gated_steps < len(self._run.steps)
 
     def _enqueue_eagerly(self) -> None:
         """With `launch_us`, as a host would that takes that long for each launch, if this one is as fast."""
@@ -107,32 +105,7 @@ class Trial:
         self.executor.stages.check()
         return samples
 
-    def _fill_input(self) -> None:
-        for region in self._plan.inputs:
-            if (rows := region.share.rows(self._tokens)).size:
-                view, gpu = self.executor.buffers.view(region, rows), self._plan.devices[region.device].gpu
-                self._fill(gpu, view, (rows.start, region.columns.start))
-
-    def _whole_input(self, gpu: int) -> NDArray[Any]:
-        """Made afresh, so that a run that overwrites its input cannot pass."""
-        width = self._plan.workload.dims[0]
-        whole = Matrix.over(
-            self._driver.allocate(gpu, self._tokens * width * BF16_BYTES), self._tokens, width
-        )
-        self._fill(gpu, whole, (0, 0))
-        return download(self._driver, whole)
-
-    def _fill(self, gpu: int, target: Matrix, corner: tuple[int, int]) -> None:
-        stream = home_stream(self._driver, gpu)
-        small_kernels.fill_normal(self._driver, stream, target, corner, _INPUT_SEED, 1.0)()
-        self._driver.wait(stream)
-
 
 def _spin_until(moment_s: float) -> None:
     while time.perf_counter() < moment_s:
         pass
-
-
-def _has_nan(bits: NDArray[Any]) -> bool:
-    """Or an infinity: the exponent's bits are all set."""
-    return bool((bits & 0x7FFF).max() >= 0x7F80)

@@ -1,13 +1,12 @@
 """The best of a measured sweep, as a baseline's users would find it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.measurement.measuring import Subject, measure, take_turns
 from ctaflow.runtime.results import Measurement
-from ctaflow.runtime.weights.given import Array, Weights
+from ctaflow.runtime.weights.given import GivenWeights
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import HardwareError, LimitError
 from ctaflow.sim.planner import latency_us, resolve
@@ -21,7 +20,7 @@ _FINALISTS = 4
 def measure_best(
     case: Case,
     *,
-    weights: Weights | Sequence[Array] | None = None,
+    weights: GivenWeights | None = None,
     check: bool = True,
     against_cublas: bool = True,
     trace: bool = False,

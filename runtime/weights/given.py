@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda.tensors import to_host
@@ -12,9 +11,12 @@ from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.elementwise import Norm
 from ctaflow.sim.graph.graph import Graph
 from ctaflow.sim.graph.linear import Linear
+from ctaflow.sim.inputs.files import PathLike
 
 Array = Any
 """A NumPy or CuPy array or a PyTorch tensor, of any floating-point type."""
+_FLOATS = ("bfloat16", "float16", "float32", "float64", "float128", "<f", ">f", "BF16", "F16", "F32", "F64")
+"""As NumPy, PyTorch and safetensors name them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +47,10 @@ class Weights:
     norms: Sequence[NormWeights] = ()
 
 
+GivenWeights = Weights | Sequence[Array] | PathLike | Mapping[str, Array]
+"""For an MLP, `Weights` or just its matrices. For a decoder, a checkpoint's folder or a state dict."""
+
+
 class NamedWeights(NamedTuple):
     """Weights by the names that a Graph gives them."""
 
@@ -52,6 +58,7 @@ class NamedWeights(NamedTuple):
     """Each can be sliced like a NumPy array. A bias that is missing is zero."""
     epsilons: Mapping[str, float] = {}
     """For the norms whose own differs from the Graph's."""
+    from_files: bool = False
 
 
 def named(weights: Weights | Sequence[Array], graph: Graph) -> NamedWeights:
@@ -102,9 +109,13 @@ def _norm_arrays(node: Norm, given: NormWeights) -> dict[str, NDArray[Any]]:
 
 def shaped(what: str, array: Array, shape: tuple[int, ...]) -> NDArray[Any]:
     host = to_host(array)
-    if host.shape != shape:
-        hint = ": transpose it" if host.shape == shape[::-1] else ""
-        raise InputError(f"{what} has the shape {host.shape}, and the workload needs {shape}{hint}")
-    if not (np.issubdtype(host.dtype, np.floating) or host.dtype.name == "bfloat16"):
-        raise InputError(f"{what} holds {host.dtype}; dequantise it to BF16, FP16 or FP32")
+    check_floats(what, host, shape)
     return host
+
+
+def check_floats(what: str, array: Array, shape: tuple[int, ...]) -> None:
+    if (own := tuple(array.shape)) != shape:
+        hint = ": transpose it" if own == shape[::-1] else ""
+        raise InputError(f"{what} has the shape {own}, and the workload needs {shape}{hint}")
+    if not str(array.dtype).removeprefix("torch.").startswith(_FLOATS):
+        raise InputError(f"{what} holds {array.dtype}; dequantise it to BF16, FP16 or FP32")

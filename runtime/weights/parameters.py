@@ -1,8 +1,9 @@
 """Puts slices of a Graph's weights on GPUs. Random ones are made there, and agree however they are cut."""
 
+import os
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import BF16_BYTES, Matrix
 from ctaflow.runtime.cuda.small_kernels import fill_normal
-from ctaflow.runtime.cuda.tensors import bfloat16
-from ctaflow.runtime.weights.given import Array, NamedWeights, Weights, named
+from ctaflow.runtime.cuda.tensors import bfloat16, to_host
+from ctaflow.runtime.weights.checkpoints.decoder import decoder_weights
+from ctaflow.runtime.weights.given import GivenWeights, NamedWeights, named
+from ctaflow.sim.errors import InputError
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.elementwise import Activation, ActivationKind, Norm
 from ctaflow.sim.graph.graph import Graph
@@ -25,6 +28,8 @@ _GAINS: dict[ActivationKind, float] = {"relu": 1.41, "gelu": 1.53, "swiglu": 1.6
 
 
 class Parameters(ABC):
+    from_files = False
+
     def __init__(self, driver: Driver, graph: Graph) -> None:
         self.driver, self.graph = driver, graph
 
@@ -54,17 +59,27 @@ class Parameters(ABC):
     def _fill(self, target: Matrix, weight: Weight) -> None: ...
 
 
-def make_parameters(
-    driver: Driver, workload: Workload, weights: Weights | Sequence[Array] | None
-) -> Parameters:
+def make_parameters(driver: Driver, workload: Workload, weights: GivenWeights | None) -> Parameters:
     graph = workload.graph
-    return _Random(driver, graph) if weights is None else _Given(driver, graph, named(weights, graph))
+    if weights is None:
+        return _Random(driver, graph)
+    if isinstance(weights, str | os.PathLike | Mapping):
+        if not workload.decoder:
+            raise InputError(
+                "an MLP takes its weights as a list, or from load_weights(model, layer, workload)"
+            )
+        return _Given(driver, graph, decoder_weights(weights, graph))
+    if workload.decoder:
+        raise InputError(
+            f"the scope {workload.scope} takes its weights from a model's folder or a state dict"
+        )
+    return _Given(driver, graph, named(weights, graph))
 
 
 class _Given(Parameters):
     def __init__(self, driver: Driver, graph: Graph, weights: NamedWeights) -> None:
         super().__init__(driver, graph)
-        self._weights = weights
+        self._weights, self.from_files = weights, weights.from_files
 
     def epsilon(self, norm: Norm) -> float:
         return self._weights.epsilons.get(norm.name, norm.epsilon)
@@ -72,7 +87,7 @@ class _Given(Parameters):
     def _values(self, weight: Weight) -> NDArray[Any]:
         if weight.kind == "bias" and weight.name not in self._weights.arrays:
             return np.zeros(weight.size)
-        return np.asarray(self._weights.arrays[weight.name][weight.slices])
+        return to_host(self._weights.arrays[weight.name][weight.slices])
 
     def _fill(self, target: Matrix, weight: Weight) -> None:
         values = self._values(weight).astype(bfloat16(), copy=False)
@@ -97,7 +112,8 @@ class _Random(Parameters):
 
     def _fill(self, target: Matrix, weight: Weight) -> None:
         stream, (outputs, inputs) = home_stream(self.driver, target.memory.gpu or 0), weight.spans
-        deviation = self._gains.get(weight.name, 1.0) / weight.shape[1] ** 0.5
+        summed = weight.shape[1] if weight.kind == "matrix" else 1
+        deviation = self._gains.get(weight.name, 1.0) / summed**0.5
         fill_normal(self.driver, stream, target, (outputs.start, inputs.start), _seed(weight), deviation)()
         self.driver.wait(stream)
 

@@ -97,7 +97,7 @@ class Weight(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(*span) for span in self.spans)
+        return tuple(slice(*map(int, span)) for span in self.spans)
 
     @property
     def size(self) -> int:

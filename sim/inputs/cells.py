@@ -29,7 +29,7 @@ def case_from_cells(cells: Mapping[str, object], *, system: System | None = None
         system,
         settings=Settings(**_among(given, columns.SETTING_COLUMNS)),
         timing=Timing(**_among(given, columns.TIMING_COLUMNS)),
-        **{name: given[name] for name in ("devices", "sms", "io") if name in given},
+        **{name: given[name] for name in ("devices", "sms", "as_device", "io") if name in given},
     )
 
 
@@ -76,6 +76,7 @@ def cells_from_case(case: Case) -> dict[str, str]:
         "set": user_overrides(case.system) or None,
         "devices": case.devices,
         "sms": case.sms,
+        "as_device": case.as_device,
         "model": workload.model if model else None,
         "scope": None if workload.scope == "mlp" else workload.scope,
         "io": case.layout if workload.model and not model else case.io,

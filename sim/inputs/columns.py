@@ -56,6 +56,7 @@ CASE_COLUMNS: Mapping[str, Parser] = {
     "set": values.assignments,
     "devices": values.count,
     "sms": values.count,
+    "as_device": values.integer,
     "model": _text,
     "scope": _one_of(get_args(Scope)),
     **WORKLOAD_COLUMNS,
@@ -68,7 +69,7 @@ CASE_COLUMNS: Mapping[str, Parser] = {
 RESULT_COLUMNS = ("latency_us", "source", "predicted_us", "measured_us", "launches_us")
 """Columns that a prediction never reads. The last is a sweep's, and would pass for a slip of `launch_us`."""
 NUMERIC_COLUMNS = (
-    *(name for name, parser in CASE_COLUMNS.items() if parser is values.count),
+    *(name for name, parser in CASE_COLUMNS.items() if parser in (values.count, values.integer)),
     *(name for name in (*CASE_COLUMNS, *RESULT_COLUMNS) if name.endswith("_us")),
 )
 

@@ -52,6 +52,9 @@ def latency_us(case: Case, engine: Engine = "des") -> float:
 
 def best_trial(case: Case, engine: Engine, progress: Progress = _silent) -> Trial:
     check_choice("engine", engine, get_args(Engine))
+    if case.as_device is not None:  # Its settings are those that suit all devices together.
+        whole = best_trial(replace(case, as_device=None), engine, progress).case
+        return Trial(replace(whole, as_device=case.as_device))
     if case.settings.strategy is None:
         return ranked_trials(case, engine, progress)[0]
     screened = _screen(case, lambda done, total: progress(_STEPS * done // total // 2, _STEPS))

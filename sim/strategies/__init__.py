@@ -5,6 +5,7 @@ from itertools import product
 
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError, unknown
+from ctaflow.sim.plan.device_share import device_share
 from ctaflow.sim.plan.lowering import lower
 from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.strategies.block import place_blocks
@@ -65,4 +66,5 @@ def make_plan(case: Case) -> Plan:
     settings = Settings(strategy.name, **{name: values[0] for name, values in options.items()})
     case = replace(case, settings=settings)
     surround = place_blocks if case.workload.scope == "mlp" else place_decoder
-    return lower(case.workload, case.placement, surround(case, strategy.place))
+    plan = lower(case.workload, case.placement, surround(case, strategy.place))
+    return plan if case.as_device is None else device_share(plan, case.as_device)

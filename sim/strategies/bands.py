@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.graph.attention import Attention
+from ctaflow.sim.graph.attention import Attention, Rotary
 from ctaflow.sim.graph.node import Node
+from ctaflow.sim.graph.tensors import WIDTH_STEP
 from ctaflow.sim.hardware.kernels import HALF_TILE, PLAIN_TILE
 from ctaflow.sim.ops.attention import BLOCK, HEAD_DIMS
 from ctaflow.sim.ops.tiled import Tiling
@@ -25,10 +26,12 @@ def band_rows(case: Case) -> int:
 
 def fuses_layers(case: Case, nodes: Sequence[Node]) -> bool:
     """Only the Hopper kernels have attention and the fused epilogues. Elsewhere libraries do that work."""
-    return case.system.gpu.architecture == "hopper" and all(
-        node.head_dim == node.value_dim and node.head_dim in HEAD_DIMS
-        for node in nodes
-        if isinstance(node, Attention)
+    sizes = {(node.head_dim, node.value_dim) for node in nodes if isinstance(node, Attention)}
+    ropes = (node.heads.rope for node in nodes if isinstance(node, Rotary))
+    return (
+        case.system.gpu.architecture == "hopper"
+        and all(keys == values and keys in HEAD_DIMS for keys, values in sizes)
+        and all(len(rope.frequencies) % WIDTH_STEP == 0 for rope in ropes if rope)
     )
 
 

@@ -1,6 +1,6 @@
 """A recording stand-in for the driver: a node of any number of GPUs, in host memory.
 
-It logs every call, tracks which work is ordered after which, and does the arithmetic of cuBLAS, NCCL and the
+It logs every call, tracks which work is ordered after which, and does the arithmetic of the libraries and the
 small kernels in NumPy, at once. Tiled kernels are only recorded. Calls to cuBLAS and NCCL must fit the
 signatures of NVIDIA's real bindings.
 """
@@ -14,7 +14,6 @@ import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-import ml_dtypes
 import numpy as np
 from nccl.bindings import nccl
 from nvmath import CudaDataType
@@ -23,7 +22,10 @@ from nvmath.bindings import cublas
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import Event, GpuInfo, Kernel, Memory, Partition, PeerInfo, Stream
 
-BF16 = np.dtype(ml_dtypes.bfloat16)
+from .stand_in_cudnn import Cudnn
+from .stand_in_kernels import BF16, KERNELS
+
+_TYPES = {2: BF16, 4: np.int32}
 
 
 @dataclass(eq=False)
@@ -65,7 +67,10 @@ class StandIn:
         self._behind = defaultdict(frozenset)
         """For each stream and event, the work that is known to have ended when it is reached."""
         self._captured = None
-        self._libraries = {"cublas": _Cublas(self), "nccl": _Nccl(self)}
+        self._libraries = {"cublas": _Cublas(self), "cudnn": Cudnn(self), "nccl": _Nccl(self)}
+        self.cupy = np
+        self.launches = []
+        """The name, the sizes of the arguments and the overlap of every launch that was packed."""
 
     def library(self, name):
         return self._libraries[name]
@@ -83,6 +88,7 @@ class StandIn:
         self.enabled.add((source, target))
 
     def on(self, gpu):
+        self.current = gpu
         return contextlib.nullcontext()
 
     def bind(self, gpu, function, *arguments):
@@ -126,7 +132,10 @@ class StandIn:
         return np.ndarray((rows, columns), dtype, raw, strides=(pitch * item, item))
 
     def view(self, matrix):
-        return self.array(matrix.address, matrix.rows, matrix.columns, matrix.pitch)
+        return self.array(matrix.address, matrix.rows, matrix.columns, matrix.pitch, _TYPES[matrix.itemsize])
+
+    def as_doubles(self, matrix):
+        return self.view(matrix).astype(float)
 
     def host_view(self, memory, dtype):
         self.calls.append(("host_view", memory))  # Which also keeps it alive, as the real view does.
@@ -161,16 +170,19 @@ class StandIn:
         self._names[handle := next(self._handles)] = name
         return Kernel(gpu, handle, shared_bytes)
 
-    def launch(self, stream, kernel, blocks, threads, arguments):
+    def launch(self, stream, kernel, blocks, threads, arguments, *, overlaps=False):
         assert kernel.gpu == stream.gpu and blocks > 0 and 0 < threads <= 1024
         name = self._names[kernel.handle]
+        self.launches.append((name, [np.asarray(argument).nbytes for argument in arguments], overlaps))
         family, _, variant = name.partition("_")
-        model = _KERNELS.get(family, lambda *_: ((), (), None))
+        model = KERNELS.get(family, lambda *_: ((), (), None))
         values = [np.asarray(argument).tolist() for argument in arguments]
         return lambda: self.submit(name, stream, *model(self, variant, blocks, *values))
 
-    def stream(self, gpu, partition=None):
+    def stream(self, gpu, partition=None, *, urgent=False):
         stream = Stream(gpu, next(self._handles))
+        if urgent:
+            self.calls.append(("urgent", stream))
         self._streams[stream.handle] = stream
         return stream
 
@@ -261,66 +273,6 @@ class StandIn:
         ]
 
 
-def _rows(driver, view, rows, vectors):
-    return driver.array(view[0], rows, vectors * 8, view[1] * 8)
-
-
-def _floats(driver, address, count):
-    return driver.array(address, 1, count, dtype=np.float32) if address else 0
-
-
-def _pointwise(driver, activation, blocks, target, source, addend, bias, rows, vectors):
-    assert blocks * 512 >= rows * vectors
-    halves = 2 if activation.endswith("glu") else 1
-
-    def compute(x, extra=0):
-        gate, *up = np.split(x + _floats(driver, bias, x.shape[1]), halves, axis=1)
-        logit = gate if activation == "swiglu" else 1.5957691 * (gate + 0.044715 * gate**3)
-        smooth = gate * (1 + np.tanh(logit / 2)) / 2
-        return {"none": gate, "relu": np.maximum(gate, 0)}.get(activation, smooth) * (
-            up[0] if up else 1
-        ) + extra
-
-    addends = [_rows(driver, addend, rows, vectors)] if addend[0] else []
-    return (
-        [_rows(driver, source, rows, vectors * halves), *addends],
-        [_rows(driver, target, rows, vectors)],
-        compute,
-    )
-
-
-def _norm(driver, _, rows, target, source, scale, shift, vectors, centred, epsilon):
-    def compute(x):
-        x = x - centred * x.mean(1, keepdims=True)
-        x = x / np.sqrt((x * x).mean(1, keepdims=True) + epsilon)
-        return x * _floats(driver, scale, vectors * 8) + _floats(driver, shift, vectors * 8)
-
-    return [_rows(driver, source, rows, vectors)], [_rows(driver, target, rows, vectors)], compute
-
-
-def _combine(driver, _, blocks, buffers, ranks, sources, targets, share, count):
-    assert blocks * 512 >= share * ranks >= count
-    arrays = [driver.array(address, 1, count * 8)[0] for address in buffers[:ranks]]
-    owner = np.arange(count * 8) // (share * 8)
-    roles = [lambda rank: owner >= 0, lambda rank: (owner >= 0) & (rank == 0), lambda rank: owner == rank]
-
-    def compute(*values):
-        total = sum(np.where(roles[sources](rank), value, 0) for rank, value in enumerate(values))
-        for rank, array in enumerate(arrays):
-            np.copyto(array, total.astype(BF16), where=roles[targets](rank))
-
-    return arrays, arrays, compute
-
-
-def _fill(driver, _, rows, target, vectors, first_row, first_vector, seed, deviation):
-    row, column = np.ogrid[first_row : first_row + rows, first_vector * 8 : (first_vector + vectors) * 8]
-    uniform = np.sin(row * 12.9898 + column * 78.233 + seed) * 43758.5453 % 1
-    return [], [_rows(driver, target, rows, vectors)], lambda: (uniform - 0.5) * 12**0.5 * deviation
-
-
-_KERNELS = {"pointwise": _pointwise, "norm": _norm, "combine": _combine, "fill": _fill}
-
-
 def _like(real):
     """Binds a call to the real function's signature, and hands the method its arguments by those names."""
     signature = inspect.signature(real)
@@ -387,6 +339,7 @@ class _Nccl:
 
     def __init__(self, driver):
         self._driver, self._ranks, self._group = driver, {}, None
+        self._allocated, self.registered = {}, {}
 
     @_like(nccl.comm_init_all)
     def comm_init_all(self, ndev, devlist):
@@ -398,6 +351,27 @@ class _Nccl:
     @_like(nccl.comm_abort)
     def comm_abort(self, comm):
         self._driver.calls.append(("abort", self._ranks[comm.handle][0]))
+
+    @_like(nccl.mem_alloc)
+    def mem_alloc(self, size):
+        memory = self._driver.allocate(self._driver.current, size)
+        self._allocated[memory.address] = memory
+        return memory.address
+
+    @_like(nccl.mem_free)
+    def mem_free(self, ptr):
+        self._driver.calls.append(("mem_free", ptr in self.registered.values()))
+        del self._allocated[ptr]
+
+    @_like(nccl.comm_register)
+    def comm_register(self, comm, buff, size):
+        assert (self._allocated[buff].size, self._allocated[buff].gpu) == (size, self._ranks[comm.handle][2])
+        self.registered[handle := next(self._driver._handles)] = buff
+        return handle
+
+    @_like(nccl.comm_deregister)
+    def comm_deregister(self, comm, handle):
+        del self.registered[handle]
 
     @_like(nccl.group_start)
     def group_start(self):

@@ -42,12 +42,12 @@ def test_a_baseline_computes_the_workload_with_no_race(strategy, settings, io, s
     executor.buffers.poison()
     for region in executor.plan.inputs:
         rows = region.share.rows(tokens)
-        driver.view(executor.buffers.view(region, rows))[:] = x[slice(*rows)]
+        driver.view(executor.buffers.view(region, rows, tokens))[:] = x[slice(*rows)]
     executor.bind(tokens).enqueue()
     wanted = expected(STACK, weights, x)
     for region in executor.plan.outputs:
         rows = region.share.rows(tokens)
-        got = driver.view(executor.buffers.view(region, rows))
+        got = driver.view(executor.buffers.view(region, rows, tokens))
         assert error(got, wanted[slice(*rows), slice(*region.columns)]) < 1e-2
     assert driver.races() == []
     assert any(work.name.startswith("nccl") for work in driver.work) <= (sms is None)

@@ -46,18 +46,41 @@ class KernelCalls(GpuCalls):
         return self._call_on(gpu, "cuModuleLoadData", cubin)
 
     def launch(
-        self, stream: Stream, kernel: Kernel, blocks: int, threads: int, arguments: Sequence[Argument]
+        self,
+        stream: Stream,
+        kernel: Kernel,
+        blocks: int,
+        threads: int,
+        arguments: Sequence[Argument],
+        *,
+        overlaps: bool = False,
     ) -> Enqueue:
-        """Packs a launch, which reads any array among its arguments anew each time."""
+        """Packs a launch, which reads any array among its arguments anew each time.
+
+        One that `overlaps` may start beside the launch before it, as dependent_launch.cuh describes.
+        """
         values = [np.asarray(argument, order="C") for argument in arguments]
         pointers = np.array([value.ctypes.data for value in values], np.uintp)
-        shape = (blocks, 1, 1, threads, 1, 1, kernel.shared_bytes)
-        launch = self.cupy.cuda.driver.launchKernel
-        enqueue: Any = self.bind(
-            stream.gpu, launch, kernel.handle, *shape, stream.handle, pointers.ctypes.data, 0
-        )
+        call: tuple[Any, ...]
+        if overlaps:
+            config = self._overlapping(stream, kernel, blocks, threads)
+            call = (self.call, "cuLaunchKernelEx", config, self._cu.CUfunction(kernel.handle))
+        else:
+            shape = (blocks, 1, 1, threads, 1, 1, kernel.shared_bytes)
+            call = (self.cupy.cuda.driver.launchKernel, kernel.handle, *shape, stream.handle)
+        enqueue: Any = self.bind(stream.gpu, *call, pointers.ctypes.data, 0)
         enqueue.arguments = values, pointers  # The launch holds only their addresses.
         return enqueue  # type: ignore[no-any-return]
+
+    def _overlapping(self, stream: Stream, kernel: Kernel, blocks: int, threads: int) -> Any:
+        attribute, config = self._cu.CUlaunchAttribute(), self._cu.CUlaunchConfig()
+        attribute.id = self._cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes, config.hStream = kernel.shared_bytes, stream.handle
+        config.attrs, config.numAttrs = [attribute], 1
+        return config
 
     def tensor_map(self, matrix: Matrix, box: tuple[int, int], swizzle_bytes: int = 128) -> NDArray[Any]:
         """A TMA descriptor for boxes of (rows, columns). Past the edge, loads give zeros and stores drop."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda.driver.gpus import OUT_OF_MEMORY
 from ctaflow.runtime.cuda.driver.streams import StreamCalls
-from ctaflow.runtime.cuda.handles import BF16_BYTES, Enqueue, Matrix, Memory, Stream
+from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Memory, Stream
 from ctaflow.sim.errors import HardwareError
 
 
@@ -65,6 +65,15 @@ class MemoryCalls(StreamCalls):
         self._call_on(memory.gpu or 0, "cuMemcpy", array.ctypes.data, memory.address, array.nbytes)
         return array
 
+    def as_doubles(self, matrix: Matrix) -> Any:
+        """A float64 CuPy array with the values of a dense BF16 matrix. Call it with that GPU current."""
+        cuda, memory = self.cupy.cuda, matrix.memory
+        start = cuda.UnownedMemory(matrix.address, memory.size, memory, memory.gpu or 0)
+        bits = self.cupy.ndarray((matrix.rows, matrix.columns), np.uint16, cuda.MemoryPointer(start, 0))
+        doubles = (bits.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+        cuda.get_current_stream().synchronize()  # The caller may free the matrix next.
+        return doubles
+
     def fill(self, memory: Memory, byte: int = 0) -> None:
         """Sets every byte, and waits for that. Bytes of 0xFF make every BF16 value a NaN."""
         if memory.gpu is None:
@@ -75,12 +84,17 @@ class MemoryCalls(StreamCalls):
 
     def copy(self, stream: Stream, target: Matrix, source: Matrix) -> Enqueue:
         """A copy engine's transfer between any two memories."""
-        runtime, row_bytes = self.cupy.cuda.runtime, source.columns * BF16_BYTES
+        runtime, row_bytes = self.cupy.cuda.runtime, source.columns * source.itemsize
         how = runtime.memcpyDefault, stream.handle
         if source.pitch == target.pitch == source.columns:
             size = source.rows * row_bytes
             return self.bind(stream.gpu, runtime.memcpyAsync, target.address, source.address, size, *how)
-        ends = (target.address, target.pitch * BF16_BYTES, source.address, source.pitch * BF16_BYTES)
+        ends = (
+            target.address,
+            target.pitch * target.itemsize,
+            source.address,
+            source.pitch * source.itemsize,
+        )
         return self.bind(stream.gpu, runtime.memcpy2DAsync, *ends, row_bytes, source.rows, *how)
 
 

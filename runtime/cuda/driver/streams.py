@@ -19,11 +19,15 @@ class StreamCalls(GpuCalls):
         self.rescues: list[Callable[[], None]] = []
         """Each ends kernels that have no deadline of their own. `rescue` calls it once."""
 
-    def stream(self, gpu: int, partition: Partition | None = None) -> Stream:
-        """A new stream that doesn't wait for the default one. It is never destroyed, so reuse it."""
+    def stream(self, gpu: int, partition: Partition | None = None, *, urgent: bool = False) -> Stream:
+        """A new stream that doesn't wait for the default one. It is never destroyed, so reuse it.
+
+        The CTAs of an `urgent` one on a whole GPU get free SMs ahead of any others.
+        """
         flags = self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         if partition is None:
-            return Stream(gpu, int(self._call_on(gpu, "cuStreamCreate", flags)))
+            priority = self._call_on(gpu, "cuCtxGetStreamPriorityRange")[1] if urgent else 0
+            return Stream(gpu, int(self._call_on(gpu, "cuStreamCreateWithPriority", flags, priority)))
         return Stream(gpu, int(self._call_on(gpu, "cuGreenCtxStreamCreate", partition.handle, flags, 0)))
 
     def event(self, gpu: int, *, timed: bool = False) -> Event:

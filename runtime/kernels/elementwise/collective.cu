@@ -3,7 +3,6 @@
 
 using namespace ctaflow;
 
-constexpr int MAX_RANKS = 80;
 constexpr int UNROLL = 2;  // vectors that a thread has in flight
 
 // Whose buffers are read or written for a share of the rows. Rank i owns share i.

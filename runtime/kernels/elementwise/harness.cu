@@ -17,7 +17,7 @@ extern "C" __global__ void hold(Gate *gate, u64 deadline_ns) {
 // Fills the target with NaNs if the flag is set. That is rare, so one CTA is enough.
 extern "C" __global__ void spoil_if(const u32 *flag, Vector *target, u64 count) {
   if (!__syncthreads_or(threadIdx.x == 0 && load_relaxed(flag))) return;
-  for (u64 index = threadIdx.x; index < count; index += blockDim.x) target[index] = {{~0u, ~0u, ~0u, ~0u}};
+  for (u64 index = threadIdx.x; index < count; index += blockDim.x) target[index] = NANS;
 }
 
 // SplitMix64's output function (Steele, Lea and Flood, 2014).

@@ -6,20 +6,14 @@ using namespace ctaflow;
 // The mean of `term` over the row, in every thread.
 template <typename Term>
 __device__ float row_mean(const Vector *row, u32 columns, Term term) {
-  __shared__ float warp_sums[WARP];
   float sum = 0;
 #pragma unroll 4
   for (u32 column = threadIdx.x; column < columns; column += blockDim.x)
     for (float x : widen(row[column]).at) sum += term(x);
-  for (int distance = WARP / 2; distance; distance /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-  if (lane_id() == 0) warp_sums[threadIdx.x / WARP] = sum;
-  __syncthreads();
-  sum = 0;
-  for (u32 warp = 0; warp < blockDim.x / WARP; warp++) sum += warp_sums[warp];
-  return sum / (columns * VECTOR);
+  return block_sum<Term>(sum) / (columns * VECTOR);
 }
 
-// `shift` may be null. Each lambda is a type of its own, so each pass has its own `warp_sums`.
+// `shift` may be null.
 extern "C" __global__ void norm_rows(Rows target, Rows source, const Floats *scale, const Floats *shift,
                                      u32 columns, u32 centred, float epsilon) {
   const Vector *row = &source.at(blockIdx.x, 0);
@@ -32,5 +26,14 @@ extern "C" __global__ void norm_rows(Rows target, Rows source, const Floats *sca
     for (int i = 0; i < VECTOR; i++)
       result.at[i] = (result.at[i] - mean) * factor * gain.at[i] + offset.at[i];
     target.at(blockIdx.x, column) = narrow(result);
+  }
+}
+
+// Folds a norm's weights into those of the layer after it, in place.
+extern "C" __global__ void scale_columns(Rows weights, const Floats *scale, u32 columns) {
+  for (u32 column = threadIdx.x; column < columns; column += blockDim.x) {
+    Floats values = widen(weights.at(blockIdx.x, column));
+    for (int i = 0; i < VECTOR; i++) values.at[i] *= scale[column].at[i];
+    weights.at(blockIdx.x, column) = narrow(values);
   }
 }

@@ -5,11 +5,14 @@
 namespace ctaflow {
 
 constexpr int VECTOR = 8;
+constexpr int MAX_RANKS = 80;  // more than the partitions of any GPU
 
 // Sixteen bytes: the widest load of one thread. Every row starts on such a boundary.
 struct alignas(16) Vector {
   u32 pairs[VECTOR / 2];
 };
+
+constexpr Vector NANS = {{~0u, ~0u, ~0u, ~0u}};
 
 struct alignas(16) Floats {
   float at[VECTOR];
@@ -45,6 +48,18 @@ __device__ inline Vector narrow(const Floats &floats) {
 __device__ inline void add(Floats &sums, Floats floats) {
 #pragma unroll
   for (int i = 0; i < VECTOR; i++) sums.at[i] += floats.at[i];
+}
+
+// The sum over a CTA, in every thread. Each call in one kernel needs a USE, and so a scratch, of its own.
+template <class USE = void>
+__device__ inline float block_sum(float sum) {
+  __shared__ float warp_sums[WARP];
+  for (int distance = WARP / 2; distance; distance /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+  if (lane_id() == 0) warp_sums[threadIdx.x / WARP] = sum;
+  __syncthreads();
+  sum = 0;
+  for (u32 warp = 0; warp < blockDim.x / WARP; warp++) sum += warp_sums[warp];
+  return sum;
 }
 
 }  // namespace ctaflow

@@ -18,9 +18,12 @@ __device__ inline void store_subtiles(const GemmParams &params, SharedStorage &s
     const u32 address = smem_address(smem.subtiles[store_warp][pipe.index]);
     smem.epi_full_barriers[store_warp][pipe.index].wait(pipe.phase);
 #pragma unroll 1
-    for (const Target &target : params.targets)
+    for (const Target &target : params.targets) {
+      const int left = HAS_ROTARY ? target.first_column : 0;
+      if (HAS_ROTARY && (column < left || column >= target.past_column)) continue;
       if (origin.row < target.past_row && origin.row + TILE_M > target.first_row)
-        tma_store(narrow ? target.last_map : target.map, address, row, column);
+        tma_store(narrow ? target.last_map : target.map, address, row, column - left);
+    }
     tma_store_commit();
     tma_store_wait_read<1>();
     if (i) smem.epi_empty_barriers[store_warp][previous].arrive();
@@ -46,7 +49,7 @@ __device__ inline void run_store_warp(const Stage &stage, const GemmParams &para
     }
     // The signal must follow the elected lane's stores, and those of the other warp if they share the tile.
     __syncwarp();
-    if constexpr (!PINGPONG) named_barrier_sync<1, STORE_WARPS>();
+    if constexpr (!PINGPONG) named_barrier_sync<STORE_WARPS>(1);
     if (work_index % STORE_WARPS == store_warp) signal.send();
   }
 }

@@ -43,6 +43,15 @@ constexpr bool HAS_UPSTREAM = true;
 #endif
 constexpr int MAX_PRELOAD_CTAS = GEMM_MAX_PRELOAD_CTAS;
 
+// What epilogue_fusion.cuh adds for a decoder's layer. Each count is 0 for a GEMM that lacks that part.
+constexpr int INPUT_SQUARES = GEMM_INPUT_SQUARES;    // sums of squares in a row of A, for a folded norm
+constexpr int SQUARE_TARGETS = GEMM_SQUARE_TARGETS;  // that get the output's sums of squares
+constexpr int HEAD_DIM = GEMM_HEAD_DIM, TURNED_PAIRS = GEMM_TURNED_PAIRS;
+constexpr bool HAS_ROTARY = GEMM_HAS_ROTARY, HAS_HEAD_NORM = GEMM_HAS_HEAD_NORM;
+// A tile's residual follows its k-blocks through the main loop's pipeline, two boxes like A's to a stage.
+constexpr int RESIDUAL_COLUMNS = 2 * TILE_K;
+constexpr int RESIDUAL_STAGES = GEMM_HAS_RESIDUAL ? TILE_N / RESIDUAL_COLUMNS : 0;
+
 // A gated tile holds the gate's columns in its left half, and the same of the up projection in its right.
 constexpr bool GATED = ACTIVATION == Activation::swiglu || ACTIVATION == Activation::geglu;
 constexpr int OUTPUT_N = GATED ? TILE_N / 2 : TILE_N;
@@ -88,12 +97,24 @@ static_assert(NUM_STAGES + TILES_IN_FLIGHT * (EPI_STAGES + 3) < SCHEDULER_STAGES
 struct Target {
   TensorMap map, last_map;  // for a subtile, and for the last one along N
   int first_row, past_row;  // It gets every tile that touches these rows.
+  int first_column, past_column;  // Of the output. Only keys, values and queries have some columns each.
+};
+
+struct Fusion {
+  TensorMap map_residual;  // boxes of TILE_M rows
+  const float *input_squares;
+  const float *head_scales;  // the keys' and then the queries'
+  const u32 *frequencies;
+  float *squares[SQUARE_TARGETS ? SQUARE_TARGETS : 1];
+  int squares_pitch, rows, kv_columns;
+  float one_over_k, norm_epsilon, head_epsilon, magnitude;
 };
 
 struct GemmParams {
   TensorMap map_a;  // boxes of TILE_M / CLUSTER_SIZE rows
   TensorMap map_b;  // boxes of TILE_N / 2 rows. B is packed as its k-blocks, one below the other
   Target targets[NUM_TARGETS];
+  Fusion fusion;
   const float *bias;
   int columns;  // of the output
   int grid_columns;
@@ -127,11 +148,7 @@ struct SharedStorage {
 
 static_assert(sizeof(SharedStorage) <= GEMM_SHARED_BYTES, "the launch gives too little shared memory");
 
-__device__ inline SharedStorage &shared_storage() {
-  extern __shared__ __align__(1024) unsigned char bytes[];
-  // The compiler would otherwise derive the address for every k-block, from a slow special register.
-  return *static_cast<SharedStorage *>(__cvta_shared_to_generic(warp_uniform(smem_address(bytes))));
-}
+__device__ inline SharedStorage &shared_storage() { return dynamic_shared<SharedStorage>(); }
 
 // A tile's first row and column in the output.
 struct TileOrigin {
@@ -168,6 +185,7 @@ __device__ inline void init_barriers(SharedStorage &smem, u32 consumer_arrivals,
 // The barrier that ends the set-up. Every warp calls both halves. Between them, the scheduler takes the first
 // tile and the preload begins.
 __device__ inline void setup_arrive() {
+  launch_dependents();
   if constexpr (CLUSTER_SIZE > 1) cluster_arrive_relaxed();
   else asm volatile("barrier.sync 0;" ::: "memory");
 }

@@ -6,7 +6,7 @@
 //
 // A wgmma has 64 rows, so cooperative warpgroups can't halve 192. Such a tile swaps A and B, and each
 // warpgroup has every other 64 columns.
-#include "epilogue.cuh"
+#include "epilogue_fusion.cuh"
 #include "epilogue_store.cuh"
 #include "producer.cuh"
 #include "tile_scheduler.cuh"
@@ -23,6 +23,10 @@ constexpr int ACCUM_SIZE = (SWAP_AB ? TILE_M : TILE_N) / 2;  // of one of those,
 constexpr int DEFERRED_SUBTILES = GEMM_DEFERRED_SUBTILES;
 constexpr int FIRST_DEFERRED = NUM_SUBTILES - DEFERRED_SUBTILES;
 
+// Whether the accumulator starts as the bias. A folded norm scales the product, and must not scale that.
+constexpr bool BIAS_FIRST = HAS_BIAS && !INPUT_SQUARES;
+
+static_assert(!PINGPONG || RESIDUAL_STAGES <= 1, "a warpgroup waits for one stage of residual in its turn");
 static_assert(FIRST_DEFERRED >= 0, "more subtiles are deferred than a tile has");
 static_assert(!PINGPONG || !DEFERRED_SUBTILES, "only cooperative warpgroups defer subtiles");
 static_assert(ACCUM_SIZE <= 128 && NUM_MMAS * ACCUM_SIZE <= 192, "the accumulator doesn't fit in registers");
@@ -75,25 +79,29 @@ class ConsumerWarpgroup {
 
   __device__ void run() {
     const bool traces = threadIdx.x == (1 + turn) * WARPGROUP_WARPS * WARP;
-    pipe.advance(turn * params.num_k_blocks);
+    pipe.advance(turn * (params.num_k_blocks + RESIDUAL_STAGES));
     for (u32 work_index = turn;; work_index += TILES_IN_FLIGHT) {
       const WorkTileInfo work = fetch_work_or_preloaded(stage, params, smem, work_index);
       const int tile = warp_uniform(work.tile), duplicate = warp_uniform(work.duplicate);
       if (tile == NO_TILE) return;
-      if constexpr (HAS_BIAS && SWAP_AB) init_swapped_accum_with_bias(tile_origin(params, tile).column);
-      else if constexpr (HAS_BIAS) init_accum_with_bias(tile_origin(params, tile).column);
+      if constexpr (BIAS_FIRST && SWAP_AB) init_swapped_accum_with_bias(tile_origin(params, tile).column);
+      else if constexpr (BIAS_FIRST) init_accum_with_bias(tile_origin(params, tile).column);
       if constexpr (PINGPONG) order_barrier(smem, turn).wait((work_index / 2 & 1) ^ (turn == 0));
       smem.full_barriers[pipe.index].wait(pipe.phase);
       if (traces && !duplicate) trace_start(stage, tile);
       mainloop();
       if constexpr (PINGPONG) {
+        // The other warpgroup tells a stage's uses apart by parity alone, so this one's must all be full.
+        if constexpr (RESIDUAL_STAGES) smem.full_barriers[pipe.index].wait(pipe.phase);
         if (lane_id() == 0) order_barrier(smem, 1 - turn).arrive();
-        pipe.advance(params.num_k_blocks);
       }
+      if constexpr (INPUT_SQUARES) load_row_scales(tile_origin(params, tile).row);
       warpgroup_wait<0>();
       warpgroup_fence_operand(accum);
       consumer_release(smem, previous);
       if (traces && !duplicate) trace_end(stage, tile);
+      if constexpr (!SWAP_AB) fuse(accum, tile_origin(params, tile), duplicate);
+      if constexpr (PINGPONG) pipe.advance(params.num_k_blocks + RESIDUAL_STAGES);
       if (!duplicate) write_tile();
     }
   }
@@ -109,6 +117,7 @@ class ConsumerWarpgroup {
   float accum[NUM_MMAS][ACCUM_SIZE];
   u32 deferred[DEFERRED_SUBTILES ? DEFERRED_SUBTILES : 1][Epilogue::WORDS];
   bool has_deferred = false;
+  float row_scales[NUM_MMAS][2];
 
   // All warps of a warpgroup must take the same branch to every wgmma.
   __device__ bool warpgroup_all(bool vote) const {
@@ -145,7 +154,7 @@ class ConsumerWarpgroup {
 
   __device__ void consume_k_block(int k) {
     smem.full_barriers[pipe.index].wait(pipe.phase);
-    mma_k_block(accum, smem_address(smem.k_blocks[pipe.index]), top, k == 0 && !HAS_BIAS);
+    mma_k_block(accum, smem_address(smem.k_blocks[pipe.index]), top, k == 0 && !BIAS_FIRST);
     warpgroup_wait<1>();
     if (k) consumer_release(smem, previous);
     previous = pipe.index;
@@ -169,6 +178,41 @@ class ConsumerWarpgroup {
     }
 #pragma unroll 1
     for (; k < params.num_k_blocks; k++) consume_k_block(k);
+  }
+
+  // In the tile, for one of the warpgroup's MMAs.
+  __device__ int warp_top(int m) const {
+    return top + m * MMA_M + threadIdx.x / WARP % WARPGROUP_WARPS * WARP_M;
+  }
+
+  // All of A's row exists once its last k-block does, and these loads hide behind that one's wgmmas.
+  __device__ void load_row_scales(int tile_row) {
+#pragma unroll
+    for (int i = 0; i < 2 * NUM_MMAS; i++)
+      row_scales[i / 2][i % 2] =
+          folded_norm_scale(params.fusion, tile_row + warp_top(i / 2) + lane_id() / 4 + i % 2 * 8);
+  }
+
+  template <class Accum>
+  __device__ void fuse(Accum &accum, TileOrigin origin, bool duplicate) {
+#pragma unroll
+    for (int i = 0; i < RESIDUAL_STAGES; i++, pipe.advance()) {
+      smem.full_barriers[pipe.index].wait(pipe.phase);
+      const u32 boxes = smem_address(smem.k_blocks[pipe.index]);
+#pragma unroll
+      for (int m = 0; m < NUM_MMAS; m++)
+        add_residual(accum[m] + i * RESIDUAL_COLUMNS / 2, boxes, warp_top(m));
+      warpgroup_fence_operand(accum);  // The loads have returned before the stage is released.
+      consumer_release(smem, pipe.index);
+    }
+#pragma unroll
+    for (int m = 0; m < NUM_MMAS; m++) {
+      const int row = origin.row + warp_top(m) + lane_id() / 4;
+      if constexpr (INPUT_SQUARES) scale_rows(accum[m], row_scales[m]);
+      if constexpr (HAS_BIAS && !BIAS_FIRST) add_bias(accum[m], params, origin.column);
+      if constexpr (HAS_ROTARY) turn_heads(accum[m], params.fusion, row, origin.column);
+      if (SQUARE_TARGETS && !duplicate) store_square_sums(accum[m], params, row, origin.column);
+    }
   }
 
   __device__ void write_tile() {

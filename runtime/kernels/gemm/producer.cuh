@@ -46,6 +46,16 @@ __device__ inline void load_a(const GemmParams &params, SharedStorage &smem, u32
   else load_halves<A_BYTES>(address, params.map_a, full, rows, k * TILE_K, multicast, policy...);
 }
 
+// Upstream's flags vouch for the residual too, as A was computed from it.
+__device__ inline void load_residual(const GemmParams &params, SharedStorage &smem, u32 index, int row,
+                                     int column) {
+  const u32 address = smem_address(smem.k_blocks[index]);
+  Barrier &full = smem.full_barriers[index];
+  full.arrive_and_expect_tx(2 * A_BYTES);
+  TmaLoad{address, params.fusion.map_residual, full, row, column}.copy();
+  TmaLoad{address + A_BYTES, params.fusion.map_residual, full, row, column + TILE_K}.copy();
+}
+
 // The producer warp calls it ahead of `setup_arrive`. It initialises the barriers that the preload needs.
 __device__ inline void init_producer(const GemmParams &params, SharedStorage &smem) {
   if (!elect_one()) return;
@@ -110,6 +120,10 @@ __device__ inline void run_producer_warp(const Stage &stage, const GemmParams &p
           load_a(params, smem, pipe_a.index, own.row, k, multicast_a, evict_first());
         if (k == request_at) smem.work_request_barrier.arrive();
       }
+    }
+    for (int i = 0; i < RESIDUAL_STAGES; i++, pipe_a.advance(), pipe_b.advance()) {
+      smem.empty_barriers[pipe_a.index].wait(pipe_a.phase ^ 1);
+      load_residual(params, smem, pipe_a.index, own.row, own.column + i * RESIDUAL_COLUMNS);
     }
   }
   // The peer's consumers arrive on these barriers too, so this CTA must not exit before they have.

@@ -1,5 +1,6 @@
-// Times for the trace, and two switches for tests: CTAFLOW_DELAY_NS holds each tile back by a random time up
-// to that, and CTAFLOW_NO_WAITS lets consumers run ahead of their producers.
+// Times for the trace, and switches for tests. CTAFLOW_DELAY_NS holds each tile back by a random time up to
+// that. CTAFLOW_NO_WAITS lets consumers run ahead of their producers, and CTAFLOW_NO_ATTENTION_WAITS only
+// attention.
 #pragma once
 #include "stage.cuh"
 
@@ -9,6 +10,12 @@ namespace ctaflow {
 constexpr bool WAITS = false;
 #else
 constexpr bool WAITS = true;
+#endif
+
+#ifdef CTAFLOW_NO_ATTENTION_WAITS
+constexpr bool ATTENTION_WAITS = false;
+#else
+constexpr bool ATTENTION_WAITS = WAITS;
 #endif
 
 // Call it before a tile's stores.

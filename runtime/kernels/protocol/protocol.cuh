@@ -11,6 +11,9 @@
 // The host never resets anything. What crosses between kernels is stamped with the run's epoch, which each
 // stage counts for itself, and every counter is cleared by its last user. Counters stay with the producer, so
 // only plain stores cross a link. A run must not start before the last one has ended.
+//
+// A decoder's stage is launched once for each band of rows, and each launch may start beside the one before
+// it on its stream. That one has all its SMs by then, so a CTA that waits never keeps its producer from one.
 #pragma once
 #include "k_ranges.cuh"
 #include "signal.cuh"

@@ -10,7 +10,6 @@ constexpr int NO_TILE = -1;
 // A stage's own counters.
 struct Counters {
   u32 epoch;     // the number of the run
-  u32 tickets;   // how many the takers have fetched in this run
   u32 doorbell;  // set by a producer with its first entry, for a stream to wait on
 };
 
@@ -39,8 +38,9 @@ struct TileTimes {
 
 struct Stage {
   Counters *counters;
+  u32 *tickets;             // how many the takers of this launch have fetched
   u64 *inbox;               // the work queue, then the flags. Producers write each word with `stamp`
-  const int *order;         // the tiles in their planned order. A queue entry is an index into it
+  const int *order;         // the launch's tiles in their planned order. A queue entry is an index into it
   const u32 *join_offsets;  // with several producers, tile t also waits for these flags:
   const u32 *joins;         //   joins[join_offsets[t]] up to joins[join_offsets[t + 1]]
   const u32 *edge_offsets;  // the dependency array, or null if nothing follows this stage
@@ -57,6 +57,7 @@ struct Stage {
   u32 static_rounds;        // how many tickets each taker gets by its index, with no atomic: 1 or more
   u32 ranges;               // K ranges in a row of tiles. If not 0, the inbox holds only a flag for each
   u32 range_flags;          // how many of those flags this run uses
+  u32 ends_run;             // whether it is the last of the launches, one for each band, in this run
   Scope scope;
 };
 

@@ -1,6 +1,7 @@
 // The consumer's side of the protocol: takes tiles from the work queue as they become ready.
 #pragma once
 #include "deadline.cuh"
+#include "dependent_launch.cuh"
 #include "instrumentation.cuh"
 
 namespace ctaflow {
@@ -39,11 +40,11 @@ class Taker {
       return;
     }
     if (lane_id() == 0) {
-      // Orders this taker's read of the epoch before its first fetch, and so before `close_run` changes it.
+      // Orders this taker's read of the epoch before its first fetch, and so before `close` changes it.
       if (ticket < static_tickets) fence(Scope::gpu);
-      const u32 fetched = atomicAdd(&stage.counters->tickets, 1);
-      // Each taker that had a tile ends by fetching one ticket past the end, so this is the run's last fetch.
-      if (fetched == batches - static_tickets + min(takers, batches) - 1) close_run();
+      const u32 fetched = atomicAdd(stage.tickets, 1);
+      // Each taker that had a tile ends by fetching one ticket past the end, so this fetch is the last.
+      if (fetched == batches - static_tickets + min(takers, batches) - 1) close();
       ticket = static_tickets + fetched;
     }
     ticket = __shfl_sync(ALL_LANES, ticket, 0);
@@ -81,9 +82,13 @@ class Taker {
   }
 
   // Prepares the next run. Every taker fetches after its last `take`, so none still reads the queue.
-  __device__ void close_run() const {
+  __device__ void close() const {
+    // A launch that started beside the one before must not end ahead of it, or advance the epoch under it.
+    await_prerequisites();
+    *stage.tickets = 0;
+    if (!stage.ends_run) return;
     fence(Scope::gpu);  // Pairs with the fence in `advance`.
-    *stage.counters = {.epoch = epoch + 1, .tickets = 0, .doorbell = 0};
+    *stage.counters = {.epoch = epoch + 1, .doorbell = 0};
     // Runs with few tokens leave old words untouched, which would look current once the epoch has wrapped.
     // So each run restamps one word, in turn. It skips its own range flags, which may still be polled.
     const u32 word = epoch % stage.inbox_words;

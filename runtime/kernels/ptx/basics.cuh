@@ -8,6 +8,7 @@ using u64 = unsigned long long;
 
 constexpr u32 WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
+constexpr float MINUS_INFINITY = __builtin_bit_cast(float, 0xff800000);
 
 __device__ inline u32 lane_id() {
   u32 lane;

@@ -37,4 +37,28 @@ __device__ inline void stmatrix_x4(u32 smem, const u32 *words) {
                  ::"r"(smem), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
+// Where this lane points either of those two, for the 16 x 16 values at (row, column) of a box that has 64
+// columns and the 128-byte swizzle. The words are then in an accumulator's order.
+__device__ inline u32 fragment_offset(u32 row, u32 column) {
+  const u32 lane = lane_id();
+  return (row + lane % 16) * 128 + ((column / 8 + lane / 16) ^ lane % 8) * 16;
+}
+
+// Over the four lanes that share a row of an accumulator.
+__device__ inline float quad_sum(float x) {
+  x += __shfl_xor_sync(ALL_LANES, x, 1);
+  return x + __shfl_xor_sync(ALL_LANES, x, 2);
+}
+
+__device__ inline float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
+  return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
+}
+
+template <int SIZE>
+__device__ inline void scale_rows(float (&accum)[SIZE], const float (&factors)[2]) {
+#pragma unroll
+  for (int i = 0; i < SIZE; i++) accum[i] *= factors[i / 2 % 2];
+}
+
 }  // namespace ctaflow

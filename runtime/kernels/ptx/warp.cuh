@@ -14,10 +14,23 @@ __device__ inline bool elect_one() {
 // Lane 0's value. The compiler then knows that all lanes agree, and may use the uniform registers.
 __device__ inline int warp_uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
-// ID 0 belongs to __syncthreads.
-template <u32 ID, u32 WARPS>
-__device__ inline void named_barrier_sync() {
-  asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(WARPS * WARP) : "memory");
+// A CTA's dynamic shared memory.
+template <class Storage>
+__device__ inline Storage &dynamic_shared() {
+  extern __shared__ __align__(1024) unsigned char bytes[];
+  // The compiler would otherwise derive the address at every use, from a slow special register.
+  return *static_cast<Storage *>(__cvta_shared_to_generic(warp_uniform(smem_address(bytes))));
+}
+
+// ID 0 belongs to __syncthreads. WARPS counts those that wait and those that only arrive.
+template <u32 WARPS>
+__device__ inline void named_barrier_arrive(u32 id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(WARPS * WARP) : "memory");
+}
+
+template <u32 WARPS>
+__device__ inline void named_barrier_sync(u32 id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(WARPS * WARP) : "memory");
 }
 
 // The same, and true if the vote is true in all threads of those warps.

@@ -9,12 +9,15 @@ from typing import Any
 from ctaflow.runtime.cuda.build import architecture, build_all
 from ctaflow.runtime.cuda.handles import GpuInfo
 from ctaflow.runtime.launchers.launcher import Context
+from ctaflow.runtime.launchers.stages.attention import attention_kernel
 from ctaflow.runtime.launchers.stages.blackwell import blackwell_kernel, portable_kernel
+from ctaflow.runtime.launchers.stages.fusion import is_fused
 from ctaflow.runtime.launchers.stages.hopper import hopper_kernel
 from ctaflow.runtime.launchers.stages.kernel import LoadedStage, StageKernel
 from ctaflow.runtime.launchers.stages.selfcheck import GEMM_VARIABLE, explain_failure, find_failure
 from ctaflow.runtime.launchers.stages.user import user_stage_kernel
-from ctaflow.sim.errors import HardwareError, check_choice
+from ctaflow.sim.errors import HardwareError, InputError, check_choice
+from ctaflow.sim.ops.attention import TiledAttention
 from ctaflow.sim.ops.gemm import TiledGemm
 from ctaflow.sim.ops.operation import Operation, for_kind
 from ctaflow.sim.ops.tiled import Tiled
@@ -62,12 +65,18 @@ def _gemm_kernel(op: TiledGemm, gpu: GpuInfo) -> StageKernel:
     instruction = _choose_instruction(gpu)
     if instruction == "wgmma":
         return hopper_kernel(op)
+    if is_fused(op):
+        raise InputError(
+            f"this plan is for Hopper, whose fused epilogues the {instruction} kernel lacks. Plan for "
+            "Blackwell, such as with --system hgx-b200"
+        )
     kernel = portable_kernel if instruction == _FALLBACK else blackwell_kernel
     return kernel(op, architecture(gpu.capability))
 
 
 STAGE_KERNELS: dict[type[Operation], Callable[[Any, GpuInfo], StageKernel]] = {
     TiledGemm: _gemm_kernel,
+    TiledAttention: attention_kernel,
     UserStage: user_stage_kernel,
 }
 

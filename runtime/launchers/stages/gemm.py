@@ -9,8 +9,10 @@ from ctaflow.runtime.cuda.build import Defines
 from ctaflow.runtime.cuda.driver import Argument, Driver
 from ctaflow.runtime.cuda.handles import BF16_BYTES, GpuInfo, Matrix, Memory
 from ctaflow.runtime.launchers.launcher import Context
+from ctaflow.runtime.launchers.stages.fusion import Fusion, fusion_settings, holds_squares
 from ctaflow.runtime.launchers.stages.kernel import Operands, PackArguments
 from ctaflow.runtime.launchers.stages.packing import pack_weights
+from ctaflow.runtime.launchers.stages.structs import TENSOR_MAP, aligned_struct
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.graph.linear import Bias
 from ctaflow.sim.ops.gemm import TiledGemm
@@ -27,10 +29,9 @@ _CLUSTER_PRELOAD_K_BLOCKS = 3
 """A preload can't multicast, so a cluster preloads only as much as fits in its set-up time."""
 _MAX_PRELOAD_CTAS = 174
 """More than any GPU's SMs, and it rounds the struct `GemmParams` up to its alignment."""
-_MAP = "128u1"
-_TARGET = np.dtype(
-    [("map", _MAP), ("last_map", _MAP), ("first_row", "i4"), ("past_row", "i4"), ("padding", "56u1")]
-)
+_MAX_PRELOAD_PLACE = 255
+"""Of a tile in the grid: a byte holds its row, and another its column."""
+_TARGET = aligned_struct(("maps", TENSOR_MAP, 2), ("rows", "i4", 2), ("columns", "i4", 2))
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,11 @@ class GemmLayout:
         tile = self.op.tile
         return (tile.m + tile.n) * tile.k * BF16_BYTES
 
+    @property
+    def _stored(self) -> list[int]:
+        """Which of its targets TMA stores to."""
+        return [index for index, target in enumerate(self.op.targets) if not holds_squares(self.op, target)]
+
     def defines(self) -> Defines:
         op = self.op
         settings: dict[str, str | int] = {
@@ -92,29 +98,34 @@ class GemmLayout:
             "LAST_SUBTILE_N": self.last_subtile_n,
             "SHARED_BYTES": SHARED_BYTES,
             "MAX_PRELOAD_CTAS": _MAX_PRELOAD_CTAS,
-            "NUM_TARGETS": len(op.targets),
+            "NUM_TARGETS": len(self._stored),
             "HAS_BIAS": int(op.node(Bias) is not None),
             "ACTIVATION": op.activation,
+            **fusion_settings(op),
         }
         return tuple((f"GEMM_{name}", value) for name, value in settings.items())
 
     def load(self, context: Context) -> PackArguments:
         weights, bias = pack_weights(context, self.op), context.vector(self.op, "bias")
-        return partial(self._arguments, context.driver, weights, bias)
+        return partial(self._arguments, context.driver, weights, bias, Fusion(context, self.op))
 
     def _arguments(
-        self, driver: Driver, weights: Matrix, bias: Memory | None, operands: Operands
+        self, driver: Driver, weights: Matrix, bias: Memory | None, fusion: Fusion, operands: Operands
     ) -> list[Argument]:
         """The struct `GemmParams`."""
         op, tokens = self.op, operands.call.tokens
-        params = np.zeros(1, _params_struct(len(op.targets)))
+        params = np.zeros(1, _params_struct(len(self._stored), fusion.struct))
         params["map_a"] = driver.tensor_map(operands.sources[0], (op.tile.m // self.cluster, op.tile.k))
         params["map_b"] = driver.tensor_map(weights, (op.tile.n // 2, op.tile.k))
-        for index, (region, matrix) in enumerate(zip(op.targets, operands.targets, strict=True)):
+        for place, index in enumerate(self._stored):
+            region, matrix = op.targets[index], operands.targets[index]
             rows = region.share.rows(tokens).shifted(-op.share.rows(tokens).start)
             widths = self.subtile_n, self.last_subtile_n
-            maps = (driver.tensor_map(matrix, (_SUBTILE_M, width), width * BF16_BYTES) for width in widths)
-            params["targets"][0, index] = (*maps, *(rows if rows.size else (0, 0)), 0)
+            target = params["targets"][0, place]
+            target["maps"] = [driver.tensor_map(matrix, (_SUBTILE_M, n), n * BF16_BYTES) for n in widths]
+            target["rows"] = rows if rows.size else (0, 0)
+            target["columns"] = region.columns.shifted(op.column_offset(region.buffer.tensor))
+        params["fusion"] = fusion.pack(operands)
         params["bias"] = bias.address if bias else 0
         params["columns"], params["grid_columns"] = op.columns.size, op.grid_columns
         params["num_k_blocks"] = self.op.k_blocks
@@ -124,8 +135,9 @@ class GemmLayout:
         if op.kernel == "tuned" and op.sms <= _MAX_PRELOAD_CTAS and operands.ready_tiles is not None:
             # A spare CTA duplicates its peer's tile, which is the last.
             first_tiles = operands.ready_tiles.take(np.arange(_MAX_PRELOAD_CTAS), mode="clip")
-            params["first_tiles"] = np.stack(np.divmod(first_tiles, op.grid_columns), axis=1)
-            params["preload_k_blocks"] = self._preload_k_blocks
+            places = np.stack(np.divmod(first_tiles, op.grid_columns), axis=1)
+            if places.max() <= _MAX_PRELOAD_PLACE:
+                params["first_tiles"], params["preload_k_blocks"] = places, self._preload_k_blocks
         return [params]
 
     def _eviction(self, operands: Operands, gpu: GpuInfo) -> tuple[int, int]:
@@ -143,8 +155,13 @@ class GemmLayout:
         return min(self.num_stages, self.op.k_blocks - 1, most)
 
 
-def _params_struct(targets: int) -> np.dtype[np.void]:
-    maps = [("map_a", _MAP), ("map_b", _MAP), ("targets", _TARGET, (targets,))]
+def _params_struct(targets: int, fusion: np.dtype[np.void]) -> np.dtype[np.void]:
+    maps = [
+        ("map_a", TENSOR_MAP),
+        ("map_b", TENSOR_MAP),
+        ("targets", _TARGET, (targets,)),
+        ("fusion", fusion),
+    ]
     sizes = (
         *("columns", "grid_columns", "num_k_blocks", "k_block_rows"),
         *("evict_b_from_k_block", "evict_a_from_column", "preload_k_blocks"),

@@ -7,7 +7,7 @@ from ctaflow.sim.errors import InputError
 from ctaflow.sim.hardware.kernels import is_ping_pong, shipped_tiles
 from ctaflow.sim.ops.gemm import TiledGemm
 
-_THREADS = 384
+THREADS = 384
 
 
 def hopper_kernel(op: TiledGemm) -> StageKernel:
@@ -28,7 +28,7 @@ def hopper_kernel(op: TiledGemm) -> StageKernel:
             (*layout.defines(), ("GEMM_DEFERRED_SUBTILES", _deferred_subtiles(layout)), *wgmma),
         ),
         entry="hopper_gemm",
-        threads=_THREADS,
+        threads=THREADS,
         shared_bytes=SHARED_BYTES,
         cluster=layout.cluster,
         load=layout.load,

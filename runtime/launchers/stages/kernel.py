@@ -19,6 +19,8 @@ class Operands(NamedTuple):
     targets: Sequence[Matrix]
     ready_tiles: Ints | None
     """The launch's tiles in their order, if it waits for no producer."""
+    waits: int = 0
+    """The address of `TileDependencies.waits`, if it has those."""
 
 
 PackArguments = Callable[[Operands], Sequence[Argument]]

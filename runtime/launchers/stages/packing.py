@@ -2,8 +2,11 @@
 
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.handles import BF16_BYTES, Matrix
+from ctaflow.runtime.cuda.small_kernels import scale_columns
 from ctaflow.runtime.launchers.launcher import Context
 from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.folding import FoldedNorm
+from ctaflow.sim.graph.tensors import FP32
 from ctaflow.sim.ops.gemm import TiledGemm
 
 _FETCHED_BYTES = 2**27
@@ -13,7 +16,7 @@ _FETCHED_BYTES = 2**27
 def pack_weights(context: Context, op: TiledGemm) -> Matrix:
     """Cuts the weights into k-blocks, and stacks those. Zeros fill each to whole tiles.
 
-    With a gate, its rows come first and then the up projection's.
+    With a gate, its rows come first and then the up projection's. A folded norm's weights scale them.
     """
     driver, gpu, depth = context.driver, context.gpu(op), op.tile.k
     stream = home_stream(driver, gpu)
@@ -21,11 +24,15 @@ def pack_weights(context: Context, op: TiledGemm) -> Matrix:
     rows = op.k_blocks * block_rows
     blocks = Matrix.over(driver.allocate(gpu, rows * depth * BF16_BYTES), rows, depth)
     driver.fill(blocks.memory)
+    folded = op.node(FoldedNorm)
+    scales = context.upload(gpu, folded.weights) if folded else None
     fetched_columns = max(_FETCHED_BYTES // (op.n * depth * BF16_BYTES), 1) * depth
     for first in range(0, op.k, fetched_columns):
         part = context.parameters.matrix(
             gpu, op.linear.weights, Span(first, min(first + fetched_columns, op.k))
         )
+        if scales:
+            scale_columns(driver, stream, part, scales.address + first * FP32.itemsize)()
         for left in range(0, part.columns, depth):
             columns, top = Span(left, min(left + depth, part.columns)), (first + left) // depth * block_rows
             block = blocks.cut(Span(top, top + op.n), Span(0, columns.size))

@@ -19,6 +19,7 @@ from ctaflow.runtime.launchers.stages.tile_times import make_trace
 from ctaflow.runtime.launchers.stages.wiring import wire
 from ctaflow.sim.arrays import Ints, ceil_div
 from ctaflow.sim.errors import InputError, StallError, check_count
+from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.trace import Trace
 
@@ -46,14 +47,15 @@ class StageOptions:
 class Stages:
     """The kernels and the protocol's state for every tiled operation of a Plan.
 
-    A run launches each of them once, upstream first, and starts only when the last run has ended.
+    A run launches each of them upstream first, once or for each band. It starts only when the last run has
+    ended.
     """
 
     def __init__(self, context: Context, loaded: Mapping[str, LoadedStage], options: StageOptions) -> None:
         self._context, self._loaded, self._options = context, loaded, options
         self._driver, self._plan = driver, plan = context.driver, context.plan
         largest = wire(plan, plan.workload.tokens)
-        self._ops = plan.tiled
+        self._ops, self._numbers = plan.tiled, {name: number for number, name in enumerate(plan.tiled)}
         self.kernels = {name: stage.kernel for name, stage in loaded.items()}
         for name, op in self._ops.items():
             self._check_fits(op, self.kernels[name])
@@ -167,13 +169,18 @@ class Stages:
     def _bind(self, tables: Tables, call: Call) -> list[Enqueue]:
         op, dependencies, stream = tables.wiring.op, tables.wiring.dependencies, call.stream
         kernel, pack_arguments = self._loaded[op.name]
-        views = self._context.views(op, op.share.rows(call.tokens))
-        operands = Operands(call, *views, None if dependencies.in_edges else dependencies.tiles)
-        arguments = [self._stage_struct(tables, call.tokens), *pack_arguments(operands)]
-        batches = int(ceil_div(tables.wiring.tile_count, kernel.cluster))
+        # Its views hold all its rows. A launch on one band only takes a stretch of the tiles' order.
+        rows = op.share.rows(call.tokens)
+        tiles = Span(*(int(op.grid_rows(Span(rows.start, row))) * op.grid_columns for row in call.rows))
+        ready_tiles = None if dependencies.in_edges else dependencies.tiles[slice(*tiles)]
+        views = self._context.views(op, call._replace(rows=rows))
+        operands = Operands(call, *views, ready_tiles, tables.addresses.get("waits", 0))
+        arguments = [self._stage_struct(tables, call.tokens, tiles), *pack_arguments(operands)]
+        batches = int(ceil_div(tiles.size, kernel.cluster))
         clusters = batches if op.kernel == "classical" else min(batches, op.sms // kernel.cluster)
+        function, blocks = self._functions[op.name], clusters * kernel.cluster
         launch: Any = self._driver.launch(
-            stream, self._functions[op.name], clusters * kernel.cluster, kernel.threads, arguments
+            stream, function, blocks, kernel.threads, arguments, overlaps=call.overlaps
         )
         if self._options.stream_wait:
             launch = self._behind_doorbell(launch, tables, stream)
@@ -195,28 +202,30 @@ class Stages:
 
         return enqueue
 
-    def _stage_struct(self, tables: Tables, tokens: int) -> NDArray[np.void]:
+    def _stage_struct(self, tables: Tables, tokens: int, tiles: Span) -> NDArray[np.void]:
         wiring = tables.wiring
         op, state = wiring.op, self._states[wiring.op.name]
-        consumers = [
-            self._ops[out_edge.consumer] for out_edge in wiring.out_edges if out_edge.consumer is not None
-        ]
-        leaves_gpu = any(self._gpu(other.device) != state.gpu for other in consumers)
-        fields = {
+        fed = (self._ops[name].device for name in self._plan.consumers[op.name])
+        reached = (*fed, *(target.device for target in op.targets))
+        leaves_gpu = wiring.out_edges and any(self._gpu(device) != state.gpu for device in reached)
+        fields = {name: address for name, address in tables.addresses.items() if name != "waits"} | {
             "counters": state.counters.address,
+            "tickets": state.tickets.address + 4 * (tiles.start // op.grid_columns),
+            "order": tables.addresses["order"] + 4 * tiles.start,
             "inbox": state.inbox.address,
             "scoreboard": state.scoreboard.address,
             "abort": self._alarm.address,
-            "stall": self._alarm.address + STALL.itemsize * (1 + list(self._ops).index(op.name)),
+            "stall": self._alarm.address + STALL.itemsize * (1 + self._numbers[op.name]),
             "times": state.times.address if state.times else 0,
             "deadline_ns": round(self.deadline_s * 1e9),
             "tokens": tokens,
-            "tile_count": wiring.tile_count,
+            "tile_count": tiles.size,
             "inbox_words": state.inbox_words,
             "prefilled": not wiring.queued,
-            "static_rounds": wiring.static_rounds,
+            "static_rounds": 1 if self._plan.workload.decoder else wiring.static_rounds,
             "ranges": len(wiring.dependencies.range_ends),
             "range_flags": wiring.range_flags,
-            "scope": leaves_gpu or self._options.host_link,
+            "ends_run": tiles.stop == wiring.tile_count,
+            "scope": bool(leaves_gpu) or self._options.host_link,
         }
-        return pack(STAGE, {**fields, **tables.addresses})
+        return pack(STAGE, fields)

@@ -13,7 +13,7 @@ from ctaflow.runtime.cuda.handles import Memory
 from ctaflow.runtime.launchers.stages.structs import COUNTERS, EPOCH_SHIFT, TILE_TIMES, pack
 from ctaflow.runtime.launchers.stages.wiring import Wiring
 
-_DOORBELL_OFFSET = 8
+_DOORBELL_OFFSET = 4
 _LINE_BYTES = 128
 
 
@@ -25,6 +25,8 @@ class State:
         self.gpu = gpu
         self.inbox_words = largest.inbox_words
         self.counters = driver.allocate(gpu, COUNTERS.itemsize)
+        self.tickets = driver.allocate(gpu, 4 * largest.tile_count // largest.op.grid_columns)
+        """A count for the launch that starts at each row of tiles."""
         size = 8 * self.inbox_words
         self.inbox = driver.allocate_host(size) if host_link else driver.allocate(gpu, size)
         self.scoreboard = driver.allocate(gpu, 4 * max(largest.scoreboard_words, 1))
@@ -40,6 +42,7 @@ class State:
         self._driver.write(self.counters, pack(COUNTERS, {"epoch": epoch}))
         self._driver.write(self.inbox, np.full(self.inbox_words, stale, np.uint64))
         self._driver.fill(self.scoreboard)
+        self._driver.fill(self.tickets)
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Tables:
     wiring: Wiring
     memory: Memory
     addresses: Mapping[str, int]
-    """By their field of `Stage`."""
+    """By their field of `Stage`, but for attention's `waits`."""
 
 
 def upload_tables(driver: Driver, wiring: Wiring, states: Mapping[str, State]) -> Tables:
@@ -57,6 +60,8 @@ def upload_tables(driver: Driver, wiring: Wiring, states: Mapping[str, State]) -
     arrays: dict[str, NDArray[Any]] = {"order": wiring.dependencies.tiles.astype(np.int32)}
     if wiring.queued and len(wiring.dependencies.in_edges) > 1:
         arrays["join_offsets"], arrays["joins"] = (part.astype(np.uint32) for part in wiring.joins())
+    if wiring.dependencies.waits is not None:
+        arrays["waits"] = wiring.dependencies.waits.astype(np.uint32).ravel()
     if wiring.out_edges:
         consumers = [states[out_edge.consumer or wiring.op.name] for out_edge in wiring.out_edges]
         offsets, arrays["edges"] = wiring.dependency_array([(c.inbox.address, c.doorbell) for c in consumers])

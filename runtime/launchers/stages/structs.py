@@ -13,13 +13,20 @@ def _struct(*, wide: str = "", narrow: str = "") -> np.dtype[np.void]:
     return np.dtype(fields, align=True)
 
 
-COUNTERS = _struct(narrow="epoch tickets doorbell")
+def aligned_struct(*fields: tuple[Any, ...]) -> np.dtype[np.void]:
+    """One that starts with tensor maps, and so is padded to their alignment."""
+    size = np.dtype(list(fields), align=True).itemsize
+    return np.dtype([*fields, ("padding", "u1", (-size % _TENSOR_MAP_ALIGNMENT,))], align=True)
+
+
+TENSOR_MAP, _TENSOR_MAP_ALIGNMENT = np.dtype("128u1"), 64
+COUNTERS = _struct(narrow="epoch doorbell")
 EDGE = _struct(wide="inbox doorbell", narrow="counter needed tail capacity first size")
 TILE_TIMES = _struct(wide="taken_ns start_ns end_ns signalled_ns cycles sm")
 STAGE = _struct(
-    wide="counters inbox order join_offsets joins edge_offsets edges scoreboard abort stall "
+    wide="counters tickets inbox order join_offsets joins edge_offsets edges scoreboard abort stall "
     "times deadline_ns",
-    narrow="tokens tile_count inbox_words prefilled static_rounds ranges range_flags scope",
+    narrow="tokens tile_count inbox_words prefilled static_rounds ranges range_flags ends_run scope",
 )
 STALL = _struct(narrow="word tokens")
 EPOCH_SHIFT = 32

@@ -26,7 +26,7 @@ def make_trace(plan: Plan, times: Mapping[str, NDArray[np.void]], starts_us: Map
             if producers := plan.producers[name]:
                 first_us = max(_first_row_us(plan, p, parts[p]) for p in producers)
             else:
-                first_us = min(starts_us.get(other, 0) for other in local if not plan.producers[other])
+                first_us = starts_us.get(name, 0)
             origins_ns[gpu] = first_ns - round(first_us * 1000)
         part = parts[name] = np.zeros(len(rows), CTA)
         part["operation"], part["device"] = names.index(name), plan.operations[name].device

@@ -1,4 +1,4 @@
-"""One MLP block of a model, from its safetensors files. No code of the model's is ever run."""
+"""A model's decoder, or one MLP block of it, from its safetensors files. None of its code is run."""
 
 from ctaflow.runtime.weights.checkpoints.block import load_weights
 

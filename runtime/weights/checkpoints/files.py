@@ -1,6 +1,9 @@
 """The tensors in a folder of safetensors files, read one at a time."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +26,12 @@ class Checkpoint:
         self.files = _indexed(folder / _INDEX) if (folder / _INDEX).exists() else _scanned(folder)
         """By tensor name."""
 
+    def tensors(self) -> dict[str, "StoredTensor"]:
+        return {name: StoredTensor(self, name) for name in self.files}
+
     def read(self, name: str, part: int | None = None) -> NDArray[Any]:
         """The tensor, or one index of its first axis."""
-        path = self.files[name]
-        if not path.exists():
-            raise InputError(f"{name} is in the shard {path}, which is missing. Download that file")
-        with _open(path) as file:
-            if name not in set(file.keys()):
-                raise InputError(f"{path} lacks {name}, which {_INDEX} says is there")
+        with self.opened(name) as file:
             view = file.get_slice(name)
             if view.get_dtype() not in _FLOATS:
                 raise InputError(
@@ -40,6 +41,39 @@ class Checkpoint:
                 raise InputError(f"there is no expert {part}: {name} holds experts 0 to {count - 1}")
             tensor: NDArray[Any] = file.get_tensor(name) if part is None else view[part : part + 1][0]
             return tensor
+
+    @contextmanager
+    def opened(self, name: str) -> Iterator[Any]:
+        """The file that holds a tensor."""
+        path = self.files[name]
+        if not path.exists():
+            raise InputError(f"{name} is in the shard {path}, which is missing. Download that file")
+        with _open(path) as file:
+            if name not in set(file.keys()):
+                raise InputError(f"{path} lacks {name}, which {_INDEX} says is there")
+            yield file
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Only the slices that are asked for are read, so a checkpoint never has to fit in the host's memory."""
+
+    checkpoint: Checkpoint
+    name: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        with self.checkpoint.opened(self.name) as file:
+            return tuple(file.get_slice(self.name).get_shape())
+
+    @property
+    def dtype(self) -> str:
+        with self.checkpoint.opened(self.name) as file:
+            return str(file.get_slice(self.name).get_dtype())
+
+    def __getitem__(self, slices: tuple[slice, ...]) -> Any:
+        with self.checkpoint.opened(self.name) as file:
+            return file.get_slice(self.name)[slices]
 
 
 def _indexed(index: Path) -> dict[str, Path]:

@@ -1,0 +1,76 @@
+// What the warps of the attention stage share. A tile is 128 queries of one head, on all the keys they see.
+//
+//   scheduler warp --tiles--> producer warp --blocks--> consumer warpgroups --output--> store warp
+//   attention_scheduler.cuh   hopper_attention.cu       attention_mainloop.cuh          hopper_attention.cu
+//
+// A block is 128 rows of one head's queries, keys or values. It lies in shared memory as boxes of 64
+// columns, each with the 128-byte swizzle. runtime/launchers/stages/attention.py sets the macros.
+#pragma once
+#include "protocol.cuh"
+#include "tma.cuh"
+#include "warp.cuh"
+
+namespace ctaflow {
+
+enum class Window { none, sliding, chunked };
+
+constexpr int SCHEDULER_WARP = 0, PRODUCER_WARP = 1, STORE_WARP = 2;  // The consumers start at warp 4.
+constexpr int CONSUMER_WARPS = 8;
+
+constexpr int HEAD_DIM = ATTENTION_HEAD_DIM;
+constexpr Window WINDOW = Window::ATTENTION_WINDOW;
+constexpr int BLOCK = 128, BOX_COLUMNS = 64, BOXES = HEAD_DIM / BOX_COLUMNS;
+constexpr int ROW_BYTES = BOX_COLUMNS * 2, BOX_BYTES = BLOCK * ROW_BYTES, BLOCK_BYTES = BOXES * BOX_BYTES;
+constexpr int KV_STAGES = HEAD_DIM == 128 ? 5 : 8;  // blocks of keys or values in shared memory at once
+// The scheduler's pipeline has no empty barriers: the others keep it within four tiles of the store warp.
+constexpr int SCHEDULER_STAGES = 8;
+
+// The flags that a tile needs of one source: these rows of upstream's tiles, and these ranges of each.
+struct alignas(16) FlagBox {
+  u32 top, bottom, left, right;
+};
+
+struct AttentionParams {
+  TensorMap queries, keys, values, output;  // boxes of BLOCK rows
+  const FlagBox (*waits)[3];                // for each tile and source, or null if nothing is upstream
+  int heads, kv_heads;
+  int window;
+  float scale_log2;  // of the scores, times log2(e)
+};
+
+struct WorkTileInfo {
+  int tile;  // or NO_TILE at the end
+  u32 epoch;
+};
+
+struct SharedStorage {
+  unsigned char queries[BLOCK_BYTES], output[BLOCK_BYTES];
+  unsigned char blocks[KV_STAGES][BLOCK_BYTES];  // in the order K0, K1, V0, K2, V1 and so on
+  WorkTileInfo work_tiles[SCHEDULER_STAGES];
+  Barrier work_full_barriers[SCHEDULER_STAGES];
+  Barrier full_barriers[KV_STAGES], empty_barriers[KV_STAGES];
+  Barrier queries_full, queries_empty, output_full, output_empty;
+  Barrier work_request_barrier;  // on which the producer warp asks the scheduler for the next tile
+};
+static_assert(sizeof(SharedStorage) <= ATTENTION_SHARED_BYTES, "the launch gives too little shared memory");
+
+__device__ inline int first_key(const AttentionParams &params, int row) {
+  if constexpr (WINDOW == Window::sliding) return max(row - params.window + 1, 0);
+  return WINDOW == Window::chunked ? row / params.window * params.window : 0;
+}
+
+// Blocks are walked down from the diagonal. Every query sees a key there, so its running maximum is finite.
+struct Tile {
+  int head, diagonal, first_block;
+
+  __device__ Tile(const AttentionParams &params, u32 id)
+      : head(id % params.heads), diagonal(id / params.heads),
+        first_block(first_key(params, diagonal * BLOCK) / BLOCK) {}
+};
+
+__device__ inline WorkTileInfo fetch_work(const SharedStorage &smem, u32 work_index) {
+  smem.work_full_barriers[work_index % SCHEDULER_STAGES].wait(work_index / SCHEDULER_STAGES & 1);
+  return smem.work_tiles[work_index % SCHEDULER_STAGES];
+}
+
+}  // namespace ctaflow

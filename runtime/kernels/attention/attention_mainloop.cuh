@@ -1,0 +1,149 @@
+// A consumer warpgroup of the attention stage: 64 of a tile's queries, on one block of keys after another.
+//
+// The softmax is hidden twice over, as in FlashAttention-3. A block's runs while the values of the block
+// before are multiplied, and the two warpgroups take turns, so that one multiplies during the other's.
+#pragma once
+#include "softmax.cuh"
+#include "wgmma.cuh"
+
+namespace ctaflow {
+
+// `warpgroup` is 0 or 1.
+class ConsumerWarpgroup {
+ public:
+  __device__ ConsumerWarpgroup(const Stage &stage, const AttentionParams &params, SharedStorage &smem,
+                               int warpgroup)
+      : stage(stage), params(params), smem(smem), warpgroup(warpgroup) {}
+
+  __device__ void run() {
+    const bool traces = threadIdx.x == WARPGROUP_WARPS * WARP;
+    if (warpgroup == 1) pass_turn();
+    for (u32 work_index = 0;; work_index++) {
+      const int id = warp_uniform(fetch_work(smem, work_index).tile);
+      if (id == NO_TILE) return;
+      smem.queries_full.wait(work_index & 1);
+      if (traces) trace_start(stage, id);
+      attend(Tile(params, id));
+      if (traces) trace_end(stage, id);
+      smem.output_empty.wait(work_index & 1 ^ 1);
+      write_output();
+    }
+  }
+
+ private:
+  static constexpr int MMA_M = 64, MMA_K = 16, WARP_M = 16;
+  const Stage &stage;
+  const AttentionParams &params;
+  SharedStorage &smem;
+  const int warpgroup;
+  PipelineState<KV_STAGES> pipe;
+  float scores[SCORES], output[HEAD_DIM / 2];
+  u32 weights[SCORES / 2];  // the softmax of the block before, as pairs of BF16
+
+  __device__ static int first_row() { return (threadIdx.x / WARP - WARPGROUP_WARPS) * WARP_M; }
+  __device__ void await_turn() const { named_barrier_sync<CONSUMER_WARPS>(1 + warpgroup); }
+  __device__ void pass_turn() const { named_barrier_arrive<CONSUMER_WARPS>(2 - warpgroup); }
+
+  __device__ static void release(Barrier &empty) {
+    if (lane_id() == 0) empty.arrive();
+  }
+
+  // Waits for the next block of keys or values, and gives its pipeline stage.
+  __device__ u32 await_block() {
+    const u32 index = pipe.index;
+    smem.full_barriers[index].wait(pipe.phase);
+    pipe.advance();
+    return index;
+  }
+
+  __device__ void attend(const Tile tile) {
+    const int row = tile.diagonal * BLOCK + first_row() + lane_id() / 4;
+    const int window_edge = first_key(params, tile.diagonal * BLOCK + BLOCK - 1);
+    Softmax softmax(params.scale_log2);
+    for (float &value : output) value = 0;
+
+    u32 keys = await_block(), values;
+    multiply_keys(keys);
+    warpgroup_wait<0>();
+    take_scores(keys, tile.diagonal == tile.first_block);
+    mask(scores, params, row, tile.diagonal);
+    softmax.step(scores);
+    pack_weights();
+#pragma unroll 1
+    for (int block = tile.diagonal - 1; block >= tile.first_block; block--) {
+      keys = await_block();
+      await_turn();
+      multiply_keys(keys);
+      multiply_values(values = await_block());
+      pass_turn();
+      warpgroup_wait<1>();
+      take_scores(keys, block == tile.first_block);
+      if (WINDOW != Window::none && block * BLOCK < window_edge) mask(scores, params, row, block);
+      softmax.step(scores);
+      take_output(values);
+      softmax.rescale(output);
+      pack_weights();
+    }
+    multiply_values(values = await_block());
+    take_output(values);
+    softmax.normalise(output);
+  }
+
+  __device__ void multiply_keys(u32 index) {
+    const u64 queries = make_gmma_desc(smem_address(smem.queries) + warpgroup * MMA_M * ROW_BYTES);
+    const u64 keys = make_gmma_desc(smem_address(smem.blocks[index]));
+    warpgroup_arrive();
+#pragma unroll
+    for (int k = 0; k < HEAD_DIM; k += MMA_K) {
+      const int offset = (k / BOX_COLUMNS * BOX_BYTES + k % BOX_COLUMNS * 2) >> 4;
+      wgmma_n128(scores, queries + offset, keys + offset, k > 0);
+    }
+    warpgroup_commit_batch();
+  }
+
+  __device__ void multiply_values(u32 index) {
+    const u64 values = make_gmma_desc(smem_address(smem.blocks[index]), BOX_BYTES);
+    warpgroup_arrive();
+#pragma unroll
+    for (int k = 0; k < BLOCK; k += MMA_K)
+      wgmma_from_registers(output, weights + k / 4, values + (k * ROW_BYTES >> 4));
+    warpgroup_commit_batch();
+  }
+
+  // After the tile's last block of keys, the next tile's queries may be loaded.
+  __device__ void take_scores(u32 keys, bool last) {
+    warpgroup_fence_operand(scores);
+    release(smem.empty_barriers[keys]);
+    if (last) release(smem.queries_empty);
+  }
+
+  // The fences on the scores keep their softmax ahead of the wait, and their packing behind it.
+  __device__ void take_output(u32 values) {
+    warpgroup_fence_operand(scores);
+    warpgroup_wait<0>();
+    warpgroup_fence_operand(output);
+    warpgroup_fence_operand(scores);
+    release(smem.empty_barriers[values]);
+  }
+
+  __device__ void pack_weights() {
+#pragma unroll
+    for (int i = 0; i < SCORES; i += 2) weights[i / 2] = pack_bf16(scores[i], scores[i + 1]);
+    warpgroup_fence_operand(output);
+  }
+
+  __device__ void write_output() {
+#pragma unroll
+    for (int i = 0; i < HEAD_DIM / 2; i += 8) {
+      u32 words[4];
+      for (int j = 0; j < 4; j++) words[j] = pack_bf16(output[i + 2 * j], output[i + 2 * j + 1]);
+      const u32 box = smem_address(smem.output) + 2 * i / BOX_COLUMNS * BOX_BYTES;
+      stmatrix_x4<false>(box + fragment_offset(first_row(), 2 * i % BOX_COLUMNS), words);
+    }
+    fence_proxy_async_shared();  // TMA will read what every lane has written.
+    __syncwarp();
+    release(smem.output_full);
+  }
+};
+
+}  // namespace ctaflow

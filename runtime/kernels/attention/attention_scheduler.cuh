@@ -1,0 +1,47 @@
+// The scheduler warp of the attention stage: takes tiles in their planned order, and hands each on once its
+// queries exist, and the keys and values up to its diagonal.
+#pragma once
+#include "attention.cuh"
+
+namespace ctaflow {
+
+// Each lane polls flags of its own, across all three sources, so a short tile costs one round trip.
+// An aborted run goes on without waiting, and the host discards its output.
+__device__ inline void await_inputs(const Stage &stage, const FlagBox (&waits)[3], u32 epoch, bool &aborted) {
+  const FlagBox queries = waits[0], keys = waits[1], values = waits[2];
+  const auto size = [](FlagBox box) { return (box.bottom - box.top) * (box.right - box.left); };
+  const u32 keys_from = size(queries), values_from = keys_from + size(keys);
+  SpinDeadline deadline(stage);
+  for (u32 i = lane_id(); i < values_from + size(values) && !aborted; i += WARP) {
+    const FlagBox box = i < keys_from ? queries : i < values_from ? keys : values;
+    const u32 own = i - (i < keys_from ? 0 : i < values_from ? keys_from : values_from);
+    const u32 width = box.right - box.left;
+    const u32 flag = (box.top + own / width) * stage.ranges + box.left + own % width;
+    while (!aborted && epoch_of(load_acquire(stage.inbox + flag)) != epoch)
+      aborted = !deadline.keep_waiting(flag);
+  }
+  __syncwarp();  // A vote orders no memory. This lets all lanes see what one has acquired.
+  aborted = __any_sync(ALL_LANES, aborted);
+}
+
+__device__ inline void run_scheduler_warp(const Stage &stage, const AttentionParams &params,
+                                          SharedStorage &smem) {
+  Taker<> taker(stage, blockIdx.x, gridDim.x);
+  bool aborted = false;
+  for (u32 work_index = 0;; work_index++) {
+    const int tile = warp_uniform(taker.take());
+    if (ATTENTION_WAITS && tile != NO_TILE && params.waits)
+      await_inputs(stage, params.waits[tile], taker.epoch, aborted);
+    if (lane_id() == 0) {
+      if (tile != NO_TILE) trace_taken(stage, tile);
+      smem.work_tiles[work_index % SCHEDULER_STAGES] = {tile, taker.epoch};
+      smem.work_full_barriers[work_index % SCHEDULER_STAGES].arrive();
+    }
+    if (tile == NO_TILE) return;
+    __syncwarp();
+    smem.work_request_barrier.wait(work_index & 1);
+    taker.advance();
+  }
+}
+
+}  // namespace ctaflow

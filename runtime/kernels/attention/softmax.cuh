@@ -1,0 +1,74 @@
+// The online softmax of a warp's 16 queries. A lane has two rows, in the layout that mma.cuh describes.
+#pragma once
+#include "attention.cuh"
+#include "mma.cuh"
+
+namespace ctaflow {
+
+constexpr int SCORES = BLOCK / 2;  // of one block, in each thread
+
+__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Hides the keys of this block that a row doesn't see. `row` is the lane's first.
+__device__ inline void mask(float (&scores)[SCORES], const AttentionParams &params, int row, int block) {
+  const int own = block * BLOCK + lane_id() % 4 * 2;
+  const int first[] = {first_key(params, row) - own, first_key(params, row + 8) - own};
+#pragma unroll
+  for (int i = 0; i < SCORES; i++) {
+    const int key = i / 4 * 8 + i % 2, r = i / 2 % 2;
+    if (key > row + 8 * r - own || (WINDOW != Window::none && key < first[r])) scores[i] = MINUS_INFINITY;
+  }
+}
+
+class Softmax {
+ public:
+  __device__ explicit Softmax(float scale_log2) : scale_log2(scale_log2) {}
+
+  // Turns a block's scores into weights, which are yet to be divided by their sum.
+  __device__ void step(float (&scores)[SCORES]) {
+    float top[] = {maximum[0], maximum[1]};
+#pragma unroll
+    for (int i = 0; i < SCORES; i++) top[i / 2 % 2] = fmaxf(top[i / 2 % 2], scores[i]);
+    const float growth = fmaxf(top[0] - maximum[0], top[1] - maximum[1]);
+    moved = __any_sync(ALL_LANES, growth * scale_log2 > SLACK_LOG2);
+    if (moved) {
+#pragma unroll
+      for (int r = 0; r < 2; r++) {
+        top[r] = quad_max(top[r]);
+        factor[r] = fast_exp2((maximum[r] - top[r]) * scale_log2);
+        maximum[r] = top[r];
+        sum[r] *= factor[r];
+      }
+    }
+    const float shift[] = {-maximum[0] * scale_log2, -maximum[1] * scale_log2};
+#pragma unroll
+    for (int i = 0; i < SCORES; i++) {
+      scores[i] = fast_exp2(fmaf(scores[i], scale_log2, shift[i / 2 % 2]));
+      sum[i / 2 % 2] += scores[i];
+    }
+  }
+
+  // Brings the output of the earlier blocks to the maximum of the last step.
+  template <int SIZE>
+  __device__ void rescale(float (&output)[SIZE]) const {
+    if (moved) scale_rows(output, factor);
+  }
+
+  template <int SIZE>
+  __device__ void normalise(float (&output)[SIZE]) const {
+    scale_rows(output, {__frcp_rn(quad_sum(sum[0])), __frcp_rn(quad_sum(sum[1]))});
+  }
+
+ private:
+  // The maximum only guards against overflow, so it may lag this far, and few steps then rescale the output.
+  // The idea is FlashAttention-4's.
+  static constexpr float SLACK_LOG2 = 8;
+  const float scale_log2;
+  float maximum[2] = {MINUS_INFINITY, MINUS_INFINITY}, sum[2] = {}, factor[2];
+  bool moved;
+};
+
+}  // namespace ctaflow

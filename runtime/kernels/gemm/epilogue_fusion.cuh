@@ -1,0 +1,107 @@
+// What a decoder's layer adds to the epilogue, on a warp's accumulator: 16 rows of a whole tile, in the
+// layout that mma.cuh describes. sim/graph/folding.py says how a norm is split between two GEMMs.
+#pragma once
+#include "epilogue.cuh"
+#include "rotation.cuh"
+
+namespace ctaflow {
+
+constexpr int ROW_VALUES = TILE_N / 2;  // of a warp's 16 rows, in each thread
+constexpr int SQUARED_COLUMNS = 128;
+
+// One over the root mean square of a row of A. The four lanes that share the row share its sums.
+__device__ inline float folded_norm_scale(const Fusion &fusion, int row) {
+  const float *sums = fusion.input_squares + u64(min(row, fusion.rows - 1)) * INPUT_SQUARES;
+  constexpr int STEP = INPUT_SQUARES % 4 ? 1 : 4;
+  float total = 0;
+#pragma unroll
+  for (int i = 0; i < INPUT_SQUARES; i += 4 * STEP) {
+    const int own = i + lane_id() % 4 * STEP;
+    if (own >= INPUT_SQUARES) continue;
+    // From L2, as L1 may still have what an earlier layer left at this address.
+    const float *first = sums + own;
+    const float4 sum = STEP == 4 ? __ldcg(reinterpret_cast<const float4 *>(first)) : float4{__ldcg(first)};
+    total += sum.x + sum.y + sum.z + sum.w;
+  }
+  return rsqrtf(quad_sum(total) * fusion.one_over_k + fusion.norm_epsilon);
+}
+
+__device__ inline void add_bias(float (&accum)[ROW_VALUES], const GemmParams &params, int left) {
+#pragma unroll
+  for (int i = 0; i < ROW_VALUES; i += 4) {
+    float bias[4];
+    const bool up = GATED && i >= UP_OFFSET;
+    load_bias<4>(bias, params, left + 2 * (i - up * UP_OFFSET), up);
+    for (int j = 0; j < 4; j++) accum[i + j] += bias[j];
+  }
+}
+
+// The sums of squares of a lane's two rows, over SIZE of each lane's values.
+template <int SIZE>
+__device__ inline float2 square_sums(const float *values) {
+  float sums[2] = {};
+#pragma unroll
+  for (int i = 0; i < SIZE; i++) sums[i / 2 % 2] += values[i] * values[i];
+  return {quad_sum(sums[0]), quad_sum(sums[1])};
+}
+
+__device__ inline void norm_head(float *head, const Fusion &fusion, bool of_queries) {
+  const float2 sums = square_sums<HEAD_DIM / 2>(head);
+  const float factors[] = {rsqrtf(sums.x / HEAD_DIM + fusion.head_epsilon),
+                           rsqrtf(sums.y / HEAD_DIM + fusion.head_epsilon)};
+  const float *scales = fusion.head_scales + of_queries * HEAD_DIM + lane_id() % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < HEAD_DIM / 2; i++) head[i] *= factors[i / 2 % 2] * __ldg(scales + i / 4 * 8 + i % 2);
+}
+
+// The output's columns are keys, values and queries. Both values of a pair that turns are in one lane.
+__device__ inline void turn_heads(float (&accum)[ROW_VALUES], const Fusion &fusion, int row, int left) {
+  constexpr int HEADS = TILE_N / HEAD_DIM;
+  bool turns[HEADS];
+#pragma unroll
+  for (int head = 0; head < HEADS; head++) {
+    const int column = left + head * HEAD_DIM;
+    const bool of_queries = column >= 2 * fusion.kv_columns;
+    turns[head] = column < fusion.kv_columns || of_queries;
+    if (HAS_HEAD_NORM && turns[head]) norm_head(accum + head * HEAD_DIM / 2, fusion, of_queries);
+  }
+#pragma unroll
+  for (int i = 0; i < TURNED_PAIRS / 2; i++) {
+    const u32 frequency = __ldg(fusion.frequencies + i / 4 * 8 + lane_id() % 4 * 2 + i % 2);
+    const Rotation rotation(row + i / 2 % 2 * 8, frequency, fusion.magnitude);
+#pragma unroll
+    for (int head = 0; head < HEADS; head++) {
+      float *low = accum + head * HEAD_DIM / 2 + i;
+      if (turns[head]) rotation.apply(low[0], low[TURNED_PAIRS / 2]);
+    }
+  }
+}
+
+// From a pipeline stage that holds two boxes of the residual. `top` is the warp's first row in the tile.
+__device__ inline void add_residual(float *accum, u32 boxes, int top) {
+#pragma unroll
+  for (int column = 0; column < RESIDUAL_COLUMNS; column += 16) {
+    u32 words[4];
+    ldmatrix_x4(words, boxes + column / TILE_K * A_BYTES + fragment_offset(top, column % TILE_K));
+    for (int i = 0; i < 4; i++) {
+      accum[column / 2 + 2 * i] += __uint_as_float(words[i] << 16);
+      accum[column / 2 + 2 * i + 1] += __uint_as_float(words[i] & 0xffff0000);
+    }
+  }
+}
+
+// Call it before the tile's subtiles are written: their barriers order these stores before the signal.
+__device__ inline void store_square_sums(const float (&accum)[ROW_VALUES], const GemmParams &params, int row,
+                                         int left) {
+  const Fusion &fusion = params.fusion;
+  const int own = row + lane_id() % 4 * 8;
+#pragma unroll
+  for (int column = 0; column < TILE_N; column += SQUARED_COLUMNS) {
+    const float2 sums = square_sums<SQUARED_COLUMNS / 2>(accum + column / 2);
+    if (lane_id() % 4 >= 2 || own >= fusion.rows || left + column >= params.columns) continue;
+    const u64 index = u64(own) * fusion.squares_pitch + (left + column) / SQUARED_COLUMNS;
+    for (float *target : fusion.squares) target[index] = own == row ? sums.x : sums.y;
+  }
+}
+
+}  // namespace ctaflow
