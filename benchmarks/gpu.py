@@ -6,20 +6,16 @@ Each figure is a ratio of times that were taken in turns. The exit status is 1 i
 The host's time for a launch is in launch.py.
 """
 
-import argparse
 import csv
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from importlib import resources
 from itertools import product
-from pathlib import Path
 from statistics import geometric_mean
 
-from gpu_harness import Bench, Cells
+from gpu_harness import Bench, Cells, Figure, run_rows
 
 from ctaflow.calibrate.holdout import was_fitted
-from ctaflow.runtime import detect_preset
-from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.launchers.stages import StageOptions
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.ops.tiled import Tiled
@@ -40,13 +36,6 @@ CHAINS: list[Cells] = [
 ]
 PIPELINE: Cells = {"strategy": "pipeline", "split": "layers"}
 MICROBATCH: Cells = {"strategy": "microbatch", "split": "layers", "handoff": "direct"}
-
-
-@dataclass(frozen=True)
-class Figure:
-    what: str
-    ratio: float
-    target: float
 
 
 def gemm(bench: Bench) -> Iterator[Figure]:
@@ -152,24 +141,7 @@ ROWS = {row.__name__: row for row in (paper, gemm, pipeline, tp, balance, planne
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
-    parser.add_argument("--samples", type=int, default=7, help="rested runs of each case")
-    parser.add_argument("--every", type=int, default=1, help="run only every N-th case of a row")
-    parser.add_argument("--table", type=Path, help="write every measurement there, as a case table")
-    options = parser.parse_args()
-    if unknown := set(options.rows) - set(ROWS):
-        parser.error(f"there is no row {unknown.pop()!r}")
-    bench, figures = Bench(detect_preset(), options.samples, options.every, options.table), []
-    for name in options.rows or ROWS:
-        print(ROWS[name].__doc__)
-        figures += ROWS[name](bench)
-        bench.save()
-    print(f"\n{get_driver().gpus()[0].name}, medians of {options.samples} rested runs")
-    for figure in figures:
-        verdict = "met" if figure.ratio <= figure.target else "MISSED"
-        print(f"{figure.what:66}{figure.ratio:7.3f}   target {figure.target:.2f}   {verdict}")
-    return int(any(figure.ratio > figure.target for figure in figures))
+    return run_rows(__doc__, ROWS, samples=7)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""What the rows of `gpu.py` share: planning ahead on all cores, timing in turns, and keeping every row."""
+"""What the GPU benchmarks share: planning ahead on all cores, timing in turns, and keeping every row."""
 
+import argparse
 import multiprocessing
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -9,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from statistics import median
 
+from ctaflow.runtime import detect_preset
 from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.execution.executor import Executor
 from ctaflow.runtime.launchers.stages import StageOptions
@@ -33,6 +35,13 @@ SWEEP_MARGIN = 1.25
 
 
 _load_system = cache(load_system)
+
+
+@dataclass(frozen=True)
+class Figure:
+    what: str
+    ratio: float
+    target: float
 
 
 @dataclass
@@ -90,6 +99,28 @@ class Bench:
             names = dict.fromkeys(name for row in self.rows for name in row)
             columns = sorted(names, key=lambda name: name in ("latency_us", "source"))
             write_atomically(self.table, csv_text(columns, self.rows))
+
+
+def run_rows(description: str, rows: Mapping[str, Callable[[Bench], Iterable[Figure]]], samples: int) -> int:
+    """Runs those that the command line names. 1 if a target is missed."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(rows)}; all by default")
+    parser.add_argument("--samples", type=int, default=samples, help="rested runs of each case")
+    parser.add_argument("--every", type=int, default=1, help="run only every N-th case of a row")
+    parser.add_argument("--table", type=Path, help="write every measurement there, as a case table")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(rows):
+        parser.error(f"there is no row {unknown.pop()!r}")
+    bench, figures = Bench(detect_preset(), options.samples, options.every, options.table), []
+    for name in options.rows or rows:
+        print(rows[name].__doc__)
+        figures += rows[name](bench)
+        bench.save()
+    print(f"\n{get_driver().gpus()[0].name}, medians of {options.samples} rested runs")
+    for figure in figures:
+        verdict = "met" if figure.ratio <= figure.target else "MISSED"
+        print(f"{figure.what:66}{figure.ratio:7.3f}   target {figure.target:.2f}   {verdict}")
+    return int(any(figure.ratio > figure.target for figure in figures))
 
 
 @cache

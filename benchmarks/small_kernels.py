@@ -11,7 +11,7 @@ from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.cuda.handles import BF16_BYTES, Matrix
 from ctaflow.runtime.cuda.small_kernels import fill_normal
-from ctaflow.runtime.launchers import elementwise, transfers
+from ctaflow.runtime.launchers import elementwise, norms, transfers
 from ctaflow.runtime.measurement.timing import Stopwatch
 
 SIDE = 8192
@@ -32,8 +32,8 @@ def main() -> None:
         "bias and GELU": (2, elementwise.pointwise(driver, stream, y, x, activation="gelu", bias=ones)),
         "SwiGLU": (3, elementwise.pointwise(driver, stream, y, wide, activation="swiglu")),
         "residual": (3, elementwise.pointwise(driver, stream, y, y, addend=x)),
-        "RMS norm": (2, elementwise.norm(driver, stream, y, x, kind="rms", shift=None, **norm)),
-        "layer norm": (2, elementwise.norm(driver, stream, y, x, kind="layer", shift=ones, **norm)),
+        "RMS norm": (2, norms.norm(driver, stream, y, x, kind="rms", shift=None, **norm)),
+        "layer norm": (2, norms.norm(driver, stream, y, x, kind="layer", shift=ones, **norm)),
         "all-reduce of two": (4, transfers.between_partitions(driver, stream, "all_reduce", [x, y])),
     }
     stopwatch, speeds = Stopwatch(driver, [stream]), {name: [] for name in passes_and_launch}

@@ -12,7 +12,7 @@ from ctaflow.runtime.launchers.launcher import Bind, Call, Context
 from ctaflow.runtime.launchers.transfers import uses_nccl
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.graph.elementwise import Add, Norm
+from ctaflow.sim.graph.elementwise import Add, Norm, NormKind
 from ctaflow.sim.ops.collective import FusedAllReduce
 from ctaflow.sim.ops.elementwise import NormKernel
 from ctaflow.sim.ops.operation import Operation
@@ -33,18 +33,26 @@ def load_norm(context: Context, op: NormKernel) -> Bind:
         if op.node(Add):
             return [_add_norm(driver, call.stream, _ranks(context, op, call), scale, epsilon)]
         (source,), (target,) = context.views(op, call)
-        kernel = load_kernel(driver, call.stream.gpu, "norm.cu", "norm_rows")
-        views = rows_argument(target), rows_argument(source), pointer(scale), pointer(shift)
-        shape = np.uint32(target.columns // VECTOR), np.uint32(op.norm.kind == "layer"), np.float32(epsilon)
-        return [driver.launch(call.stream, kernel, target.rows, _threads(target.columns), (*views, *shape))]
+        return [
+            norm(
+                driver,
+                call.stream,
+                target,
+                source,
+                kind=op.norm.kind,
+                scale=scale,
+                shift=shift,
+                epsilon=epsilon,
+            )
+        ]
 
     return bind
 
 
 def load_fused_all_reduce(context: Context, op: FusedAllReduce) -> Bind:
     """Between GPUs it is NCCL's all-reduce, after which each rank adds and norms all rows."""
-    driver, norm = context.driver, op.node(Norm)
-    epsilon, gpus = context.parameters.epsilon(norm) if norm else 0.0, context.gpus(op)
+    driver, normed = context.driver, op.node(Norm)
+    epsilon, gpus = context.parameters.epsilon(normed) if normed else 0.0, context.gpus(op)
     scales = {gpu: context.vector(op, "scale", gpu) for gpu in gpus}
 
     def bind(call: Call) -> list[Enqueue]:
@@ -63,10 +71,28 @@ def load_fused_all_reduce(context: Context, op: FusedAllReduce) -> Bind:
     return bind
 
 
+def norm(
+    driver: Driver,
+    stream: Stream,
+    target: Matrix,
+    source: Matrix,
+    *,
+    kind: NormKind,
+    scale: Memory | None,
+    shift: Memory | None,
+    epsilon: float,
+) -> Enqueue:
+    """The scale and the shift are FP32."""
+    kernel = load_kernel(driver, stream.gpu, "norm.cu", "norm_rows")
+    views = rows_argument(target), rows_argument(source), pointer(scale), pointer(shift)
+    shape = np.uint32(target.columns // VECTOR), np.uint32(kind == "layer"), np.float32(epsilon)
+    return driver.launch(stream, kernel, target.rows, _threads(target.columns), (*views, *shape))
+
+
 def _ranks(context: Context, op: Operation, call: Call) -> list[Rank]:
-    add, norm, count = op.anchor(Add), op.node(Norm), len(op.devices)
+    add, normed, count = op.anchor(Add), op.node(Norm), len(op.devices)
     sources, targets = context.views(op, call)
-    names = add.outputs[0].name, norm.outputs[0].name if norm else None
+    names = add.outputs[0].name, normed.outputs[0].name if normed else None
     # A lone kernel may store its results on another device.
     places = [(region.buffer.tensor, index % count) for index, region in enumerate(op.targets)]
     written = dict(zip(places, targets, strict=True))

@@ -65,7 +65,7 @@ def fill_input(executor: Executor) -> None:
 def worst_error(executor: Executor) -> float:
     """The relative error of the worst part of the output and the cache. A NaN counts wherever it is."""
     plan, tokens, errors = executor.plan, executor.plan.workload.tokens, []
-    rows = _sample_rows(plan.workload)
+    rows = sample_rows(plan.workload)
     with executor.driver.on(plan.devices[0].gpu):
         expected = _reference(executor, rows)
     for region in (*plan.outputs, *plan.cache):
@@ -91,7 +91,7 @@ def download(driver: Driver, matrix: Matrix) -> NDArray[Any]:
     )
 
 
-def _sample_rows(workload: Workload) -> NDArray[np.intp]:
+def sample_rows(workload: Workload) -> NDArray[np.intp]:
     """All rows of a small workload. Of a large one, a row from each of many equal stripes, and the last."""
     tokens = workload.tokens
     if workload.kernels or workload.decoder:  # Attention reads other rows, and a user's kernel may.

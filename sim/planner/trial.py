@@ -96,6 +96,8 @@ def _sampled_depths(case: Case) -> tuple[tuple[int, ...], int]:
         lead, period = next((i, p) for i, p in patterns if layers[i : blocks - p] == layers[i + p :])
         period = lcm(period, strategy_of(case).period(case))
     shorter = lead + (blocks - lead - 1) % period + 1
+    if case.as_device is not None and shorter < period:  # That device may have no layer in so few.
+        shorter += period
     if 2 * shorter + period >= blocks:
         return (blocks,), 0
     return (shorter, shorter + period), (blocks - shorter) // period - 1

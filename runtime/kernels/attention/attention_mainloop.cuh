@@ -62,30 +62,35 @@ class ConsumerWarpgroup {
     Softmax softmax(params.scale_log2);
     for (float &value : output) value = 0;
 
-    u32 keys = await_block(), values;
-    multiply_keys(keys);
+    u32 next = await_block();
+    multiply_keys(next);
     warpgroup_wait<0>();
-    take_scores(keys, tile.diagonal == tile.first_block);
+    take_scores(next, tile.diagonal == tile.first_block);
     mask(scores, params, row, tile.diagonal);
     softmax.step(scores);
     pack_weights();
+    next = await_block();
 #pragma unroll 1
     for (int block = tile.diagonal - 1; block >= tile.first_block; block--) {
-      keys = await_block();
+      const u32 keys = next;
       await_turn();
       multiply_keys(keys);
-      multiply_values(values = await_block());
+      const u32 values = await_block();
+      multiply_values(values);
       pass_turn();
       warpgroup_wait<1>();
       take_scores(keys, block == tile.first_block);
       if (WINDOW != Window::none && block * BLOCK < window_edge) mask(scores, params, row, block);
       softmax.step(scores);
+      // Here its loop keeps the assembler from moving the wait for the output ahead of the softmax.
+      warpgroup_fence_operand(scores);
+      next = await_block();
       take_output(values);
       softmax.rescale(output);
       pack_weights();
     }
-    multiply_values(values = await_block());
-    take_output(values);
+    multiply_values(next);
+    take_output(next);
     softmax.normalise(output);
   }
 
@@ -117,9 +122,8 @@ class ConsumerWarpgroup {
     if (last) release(smem.queries_empty);
   }
 
-  // The fences on the scores keep their softmax ahead of the wait, and their packing behind it.
+  // The scores are packed only after this, as the wgmmas read the weights until then.
   __device__ void take_output(u32 values) {
-    warpgroup_fence_operand(scores);
     warpgroup_wait<0>();
     warpgroup_fence_operand(output);
     warpgroup_fence_operand(scores);

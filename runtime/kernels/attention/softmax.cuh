@@ -59,7 +59,7 @@ class Softmax {
 
   template <int SIZE>
   __device__ void normalise(float (&output)[SIZE]) const {
-    scale_rows(output, {__frcp_rn(quad_sum(sum[0])), __frcp_rn(quad_sum(sum[1]))});
+    scale_rows(output, {__fdividef(1, quad_sum(sum[0])), __fdividef(1, quad_sum(sum[1]))});
   }
 
  private:
