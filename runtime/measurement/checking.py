@@ -66,7 +66,7 @@ def worst_error(executor: Executor) -> float:
     """The relative error of the worst part of the output and the cache. A NaN counts wherever it is."""
     plan, tokens, errors = executor.plan, executor.plan.workload.tokens, []
     rows = sample_rows(plan.workload)
-    with executor.driver.on(plan.devices[0].gpu):
+    with executor.driver.computing_on(plan.devices[0].gpu):
         expected = _reference(executor, rows)
     for region in (*plan.outputs, *plan.cache):
         if not (held := region.share.rows(tokens)).size:

@@ -91,6 +91,8 @@ class StandIn:
         self.current = gpu
         return contextlib.nullcontext()
 
+    computing_on = on
+
     def bind(self, gpu, function, *arguments):
         return lambda *more: function(*arguments, *more)
 

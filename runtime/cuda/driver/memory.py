@@ -1,6 +1,7 @@
 """Memory on GPUs and pinned on the host, and copies between them."""
 
 import ctypes
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -65,8 +66,12 @@ class MemoryCalls(StreamCalls):
         self._call_on(memory.gpu or 0, "cuMemcpy", array.ctypes.data, memory.address, array.nbytes)
         return array
 
+    def computing_on(self, gpu: int) -> AbstractContextManager[object]:
+        """For CuPy's own kernels. Under `on`, CuPy would count on a context that is gone afterwards."""
+        return self.cupy.cuda.Device(gpu)  # type: ignore[no-any-return]
+
     def as_doubles(self, matrix: Matrix) -> Any:
-        """A float64 CuPy array with the values of a dense BF16 matrix. Call it with that GPU current."""
+        """A dense BF16 matrix as a float64 CuPy array. Call it while `computing_on` its GPU."""
         cuda, memory = self.cupy.cuda, matrix.memory
         start = cuda.UnownedMemory(matrix.address, memory.size, memory, memory.gpu or 0)
         bits = self.cupy.ndarray((matrix.rows, matrix.columns), np.uint16, cuda.MemoryPointer(start, 0))
