@@ -9,7 +9,7 @@ from typing import get_args
 
 from ctaflow.reports.report import Report
 from ctaflow.reports.studies import workers
-from ctaflow.reports.studies.outcome import Outcome, evaluate, failure
+from ctaflow.reports.studies.outcome import Outcome, evaluate_point, failure
 from ctaflow.reports.studies.reading import load_study
 from ctaflow.reports.studies.results import StudyResults
 from ctaflow.reports.studies.store import backup_path, locked_store
@@ -20,7 +20,6 @@ from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.inputs.collisions import Destination, writing
 from ctaflow.sim.inputs.files import PathLike, as_path
 from ctaflow.sim.planner.results import Engine
-from ctaflow.sim.strategies import strategy_of
 
 MAX_JOBS = 1024
 
@@ -94,8 +93,5 @@ def _tasks(study: Study, done: Mapping[Point, Outcome]) -> Iterator[tuple[Point,
             case = case_from_cells(study.cells_at(point))
         except InputError as error:
             yield point, partial(failure, error)
-            continue
-        if not study.names_strategies and (reason := strategy_of(case).redundant(case)):
-            yield point, partial(Outcome, "skipped", reason)
         else:
-            yield point, partial(evaluate, case, study.engine)
+            yield point, partial(evaluate_point, case, study.engine, named=study.names_strategies)

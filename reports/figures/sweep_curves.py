@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from ctaflow.reports.figures.sweep_layout import (
     tick_label,
     ticked,
 )
-from ctaflow.reports.palette import strategy_colour, tint
+from ctaflow.reports.palette import INK, strategy_colour, tint
+from ctaflow.reports.studies.gains import Gain
 from ctaflow.reports.studies.study import Axis, Level
 from ctaflow.reports.words import shortened
 from ctaflow.sim.strategies import STRATEGIES
@@ -28,48 +30,105 @@ if TYPE_CHECKING:
 
 _MOST_LINES = 8
 _MARKERS = "osD^vP*X"
+_DASHES = ("-", "--", ":", "-.")
+
+_Curve = tuple[list[float], dict[str, Any]]
+"""Times in the study's unit, and the style of their line."""
 
 
 def draw_curves(figure: Figure, facets: Facets, *, relative: bool) -> None:
     """A line for each strategy or, if there is just one, for each level of the axis across."""
-    panels = facets.panels()
+    _draw_panels(figure, facets, partial(_curves, facets), relative=relative)
+
+
+def draw_variants(figure: Figure, facets: Facets, strategies: Sequence[str]) -> None:
+    """A colour for each strategy, and a kind of dash for each level of the axis across."""
+    across = facets.across
+    assert across is not None
+    levels = [across.levels[index] for index in _spread(len(across.levels), len(_DASHES))]
+
+    def curves(panel: Mapping[Axis, Level]) -> list[_Curve]:
+        return [
+            (
+                _times(facets, {**panel, across: level}, name),
+                _style(f"{name}, {level_label(across, level)}", name, 1.0, index, facets.along)
+                | ({"linestyle": _DASHES[index]} if facets.along.is_numeric else {}),
+            )
+            for name in strategies
+            for index, level in enumerate(levels)
+        ]
+
+    _draw_panels(figure, facets, curves, relative=False)
+
+
+def draw_gains(figure: Figure, along: Axis, lines: Mapping[str, Mapping[Level, Gain]]) -> None:
+    """Above zero CTA-pipelining wins, and below it loses."""
+    figure.set_size_inches(10, 4.6)
+    axes = figure.subplots()
+    places = np.array(_place_levels(axes, along))
+    for index, (label, line) in enumerate(lines.items()):
+        saved = np.array([100 * line[level].saved if level in line else np.nan for level in along.levels])
+        ties = [level in line and line[level].is_tie for level in along.levels]
+        style: dict[str, Any] = {
+            "color": f"C{index % 10}",
+            "marker": _MARKERS[index % len(_MARKERS)],
+            "markersize": 6,
+        }
+        axes.plot(places, saved, linestyle="-" if along.is_numeric else "none", label=f" {label}", **style)
+        axes.plot(places[ties], saved[ties], linestyle="none", markerfacecolor="white", **style)
+    axes.axhline(0, color=INK, linewidth=1)
+    axes.set(xlabel=along.title, ylabel="Time saved on the baseline (%); below 0 is a loss")
+    axes.grid()
+    shared_legend(figure)
+
+
+def _draw_panels(
+    figure: Figure,
+    facets: Facets,
+    curves_of: Callable[[Mapping[Axis, Level]], list[_Curve]],
+    *,
+    relative: bool,
+) -> None:
+    panels, metric = facets.panels(), facets.study.metric
     grid = panel_grid(
         figure, len(panels), height=3.4 if len(panels) <= 2 else 2.7, columns=panel_columns(panels)
     )
     for axes, panel in zip(grid, panels, strict=True):
-        curves = _curves(facets, panel)
-        times_us = np.array([curve for curve, _ in curves])
+        curves = curves_of(panel)
+        times = np.array([curve for curve, _ in curves])
         if relative:
-            base_us = times_us[0] if facets.across else np.fmin.reduce(times_us)
-            times_us = 100 * (times_us / base_us - 1)
+            reference = times[0] if facets.across else np.fmin.reduce(times)
+            times = 100 * (times / reference - 1)
         places = _place_levels(axes, facets.along)
-        for curve, (_, style) in zip(times_us, curves, strict=True):
+        for curve, (_, style) in zip(times, curves, strict=True):
             if not np.isnan(curve).all():
                 axes.plot(places, curve, **style, markevery=max(len(places) // 16, 1))
-        _scale_values(axes, times_us, relative=relative)
+        _scale_values(axes, times, relative=relative)
         axes.set_title(panel_title(panel))
         axes.grid()
     figure.supxlabel(facets.along.title)
     base = f"that of {facets.across.levels[0].label}" if facets.across else "the fastest"
-    figure.supylabel(f"Latency over {shortened(base, 36)} (%)" if relative else "Latency (µs)")
+    name = metric.name.capitalize()
+    figure.supylabel(f"{name} over {shortened(base, 36)} (%)" if relative else f"{name} ({metric.unit})")
     shared_legend(figure)
 
 
-def _curves(facets: Facets, panel: Mapping[Axis, Level]) -> list[tuple[list[float], dict[str, Any]]]:
-    def times_us(levels: Mapping[Axis, Level], strategy: str) -> list[float]:
-        outcomes = (contest and contest.outcomes.get(strategy) for contest in facets.line(levels))
-        return [outcome.latency_us if outcome else np.nan for outcome in outcomes]
+def _times(facets: Facets, levels: Mapping[Axis, Level], strategy: str) -> list[float]:
+    outcomes = (contest and contest.outcomes.get(strategy) for contest in facets.line(levels))
+    return [outcome.latency_us / facets.study.metric.unit_us if outcome else np.nan for outcome in outcomes]
 
+
+def _curves(facets: Facets, panel: Mapping[Axis, Level]) -> list[_Curve]:
     strategies, across = facets.contenders, facets.across
     if across is None:
         return [
-            (times_us(panel, name), _style(name, name, 1.0, list(STRATEGIES).index(name), facets.along))
+            (_times(facets, panel, name), _style(name, name, 1.0, list(STRATEGIES).index(name), facets.along))
             for name in strategies
         ]
     levels = [across.levels[index] for index in _spread(len(across.levels), _MOST_LINES)]
     return [
         (
-            times_us({**panel, across: level}, strategies[0]),
+            _times(facets, {**panel, across: level}, strategies[0]),
             _style(
                 level_label(across, level),
                 strategies[0],

@@ -4,12 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise, product
+from itertools import pairwise
 
 from ctaflow.reports.studies.outcome import Outcome
 from ctaflow.reports.studies.study import Axis, Level, Point, Study
 
-_SIZES = {"tokens", "dims", "model", "blocks"}
+_SIZES = {"tokens", "dims", "model", "scope", "blocks"}
 _MOST_EFFECTS = 5
 
 
@@ -31,6 +31,11 @@ class Contest:
     @property
     def best(self) -> Outcome:
         return self.outcomes[self.winner]
+
+    @property
+    def best_tiled(self) -> str | None:
+        """The fastest strategy that pipelines CTAs."""
+        return next((name for name, each in self.outcomes.items() if "tile" in each.settings), None)
 
     @property
     def lead(self) -> float | None:
@@ -72,6 +77,8 @@ class Effect:
     level: Level
     least: float
     most: float
+    own: Mapping[str, tuple[float, float]]
+    """The least and the most for each strategy by itself."""
 
 
 def contests(outcomes: Mapping[Point, Outcome]) -> dict[Point, Contest]:
@@ -88,22 +95,27 @@ def contests(outcomes: Mapping[Point, Outcome]) -> dict[Point, Contest]:
 
 def effects(study: Study, results: Mapping[Point, Contest]) -> Iterator[Effect]:
     """Of each axis that keeps the work the same."""
-    for position, axis in enumerate(study.conditions):
+    for axis in study.conditions:
         if any(_SIZES & level.cells.keys() for level in axis.levels):
             continue
-        base, others = _contrasted(axis)
+        base, others = contrasted(axis)
         for level in others:
-            changes = [
-                results[other].best.latency_us / contest.best.latency_us - 1
-                for place, contest in results.items()
-                if place[position] is base
-                and (other := (*place[:position], level, *place[position + 1 :])) in results
+            lines = (places for _, places in study.lines(axis))
+            pairs = [
+                (results[p[base]], results[p[level]])
+                for p in lines
+                if p[base] in results and p[level] in results
             ]
-            if changes:
-                yield Effect(axis, base, level, min(changes), max(changes))
+            own: dict[str, list[float]] = defaultdict(list)
+            for before, after in pairs:
+                for name in before.outcomes.keys() & after.outcomes.keys():
+                    own[name].append(after.outcomes[name].latency_us / before.outcomes[name].latency_us - 1)
+            if best := [after.best.latency_us / before.best.latency_us - 1 for before, after in pairs]:
+                spans = {name: (min(own[name]), max(own[name])) for name in study.strategies if name in own}
+                yield Effect(axis, base, level, min(best), max(best), spans)
 
 
-def _contrasted(axis: Axis) -> tuple[Level, list[Level]]:
+def contrasted(axis: Axis) -> tuple[Level, list[Level]]:
     """The system as it is, or else the first level; and the levels worth setting against it."""
     base = next((level for level in axis.levels if level.label == "1x"), axis.levels[0])
     few = not axis.is_numeric and len(axis.levels) <= _MOST_EFFECTS
@@ -118,16 +130,13 @@ def crossovers(study: Study, results: Mapping[Point, Contest]) -> list[Crossover
 
 
 def _along(axis: Axis, study: Study, results: Mapping[Point, Contest]) -> Iterator[Crossover]:
-    position = study.conditions.index(axis)
-    others = [other for other in study.conditions if other is not axis]
-    for rest in product(*(other.levels for other in others)):
-        places = {level: (*rest[:position], level, *rest[position:]) for level in axis.levels}
+    for where, places in study.lines(axis):
         line = [(level, results[place]) for level, place in places.items() if place in results]
         for (low, below), (high, above) in pairwise(line):
             if below.winner != above.winner:
                 yield Crossover(
                     axis=axis,
-                    where={other.name: level.label for other, level in zip(others, rest, strict=True)},
+                    where={other.name: level.label for other, level in where.items()},
                     before=below.winner,
                     after=above.winner,
                     between=(low, high),

@@ -1,7 +1,7 @@
 """What one point of a study comes to, and how that stands in the cells of a row."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ctaflow.sim.case import Case
@@ -10,20 +10,25 @@ from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.cells import cell_text
 from ctaflow.sim.inputs.columns import SETTING_COLUMNS
 from ctaflow.sim.plan.estimate import TERMS
+from ctaflow.sim.planner.deployment import deployable, is_deployed, no_room_to_replicate
 from ctaflow.sim.planner.evidence import evidence
 from ctaflow.sim.planner.results import Engine
-from ctaflow.sim.planner.search import best_trial
+from ctaflow.sim.planner.search import best_trial, omission
+from ctaflow.sim.planner.trial import Trial
+from ctaflow.sim.planner.utilisation import attention_us, peak_us
 
 Status = Literal["ok", "failed", "skipped"]
 
 _TERM_COLUMNS = {term: f"{term}_us" for term in TERMS}
 _FLAGS = ("validated", "extrapolated", "fits")
+_OF_DECODERS = ("peak_share", "attention_us", "deployed_us")
 COLUMNS = (
     *SETTING_COLUMNS,
     "predicted_us",
     "error_band",
     *_FLAGS,
     "memory_gb",
+    *_OF_DECODERS,
     *_TERM_COLUMNS.values(),
     "status",
     "reason",
@@ -45,6 +50,10 @@ class Outcome:
     validated: bool = False
     extrapolated: bool = False
     fits: bool = False
+    peak_share: float | None = None
+    attention_us: float | None = None
+    deployed_us: float | None = None
+    """The strategy's latency as a serving engine offers it, if one does. These three are for decoders."""
 
     def cells(self) -> dict[str, object]:
         if self.status != "ok":
@@ -53,7 +62,7 @@ class Outcome:
             **self.settings,
             "predicted_us": self.latency_us,
             "error_band": self.band,
-            **{name: getattr(self, name) for name in _FLAGS},
+            **{name: getattr(self, name) for name in (*_FLAGS, *_OF_DECODERS)},
             "memory_gb": self.memory_gb,
             **{column: self.terms_us[term] for term, column in _TERM_COLUMNS.items()},
             "status": self.status,
@@ -62,6 +71,7 @@ class Outcome:
     @classmethod
     def from_cells(cls, cells: Mapping[str, str]) -> "Outcome":
         """For a row whose status is `ok`. Raises KeyError or ValueError if it is damaged."""
+        peak_share, attention_us, deployed_us = (float(cells.get(name) or 0) or None for name in _OF_DECODERS)
         return cls(
             "ok",
             settings={name: cells[name] for name in SETTING_COLUMNS if cells[name]},
@@ -72,12 +82,38 @@ class Outcome:
             validated=values.flag("validated", cells["validated"]),
             extrapolated=values.flag("extrapolated", cells["extrapolated"]),
             fits=values.flag("fits", cells["fits"]),
+            peak_share=peak_share,
+            attention_us=attention_us,
+            deployed_us=deployed_us,
         )
 
 
 def evaluate(case: Case, engine: Engine) -> Outcome:
     """The case at its best settings."""
+    return _outcome(best_trial(case, engine), engine)
+
+
+def evaluate_point(case: Case, engine: Engine, *, named: bool) -> Outcome:
+    """With all that a study's report needs. Unless the study `named` the strategy, it may be skipped."""
+    strategy = str(case.settings.strategy)
+    if not named and (reason := omission(case, strategy)):
+        return Outcome("skipped", reason)
     trial = best_trial(case, engine)
+    outcome = _outcome(trial, engine)
+    if not case.workload.decoder:
+        return outcome
+    deployed = None
+    if (offered := deployable(case)) and not (strategy == "context" and no_room_to_replicate(case)):
+        deployed = trial if is_deployed(trial.case) else best_trial(offered, engine)
+    return replace(
+        outcome,
+        peak_share=round(peak_us(case) / outcome.latency_us, 6),
+        attention_us=round(attention_us(trial, trial.estimate(engine)), 3),
+        deployed_us=round(deployed.latency_us(engine), 3) if deployed and deployed.fits else None,
+    )
+
+
+def _outcome(trial: Trial, engine: Engine) -> Outcome:
     result, trust = trial.estimate(engine), evidence(trial.case, engine)
     return Outcome(
         "ok",
@@ -85,7 +121,7 @@ def evaluate(case: Case, engine: Engine) -> Outcome:
         latency_us=round(float(result.latency_us), 3),
         terms_us={term: round(float(time), 3) for term, time in result.terms_us.items()},
         band=round(trust.band, 4),
-        memory_gb=round(max(trial.plan.memory_bytes()) / 1e9, 4),
+        memory_gb=round(max(trial.memory_bytes) / 1e9, 4),
         validated=trust.validated,
         extrapolated=trust.extrapolated,
         fits=trial.fits,

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 from typing import TypeAlias
 
+from ctaflow.sim.planner.metric import Metric, common_metric
 from ctaflow.sim.planner.results import Engine
 
 STRATEGY = "strategy"
@@ -83,6 +85,25 @@ class Study:
     @property
     def strategies(self) -> list[str]:
         return [level.label for level in self.axes[-1].levels]
+
+    @cached_property
+    def scopes(self) -> set[str]:
+        fixed = self.cells.get("scope", "mlp")
+        for axis in self.conditions:
+            if any("scope" in level.cells for level in axis.levels):
+                return {level.cells.get("scope", fixed) for level in axis.levels}
+        return {fixed}
+
+    @property
+    def metric(self) -> Metric:
+        return common_metric(self.scopes)
+
+    def lines(self, axis: Axis) -> Iterator[tuple[dict[Axis, Level], dict[Level, Point]]]:
+        """For each place on the other conditions: their levels, and the place at each level of `axis`."""
+        position, others = self.conditions.index(axis), [each for each in self.conditions if each is not axis]
+        for rest in product(*(other.levels for other in others)):
+            places = {level: (*rest[:position], level, *rest[position:]) for level in axis.levels}
+            yield dict(zip(others, rest, strict=True)), places
 
     def points(self) -> Iterator[Point]:
         return product(*(axis.levels for axis in self.axes))

@@ -139,19 +139,21 @@ def cautions(predictions: Sequence[Prediction]) -> list[Block]:
         )
     if any(prediction.evidence.extrapolated for prediction in predictions):
         texts.append("This is an extrapolation: the case lies outside the sizes that were measured.")
-    if bound := [each for each in predictions[:2] if each.binding]:
-        texts.append(" ".join(describe_binding(each.strategy, system, each.binding) for each in bound))
+    for each in (each for each in predictions[:2] if each.binding):
+        costs = {name_parameter(system, key): cost for key, cost in each.binding.items()}
+        texts.append(f"{each.strategy} is bound by {describe_binding(costs)}.")
     return [Paragraph(text, "warning") for text in texts]
 
 
-def describe_binding(strategy: str, system: System, binding: Mapping[str, float]) -> str:
-    def kind(key: str) -> str:
-        return "assumed" if origin(system, key) == "assumed" else "inherited"
+def name_parameter(system: System, key: str) -> str:
+    """For one that binds."""
+    return f"the {'assumed' if origin(system, key) == 'assumed' else 'inherited'} {key}"
 
-    names = words.listed(f"the {kind(key)} {key}" for key in binding)
-    costs = words.listed(f"{cost:.0%}" for cost in binding.values())
-    each = "it" if len(binding) == 1 else "each"
-    return f"{strategy} is bound by {names}: {each} adds {costs} if {WORSE - 1:.0%} worse."
+
+def describe_binding(costs: Mapping[str, float]) -> str:
+    (first, cost), *others = sorted(costs.items(), key=lambda item: -item[1])
+    explained = f"{first} (the time grows by {cost:.0%} if it is {WORSE - 1:.0%} worse)"
+    return words.listed([explained, *(f"{name} ({cost:.0%})" for name, cost in others)])
 
 
 def terms_table(prediction: Prediction) -> Table:

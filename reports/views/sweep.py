@@ -1,22 +1,35 @@
 """A sweep: who wins where, the crossovers, and the curves."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from statistics import mode
 
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Block, Chart, Code, Column, Facts, Paragraph, Section, Table
-from ctaflow.reports.figures.sweep_curves import draw_curves
+from ctaflow.reports.figures.sweep_curves import draw_curves, draw_variants
 from ctaflow.reports.figures.sweep_layout import MOST_PANELS, Facets, lay_out
 from ctaflow.reports.figures.sweep_winners import draw_winners
 from ctaflow.reports.report import Report
 from ctaflow.reports.studies.findings import Contest, Crossover, Effect, effects
+from ctaflow.reports.studies.hardware import Tolerance, hardware_axes, tolerances
 from ctaflow.reports.studies.outcome import Outcome
 from ctaflow.reports.studies.results import StudyResults
 from ctaflow.reports.studies.study import VARIANT, Axis, Point
 from ctaflow.reports.views.case import assignments
 from ctaflow.reports.views.prediction import ENGINES
+from ctaflow.reports.views.sweep_gains import Gains
+from ctaflow.reports.views.sweep_hardware import (
+    Hardware,
+    describe_change,
+    describe_tolerance,
+    own_changes,
+    tolerance_section,
+)
 from ctaflow.reports.views.sweep_point import point_section
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.inputs.models import load_model
 
 _TERMINAL_ROWS = 60
 _PAGE_ROWS = 1000
@@ -30,14 +43,24 @@ def sweep_report(sweep: StudyResults) -> Report:
     study = sweep.study
     intro: list[Block] = [Paragraph(study.description)] if study.description else []
     brief = len(study.conditions) == 1 and len(sweep.contests) <= _LISTED
+    hardware, gains = Hardware(sweep), Gains(sweep)
+    changes = list(effects(study, sweep.contests))
+    limits = list(tolerances(study, sweep.contests))
+    verdict = " ".join(filter(None, (gains.verdict(), *_verdict(sweep, changes, limits))))
     sections = [
         Section("", [*intro, _facts(sweep)]),
-        Section("Verdict", [Paragraph(_verdict(sweep), "verdict"), *_cautions(sweep)]),
+        Section("Verdict", [Paragraph(verdict, "verdict"), *_cautions(sweep), *hardware.cautions()]),
+        *gains.sections(_origin(sweep)),
+        tolerance_section(limits, study.strategies),
         Section("Figures", list(_charts(sweep))),
+        Section(f"Each strategy's own change in {study.metric.name}", own_changes(study.strategies, changes)),
         Section("Crossovers", _crossovers(sweep.crossovers)),
         Section("The best at each point, as predicted", _best_table(sweep)),
-        Section("Every strategy's predicted latency (µs)", _latency_table(sweep), page_only=not brief),
+        Section(
+            f"Every strategy's predicted {study.metric.title}", _latency_table(sweep), page_only=not brief
+        ),
         *([point_section(study, sweep.contests)] if sweep.contests else []),
+        *hardware.sections(),
         Section("Points that failed", _failures(sweep)),
         Section("The study", [Code(study.text.strip())], page_only=True),
     ]
@@ -48,8 +71,11 @@ def sweep_report(sweep: StudyResults) -> Report:
         "points": study.size,
         "resumed": sweep.resumed,
         "failures": sweep.failures,
-        "verdict": _verdict(sweep),
+        "verdict": verdict,
         "crossovers": [_crossover_data(crossover) for crossover in sweep.crossovers],
+        "effects": [_effect_data(effect) for effect in changes],
+        "gains": gains.data(),
+        "hardware": hardware.data(),
         "rows": sweep.rows,
     }
     return Report(study.title, sections, data)
@@ -78,27 +104,48 @@ def _describe_axis(axis: Axis) -> str:
     return f"{axis.name}: {', '.join(labels)}"
 
 
-def _verdict(sweep: StudyResults) -> str:
-    contests = list(sweep.contests.values())
+def _verdict(sweep: StudyResults, changes: Sequence[Effect], limits: Sequence[Tolerance]) -> Iterator[str]:
+    contests, metric = list(sweep.contests.values()), sweep.study.metric
     if not contests:
-        return "No point gave a result that fits in memory."
-    sentences = [_describe_effect(effect) for effect in effects(sweep.study, sweep.contests)]
+        yield "No point gave a result that fits in memory."
+        return
+    for strategy in dict.fromkeys(("pipeline", mode(contest.winner for contest in contests))):
+        yield describe_tolerance(limits, strategy)
+    for effect in changes:
+        what = f"{effect.axis.name} at {effect.level.label} in place of {effect.base.label}"
+        if effect.axis.name == VARIANT:
+            what = f'"{effect.level.label}" in place of "{effect.base.label}"'
+        change = describe_change(effect.least, effect.most)
+        if "pipeline" in effect.own and (own := describe_change(*effect.own["pipeline"])) != change:
+            change += f", and pipeline's own by {own}"
+        yield f"With {what}, the best {metric.name} changes by {change}."
     if len(sweep.study.strategies) > 1:
-        sentences.append(_describe_winners(contests))
-    elif not sentences:
+        yield _describe_winners(contests)
+    elif not changes:
         times_us = [contest.best.latency_us for contest in contests]
-        low, high = words.time_us(min(times_us)), words.time_us(max(times_us))
-        sentences.append(f"{contests[0].winner} takes from {low} to {high} µs.")
-    return " ".join(sentences)
+        low, high = metric.number(min(times_us)), metric.text(max(times_us))
+        yield f"{contests[0].winner} takes from {low} to {high}."
+    if experts := [name for name, workload in _mlps(sweep).items() if workload.one_expert]:
+        yield f"For {words.listed(experts)}, this is of one expert's MLP, given every token."
 
 
-def _describe_effect(effect: Effect) -> str:
-    what = f"With {effect.axis.name} at {effect.level.label} in place of {effect.base.label}"
-    if effect.axis.name == VARIANT:
-        what = f'With "{effect.level.label}" in place of "{effect.base.label}"'
-    low, high = (words.percent(change, signed=True) for change in (effect.least, effect.most))
-    change = low if low == high else f"{low} to {high}"
-    return f"{what}, the best latency changes by {change}."
+def _mlps(sweep: StudyResults) -> dict[str, Workload]:
+    """The models of which the study takes only the MLP."""
+    cells = (sweep.study.cells_at(place) for place in sweep.contests)
+    names = dict.fromkeys(
+        each["model"] for each in cells if "model" in each and each.get("scope", "mlp") == "mlp"
+    )
+    return {name: load_model(name) for name in names}
+
+
+def _effect_data(effect: Effect) -> dict[str, object]:
+    return {
+        "axis": effect.axis.name,
+        "from": effect.base.label,
+        "to": effect.level.label,
+        "best": (effect.least, effect.most),
+        "strategies": effect.own,
+    }
 
 
 def _describe_winners(contests: Sequence[Contest]) -> str:
@@ -118,7 +165,14 @@ def _cautions(sweep: StudyResults) -> list[Block]:
         "too big for memory, and left out of the ranking": sum(not outcome.fits for outcome in done),
     }
     texts = [f"{count:,} of {len(done):,} predictions are {what}." for what, count in counts.items() if count]
+    if sweep.study.scopes == {"mlp"} and _mlps(sweep):
+        texts.append('This is the MLP alone. For the time to first token, add scope = "model".')
     return [Paragraph(" ".join(texts), "warning")] if texts else []
+
+
+def _origin(sweep: StudyResults) -> str:
+    outcomes = (each for contest in sweep.contests.values() for each in contest.outcomes.values())
+    return "Predicted" if all(each.validated for each in outcomes) else "Predicted, unvalidated"
 
 
 def _charts(sweep: StudyResults) -> Iterator[Chart]:
@@ -126,14 +180,13 @@ def _charts(sweep: StudyResults) -> Iterator[Chart]:
     if not contests or not study.conditions:
         return
     alone = len(study.strategies) == 1
-    validated = all(each.validated for contest in contests.values() for each in contest.outcomes.values())
-    origin = "Predicted" if validated else "Predicted, unvalidated"
+    origin = _origin(sweep)
     if len({contest.winner for contest in contests.values()}) > 1:
         grid = lay_out(study, contests, crossed=True)
         caption = "The fastest strategy, and its lead over the next. A pale cell is a tie."
         yield Chart("winners", caption + _panels_left_out(grid), partial(draw_winners, facets=grid), origin)
     lines = lay_out(study, contests, crossed=alone)
-    caption = "Predicted latency at the best settings."
+    caption = f"Predicted {study.metric.name} at the best settings."
     if left_out := [strategy for strategy in study.strategies if strategy not in lines.contenders]:
         caption += f" Never near the best, and left out: {words.listed(left_out)}."
     yield Chart(
@@ -145,6 +198,16 @@ def _charts(sweep: StudyResults) -> Iterator[Chart]:
     if lines.across or not alone:
         caption = "The same as differences, up to 100%."
         yield Chart("gaps", caption, partial(draw_curves, facets=lines, relative=True), origin)
+    across = next((axis for axis in hardware_axes(study) if axis is not lines.along), None)
+    if across and across is not lines.across:
+        # The two strategies that most often come first or second: more would make a tangle.
+        leaders = Counter(name for contest in contests.values() for name in list(contest.outcomes)[:2])
+        overlaid = replace(lines, across=across)
+        draw = partial(
+            draw_variants, facets=overlaid, strategies=[name for name, _ in leaders.most_common(2)]
+        )
+        caption = "The leading strategies, with the variants of the hardware laid over one another."
+        yield Chart("variants", caption + _panels_left_out(overlaid), draw, origin)
 
 
 def _panels_left_out(facets: Facets) -> str:
@@ -163,7 +226,9 @@ def _crossovers(crossovers: Sequence[Crossover]) -> list[Block]:
         [*each.where.values(), _describe_place(each), each.after, each.before, _tie(each)] for each in shown
     ]
     table = Table(
-        [*columns, Column("wins", "name"), Column("in place of", "name"), Column("note", "name")], rows
+        [*columns, Column("wins", "name"), Column("in place of", "name"), Column("note", "name")],
+        rows,
+        len(columns),
     )
     key = "~ is interpolated between the points in brackets. At a tie, both are within the error band."
     return [table, Paragraph(key, "note"), *_more(len(crossovers), len(shown), "--json")]
@@ -201,20 +266,25 @@ def _labels(place: Point) -> list[str]:
 
 
 def _best_table(sweep: StudyResults) -> list[Block]:
-    contests, alone = list(sweep.contests.items()), len(sweep.study.strategies) == 1
-    rivals = [] if alone else [Column("runner-up", "name", optional=True), Column("lead")]
-    columns = [
-        *_place_columns(sweep),
-        Column("strategy", "name"),
-        Column("latency µs"),
-        Column("largest overhead", "name", optional=True),
-    ]
+    metric, contests = sweep.study.metric, list(sweep.contests.items())
+    cells: dict[Column, Callable[[Contest], str]] = {
+        Column("strategy", "name"): lambda contest: contest.winner,
+        Column(f"{metric.short} {metric.unit}"): lambda contest: metric.number(contest.best.latency_us),
+        Column("largest overhead", "name", optional=True): lambda contest: _overhead(contest.best),
+    }
+    if len(sweep.study.strategies) > 1:
+        cells[Column("runner-up", "name", optional=True)] = lambda contest: contest.runner_up or ""
+        cells[Column("lead", optional="mlp" not in sweep.study.scopes)] = _lead
+    if "mlp" not in sweep.study.scopes:
+        cells[Column("of peak")] = lambda contest: f"{contest.best.peak_share or 0:.0%}"
+        cells[Column("attention ms")] = lambda contest: metric.number(contest.best.attention_us or 0)
+        cells[Column("GB", optional=True)] = lambda contest: f"{contest.best.memory_gb:,.1f}"
     rows = [
-        [*_labels(place), contest.winner, words.time_us(contest.best.latency_us), _overhead(contest.best)]
-        + ([] if alone else _rival(contest))
+        [*_labels(place), *(cell(contest) for cell in cells.values())]
         for place, contest in contests[:_TERMINAL_ROWS]
     ]
-    return [Table(columns + rivals, rows), *_more(len(contests), _TERMINAL_ROWS, "the CSV")] if rows else []
+    table = Table([*_place_columns(sweep), *cells], rows, len(sweep.study.conditions))
+    return [table, *_more(len(contests), _TERMINAL_ROWS, "the CSV")] if rows else []
 
 
 def _overhead(outcome: Outcome) -> str:
@@ -222,10 +292,8 @@ def _overhead(outcome: Outcome) -> str:
     return f"{term.replace('_', ' ')} {outcome.terms_us[term] / outcome.latency_us:.0%}"
 
 
-def _rival(contest: Contest) -> list[str]:
-    if contest.runner_up is None:
-        return ["", ""]
-    return [contest.runner_up, f"{contest.lead:.0%}{' tie' if contest.is_tie else ''}"]
+def _lead(contest: Contest) -> str:
+    return "" if contest.lead is None else f"{contest.lead:.0%}{' tie' if contest.is_tie else ''}"
 
 
 def _latency_table(sweep: StudyResults) -> list[Block]:
@@ -233,14 +301,14 @@ def _latency_table(sweep: StudyResults) -> list[Block]:
     rows = [
         _labels(place)
         + [
-            words.time_us(contest.outcomes[s].latency_us) if s in contest.outcomes else "-"
+            sweep.study.metric.number(contest.outcomes[s].latency_us) if s in contest.outcomes else "-"
             for s in strategies
         ]
         for place, contest in contests[:_PAGE_ROWS]
     ]
     if not rows or (len(strategies) == 1 and len(rows) <= _TERMINAL_ROWS):
         return []
-    table = Table([*_place_columns(sweep), *map(Column, strategies)], rows)
+    table = Table([*_place_columns(sweep), *map(Column, strategies)], rows, len(sweep.study.conditions))
     return [table, *_more(len(contests), _PAGE_ROWS, "the CSV")]
 
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from ctaflow.reports.blocks import Block, Chart, Facts, Section
 from ctaflow.reports.figures.ranking import draw_breakdown, draw_ranking
 from ctaflow.reports.studies.findings import Contest
+from ctaflow.reports.studies.hardware import planned_case
 from ctaflow.reports.studies.study import Point, Study
 from ctaflow.reports.views import prediction as view
 from ctaflow.reports.views.case import assignments, describe_settings
 from ctaflow.sim.case import Case
-from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.planner import predict
 from ctaflow.sim.planner.results import Prediction
 from ctaflow.sim.planner.trial import Trial
@@ -28,10 +28,7 @@ _MOST_TRACED = 100_000
 def point_section(study: Study, contests: Mapping[Point, Contest]) -> Section:
     """The point with the widest lead, or else the last. It is only predicted again if it is drawn."""
     place = max(reversed(list(contests)), key=lambda place: contests[place].lead or 0.0)
-    cases = [
-        case_from_cells(study.cells_at(place) | {"strategy": strategy, **outcome.settings})
-        for strategy, outcome in contests[place].outcomes.items()
-    ]
+    cases = [planned_case(study, place, contests[place], name) for name in contests[place].outcomes]
 
     @cache
     def results() -> list[Prediction]:

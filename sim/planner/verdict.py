@@ -74,7 +74,7 @@ def _of_decoder(contenders: Sequence[Prediction], baseline: Prediction | None) -
     if rival:
         yield f"{_use_of_gpus(first, rival)} {_why(first, rival)}"
     chunked = next((result for result in contenders if result.strategy == "microbatch"), None)
-    if baseline and tiled and chunked and chunked.case.settings.split == "interleaved":
+    if baseline and tiled and chunked and not is_deployed(chunked.case):
         yield _interleaving_and_tiles(baseline, chunked, tiled)
 
 
@@ -82,6 +82,8 @@ def _loss(tiled: Prediction | None, first: Prediction) -> str:
     if tiled is None or tiled is first:
         return ""
     longer = f"{tiled.strategy} takes {_time(tiled)}, {tiled.latency_us / first.latency_us - 1:.1%} longer"
+    if tiled.at_cublas_speed_us:
+        longer += f", and would take {metric_of(tiled.case).text(tiled.at_cublas_speed_us)} at cuBLAS's speed"
     return f" CTA-pipelining {'gains nothing' if tied(first, tiled) else 'loses'}: {longer}."
 
 

@@ -147,14 +147,15 @@ def test_a_file_of_the_users_is_never_overwritten(study_file):
 
 
 def test_points_that_fail_are_recorded_and_tried_again(study_file, monkeypatch, printed):
-    def evaluate(case, engine):
+    def evaluate(case, engine, *, named):
         if case.workload.tokens == 512:
             raise RuntimeError("two\nlines")
-        return real(case, engine)
+        return real(case, engine, named=named)
 
-    real, study = sweeping.evaluate, study_file.small(("link.latency_us = [1, 4]", "devices = [2, 16]"))
+    real = sweeping.evaluate_point
+    study = study_file.small(("link.latency_us = [1, 4]", "devices = [2, 16]"))
     with monkeypatch.context() as patch:
-        patch.setattr(sweeping, "evaluate", evaluate)
+        patch.setattr(sweeping, "evaluate_point", evaluate)
         result = sweep(study, jobs=1)
     assert result.failures == 8 and rows()[4]["reason"] == "RuntimeError: two lines"
     assert "6 rows: devices is 16" in printed(result.report())

@@ -1,0 +1,63 @@
+"""What CTA-pipelining gains on the best baseline that can be deployed today, in a study of decoders."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ctaflow.reports.studies.findings import Contest
+from ctaflow.reports.studies.study import Point
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gain:
+    """Every share is of the baseline's time. A negative one is a loss."""
+
+    strategy: str
+    latency_us: float
+    baseline: str
+    baseline_us: float
+    microbatch_us: float | None
+    """Micro-batching has all that the pipeline has, but for its tiles."""
+    microbatch_interleaves: bool
+    band: float
+
+    @property
+    def saved(self) -> float:
+        return 1 - self.latency_us / self.baseline_us
+
+    @property
+    def is_tie(self) -> bool:
+        return 1 - min(self.latency_us / self.baseline_us, self.baseline_us / self.latency_us) <= self.band
+
+    @property
+    def by_interleaving(self) -> float | None:
+        return (
+            self.saved - self.by_tiles if self.microbatch_interleaves and self.by_tiles is not None else None
+        )
+
+    @property
+    def by_tiles(self) -> float | None:
+        return (
+            None if self.microbatch_us is None else (self.microbatch_us - self.latency_us) / self.baseline_us
+        )
+
+
+def gains(contests: Mapping[Point, Contest]) -> dict[Point, Gain]:
+    """At each place that has both a strategy with tiles and a deployed one."""
+    return {place: gain for place, contest in contests.items() if (gain := _gain(contest))}
+
+
+def _gain(contest: Contest) -> Gain | None:
+    outcomes = contest.outcomes
+    deployed_us = {name: each.deployed_us for name, each in outcomes.items() if each.deployed_us}
+    if (tiled := contest.best_tiled) is None or not deployed_us:
+        return None
+    baseline, chunked = min(deployed_us, key=deployed_us.__getitem__), outcomes.get("microbatch")
+    return Gain(
+        strategy=tiled,
+        latency_us=outcomes[tiled].latency_us,
+        baseline=baseline,
+        baseline_us=deployed_us[baseline],
+        microbatch_us=chunked.latency_us if chunked else None,
+        microbatch_interleaves=chunked is not None and chunked.settings["split"] != "contiguous",
+        band=max(outcomes[tiled].band, outcomes[baseline].band),
+    )

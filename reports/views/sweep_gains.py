@@ -1,0 +1,162 @@
+"""A study of decoders: where CTA-pipelining beats what can be deployed, by how much, and through what."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from itertools import groupby
+
+from ctaflow.reports import words
+from ctaflow.reports.blocks import Block, Chart, Column, Paragraph, Section, Table
+from ctaflow.reports.figures.sweep_curves import draw_gains
+from ctaflow.reports.figures.sweep_layout import level_label, tick_label
+from ctaflow.reports.studies.gains import Gain, gains
+from ctaflow.reports.studies.results import StudyResults
+from ctaflow.reports.studies.study import Axis, Level
+
+_MOST_LINES = 24
+_MOST_LEVELS = 16
+_PAGE_ROWS = 1000
+
+
+class Gains:
+    """Along the study's longest axis, with a line for each place on the others."""
+
+    def __init__(self, sweep: StudyResults) -> None:
+        self._study = study = sweep.study
+        self._gains = gains(sweep.contests)
+        self._axis = next(iter(study.longest_first), None)
+        lines = (
+            (where, {level: self._gains[place] for level, place in line.items() if place in self._gains})
+            for where, line in (study.lines(self._axis) if self._axis and self._gains else ())
+        )
+        self._lines = [(where, line) for where, line in lines if line]
+
+    def verdict(self) -> str:
+        if not (found := list(self._gains.values())):
+            return ""
+        baseline = "the best baseline that can be deployed today"
+        if self._study.names_strategies:
+            baseline = "the study's best baseline of those that can be deployed today"
+        parts = [_outcome(list(side)) for _, side in groupby(sorted(found, key=_side, reverse=True), _side)]
+        text = f"Against {baseline}, CTA-pipelining {', and '.join(parts)}."
+        if ties := sum(gain.is_tie for gain in found):
+            text += f" {ties:,} of these {len(found):,} differences are within the error band."
+        if wins := [gain for gain in found if _side(gain) and gain.by_interleaving is not None]:
+            interleaving = sum(gain.by_interleaving or 0 for gain in wins) / len(wins)
+            tiles = sum(gain.by_tiles or 0 for gain in wins) / len(wins)
+            text += f" In a mean win, interleaving {_saves(interleaving)} and tiles {_saves(tiles, '')}."
+        return text
+
+    def sections(self, origin: str) -> list[Section]:
+        if not (axis := self._axis) or not self._lines:
+            return []
+        lines = self._lines[:_MOST_LINES]
+        named = {
+            ", ".join(level_label(*item) for item in where.items()) or "CTA-pipelining": line
+            for where, line in lines
+        }
+        key = (
+            "Positive is time saved, and negative a loss, as shares of the baseline's time. * is within the "
+            "error band. Interleaving is what microbatch saves, with its layers dealt out in turn; tiles are "
+            "what CTA-pipelining saves beyond microbatch."
+        )
+        if len(self._lines) > _MOST_LINES:
+            key += f" These are the first {_MOST_LINES} of {len(self._lines):,} lines; --json has them all."
+        caption = "What CTA-pipelining saves on the best deployed baseline. A hollow point is a tie."
+        blocks: list[Block] = [
+            Chart("gains", caption, partial(draw_gains, along=axis, lines=named), origin),
+            *(
+                Paragraph(f"{name}: {self._stretches(axis, line)}.")
+                for name, line in named.items()
+                if axis.is_numeric
+            ),
+            *self._grid("Time saved in all", lambda gain: f"{gain.saved:+z.0%}{'*' * gain.is_tie}"),
+            *self._grid("Of that, through interleaving", lambda gain: _share(gain.by_interleaving)),
+            *self._grid("Of that, through tiles", lambda gain: _share(gain.by_tiles)),
+            Paragraph(key, "note"),
+        ]
+        return [
+            Section(f"CTA-pipelining against the best deployed baseline, by {axis.title}", blocks),
+            Section("The same, point by point", [self._table()], page_only=True),
+        ]
+
+    def data(self) -> list[dict[str, object]]:
+        names = [axis.name for axis in self._study.conditions]
+        return [
+            {
+                "where": {name: level.label for name, level in zip(names, place, strict=True)},
+                **asdict(gain),
+                **{name: getattr(gain, name) for name in ("saved", "by_interleaving", "by_tiles", "is_tie")},
+            }
+            for place, gain in self._gains.items()
+        ]
+
+    @staticmethod
+    def _stretches(axis: Axis, line: Mapping[Level, Gain]) -> str:
+        """Such as "loses by 4.0% to 25.0% at 512 to 2k; wins by 3.0% at 4k"."""
+        parts = []
+        for wins, run in groupby(line, lambda level: _side(line[level])):
+            levels = list(run)
+            ends = dict.fromkeys(tick_label(axis, axis.levels.index(end)) for end in (levels[0], levels[-1]))
+            margin = _margin([line[level] for level in levels])
+            parts.append(f"{'wins' if wins else 'loses'} by {margin} at {' to '.join(ends)}")
+        return "; ".join(parts)
+
+    def _grid(self, title: str, cell: Callable[[Gain], str]) -> Iterator[Block]:
+        axis, others = self._axis, self._lines[0][0]
+        if axis is None or len(axis.levels) > _MOST_LEVELS:
+            return
+        columns = [Column(each.name, "text") for each in others]
+        columns += [Column(tick_label(axis, index)) for index in range(len(axis.levels))]
+        rows = [
+            [
+                *(each.label for each in where.values()),
+                *(cell(line[at]) if at in line else "-" for at in axis.levels),
+            ]
+            for where, line in self._lines[:_MOST_LINES]
+        ]
+        yield Paragraph(f"\n{title}:")
+        yield Table(columns, rows, keys=len(others))
+
+    def _table(self) -> Table:
+        metric = self._study.metric
+        columns = [Column(axis.name, "text") for axis in self._study.conditions]
+        columns += [Column("CTA-pipelining", "name"), Column(metric.unit), Column("baseline", "name")]
+        columns += map(Column, (metric.unit, "saved"))
+        rows = [
+            [
+                *(level.label for level in place),
+                *(
+                    gain.strategy,
+                    metric.number(gain.latency_us),
+                    gain.baseline,
+                    metric.number(gain.baseline_us),
+                ),
+                words.percent(gain.saved, signed=True),
+            ]
+            for place, gain in list(self._gains.items())[:_PAGE_ROWS]
+        ]
+        return Table(columns, rows)
+
+
+def _side(gain: Gain) -> bool:
+    return gain.saved > 0
+
+
+def _outcome(side: Sequence[Gain]) -> str:
+    return (
+        f"{'wins' if _side(side[0]) else 'loses'} at {words.counted(len(side), 'point')}, by {_margin(side)}"
+    )
+
+
+def _margin(side: Sequence[Gain]) -> str:
+    sizes = sorted(abs(gain.saved) for gain in side)
+    return " to ".join(dict.fromkeys(words.percent(size) for size in (sizes[0], sizes[-1])))
+
+
+def _saves(share: float, ending: str = "s") -> str:
+    return f"{'save' if share >= 0 else 'cost'}{ending} {words.percent(abs(share))}"
+
+
+def _share(share: float | None) -> str:
+    return "-" if share is None else f"{share:+z.0%}"
