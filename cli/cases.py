@@ -29,7 +29,7 @@ from ctaflow.sim.inputs.files import as_path
 from ctaflow.sim.plan.trace import Trace
 
 if TYPE_CHECKING:
-    from ctaflow.runtime import Weights
+    from ctaflow.runtime.weights.given import GivenWeights
 
 Read = TypeVar("Read")
 _COMPARING = "Comparing the strategies"
@@ -105,20 +105,23 @@ def run(
     cases: CasesOption = None,
     layer: Annotated[Text, option("N", "Load this layer's weights from --model, from 0.", "Workload")] = None,
     expert: Annotated[Text, option("N", "With --layer: which expert, from 0.", "Workload")] = None,
+    checkpoint: Annotated[
+        bool, switch("--checkpoint", "With --scope layer or model: load the weights in --model's folder.")
+    ] = False,
     trace: TraceOption = None,
 ) -> None:
     """Run one strategy on this machine's GPUs, check its result, and print measured beside predicted time."""
     model = options.read_engine(engine)
     if cases is not None:
-        refuse("does not go with --cases", layer=layer, expert=expert)
+        refuse("does not go with --cases", layer=layer, expert=expert, checkpoint=checkpoint)
         table = _on_this_machine(case, partial(_read_table, cases, outputs=outputs, trace=trace))
         print_table(table, "measured_us", measure_rows(table, engine=model), json=outputs.json)
         return
     outputs.reserve("--trace", trace)
     asked = _on_this_machine(case, case_from_cells)
     traced = trace is not None or outputs.draws
-    with showing_progress("Running"):
-        weights = _weights(asked, layer, expert)
+    with showing_progress("Running", bar=not checkpoint):  # A checkpoint has a bar of its own.
+        weights = _weights(asked, layer, expert, checkpoint)
         measurement = measure_at_best(asked, planner.resolve(asked), weights=weights, trace=traced)
         prediction = planner.predict(measurement.case, engine=model, trace=_traces(None, outputs, engine))
     _write_trace(measurement.trace, trace, outputs)
@@ -141,17 +144,24 @@ def _on_this_machine(case: CaseOptions, read: Callable[[dict[str, object]], Read
     return read(cells | {"system": preset})
 
 
-def _weights(case: Case, layer: Text, expert: Text) -> "Weights | None":
+def _weights(case: Case, layer: Text, expert: Text, checkpoint: bool) -> "GivenWeights | None":
     from ctaflow import runtime
 
+    if case.workload.decoder:
+        refuse("is for one MLP; whole layers take their weights with --checkpoint", layer=layer)
+    elif checkpoint:
+        raise InputError("--checkpoint needs --scope layer or model; one MLP takes its weights with --layer")
     if layer is None:
         refuse("needs --layer", expert=expert)
-        return None
+        if not checkpoint:
+            return None
     if case.workload.model is None:
         raise InputError("--layer needs --model, and a folder that holds the model's safetensors")
     model = as_path(case.workload.model)
     for shard in (model if model.is_dir() else model.parent).glob("*.safetensors"):
         check_input(shard)
+    if layer is None:
+        return model
     chosen = None if expert is None else values.integer("--expert", expert)
     return runtime.load_weights(
         case.workload.model, values.integer("--layer", layer), case.workload, expert=chosen

@@ -74,6 +74,8 @@ def describe_workload(workload: Workload) -> str:
 
 
 def describe_devices(case: Case) -> str:
+    if case.as_device is not None:
+        return f"device {case.as_device}'s share of {case.devices} GPUs, alone on one and with no link"
     if case.sms is None:
         return words.counted(case.devices, "GPU")
     return f"{case.devices} x {case.sms} SMs of one GPU"
@@ -133,6 +135,7 @@ def case_data(case: Case) -> dict[str, object]:
         "overrides": case.system.overrides,
         "devices": case.devices,
         "sms": case.sms,
+        "as_device": case.as_device,
         "io": case.layout,
         "timing": asdict(case.timing),
     }

@@ -1,4 +1,4 @@
-"""MeasuredComparison beside their predictions: one run, or one for each strategy of a comparison."""
+"""Measurements beside their predictions: one run, or one for each strategy of a comparison."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from ctaflow.reports.views.case import (
     settings_data,
 )
 from ctaflow.reports.views.system import parameters_section
+from ctaflow.sim.planner.metric import metric_of
 from ctaflow.sim.planner.results import Prediction
 
 if TYPE_CHECKING:
@@ -27,10 +28,10 @@ if TYPE_CHECKING:
 
 def run_report(prediction: Prediction, measurement: Measurement) -> Report:
     """A measurement beside the prediction of the same case, with the timeline of each that has a trace."""
-    case = measurement.case
+    case, metric = measurement.case, metric_of(measurement.case)
     headline = (
-        f"{measurement.strategy}: {words.time_us(measurement.latency_us)} µs measured, "
-        f"{words.time_us(prediction.latency_us)} µs predicted "
+        f"{measurement.strategy}: {metric.text(measurement.latency_us)} measured, "
+        f"{metric.text(prediction.latency_us)} predicted "
         f"({_miss(prediction.latency_us, measurement)})"
     )
     blocks: list[Block] = [Paragraph(headline, "verdict")]
@@ -56,19 +57,20 @@ def run_report(prediction: Prediction, measurement: Measurement) -> Report:
         **case_data(case),
         "prediction": view.prediction_data(prediction),
     }
-    return Report("Measured latency", sections, data)
+    return Report(f"Measured {metric.name}", sections, data)
 
 
 def measured_section(results: Sequence[Prediction], measurements: MeasuredComparison) -> Section:
     """A comparison's measured times, fastest first, with any that doesn't count last."""
-    runs = measurements.runs
-    titles = ("measured µs", "spread", "predicted µs", "prediction is off by", "error against float64")
+    runs, metric = measurements.runs, metric_of(results[0].case)
+    times = f"measured {metric.unit}", "spread", f"predicted {metric.unit}"
+    titles = (*times, "prediction is off by", "error against float64")
     rows = [
         (
             name,
-            words.time_us(run.latency_us),
+            metric.number(run.latency_us),
             words.percent(run.spread),
-            words.time_us(measurements.predicted_us[name]),
+            metric.number(measurements.predicted_us[name]),
             _miss(measurements.predicted_us[name], run),
             "unchecked" if run.error is None else f"{run.error:.1e}",
         )
@@ -145,10 +147,9 @@ def _describe_clocks(clocks: Clocks) -> str:
 
 
 def _timelines(prediction: Prediction, run: Measurement) -> list[Block]:
+    metric = metric_of(run.case)
     panels = [
-        Panel(
-            f"{each.trace.origin.capitalize()}: {words.time_us(each.latency_us)} µs", run.strategy, each.trace
-        )
+        Panel(f"{each.trace.origin.capitalize()}: {metric.text(each.latency_us)}", run.strategy, each.trace)
         for each in (run, prediction)
         if each.trace is not None
     ]

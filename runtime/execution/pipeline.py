@@ -10,13 +10,13 @@ from ctaflow.runtime.cuda import small_kernels, tensors
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.handles import Matrix, Stream
 from ctaflow.runtime.execution.executor import Executor
+from ctaflow.runtime.execution.handing_in import InputCopies, Piece
 from ctaflow.runtime.execution.loading import load_for_calls
 from ctaflow.runtime.execution.runs import Branches, Graphs, Run, as_graphs
 from ctaflow.runtime.weights.given import GivenWeights
 from ctaflow.sim import limits
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import CtaflowError, InputError, check_count
-from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.regions import Region
 
 _KEPT_TOKEN_COUNTS = 64
@@ -33,21 +33,14 @@ class Shard(NamedTuple):
     """A CuPy BF16 array."""
 
 
-class _Piece(NamedTuple):
-    device: int
-    rows: Span
-    columns: Span
-    view: Matrix
-
-
 class _Bound(NamedTuple):
     """A run of one token count."""
 
     launcher: Run | Graphs
     start: Callable[[int], None]
     """Starts it in the stream with this handle."""
-    inputs: list[_Piece]
-    outputs: list[_Piece]
+    inputs: InputCopies
+    outputs: list[Piece]
     """Each value once."""
 
 
@@ -146,8 +139,7 @@ class Pipeline:
     def _call(self, source: Matrix, target: Matrix, caller: Any) -> None:
         driver, bound = self._driver, self._bound(source.rows)
         stream = Stream(self._gpu, self._follow(caller))
-        for piece in bound.inputs:
-            driver.copy(stream, piece.view, source.cut(piece.rows, piece.columns))()
+        bound.inputs.enqueue(stream, source)
         bound.start(stream.handle)
         for piece in bound.outputs:
             driver.copy(stream, target.cut(piece.rows, piece.columns), piece.view)()
@@ -177,7 +169,8 @@ class Pipeline:
         plan, run = self._executor.plan, self._executor.bind(tokens)
         launcher = as_graphs(plan, run) if self._graph else run
         one_of_each = {(region.columns, region.share): region for region in reversed(plan.outputs)}
-        inputs, outputs = self._pieces(plan.inputs, tokens), self._pieces(one_of_each.values(), tokens)
+        inputs = InputCopies(self._driver, self._gpu, self._pieces(plan.inputs, tokens))
+        outputs = self._pieces(one_of_each.values(), tokens)
         self._kept[tokens] = _Bound(launcher, self._make_starter(launcher), inputs, outputs)
         return self._kept[tokens]
 
@@ -199,9 +192,9 @@ class Pipeline:
 
         return start_branches
 
-    def _pieces(self, regions: Iterable[Region], tokens: int) -> list[_Piece]:
+    def _pieces(self, regions: Iterable[Region], tokens: int) -> list[Piece]:
         held, view = ((region, region.share.rows(tokens)) for region in regions), self._executor.buffers.view
-        return [_Piece(r.device, rows, r.columns, view(r, rows, tokens)) for r, rows in held if rows.size]
+        return [Piece(r.device, rows, r.columns, view(r, rows, tokens)) for r, rows in held if rows.size]
 
     def _shards(self, regions: Sequence[Region], tokens: int | None) -> tuple[Shard, ...]:
         tokens = self._tokens if tokens is None else tokens

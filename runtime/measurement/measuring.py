@@ -156,7 +156,7 @@ class Subject:
             )
         if self._fallback:
             yield "the portable fallback kernel ran, so this time says nothing about the method"
-        if self.trial.stopwatch.gate_expired:
+        if self.trial.stopwatch.gate_expired and not self.trial.is_long_graph:
             yield (
                 f"the host could not queue a run within {GATE_S:g} s, so its own time counts: launches are "
                 "serialised (a profiler, CUDA_LAUNCH_BLOCKING), or too many for the driver's queue"

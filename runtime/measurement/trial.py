@@ -84,6 +84,11 @@ class Trial:
     def outruns_gate(self) -> bool:
         return self._queued and self.launcher is self._run and self._gated_steps < len(self._run.steps)
 
+    @property
+    def is_long_graph(self) -> bool:
+        """Its launch may block on a full queue until the gate's deadline, and so has its head start."""
+        return isinstance(self.launcher, Graphs) and self._gated_steps < len(self._run.steps)
+
     def _enqueue_eagerly(self) -> None:
         """With `launch_us`, as a host would that takes that long for each launch, if this one is as fast."""
         began, count, pace_s = time.perf_counter(), len(self._run.steps), (self.timing.launch_us or 0) / 1e6

@@ -104,6 +104,8 @@ def test_a_report_holds_its_command(ctaflow):
         ("predict --cases c.csv --trace t.json", "does not go with --cases"),
         ("run --tokens 0", "tokens"),
         ("run --system hgx-h200 --layer 0", "needs --model"),
+        ("run --system hgx-h200 --checkpoint", "needs --scope"),
+        ("run --system hgx-h200 --model llama-3.2-1b --scope layer --layer 0", "with --checkpoint"),
         ("predikt", "predict"),
     ],
 )

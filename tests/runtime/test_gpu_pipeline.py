@@ -117,14 +117,13 @@ def test_bad_tensors_are_refused_by_name(cupy):
 
 
 def test_a_stall_gives_nan_and_an_error_and_then_the_pipeline_works_again(cupy, monkeypatch):
-    bind, dead = Stages.bind, []
+    bind, dead = Stages._bind, []
 
-    def bind_with_a_mortal_producer(*arguments):
-        launches = bind(*arguments)
-        name, launch = next(iter(launches.items()))
-        return launches | {name: lambda: dead or launch()}
+    def bind_with_a_mortal_producer(stages, tables, call):
+        (launch,), is_first = bind(stages, tables, call), not tables.wiring.dependencies.in_edges
+        return [lambda: (dead and is_first) or launch()]
 
-    monkeypatch.setattr(Stages, "bind", bind_with_a_mortal_producer)
+    monkeypatch.setattr(Stages, "_bind", bind_with_a_mortal_producer)
     pipeline, x = prepared(graph=False, deadline_s=0.2), random_input(600)
     good = pipeline(cupy.asarray(x)).get()
     dead.append(True)

@@ -4,8 +4,10 @@ import weakref
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
+from ctaflow.runtime.cuda.handles import Matrix
 from ctaflow.runtime.execution import pipeline as pipeline_module
 from ctaflow.runtime.execution.loading import load
 from ctaflow.runtime.execution.pipeline import Pipeline
@@ -13,7 +15,7 @@ from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.graph.workload import Workload
 
 from .stand_in import NcclFailure, StandIn
-from .support import make_case, random_weights
+from .support import error, expected, make_case, random_weights
 
 CHAIN = Workload(48, (32, 32, 32))
 
@@ -119,3 +121,18 @@ def test_an_interrupted_launch_resets_the_protocol(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         pipeline.launch(stream=callers_stream(driver))
     assert resets == [True]
+
+
+@pytest.mark.parametrize("tokens", [48, 2])
+def test_a_replicated_input_leaves_the_first_gpu_once(tokens):
+    driver = StandIn(4)
+    pipeline = Pipeline(*load(driver, make_case(CHAIN, "tp", 4, io="replicated"), random_weights(CHAIN)))
+    source, target = (Matrix.over(driver.allocate(0, tokens * 64), tokens, 32) for _ in range(2))
+    driver.view(source)[...] = np.random.default_rng(0).standard_normal((tokens, 32))
+    pipeline._bound(tokens)
+    driver.copy = Mock(wraps=driver.copy)
+    pipeline._call(source, target, callers_stream(driver))
+    copies = [call.args[1:] for call in driver.copy.call_args_list]
+    assert sum(to.rows for to, read in copies if to.memory.gpu and not read.memory.gpu) == tokens
+    wanted = expected(CHAIN, random_weights(CHAIN), driver.view(source))
+    assert error(driver.view(target), wanted) < 0.02 and driver.races() == []

@@ -28,7 +28,8 @@ __device__ inline void load_bias(float *values, const GemmParams &params, int co
 #pragma unroll
   for (int i = 0; i < SIZE; i += 4) {
     const bool inside = 2 * i < params.columns - own;
-    const float2 pair = inside ? __ldg(reinterpret_cast<const float2 *>(bias + 2 * i)) : float2{};
+    // NVRTC leaves the members that a vector's initialiser omits undefined.
+    const float2 pair = inside ? __ldg(reinterpret_cast<const float2 *>(bias + 2 * i)) : float2{0, 0};
     values[i] = values[i + 2] = pair.x;
     values[i + 1] = values[i + 3] = pair.y;
   }

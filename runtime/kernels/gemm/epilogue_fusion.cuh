@@ -19,9 +19,12 @@ __device__ inline float folded_norm_scale(const Fusion &fusion, int row) {
     const int own = i + lane_id() % 4 * STEP;
     if (own >= INPUT_SQUARES) continue;
     // From L2, as L1 may still have what an earlier layer left at this address.
-    const float *first = sums + own;
-    const float4 sum = STEP == 4 ? __ldcg(reinterpret_cast<const float4 *>(first)) : float4{__ldcg(first)};
-    total += sum.x + sum.y + sum.z + sum.w;
+    if constexpr (STEP == 4) {
+      const float4 four = __ldcg(reinterpret_cast<const float4 *>(sums + own));
+      total += four.x + four.y + four.z + four.w;
+    } else {
+      total += __ldcg(sums + own);
+    }
   }
   return rsqrtf(quad_sum(total) * fusion.one_over_k + fusion.norm_epsilon);
 }

@@ -89,7 +89,7 @@ class Rig:
     def bind(self, tokens):
         run = self.executor.bind(tokens)
         named = zip((step.launch.operation.name for step in run.steps), run.work, strict=True)
-        return {name: launch for name, (launch,) in named if name in self.plan.tiled}
+        return {name: launches[0] for name, launches in named if name in self.plan.tiled}
 
     def enqueue(self, launches):
         """Forks from the home stream, and joins it again."""
