@@ -119,7 +119,7 @@ def over_floor(prediction: Prediction) -> str:
 
 def describe_kernel(prediction: Prediction) -> str:
     if prediction.case.settings.tile is None:
-        return prediction.kernel
+        return prediction.kernel + " and cuDNN" * bool(prediction.case.workload.decoder)
     text = f"{prediction.kernel}, predicted at {prediction.speed_vs_cublas:.2f} of cuBLAS's speed"
     if (faster_us := prediction.at_cublas_speed_us) is not None:
         text += f". With a kernel at cuBLAS's speed: {metric_of(prediction.case).text(faster_us)}"

@@ -93,13 +93,16 @@ class Gains:
 
     @staticmethod
     def _stretches(axis: Axis, line: Mapping[Level, Gain]) -> str:
-        """Such as "loses by 4.0% to 25.0% at 512 to 2k; wins by 3.0% at 4k"."""
+        """Such as "loses by 4.0% to 25.0% at 512 to 2k (against tp); wins by 3.0% at 4k (against tp)"."""
         parts = []
         for wins, run in groupby(line, lambda level: _side(line[level])):
             levels = list(run)
             ends = dict.fromkeys(tick_label(axis, axis.levels.index(end)) for end in (levels[0], levels[-1]))
             margin = _margin([line[level] for level in levels])
-            parts.append(f"{'wins' if wins else 'loses'} by {margin} at {' to '.join(ends)}")
+            rivals = words.listed(dict.fromkeys(line[level].baseline for level in levels))
+            parts.append(
+                f"{'wins' if wins else 'loses'} by {margin} at {' to '.join(ends)} (against {rivals})"
+            )
         return "; ".join(parts)
 
     def _grid(self, title: str, cell: Callable[[Gain], str]) -> Iterator[Block]:

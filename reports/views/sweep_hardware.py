@@ -1,6 +1,5 @@
 """The hardware of a sweep: what was studied, what binds it, and each strategy's own change."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ctaflow.reports import words
@@ -33,30 +32,35 @@ _HEADLINE_KEYS = (
 
 
 class Hardware:
-    """The variants that a sweep ran, each by its winner at its last point, where the work is largest."""
+    """The variants that a sweep ran, each at its last point, where the work is largest."""
 
     def __init__(self, sweep: StudyResults) -> None:
         found = list(variants(sweep.study, sweep.contests).items())
         self._left_out = max(len(found) - _MOST_VARIANTS, 0)
         self._cases: dict[str, Case] = {}
+        self._binding: dict[str, dict[str, float]] = {}
         self._slow_kernels: dict[str, float] = {}
         for levels, place in found[:_MOST_VARIANTS]:
             contest = sweep.contests[place]
-            case = planned_case(sweep.study, place, contest, contest.winner)
-            self._cases[", ".join(level.label for level in levels) or case.system.name] = case
+            leaders = [planned_case(sweep.study, place, contest, name) for name in list(contest.outcomes)[:2]]
+            case = leaders[0]
+            label = ", ".join(level.label for level in levels) or case.system.name
+            self._cases[label] = case
+            self._binding[label] = _largest(
+                item for each in leaders for item in binding(best_trial(each, "analytic")).items()
+            )
             if contest.best_tiled:
                 tiled = best_trial(planned_case(sweep.study, place, contest, contest.best_tiled), "analytic")
                 if (kernel := kernel_speed(tiled, "analytic")).latency_at_cublas_speed_us:
                     self._slow_kernels.setdefault(case.system.name, kernel.against_cublas)
-        self._binding = {label: binding(best_trial(case, "analytic")) for label, case in self._cases.items()}
 
     def cautions(self) -> list[Block]:
-        costs: dict[str, float] = defaultdict(float)
-        for label, found in self._binding.items():
-            for key, cost in found.items():
-                name = name_parameter(self._cases[label].system, key)
-                costs[name] = max(costs[name], cost)
-        texts = [f"The winners are bound by {describe_binding(costs)}."] if costs else []
+        costs = _largest(
+            (name_parameter(self._cases[label].system, key), cost)
+            for label, found in self._binding.items()
+            for key, cost in found.items()
+        )
+        texts = [f"The leading strategies are bound by {describe_binding(costs)}."] if costs else []
         texts += [
             f"On {name}, the GEMM kernel of CTA-pipelining is predicted at {speed:.2f} of cuBLAS's speed, "
             "which is no fault of the method."
@@ -70,7 +74,7 @@ class Hardware:
             return []
         changed = [key for system in systems for key in system.overrides]
         bound = [key for keys in self._binding.values() for key in keys]
-        key = "* is changed, and the rest is inherited. ! binds the winner at that variant's last point."
+        key = "* is changed, and the rest is inherited. ! binds one of the first two at the last point."
         more = f" {self._left_out:,} more variants are in the CSV." if self._left_out else ""
         blocks: list[Block] = [
             self._table(dict.fromkeys((*changed, *_HEADLINE_KEYS, *bound))),
@@ -106,6 +110,11 @@ class Hardware:
         rows = [["system", *(words.shortened(case.system.name, 24) for case in self._cases.values())]]
         rows += [[key, *(cell(label, key) for label in self._cases)] for key in keys]
         return Table([Column("parameter", "name"), *map(Column, self._cases)], rows)
+
+
+def _largest(costs: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """For each name."""
+    return dict(sorted(costs, key=lambda item: item[1]))
 
 
 def describe_change(least: float, most: float) -> str:
