@@ -27,6 +27,7 @@ from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.inputs.collisions import check_input
 from ctaflow.sim.inputs.files import as_path
 from ctaflow.sim.plan.trace import Trace
+from ctaflow.sim.planner.runnable import check_runnable
 
 if TYPE_CHECKING:
     from ctaflow.runtime.weights.given import GivenWeights
@@ -119,6 +120,7 @@ def run(
         return
     outputs.reserve("--trace", trace)
     asked = _on_this_machine(case, case_from_cells)
+    check_runnable(asked)
     traced = trace is not None or outputs.draws
     with showing_progress("Running", bar=not checkpoint):  # A checkpoint has a bar of its own.
         weights = _weights(asked, layer, expert, checkpoint)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, cast, get_args
 import typer
 
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.graph.workload import Dtype
+from ctaflow.sim.graph.tensors import Dtype
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.columns import is_blank
@@ -114,6 +114,9 @@ class CaseOptions(SystemOptions):
     ] = None
     blocks: Annotated[Text, option("N", _BLOCKS, "Workload")] = None
     dtype: Annotated[Text, option("NAME", _DTYPE, "Workload")] = None
+    routing: Annotated[
+        Text, option("NAME", "Of tokens to experts: even (the default) or skewed.", "Workload")
+    ] = None
     io: Annotated[Text, option("NAME", _IO, "Workload")] = None
 
     strategy: Annotated[Text, option("NAME", f"{', '.join(STRATEGIES)}.", _SETTINGS)] = None
@@ -126,6 +129,7 @@ class CaseOptions(SystemOptions):
     first_tile: Annotated[Text, option("MxNxK", "For the first layer of each pair.", _SETTINGS)] = None
     band: Annotated[Text, option("N", _BAND, _SETTINGS)] = None
     release: Annotated[Text, option("NAME", "row or band.", _SETTINGS)] = None
+    expert_split: Annotated[Text, option("NAME", "Shard experts by width or by expert.", _SETTINGS)] = None
 
     duty: Annotated[Text, option("NAME", "rested (the default) or looped.", "Timing")] = None
     repeats: Annotated[Text, option("N", "Runs in a row, if looped. Default: until settled.", "Timing")] = (

@@ -14,6 +14,7 @@ from ctaflow.sim.hardware.timing import Timing
 Io = Literal["native", "replicated", "sharded", "first"]
 Split = Literal["layers", "balanced", "contiguous", "interleaved"]
 Handoff = Literal["direct", "copy"]
+ExpertSplit = Literal["width", "expert"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Settings:
     """For the first layer of each pair. Beside a given `tile`, None means that one."""
     band: int | None = None
     release: Release | None = None
+    expert_split: ExpertSplit | None = None
 
     def __post_init__(self) -> None:
         for name, kind in (
@@ -40,6 +42,7 @@ class Settings:
             ("handoff", Handoff),
             ("kernel", KernelKind),
             ("release", Release),
+            ("expert_split", ExpertSplit),
         ):
             if (value := getattr(self, name)) is not None:
                 check_choice(name, value, get_args(kind))
@@ -98,6 +101,10 @@ class Case:
             check_choice("io", self.io, get_args(Io))
         self._check_share()
         name, gpus, sms = self.system.name, self.system.node.gpus, self.system.gpu.sms
+        if self.workload.dtype == "fp4" and self.system.gpu.architecture == "hopper":
+            raise InputError(
+                f"{name} has no tensor cores for fp4, which needs Blackwell; use --dtype fp8 or bf16"
+            )
         if self.sms is None:
             if self.devices > gpus:
                 raise InputError(

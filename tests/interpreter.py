@@ -13,7 +13,9 @@ from ctaflow.sim.graph.node import evaluate
 def random_weights(weight):
     """The same values however a weight is cut."""
     normal = np.random.default_rng(zlib.crc32(weight.name.encode())).standard_normal(weight.shape)
-    return normal[weight.slices] / (weight.shape[1] ** 0.5 if len(weight.shape) == 2 else 1)
+    if weight.kind == "quantisation":
+        return 0.5 + abs(normal[weight.slices]) / 2
+    return normal[weight.slices] / (weight.shape[-1] ** 0.5 if len(weight.shape) > 1 else 1)
 
 
 def reference(graph, x, fetch=random_weights):
@@ -53,7 +55,7 @@ class Interpreter:
                 part[:] = self.view(source, own) + (part if source in summed else 0)
         values = evaluate(op.nodes, values, self.fetch, rows)
         for target in op.targets:
-            self.store(target, rows, values[(target if op.nodes else op.sources[0]).buffer.tensor])
+            self.store(target, rows, values.get(target.buffer.tensor, values[op.sources[0].buffer.tensor]))
 
     def run(self, seed=0):
         launches, waits, ends, latest = self.plan.launches(self.tokens), [], {}, {}

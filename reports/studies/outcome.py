@@ -74,7 +74,7 @@ class Outcome:
         peak_share, attention_us, deployed_us = (float(cells.get(name) or 0) or None for name in _OF_DECODERS)
         return cls(
             "ok",
-            settings={name: cells[name] for name in SETTING_COLUMNS if cells[name]},
+            settings={name: cells[name] for name in SETTING_COLUMNS if cells.get(name)},
             latency_us=values.number("predicted_us", cells["predicted_us"]),
             terms_us={term: float(cells[column]) for term, column in _TERM_COLUMNS.items()},
             band=float(cells["error_band"]),

@@ -58,6 +58,7 @@ def describe_workload(workload: Workload) -> str:
         if workload.blocks != len(workload.decoder.layers):
             layers += f" of the model's {len(workload.decoder.layers)}"
         what = "prefill of " * (workload.scope == "model") + f"{tokens} through {layers}"
+        what += f", {workload.routing} routing" * workload.has_experts
         return f"{what}, {workload.dtype.upper()}, {workload.flop / 1e12:,.2f} TFLOP"
     parts = [
         words.counted(workload.tokens, "token"),
@@ -104,12 +105,13 @@ def settings_data(settings: Settings) -> dict[str, object]:
     return {name: str(item) if name.endswith("tile") else item for name, item in given if name != "strategy"}
 
 
-def _decoder_data(workload: Workload) -> dict[str, int]:
+def _decoder_data(workload: Workload) -> dict[str, object]:
     graph = workload.graph
     return {
         "parameters": graph.parameters,
         "flop": workload.flop,
         "kv_bytes_per_token": graph.cache_bytes_per_token,
+        **({"routing": workload.routing} if workload.has_experts else {}),
     }
 
 

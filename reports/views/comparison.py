@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ctaflow.reports import words
-from ctaflow.reports.blocks import Block, Chart, Code, Column, Facts, Paragraph, Section, Table
+from ctaflow.reports.blocks import Block, Chart, Column, Facts, Paragraph, Section, Table
 from ctaflow.reports.figures.ranking import draw_ranking
 from ctaflow.reports.measuring import MeasuredComparison
 from ctaflow.reports.report import Report
@@ -19,7 +19,6 @@ from ctaflow.reports.views.case import (
 )
 from ctaflow.reports.views.run import measured_data, measured_section
 from ctaflow.reports.views.system import parameters_section
-from ctaflow.sim.inputs.cells import command_line
 from ctaflow.sim.plan.estimate import TERMS
 from ctaflow.sim.planner.deployment import is_deployed
 from ctaflow.sim.planner.metric import metric_of
@@ -53,7 +52,7 @@ def comparison_report(comparison: Comparison, measurements: MeasuredComparison |
         Section("Evidence for the first two", [_by_strategy(results[:2], view.describe_evidence)]),
         Section("Evidence for the others", others_evidence, page_only=True),
         notes_section(case, *comparison.notes, *(note for result in fitting for note in result.notes)),
-        Section("To measure the pick", [Code(command_line(pick.case))] if pick.fits else []),
+        Section("To measure the pick", view.run_offer(pick)),
         parameters_section(case.system),
     ]
     data = {

@@ -26,6 +26,7 @@ from ctaflow.sim.inputs.cells import command_line
 from ctaflow.sim.plan.estimate import TERMS
 from ctaflow.sim.planner.metric import metric_of
 from ctaflow.sim.planner.results import Prediction
+from ctaflow.sim.planner.runnable import why_not_run
 from ctaflow.sim.planner.sensitivity import WORSE
 from ctaflow.sim.planner.verdict import ONE_EXPERT
 
@@ -66,7 +67,7 @@ def prediction_report(prediction: Prediction) -> Report:
         Section("Where the time goes", [breakdown_chart([prediction]), terms_table(prediction)]),
         levers_section(prediction),
         notes_section(case, *prediction.notes),
-        Section("To measure it", [Code(command_line(case))]),
+        Section("To measure it", run_offer(prediction)),
         parameters_section(case.system),
     ]
     data = prediction_data(prediction) | case_data(case)
@@ -203,6 +204,13 @@ def timeline_section(runs: Sequence[Run]) -> Section:
     return Section("Timeline", [chart])
 
 
+def run_offer(prediction: Prediction) -> list[Code]:
+    """The command that measures it, if that can run. Otherwise its notes say why not."""
+    return (
+        [Code(command_line(prediction.case))] if prediction.fits and not why_not_run(prediction.case) else []
+    )
+
+
 def levers_section(prediction: Prediction) -> Section:
     specs = dict(prediction.case.system.specs())
     rows = [(key, words.percent(saved), specs[key].doc) for key, saved in prediction.levers.items()]
@@ -236,5 +244,5 @@ def prediction_data(prediction: Prediction) -> dict[str, object]:
         "levers": prediction.levers,
         "binding": prediction.binding,
         "notes": prediction.notes,
-        "run_command": command_line(prediction.case),
+        "run_command": command_line(prediction.case) if run_offer(prediction) else None,
     }

@@ -20,7 +20,6 @@ from ctaflow.runtime.launchers.buffers import Buffers
 from ctaflow.runtime.launchers.launcher import Bind, Call, Context
 from ctaflow.runtime.launchers.stages import StageOptions, Stages, load_stage
 from ctaflow.runtime.weights.parameters import Parameters
-from ctaflow.sim.errors import InputError
 from ctaflow.sim.ops.operation import Operation, for_kind
 from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.plan import Plan
@@ -32,10 +31,6 @@ class Executor:
     """Everything that runs of one Plan share. Whoever holds it must wait for those runs before letting go."""
 
     def __init__(self, driver: Driver, plan: Plan, parameters: Parameters, options: StageOptions) -> None:
-        if plan.workload.dtype != "bf16":
-            raise InputError(
-                f"dtype {plan.workload.dtype} can be predicted but not run: the runtime's kernels are BF16"
-            )
         self.driver, self.plan, self.parameters, self._options = driver, plan, parameters, options
         self.devices = open_devices(driver, plan.devices)
         check_links(driver, plan)

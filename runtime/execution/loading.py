@@ -12,6 +12,7 @@ from ctaflow.runtime.weights.parameters import make_parameters
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.planner import resolve
+from ctaflow.sim.planner.runnable import check_runnable
 from ctaflow.sim.strategies import make_plan
 
 
@@ -19,7 +20,7 @@ def load(
     driver: Driver, case: Case, weights: GivenWeights | None, options: StageOptions | None = None
 ) -> tuple[Case, Executor]:
     """The case with its settings filled in, and its plan loaded onto the GPUs."""
-    _check_runnable(case)
+    check_runnable(case)
     case = resolve(case)
     host_link = case.sms is not None and case.system.link.between_partitions == "host"
     options = replace(options or StageOptions(), host_link=host_link)
@@ -38,8 +39,3 @@ def load_for_calls(
     if note := machine.mismatch(driver, case):
         warnings.warn(note, stacklevel=3)
     return load(driver, case, weights, StageOptions(deadline_s=deadline_s, stream_wait=stream_wait))
-
-
-def _check_runnable(case: Case) -> None:
-    if case.timing.launch == "served":
-        raise InputError("launch served adds a serving engine's own time, which can be predicted but not run")

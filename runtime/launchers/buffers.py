@@ -30,7 +30,9 @@ class Buffers(Mapping[Buffer, Matrix]):
                 memory = (
                     nccl.allocate(driver, gpu, size) if buffer in registered else driver.allocate(gpu, size)
                 )
-            self._matrices[buffer] = Matrix.over(memory, rows, buffer.columns.size, buffer.dtype.itemsize)
+            self._matrices[buffer] = Matrix.over(
+                memory, rows, buffer.columns.size, int(buffer.dtype.itemsize)
+            )
 
     def __getitem__(self, buffer: Buffer) -> Matrix:
         return self._matrices[buffer]

@@ -7,7 +7,7 @@ import numpy as np
 
 from ctaflow.sim.arrays import Floats, Quantity, larger, smaller
 from ctaflow.sim.geometry import Span
-from ctaflow.sim.graph.decoder_spec import GroupedHeads
+from ctaflow.sim.graph.decoder_spec import GroupedHeads, Rope
 from ctaflow.sim.graph.elementwise import rms_normed
 from ctaflow.sim.graph.node import Fetch, Node
 from ctaflow.sim.graph.tensors import Tensor, Weight
@@ -43,13 +43,16 @@ class Rotary(Node):
         x = flat.reshape(len(flat), -1, self.heads.head_dim)
         if scale is not None:
             x = rms_normed(x, self.epsilon) * scale
-        if rope := self.heads.rope:
-            half = len(rope.frequencies)
-            angles = np.asarray(np.arange(*rows)[:, None, None] * np.array(rope.frequencies), like=x)
-            cos, sin = (rope.magnitude * curve(angles).astype(x.dtype) for curve in (np.cos, np.sin))
-            low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-            x = np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
-        return x.reshape(flat.shape)
+        return (turned(x, self.heads.rope, rows) if self.heads.rope else x).reshape(flat.shape)
+
+
+def turned(x: Floats, rope: Rope, rows: Span) -> Floats:
+    """Its axes are rows, heads and a head's values."""
+    half = len(rope.frequencies)
+    angles = np.asarray(np.arange(*rows)[:, None, None] * np.array(rope.frequencies), like=x)
+    cos, sin = (rope.magnitude * curve(angles).astype(x.dtype) for curve in (np.cos, np.sin))
+    low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,9 @@
 """A decoder's architecture, as its config states it."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from ctaflow.sim.graph.elementwise import ActivationKind
-
-Dtype = Literal["bf16", "fp8", "fp8_block", "fp4"]
+from ctaflow.sim.graph.tensors import Dtype
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +50,12 @@ class LatentHeads:
     """Of a head's query and key: the values that don't turn."""
     rope_dim: int
     value_dim: int
+    rope: Rope
+
+    @property
+    def scale(self) -> float:
+        """Of the scores. What YaRN adds to it takes no time, and is left out."""
+        return float((self.plain_dim + self.rope_dim) ** -0.5)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,9 +38,14 @@ class Activation(Node):
     kind: ActivationKind
 
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
-        width = self.outputs[0].width
-        activated = _CURVES[self.kind](inputs[0][:, :width])
-        return [activated * inputs[0][:, width:] if self.kind in GATED else activated]
+        return [activated(self.kind, inputs[0])]
+
+
+def activated(kind: ActivationKind, product: Floats) -> Floats:
+    if kind not in GATED:
+        return _CURVES[kind](product)
+    gate, up = np.split(product, 2, axis=1)
+    return _CURVES[kind](gate) * up
 
 
 @dataclass(frozen=True, kw_only=True)

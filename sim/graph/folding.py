@@ -1,7 +1,8 @@
 """Splits an RMS norm between the GEMMs on either side of it, so that it needs no pass of its own.
 
 The GEMM before it sums the squares of its output. The one after has the norm's weights folded into its own,
-and scales each row of its result.
+and scales each row of its result. Narrow weights would have to be rounded again for that, so there the GEMM
+before applies the norm's weights, as it quantises.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,8 @@ from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.elementwise import Add, Norm
 from ctaflow.sim.graph.linear import Bias, Linear
 from ctaflow.sim.graph.node import Fetch, Node
-from ctaflow.sim.graph.tensors import FP32, Axis, Part, Weight
+from ctaflow.sim.graph.quantise import Quantise
+from ctaflow.sim.graph.tensors import BF16, FP32, Axis, Part, Weight
 
 SQUARED_COLUMNS = 128
 """Each sum of squares covers this many columns, so that no tile shares one with another."""
@@ -28,8 +30,22 @@ class SquareSums(Node):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FoldedQuantise(Quantise):
+    """Of its input times a norm's weights. The rows are not yet normed, so a fixed scale is its own."""
+
+    norm: Norm
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return self.norm.weights[0]._replace(spans=(self.inputs[0].columns,)), *super().weights
+
+    def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
+        return super().compute([inputs[0] * fetch(self.weights[0])], fetch, rows)
+
+
+@dataclass(frozen=True, kw_only=True)
 class FoldedNorm(Node):
-    """An RMS norm of its first input, given that input's `SquareSums`."""
+    """An RMS norm of its first input, given the `SquareSums`. A narrow input has had the norm's weights."""
 
     norm: Norm
 
@@ -39,23 +55,39 @@ class FoldedNorm(Node):
 
     @property
     def weights(self) -> tuple[Weight, ...]:
-        return self.norm.weights
+        return self.norm.weights if self.inputs[0].dtype == BF16 else ()
 
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
         x, sums = inputs
         mean = sums.sum(axis=1, keepdims=True) / x.shape[1]
-        return [x * fetch(self.weights[0]) / np.sqrt(mean + self.norm.epsilon)]
+        return [x * (fetch(*self.weights) if self.weights else 1) / np.sqrt(mean + self.norm.epsilon)]
 
 
 def fold_norms(nodes: Sequence[Node]) -> list[Node]:
     """Folds each norm that has a layer with its residual before it, and a layer after it."""
-    folded = list(nodes[:2])
-    for update, before, node, after in zip(nodes, nodes[1:], nodes[2:], [*nodes[3:], None], strict=False):
-        between = isinstance(update, Linear | Bias) and isinstance(before, Add) and isinstance(after, Linear)
-        if between and isinstance(node, Norm) and node.kind == "rms":
-            x = node.inputs[0]
-            sums = replace(x, name=f"{x.name} squares", dtype=FP32, parts=(Part(group=SQUARED_COLUMNS),))
-            folded.append(SquareSums(name=f"{node.name}.squares", inputs=(x,), outputs=(sums,)))
-            node = FoldedNorm(name=node.name, inputs=(x, sums), outputs=node.outputs, norm=node)
-        folded.append(node)
+    folded, rest = list(nodes[:2]), list(nodes[2:])
+    while rest:
+        node, (update, residual) = rest.pop(0), folded[-2:]
+        reader = next((index for index, each in enumerate(rest) if not isinstance(each, Quantise)), None)
+        follows_layer = isinstance(update, Linear | Bias) and isinstance(residual, Add)
+        is_rms = isinstance(node, Norm) and node.kind == "rms"
+        if follows_layer and is_rms and reader is not None and isinstance(layer := rest[reader], Linear):
+            assert isinstance(node, Norm)
+            folded += _folded(node, layer)
+            del rest[: reader + 1]
+        else:
+            folded.append(node)
     return folded
+
+
+def _folded(norm: Norm, layer: Linear) -> list[Node]:
+    """What stands for the norm, any quantising, and the layer."""
+    x, dtype = norm.inputs[0], layer.inputs[0].dtype
+    sums = replace(x, name=f"{x.name} squares", dtype=FP32, parts=(Part(group=SQUARED_COLUMNS),))
+    ahead: list[Node] = [SquareSums(name=f"{norm.name}.squares", inputs=(x,), outputs=(sums,))]
+    if dtype != BF16:
+        ahead.append(FoldedQuantise.of(norm.name, x, dtype, norm=norm))
+    values, *scales = (x,) if dtype == BF16 else ahead[-1].outputs
+    normed = replace(values, name=layer.inputs[0].name)
+    scaling = FoldedNorm(name=norm.name, inputs=(values, sums), outputs=(normed,), norm=norm)
+    return [*ahead, scaling, replace(layer, inputs=(normed, *scales))]

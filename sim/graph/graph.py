@@ -38,16 +38,16 @@ class Graph:
 
     @property
     def parameters(self) -> int:
-        """Tied weights count once."""
-        return sum(weight.size for weight in self.weights.values())
+        """Tied weights count once, and the scales of narrow ones not at all."""
+        return sum(weight.size for weight in self.weights.values() if weight.kind != "quantisation")
 
     @property
     def weight_bytes(self) -> int:
-        return sum(weight.size * weight.dtype.itemsize for weight in self.weights.values())
+        return sum(weight.nbytes for weight in self.weights.values())
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return sum(tensor.width * tensor.dtype.itemsize for tensor in self.cache)
+        return int(sum(tensor.width * tensor.dtype.itemsize for tensor in self.cache))
 
     def flop(self, tokens: Quantity) -> Quantity:
         return sum(node.flop(Span(0, tokens)) for node in self.nodes)

@@ -8,6 +8,7 @@ import numpy as np
 from ctaflow.sim.arrays import Floats, Quantity
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.node import Fetch, Node
+from ctaflow.sim.graph.quantise import fetch_widened, widened, with_scales
 from ctaflow.sim.graph.tensors import Axis, Tensor, Weight
 
 _FETCHED_ELEMENTS = 2**24
@@ -16,12 +17,16 @@ _FETCHED_ELEMENTS = 2**24
 
 @dataclass(frozen=True, kw_only=True)
 class Linear(Node):
-    """`x @ weight.T`."""
+    """`x @ weight.T`. Its inputs are an `Operand`, and its weights have the same type."""
 
     contracts = True
 
     @property
     def weights(self) -> tuple[Weight, ...]:
+        return with_scales(self.matrices)
+
+    @property
+    def matrices(self) -> tuple[Weight, ...]:
         x = self.inputs[0]
         return tuple(
             Weight(f"{name}.weight", "matrix", (width, x.whole_width), (columns, x.columns), x.dtype)
@@ -34,11 +39,12 @@ class Linear(Node):
 
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
         step, products = max(_FETCHED_ELEMENTS // self.inputs[0].width, 1), []
-        for weight in self.weights:
+        x = widened(self.inputs[0], inputs, fetch)
+        for weight in self.matrices:
             outputs, depth = weight.spans
             for start in range(*outputs, step):
                 block = weight._replace(spans=(outputs.overlap(Span(start, start + step)), depth))
-                products.append(inputs[0] @ fetch(block).T)
+                products.append(x @ fetch_widened(block, fetch).T)
         return [np.concatenate(products, axis=1)]
 
 

@@ -8,6 +8,7 @@ from ctaflow.sim.graph.elementwise import GATED, Activation, ActivationKind, Add
 from ctaflow.sim.graph.graph import Graph
 from ctaflow.sim.graph.linear import Bias, Linear
 from ctaflow.sim.graph.node import Node
+from ctaflow.sim.graph.quantise import operand
 from ctaflow.sim.graph.tensors import Axis, ElementType, Part, Tensor
 from ctaflow.sim.graph.user import UserKernel, UserNode
 
@@ -37,9 +38,9 @@ def mlp_graph(
             name = last if position == len(dims) - 2 else f"hidden {position}"
             users = [kernel for kernel in kernels if kernel.after_layer == position]
             names = [*(f"{user.name} {position}.{turn} input" for turn, user in enumerate(users)), name]
-            y, *later = (Tensor(each, Axis(name, width), dtype) for each in names)
+            y, *later = (Tensor(each, Axis(name, width, dtype.step)) for each in names)
             number = index * (len(dims) - 1) + position
-            yield from _layer(number, x, y, "none" if position % 2 else activation, bias)
+            yield from _layer(number, x, y, "none" if position % 2 else activation, bias, dtype)
             x = y
             for user, result in zip(users, later, strict=True):
                 yield UserNode(name=user.name, inputs=(x,), outputs=(result,), kernel=user)
@@ -47,18 +48,21 @@ def mlp_graph(
         if residual:
             yield Add(name=f"residual {index}", inputs=(x, replace(source, axis=x.axis)), outputs=(x,))
 
-    stack = [tuple(block(0, Tensor("input", Axis("input", dims[0]), dtype)))]
+    stack = [tuple(block(0, Tensor("input", Axis("input", dims[0], dtype.step))))]
     for index in range(1, blocks):
         stack.append(tuple(block(index, stack[-1][-1].outputs[0])))
     return Graph(tuple(stack))
 
 
-def _layer(number: int, x: Tensor, y: Tensor, activation: ActivationKind, bias: bool) -> Iterator[Node]:
+def _layer(
+    number: int, x: Tensor, y: Tensor, activation: ActivationKind, bias: bool, dtype: ElementType
+) -> Iterator[Node]:
     name = f"layer {number}"
     product = replace(y, parts=(Part(name),))
     if activation in GATED:
         product = replace(y, name=f"{y.name} product", parts=(Part(f"{name} gate"), Part(name)))
-    yield Linear(name=name, inputs=(x,), outputs=(product,))
+    quantising, narrow = operand(name, x, dtype)
+    yield from (*quantising, Linear(name=name, inputs=narrow, outputs=(product,)))
     if bias:
         yield Bias(name=f"bias {number}", inputs=(product,), outputs=(product,))
     if activation != "none":

@@ -1,5 +1,6 @@
 """Activations and weights: their shapes and types, and how a shard of each is cut."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -14,11 +15,21 @@ WIDTH_STEP = 8
 
 class ElementType(NamedTuple):
     name: str
-    itemsize: int
+    itemsize: float
+    block: int = 0
+    """The values of a row that share a scale, if scales are found as it runs."""
+
+    @property
+    def step(self) -> int:
+        """A shard of an operand starts on 16 bytes, for TMA, and breaks no block."""
+        return max(int(16 / self.itemsize), self.block)
 
 
-BF16, FP8, FP32 = ElementType("bf16", 2), ElementType("fp8", 1), ElementType("fp32", 4)
-INT32 = ElementType("int32", 4)
+BF16, FP32, INT32 = ElementType("bf16", 2), ElementType("fp32", 4), ElementType("int32", 4)
+FP8, FP8_BLOCK, FP4 = ElementType("fp8", 1), ElementType("fp8_block", 1, 128), ElementType("fp4", 0.5, 16)
+
+Dtype = Literal["bf16", "fp8", "fp8_block", "fp4"]
+OPERAND_TYPES: Mapping[Dtype, ElementType] = {"bf16": BF16, "fp8": FP8, "fp8_block": FP8_BLOCK, "fp4": FP4}
 
 
 class Axis(NamedTuple):
@@ -62,6 +73,8 @@ class Tensor:
     """Whether it has only the last token's row."""
     cached: bool = False
     """Whether it is part of the KV cache, and so outlasts its layer."""
+    fixed_scale: str = ""
+    """The name of the weight that all its values are to be multiplied by."""
 
     def shard(self, axis: Axis, span: Span) -> "Tensor":
         return replace(self, cut=span) if axis == self.axis and span != axis.whole else self
@@ -89,7 +102,8 @@ class Weight(NamedTuple):
     """A named parameter, or the slice of one that a shard holds."""
 
     name: str
-    kind: Literal["matrix", "table", "bias", "scale"]
+    kind: Literal["matrix", "table", "bias", "scale", "experts", "quantisation"]
+    """`scale` is a norm's, `experts` a stack of matrices, and `quantisation` the scales of narrow values."""
     shape: tuple[int, ...]
     """Of the whole. A matrix is (outputs, inputs), as in `torch.nn.Linear`."""
     spans: tuple[Span, ...]
@@ -102,3 +116,7 @@ class Weight(NamedTuple):
     @property
     def size(self) -> int:
         return int(prod(span.size for span in self.spans))
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.size * self.dtype.itemsize)

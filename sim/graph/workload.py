@@ -7,14 +7,14 @@ from typing import Literal, get_args
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, LimitError, check_choice, check_count, store_count
 from ctaflow.sim.graph.decoder import decoder_graph
-from ctaflow.sim.graph.decoder_spec import Decoder
+from ctaflow.sim.graph.decoder_spec import Decoder, ExpertMlp
 from ctaflow.sim.graph.elementwise import GATED, ActivationKind, NormKind
+from ctaflow.sim.graph.experts import Routing
 from ctaflow.sim.graph.graph import Graph
 from ctaflow.sim.graph.mlp import mlp_graph
-from ctaflow.sim.graph.tensors import BF16, FP8, WIDTH_STEP
+from ctaflow.sim.graph.tensors import OPERAND_TYPES, WIDTH_STEP, Dtype
 from ctaflow.sim.graph.user import UserKernel
 
-Dtype = Literal["bf16", "fp8"]
 Scope = Literal["mlp", "layer", "model"]
 
 
@@ -51,6 +51,7 @@ class Workload:
     residual: bool = False
     blocks: int = 1
     dtype: Dtype = "bf16"
+    """Of the operands of linear layers. All else stays BF16."""
     kernels: tuple[UserKernel, ...] = ()
     model: str | None = None
     """The config, folder or hub name that the shapes were read from."""
@@ -61,6 +62,8 @@ class Workload:
     decoder: Decoder | None = field(default=None, repr=False)
     one_expert: bool = False
     """Whether `dims` are those of one of a model's experts."""
+    routing: Routing = "even"
+    """How a decoder's routers spread the tokens over their experts."""
 
     def __post_init__(self) -> None:
         if isinstance(self.dims, str):
@@ -74,6 +77,11 @@ class Workload:
         check_choice("norm", self.norm, get_args(NormKind))
         check_choice("dtype", self.dtype, get_args(Dtype))
         check_choice("scope", self.scope, get_args(Scope))
+        check_choice("routing", self.routing, get_args(Routing))
+        if self.routing != "even" and not self.has_experts:
+            raise InputError(
+                f"routing {self.routing} needs layers with experts, under the scope layer or model"
+            )
         if (self.scope == "mlp") != (self.decoder is None):
             raise InputError(
                 f"scope {self.scope} needs a model's config: use --model, or load_model(..., scope=)"
@@ -119,14 +127,23 @@ class Workload:
         )
 
     @property
-    def element_bytes(self) -> int:
+    def element_bytes(self) -> float:
         """Of the layers' operands."""
-        return 2 if self.dtype == "bf16" else 1
+        return OPERAND_TYPES[self.dtype].itemsize
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether any layer of its decoder has."""
+        layers = self.decoder.layers if self.decoder else ()
+        return any(isinstance(layer.mlp, ExpertMlp) for layer in layers)
 
     @property
     def graph(self) -> Graph:
         if self.decoder:
-            return decoder_graph(self.decoder, self.blocks, whole=self.scope == "model")
+            whole = self.scope == "model"
+            return decoder_graph(
+                self.decoder, self.blocks, whole=whole, dtype=self.dtype, routing=self.routing
+            )
         return mlp_graph(
             self.dims,
             self.activation,
@@ -134,7 +151,7 @@ class Workload:
             norm=self.norm,
             residual=self.residual,
             blocks=self.blocks,
-            dtype=FP8 if self.dtype == "fp8" else BF16,
+            dtype=OPERAND_TYPES[self.dtype],
             kernels=self.kernels,
         )
 

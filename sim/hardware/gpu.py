@@ -60,8 +60,9 @@ class Gpu:
     def hbm_bytes_per_us(self) -> Quantity:
         return self.hbm_gb_s * self.hbm_efficiency * 1e3
 
-    def peak_flop_per_cycle(self, element_bytes: int) -> Quantity:
-        return self.flop_per_cycle * (self.fp8_speedup if element_bytes == 1 else 1.0)
+    def peak_flop_per_cycle(self, element_bytes: float) -> Quantity:
+        """FP4's is twice that of FP8."""
+        return self.flop_per_cycle * (self.fp8_speedup / element_bytes if element_bytes <= 1 else 1.0)
 
     def miss_share(self, distance_bytes: Quantity) -> Quantity:
         """The share of reads that miss, if this many bytes passed through L2 since the last use."""

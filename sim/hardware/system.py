@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from ctaflow.sim.errors import unknown
+from ctaflow.sim.hardware.experts import GroupedGemm
 from ctaflow.sim.hardware.gpu import Gpu
 from ctaflow.sim.hardware.kernels import TUNED, AttentionKernel, GemmKernel
 from ctaflow.sim.hardware.launch import Launches
 from ctaflow.sim.hardware.libraries import Collectives, Cublas, Cudnn
 from ctaflow.sim.hardware.link import Link
+from ctaflow.sim.hardware.narrow import Narrow
 from ctaflow.sim.hardware.node import Node
 from ctaflow.sim.hardware.parameters import Provenance, Spec
 from ctaflow.sim.hardware.power import Power
@@ -40,6 +42,8 @@ class System:
     cudnn: Cudnn = field(default_factory=Cudnn)
     cublas: Cublas = field(default_factory=Cublas)
     collectives: Collectives = field(default_factory=Collectives)
+    narrow: Narrow = field(default_factory=Narrow)
+    grouped_gemm: GroupedGemm = field(default_factory=GroupedGemm)
 
     provenance: Mapping[str, Provenance] = field(default_factory=dict)
     """By key. A parameter that isn't here is assumed."""

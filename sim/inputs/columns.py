@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any, TypeAlias, get_args
 
 from ctaflow.sim import strategies
-from ctaflow.sim.case import Handoff, Io, Split
+from ctaflow.sim.case import ExpertSplit, Handoff, Io, Split
 from ctaflow.sim.graph.elementwise import ActivationKind, NormKind
-from ctaflow.sim.graph.workload import Dtype, Scope
+from ctaflow.sim.graph.experts import Routing
+from ctaflow.sim.graph.tensors import Dtype
+from ctaflow.sim.graph.workload import Scope
 from ctaflow.sim.hardware.kernels import KernelKind, Release
 from ctaflow.sim.hardware.timing import Duty, LaunchMode
 from ctaflow.sim.inputs import values
@@ -32,6 +34,7 @@ WORKLOAD_COLUMNS: Mapping[str, Parser] = {
     "residual": values.flag,
     "blocks": values.count,
     "dtype": _one_of(get_args(Dtype)),
+    "routing": _one_of(get_args(Routing)),
 }
 SETTING_COLUMNS: Mapping[str, Parser] = {
     "strategy": _one_of(strategies.STRATEGIES),
@@ -44,6 +47,7 @@ SETTING_COLUMNS: Mapping[str, Parser] = {
     "first_tile": values.tile,
     "band": values.count,
     "release": _one_of(get_args(Release)),
+    "expert_split": _one_of(get_args(ExpertSplit)),
 }
 TIMING_COLUMNS: Mapping[str, Parser] = {
     "duty": _one_of(get_args(Duty)),

@@ -12,6 +12,7 @@ import numpy as np
 from ctaflow.sim.arrays import Floats, Ints, Quantity, ceil_div, larger, smaller, softly_larger
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.attention import Attention
+from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.hardware.kernels import AttentionKernel
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
@@ -89,12 +90,14 @@ class CudnnAttention(Kernel):
 class TiledAttention(Tiled):
     """A column of its grid is a head. A tile waits for its queries, and the keys and values it sees."""
 
-    pattern = required = (Attention,)
+    pattern = (Attention, Quantise)
+    required = (Attention,)
     reads_whole_rows = False
 
     @classmethod
     def fusable(cls, nodes: tuple[Any, ...], tiling: Tiling | None) -> int:
-        return super().fusable(nodes, tiling) if tiling and tiling.fuses_layers else 0
+        count = super().fusable(nodes, tiling) if tiling and tiling.fuses_layers else 0
+        return count - (count == 2 and not nodes[1].fits(nodes[0].value_dim))
 
     @classmethod
     def configured(cls, tiling: Tiling, sms: int, shares_device: bool, **fields: Any) -> Self:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from ctaflow.sim.arrays import Quantity, choose, smaller
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.elementwise import Add, Norm
+from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.hardware.libraries import Collectives
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
@@ -50,7 +51,7 @@ class FusedAllReduce(Collective):
     So it keeps the residual of that share only. With no norm, it sends the residual's new value.
     """
 
-    pattern = (Add, Norm)
+    pattern = (Add, Norm, Quantise)
     required = (Add,)
 
     def work(self, site: Site, rows: Span) -> Work:

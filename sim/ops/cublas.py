@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from ctaflow.sim.arrays import Quantity, ceil_div, choose, larger, smaller
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.linear import Linear
+from ctaflow.sim.graph.tensors import BF16, ElementType
 from ctaflow.sim.hardware.reuse import Walk, tile_traffic
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.cublas_tiling import K_STEP, PAIR, CublasTiling, pick_tiling
+from ctaflow.sim.ops.narrow import energy_ratio, relative_efficiency
 from ctaflow.sim.ops.operation import Kernel, Site
 
 _QUEUED_BAND = 4
@@ -24,16 +26,9 @@ class CublasGemm(Kernel):
 
     def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
         system, source, n = site.system, self.sources[0], self.targets[0].columns.size
-        m, k, itemsize = rows.size, source.columns.size, source.buffer.dtype.itemsize
+        m, k, dtype = rows.size, source.columns.size, source.buffer.dtype
         work = gemm_work(
-            system,
-            m,
-            n,
-            k,
-            sms=site.device.sms,
-            element_bytes=itemsize,
-            contention=contention,
-            cold=site.cold,
+            system, m, n, k, sms=site.device.sms, dtype=dtype, contention=contention, cold=site.cold
         )
         if not site.host_readers:
             return work
@@ -49,12 +44,12 @@ def gemm_work(
     k: Quantity,
     *,
     sms: Quantity,
-    element_bytes: int = 2,
+    dtype: ElementType = BF16,
     contention: Quantity = 1.0,
     cold: bool = False,
 ) -> Work:
     """An m x k input times n x k weights on `sms` SMs. `contention` is the GPU's busy SMs over those."""
-    gpu, cublas = system.gpu, system.cublas
+    gpu, cublas, element_bytes = system.gpu, system.cublas, dtype.itemsize
     tiling = pick_tiling(m, n, k, gpu.architecture, gpu.sms)
     # A partition takes SMs from several GPCs, and no cluster spans two of those.
     usable_sms = choose((tiling.cluster > PAIR) & (sms < gpu.sms), larger(sms - tiling.cluster, 1), sms)
@@ -68,7 +63,8 @@ def gemm_work(
     l2_bytes_per_cycle = gpu.l2_bytes_per_cycle / (contention * busy_sms)
     feed_bytes_per_cycle = smaller(cublas.feed_bytes_per_cycle, l2_bytes_per_cycle / cublas.l2_share)
     tensor_cycles = 2 * tiling.m * tiling.n * depth / flop_per_cycle
-    loop_cycles = gpu.overlapped(tensor_cycles / cublas.efficiency, loaded_bytes / feed_bytes_per_cycle)
+    efficiency = cublas.efficiency * relative_efficiency(system, dtype)
+    loop_cycles = gpu.overlapped(tensor_cycles / efficiency, loaded_bytes / feed_bytes_per_cycle)
     tile_cycles = loop_cycles + cublas.epilogue_cycles * tiling.m * tiling.n / (128 * 256)
     split = tiling.splits > 1
     partial_bytes = split * tiling.splits * m * n * _FP32_BYTES
@@ -76,8 +72,8 @@ def gemm_work(
     return Work(
         cycles=waves * tile_cycles + ceil_div(ctas, usable_sms) * cublas.start_cycles + summing_cycles,
         sms=busy_sms,
-        tensor_cycles=2.0 * m * n * k / flop_per_cycle,
-        l2_bytes=tiling.tiles * loaded_bytes * cublas.l2_share + m * n * element_bytes + 2 * partial_bytes,
+        tensor_cycles=2.0 * m * n * k / flop_per_cycle * energy_ratio(system, dtype),
+        l2_bytes=tiling.tiles * loaded_bytes * cublas.l2_share + m * n * BF16.itemsize + 2 * partial_bytes,
         hbm_bytes=_hbm_bytes(system, tiling, (m, n, k), usable_sms, element_bytes, contention, cold),
         fixed_us=cublas.launch_us + split * cublas.split_us,
         waves=larger(tiling.tiles / usable_sms, 1.0),
@@ -101,7 +97,7 @@ def _hbm_bytes(
     tiling: CublasTiling,
     shape: tuple[Quantity, Quantity, Quantity],
     sms: Quantity,
-    element_bytes: int,
+    element_bytes: float,
     contention: Quantity,
     cold: bool,
 ) -> Quantity:
@@ -109,7 +105,7 @@ def _hbm_bytes(
     rows, columns = ceil_div(m, tiling.m), ceil_div(n, tiling.n)
     input_bytes, weight_bytes = m / rows * k * element_bytes, n / columns * k * element_bytes
     band = smaller(choose(tiling.tiles > 2 * gpu.sms, _QUEUED_BAND, PAIR), rows)
-    walk = Walk(rows, columns, band, sms, input_bytes, weight_bytes, m * n * element_bytes / (rows * columns))
+    walk = Walk(rows, columns, band, sms, input_bytes, weight_bytes, m * n * BF16.itemsize / (rows * columns))
     traffic = tile_traffic(gpu, walk, contention=contention)
 
     # On a partition, CTAs start one by one as SMs come free. Only a pair stays in step, so the others of a

@@ -8,6 +8,7 @@ from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.attention import Rotary
 from ctaflow.sim.graph.elementwise import Activation, ActivationKind, Add, Norm
 from ctaflow.sim.graph.linear import Bias, Embedding
+from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.operation import Kernel, Operation, Site
@@ -32,7 +33,8 @@ class StreamingKernel(Kernel):
 
 @dataclass(frozen=True, kw_only=True)
 class Pointwise(StreamingKernel):
-    pattern = required = (Bias, Activation, Add)
+    pattern = (Bias, Activation, Add, Quantise)
+    required = (Bias, Activation, Add)
 
     @property
     def math_passes(self) -> float:
@@ -43,7 +45,7 @@ class Pointwise(StreamingKernel):
 class NormKernel(StreamingKernel):
     """With a residual, it also writes the sum that it norms."""
 
-    pattern = (Add, Norm)
+    pattern = (Add, Norm, Quantise)
     required = (Norm,)
 
     @property

@@ -14,11 +14,14 @@ from ctaflow.sim.graph.elementwise import GATED, Activation, ActivationKind, Add
 from ctaflow.sim.graph.folding import FoldedNorm, SquareSums
 from ctaflow.sim.graph.linear import Bias, Linear
 from ctaflow.sim.graph.node import Node
+from ctaflow.sim.graph.quantise import Quantise
+from ctaflow.sim.graph.tensors import ElementType
 from ctaflow.sim.hardware.kernels import PLAIN_TILE, Tile, cluster_size, is_ping_pong, runs_alone
 from ctaflow.sim.hardware.reuse import Walk, tile_traffic
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.elementwise import activation_of
+from ctaflow.sim.ops.narrow import energy_ratio, relative_efficiency
 from ctaflow.sim.ops.operation import Operation, Site
 from ctaflow.sim.ops.tiled import Tiled, Tiling
 
@@ -46,14 +49,18 @@ class TiledGemm(Tiled):
     tile: Tile
     cluster: int
 
-    pattern = (FoldedNorm, Linear, Bias, Activation, Rotary, Add, SquareSums)
+    pattern = (FoldedNorm, Linear, Bias, Activation, Rotary, Add, SquareSums, Quantise)
     required = (Linear,)
 
     @classmethod
     def fusable(cls, nodes: tuple[Node, ...], tiling: Tiling | None) -> int:
         if tiling and not tiling.fuses_layers:
             nodes = tuple(takewhile(lambda node: not isinstance(node, Rotary | Add), nodes))
-        return super().fusable(nodes, tiling)
+        count = super().fusable(nodes, tiling)
+        if tiling and count and isinstance(last := nodes[count - 1], Quantise):
+            is_gated = any(isinstance(node, Activation) and node.kind in GATED for node in nodes[:count])
+            return count - (not last.fits(tiling.tile.n // (2 if is_gated else 1)))
+        return count
 
     @classmethod
     def configured(cls, tiling: Tiling, sms: int, shares_device: bool, **fields: Any) -> Self:
@@ -99,9 +106,13 @@ class TiledGemm(Tiled):
         return int(ceil_div(self.k, self.tile.k))
 
     @property
-    def itemsize(self) -> int:
+    def dtype(self) -> ElementType:
         """Of its operands."""
-        return self.linear.inputs[0].dtype.itemsize
+        return self.linear.inputs[0].dtype
+
+    @property
+    def itemsize(self) -> float:
+        return self.dtype.itemsize
 
     @cached_property
     def tile_shape(self) -> tuple[int, int]:
@@ -122,7 +133,8 @@ class TiledGemm(Tiled):
         loaded_bytes = own_bytes + gpu.multicast_share * (panel_bytes - own_bytes)
         l2_cycles = loaded_bytes * walk.in_flight * contention / gpu.l2_bytes_per_cycle
         feed_cycles = softly_larger(panel_bytes / gpu.feed_bytes_per_cycle, l2_cycles, _FEED_SHARPNESS)
-        cycles = larger(tensor_cycles / kernel.efficiency, smem_bytes / gpu.smem_bytes_per_cycle)
+        efficiency = kernel.efficiency * relative_efficiency(system, self.dtype)
+        cycles = larger(tensor_cycles / efficiency, smem_bytes / gpu.smem_bytes_per_cycle)
         cycles = larger(cycles, feed_cycles)
 
         drift = self._drift(system, walk, contention, cycles)
@@ -142,7 +154,7 @@ class TiledGemm(Tiled):
         filled = rows.size / (walk.rows * m) * self.n / (walk.columns * n)
         return Work(
             cycles=(cycles + fill_cycles) / kernel.speed + self.epilogue_cycles(system),
-            tensor_cycles=tensor_cycles * filled / kernel.speed,
+            tensor_cycles=tensor_cycles * filled * energy_ratio(system, self.dtype) / kernel.speed,
             l2_bytes=(loaded_bytes + walk.output_bytes) / kernel.speed,
             hbm_bytes=hbm_bytes / kernel.speed,
         )
@@ -186,7 +198,9 @@ class TiledGemm(Tiled):
     def _writing_cycles(self, system: System) -> Quantity:
         kernel = self.parameters(system)
         activation = 0.0 if self.activation in ("none", "relu") else kernel.activation_cycles
-        fusion = kernel.fusion_cycles if self.node(Rotary) or self.node(Add) else 0.0
+        fusion = kernel.fusion_cycles * (
+            bool(self.node(Rotary) or self.node(Add)) + bool(self.node(Quantise))
+        )
         # A tile that fills the registers leaves none to park its results in, so it has the plain epilogue.
         writing = (system.plain if self.tile.m * self.tile.n > _PLAIN_AREA else kernel).epilogue_cycles
         return (writing + activation + fusion) * math.prod(self.tile_shape) / _PLAIN_AREA / kernel.speed

@@ -67,11 +67,13 @@ class Operation(ABC):
 
     @classmethod
     def fusable(cls, nodes: tuple[Node, ...], tiling: Any) -> int:
-        """How many of the first nodes it can compute in one launch. Each must read the one before it."""
+        """How many of the first nodes it can compute in one launch. Each must read one before it."""
         count = 0
         for kind in cls.pattern:
             if count < len(nodes) and isinstance(node := nodes[count], kind):
-                count += count == 0 or node.inputs[0].name == nodes[count - 1].outputs[0].name
+                count += count == 0 or any(
+                    node.inputs[0].name == each.outputs[0].name for each in nodes[:count]
+                )
         return count if any(isinstance(node, cls.required) for node in nodes[:count]) else 0
 
     @property

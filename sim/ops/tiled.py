@@ -131,8 +131,11 @@ class Tiled(Operation):
 
     def tile_bytes(self, rows: Span) -> Quantity:
         """The output of a mean tile."""
-        row_bytes = self.columns.size * self.targets[0].buffer.dtype.itemsize
-        return rows.size / larger(self.grid_rows(rows), 1) * row_bytes / self.grid_columns
+        return rows.size / larger(self.grid_rows(rows), 1) * self._result_row_bytes / self.grid_columns
+
+    @cached_property
+    def _result_row_bytes(self) -> int:
+        return sum({target.buffer.tensor: target.row_bytes for target in self.targets}.values())
 
     def parameters(self, system: System) -> GemmKernel:
         return system.tuned if self.kernel == "tuned" else system.plain

@@ -7,6 +7,7 @@ import numpy as np
 from ctaflow.sim.arrays import Ints, Quantity
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.graph.user import UserKernel, UserNode
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
@@ -16,7 +17,8 @@ from ctaflow.sim.ops.tiled import Tiled
 
 @dataclass(frozen=True, kw_only=True)
 class UserStage(Tiled):
-    pattern = required = (UserNode,)
+    pattern = (UserNode, Quantise)
+    required = (UserNode,)
     reads_whole_rows = False
 
     @property

@@ -50,6 +50,10 @@ class Group:
     """For each tensor that leaves it, where that will be read. An empty list means anywhere."""
 
     @property
+    def is_partial(self) -> bool:
+        return any(node.is_partial for task in self.tasks[:1] for node in task.nodes)
+
+    @property
     def result(self) -> tuple[Shard, ...]:
         return self.placed.result if self.nodes[-1] is self.placed.nodes[-1] else ()
 

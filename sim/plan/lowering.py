@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import reduce
 
 from ctaflow.sim.geometry import ALL_ROWS, Span
+from ctaflow.sim.graph.experts import Experts
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.ops.collective import FusedAllReduce
@@ -43,6 +44,10 @@ class _Lowering:
         self.builder.begin_phase(None if section.transport == "collective" else section.chunk_rows)
         for group, following in zip(groups, [*groups[1:], None], strict=True):
             tasks, first = group.tasks or list(self._beside_input(group)), group is groups[0]
+            experts = tasks[0].nodes[0]
+            if section.transport == "all_to_all" and isinstance(experts, Experts) and experts.is_partial:
+                self._add_dispatched(section, group, experts)
+                continue
             sources = self._fetch(tasks, section, for_io=section.takes_input and first)
             if fetches_ahead and first:
                 self.builder.begin_phase(section.chunk_rows)
@@ -50,9 +55,8 @@ class _Lowering:
                 self._add_fused_sum(group, tasks, sources)
             else:
                 self._add_group(section, group, tasks, sources)
-            if any(node.is_partial for node in tasks[0].nodes) and not (
-                following and following.placed.with_sum
-            ):
+            # Partial sums that the next group adds to are summed after that one.
+            if group.is_partial and not (following and (following.placed.with_sum or following.is_partial)):
                 self._sum(section, group)
             if group.result:
                 needs = group.needs[group.nodes[-1].outputs[0].name]
@@ -79,14 +83,15 @@ class _Lowering:
     def _add_group(
         self, section: Section, group: Group, tasks: Sequence[Task], sources: Sequence[Layout]
     ) -> None:
-        partial = any(node.is_partial for node in tasks[0].nodes)
         written: dict[str, list[Region]] = {name: [] for name in group.needs}
         made = {name: {task.shard.device: task.writes[name] for task in tasks} for name in group.needs}
         for task, read in zip(tasks, sources, strict=True):
             targets: list[Region] = []
             for name, needs in group.needs.items():
                 # Partial sums stay in their own buffers, and nothing is sent that its reader computes too.
-                needs = [need for need in needs if not (partial or _is_made_there(need, task, made[name]))]
+                needs = [
+                    need for need in needs if not (group.is_partial or _is_made_there(need, task, made[name]))
+                ]
                 regions = _targets(section, group, task.writes[name], needs)
                 written[name] += regions
                 targets += regions
@@ -102,6 +107,15 @@ class _Lowering:
             beside = section.chunk_rows and section.transport in ("collective", "rooted")
             stream = "collective" if beside else "main"
             self.mover.sum(self.mover.layouts[name], needs, stream, rooted=section.transport == "rooted")
+
+    def _add_dispatched(self, section: Section, group: Group, experts: Experts) -> None:
+        """Sharded experts, with an all-to-all on either side."""
+        sources = [tuple(task.reads.values()) for task in group.tasks]
+        self.mover.all_to_all("all_gather", [region for own in sources for region in own], experts)
+        self._add_group(section, group, group.tasks, sources)
+        (needs,) = group.needs.values()
+        self.mover.all_to_all("reduce_scatter", needs, experts)
+        self.mover.hold(needs)
 
     def _add_fused_sum(self, group: Group, tasks: Sequence[Task], sources: Sequence[Layout]) -> None:
         ranks, residuals = zip(*sources, strict=True)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from ctaflow.sim.geometry import Share, Span
 from ctaflow.sim.graph.elementwise import Add
+from ctaflow.sim.graph.experts import Experts
 from ctaflow.sim.graph.tensors import Axis, Tensor
+from ctaflow.sim.ops.all_to_all import AllToAll
 from ctaflow.sim.ops.collective import Collective, CollectiveKind
 from ctaflow.sim.ops.elementwise import SumKernel
 from ctaflow.sim.ops.operation import Copy
@@ -85,6 +87,23 @@ class Mover:
                 )
             )
         self.hold(list(kept.values()))
+
+    def all_to_all(self, kind: CollectiveKind, needs: Sequence[Region], experts: Experts) -> None:
+        """One exchange for all the tensors that are needed."""
+        names = dict.fromkeys(need.buffer.tensor for need in needs)
+        sources = tuple(region for name in names for region in self.layouts[name])
+        devices = sorted({region.device for region in (*sources, *needs)})
+        self._builder.add(
+            AllToAll(
+                name=f"{'dispatch to' if kind == 'all_gather' else 'combine'} {experts.name}",
+                device=devices[0],
+                sources=sources,
+                targets=tuple(needs),
+                kind=kind,
+                ranks=tuple(needs[0].buffer._replace(device=device).region() for device in devices),
+                experts=experts,
+            )
+        )
 
     def _replicate(self, wanted: Layout, for_io: bool) -> bool:
         """Puts a whole copy on every device, if that is what is wanted and one collective can do it."""

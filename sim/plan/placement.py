@@ -9,10 +9,11 @@ from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.tensors import Axis
 from ctaflow.sim.ops.tiled import Tiling
 
-Transport = Literal["copy", "direct", "collective", "rooted", "async"]
+Transport = Literal["copy", "direct", "collective", "rooted", "async", "all_to_all"]
 """How a library's kernels get their inputs: by copy engine, by stores of the kernel before them where those
 can do it, by NCCL where it fits, by NCCL chunk by chunk from and to the owner of the rows, or with partial
-sums too by a copy for each share of rows. Tiles always go straight to their readers."""
+sums too by a copy for each share of rows. `all_to_all` takes rows to their experts and back.
+Tiles always go straight to their readers."""
 
 
 class Shard(NamedTuple):

@@ -129,7 +129,7 @@ class Plan:
         sizes = [0] * len(self.devices)
         ops = self.operations.values()
         for device, weight in {(device, w) for op in ops for device in op.devices for w in op.weights}:
-            sizes[device] += weight.size * weight.dtype.itemsize
+            sizes[device] += weight.nbytes
         cached = {region.buffer.tensor for region in self.cache}
         for buffer in (buffer for buffer in self.buffers if buffer.tensor in cached):
             sizes[buffer.device] += self.buffer_bytes(buffer)

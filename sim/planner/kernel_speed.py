@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ctaflow.sim.case import Case, Settings
+from ctaflow.sim.graph.tensors import BF16
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.ops.gemm import TiledGemm, largest_gemm
 from ctaflow.sim.planner.results import Engine
@@ -34,7 +35,8 @@ def kernel_speed(trial: Trial, engine: Engine) -> KernelSpeed:
 
 def _against_cublas(case: Case, gemm: TiledGemm) -> float:
     """Each kernel alone on one device, ours at the band that suits it there."""
-    workload = Workload(case.workload.tokens, (gemm.k, gemm.n), dtype=case.workload.dtype)
+    dtype = "bf16" if gemm.dtype == BF16 else case.workload.dtype
+    workload = Workload(case.workload.tokens, (gemm.k, gemm.n), dtype=dtype)
     alone = replace(case, workload=workload, devices=1, io="native")
     ours = Settings("pipeline", kernel=gemm.kernel, tile=gemm.tile, release="band")
     cublas_us, ours_us = (

@@ -6,10 +6,10 @@ from dataclasses import replace
 from ctaflow.sim import analytic
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.hardware.kernels import shipped_tiles
 from ctaflow.sim.planner.evidence import evidence
 from ctaflow.sim.planner.kernel_speed import kernel_speed
 from ctaflow.sim.planner.results import Engine, Prediction
+from ctaflow.sim.planner.runnable import why_not_run
 from ctaflow.sim.planner.search import Progress, best_trial
 from ctaflow.sim.planner.sensitivity import binding, levers
 from ctaflow.sim.planner.trial import Trial
@@ -81,12 +81,8 @@ def _notes(trial: Trial, engine: Engine) -> Iterator[str]:
         yield "repeats has no effect on a rested prediction; use duty looped."
     if case.timing.launch_us is not None and case.timing.launch == "queued":
         yield "launch_us has no effect on queued launches; use launch eager."
-    kernel = case.settings.kernel or "tuned"
-    for tile in (case.settings.tile, case.settings.first_tile):
-        if tile and tile not in shipped_tiles(case.system.gpu.architecture, kernel):
-            yield (
-                f"The runtime has no {kernel} kernel with {tile} tiles, so this can be predicted but not run."
-            )
+    if reason := why_not_run(case):
+        yield reason
     if not trial.fits:
         yield (
             f"{case.settings.strategy} does not fit in memory: it needs {trial.gpu_bytes / 1e9:,.1f} GB "

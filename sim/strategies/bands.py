@@ -6,6 +6,7 @@ from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.attention import Attention, Rotary
+from ctaflow.sim.graph.latent import LatentAttention
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.tensors import WIDTH_STEP
 from ctaflow.sim.hardware.kernels import HALF_TILE, PLAIN_TILE
@@ -30,6 +31,7 @@ def fuses_layers(case: Case, nodes: Sequence[Node]) -> bool:
     ropes = (node.heads.rope for node in nodes if isinstance(node, Rotary))
     return (
         case.system.gpu.architecture == "hopper"
+        and not any(isinstance(node, LatentAttention) for node in nodes)
         and all(keys == values and keys in HEAD_DIMS for keys, values in sizes)
         and all(len(rope.frequencies) % WIDTH_STEP == 0 for rope in ropes if rope)
     )

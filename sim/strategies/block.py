@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ctaflow.sim.case import Case
-from ctaflow.sim.graph.elementwise import Add, Norm
+from ctaflow.sim.graph.elementwise import Add
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.plan.placement import Placed, Placement, Section, Shard, by_rows, whole
+from ctaflow.sim.strategies.stages import lead_in
 
 Place = Callable[[Case, Sequence[Node]], list[Section]]
 """A strategy's placement of some consecutive nodes."""
@@ -33,13 +34,13 @@ def place_blocks(case: Case, place: Place) -> Placement:
     """Each block starts and ends where `io` says. Under `native` that is with the first layer's shards."""
     home, sections, blocks = io_shards(case), list[Section](), case.workload.graph.blocks
     for block in blocks:
-        norm = block[:1] if isinstance(block[0], Norm) else ()
+        ahead = lead_in(block)
         residual = block[-1:] if isinstance(block[-1], Add) else ()
-        body = place(case, block[len(norm) : len(block) - len(residual)])
+        body = place(case, block[len(ahead) : len(block) - len(residual)])
         readers = readers_of(body)
         home = home or readers
-        if norm:  # Where every device has all rows, only the readers need it.
-            sections.append(Section((Placed(norm, readers if case.layout == "replicated" else home),)))
+        if ahead:  # Where every device has all rows, only the readers need it.
+            sections.append(Section((Placed(ahead, readers if case.layout == "replicated" else home),)))
         body[0] = replace(body[0], takes_input=True)
         returns = case.layout != "native" or block is not blocks[-1]
         sections += ending_at(body, home) if returns else body

@@ -5,20 +5,36 @@ Under a causal mask later rows cost more, so their shares are shorter. Keys and 
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from ctaflow.sim.case import Case
 from ctaflow.sim.geometry import Share, Span
+from ctaflow.sim.graph.experts import Experts
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.plan.placement import Placed, Section, Shard, by_rows
-from ctaflow.sim.strategies.strategy import Strategy, needs_devices
+from ctaflow.sim.strategies.experts import dispatched
+from ctaflow.sim.strategies.strategy import Options, Strategy, needs_devices
 
 _ROW_STEP = 16
 
 
 def place(case: Case, nodes: Sequence[Node]) -> list[Section]:
     shards = by_rows(range(case.devices)) if case.workload.scope == "mlp" else _balanced(case)
-    return [Section((Placed(tuple(nodes), shards),))]
+    sections = []
+    for is_sharded, run in groupby(
+        nodes, lambda node: bool(case.settings.expert_split) and isinstance(node, Experts)
+    ):
+        own = tuple(run)
+        if is_sharded and isinstance(own[0], Experts):
+            sections.append(dispatched(case, own[0], shards))
+        else:
+            sections.append(Section((Placed(own, shards),)))
+    return sections
+
+
+def options(case: Case) -> Options:
+    """Experts are sharded only if that is asked for."""
+    return {"expert_split": (None,)} if case.workload.has_experts else {}
 
 
 def _balanced(case: Case) -> tuple[Shard, ...]:
@@ -46,4 +62,4 @@ def redundant(case: Case) -> str | None:
     return needs_devices(case)
 
 
-CONTEXT = Strategy("context", place, redundant=redundant, replicates_weights=True)
+CONTEXT = Strategy("context", place, options, redundant, replicates_weights=True)

@@ -7,15 +7,17 @@ from ctaflow.sim.geometry import LAST_ROW
 from ctaflow.sim.plan.placement import Placed, Placement, Section, Shard
 from ctaflow.sim.strategies.block import Place, ending_at, io_shards, readers_of
 from ctaflow.sim.strategies.splitting import equal_shards
+from ctaflow.sim.strategies.stages import lead_in
 
 
 def place_decoder(case: Case, place: Place) -> Placement:
     """`io` holds at the two ends alone. The first norm runs where the input lies, ahead of all else."""
     graph, home = case.workload.graph, io_shards(case)
-    first_norm, *nodes = (node for block in graph.blocks for node in block)
-    body = place(case, nodes)
+    nodes = [node for block in graph.blocks for node in block]
+    first = lead_in(nodes)
+    body = place(case, nodes[len(first) :])
     readers = readers_of(body)
-    ahead = Placed((*graph.head, first_norm), readers if case.layout == "replicated" else home or readers)
+    ahead = Placed((*graph.head, *first), readers if case.layout == "replicated" else home or readers)
     sections = [Section((ahead,)), replace(body[0], takes_input=True), *body[1:]]
 
     if graph.tail:  # The devices of the last linear layer share the vocabulary.

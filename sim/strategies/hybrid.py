@@ -13,9 +13,10 @@ from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.plan.placement import Placed, Section, whole
 from ctaflow.sim.strategies.bands import band_options, band_rows, band_tiling, fuses_layers, unfit_for_layers
+from ctaflow.sim.strategies.experts import expert_options, pair_shards
 from ctaflow.sim.strategies.ring import RING_SPLITS, place_ring
-from ctaflow.sim.strategies.splitting import equal_shards, equal_spans
-from ctaflow.sim.strategies.stages import Pair, pairs_of
+from ctaflow.sim.strategies.splitting import equal_spans
+from ctaflow.sim.strategies.stages import Pair, lead_in, pairs_of
 from ctaflow.sim.strategies.strategy import Options, Strategy, split_options, tiling_options
 from ctaflow.sim.strategies.tiled_chain import place_chain, tile_step, tiling
 
@@ -32,10 +33,10 @@ def place(case: Case, nodes: Sequence[Node]) -> list[Section]:
 
 
 def _place_layer(case: Case, fused: bool, layer: Sequence[Node], devices: range) -> list[Placed]:
-    first = next(index for index, node in enumerate(layer) if node.contracts)
-    placed = [Placed(tuple(layer[:first]), whole(devices))] if first else []
-    for pair in pairs_of(layer[first:]):
-        shards = equal_shards(pair.axis, devices)
+    ahead = lead_in(layer)
+    placed = [Placed(ahead, whole(devices))] if ahead else []
+    for pair in pairs_of(layer[len(ahead) :]):
+        shards = pair_shards(case, pair, devices)
         placed.append(Placed(pair.first, shards, band_tiling(case, fused, leads=True)))
         placed.append(Placed(pair.summing, shards, band_tiling(case, fused, leads=False)))
         placed.append(Placed(pair.rest, whole(shard.device for shard in shards)))
@@ -48,7 +49,7 @@ def _place_pair(case: Case, pair: Pair, *, backwards: bool) -> list[Placed]:
     groups = case.settings.groups or 1
     size, step = case.devices // groups, tile_step(pair.first[0], tiling(case, first=True).tile)
     chains = []
-    for group, span in enumerate(equal_spans(pair.axis.whole, groups, step)):
+    for group, span in enumerate(equal_spans(pair.axis.whole, groups, step, pair.axis.step)):
         members = range(group * size, (group + 1) * size)[:: -1 if backwards else 1]
         chains.append(place_chain(case, [pair.first, pair.summing], members, (pair.axis, span)))
     placed = [
@@ -67,7 +68,8 @@ def options(case: Case) -> Options:
     if (groups := case.settings.groups) and case.devices % groups:
         raise InputError(f"groups is {groups}, which does not divide the {case.devices} devices")
     if case.workload.scope != "mlp":
-        return {"split": RING_SPLITS, "groups": _proper_groups(case)[:3] or [1], **band_options(case)}
+        ring = {"split": RING_SPLITS, "groups": _proper_groups(case)[:3] or [1]}
+        return {**ring, **band_options(case), **expert_options(case)}
     splits = ("balanced", "layers") if case.devices % 4 == 0 else split_options(case)["split"]
     return {"split": splits, "groups": _proper_groups(case) or [1], **tiling_options(case)}
 

@@ -25,7 +25,10 @@ def place(case: Case, nodes: Sequence[Node]) -> list[Section]:
         )
     stages = stages_of(nodes)
     axes = [stage[0].outputs[0].axis for stage in stages]
-    loads = [Load(axis.whole, stage[0].flop(Span(0, 1))) for stage, axis in zip(stages, axes, strict=True)]
+    loads = [
+        Load(axis.whole, stage[0].flop(Span(0, 1)), least_step=axis.step)
+        for stage, axis in zip(stages, axes, strict=True)
+    ]
     pieces = assign(loads, range(case.devices), case.placement[0].sms, settings.split or "layers")
     placed = (
         Placed(stage, tuple(Shard(device, cuts=((axis, span),)) for device, span in own))

@@ -8,7 +8,7 @@ from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.elementwise import Add
-from ctaflow.sim.graph.folding import SquareSums
+from ctaflow.sim.graph.folding import FoldedQuantise, SquareSums
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.tensors import Axis
 from ctaflow.sim.ops.tiled import Tiling
@@ -27,10 +27,15 @@ PlaceLayer = Callable[[Sequence[Node], range], list[Placed]]
 
 
 def layers_of(nodes: Sequence[Node]) -> list[Sequence[Node]]:
-    """Each ends with its second residual, and any sums of squares of that."""
-    ends = [index + 1 for index, node in enumerate(nodes) if isinstance(node, Add)][1::2]
-    ends = [end + (end < len(nodes) and isinstance(nodes[end], SquareSums)) for end in ends]
-    return [nodes[start:stop] for start, stop in pairwise([0, *ends])]
+    return [nodes[start:stop] for start, stop in pairwise([0, *_past_residuals(nodes)[1::2]])]
+
+
+def _past_residuals(nodes: Sequence[Node]) -> list[int]:
+    """Where each ends, with the part of a folded norm that goes with it."""
+    is_part = [isinstance(node, Add | SquareSums | FoldedQuantise) for node in nodes]
+    return [
+        end for end, (own, following) in enumerate(pairwise([*is_part, False]), 1) if own and not following
+    ]
 
 
 def place_ring(
@@ -84,8 +89,7 @@ def place_stages(
 ) -> list[Placed]:
     """A layer on one device, or as stages on several. `tiling` is told whether a stage leads its pair."""
     # The stages are attention with its norm and residual, the MLP up to its last layer, and that layer.
-    middle = next(index for index, node in enumerate(layer) if isinstance(node, Add)) + 1
-    middle += isinstance(layer[middle], SquareSums)
+    middle = _past_residuals(layer)[0]
     output, down = (max(i for i in range(end) if layer[i].contracts) for end in (middle, len(layer)))
     stages = [layer[:middle], layer[middle:down], layer[down:]]
     loads = [_load(case, stage, divisible=index > 0) for index, stage in enumerate(stages)]
@@ -117,7 +121,7 @@ def _load(case: Case, stage: Sequence[Node], *, divisible: bool) -> Load:
         divisible and axis.size >= _CUT_STEP * case.devices and all(axis in node.axes for node in behind)
     )
     work = sum(node.flop(Span(0, case.workload.tokens)) for node in stage)
-    return Load(axis.whole, work, _CUT_STEP, divisible)
+    return Load(axis.whole, work, _CUT_STEP, divisible, axis.step)
 
 
 def ring_options(case: Case, fewest_rows: int) -> Options:

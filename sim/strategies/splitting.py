@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
+from math import lcm
 from typing import NamedTuple
 
 from ctaflow.sim.arrays import ceil_div
@@ -28,6 +29,8 @@ class Load(NamedTuple):
     step: int | None = None
     """Cuts fall on multiples of this many columns, where the stage is wide enough. None is for cuBLAS."""
     divisible: bool = True
+    least_step: int = WIDTH_STEP
+    """They always fall on multiples of this."""
 
 
 class Piece(NamedTuple):
@@ -47,30 +50,33 @@ def assign(stages: Sequence[Load], devices: Sequence[int], sms: int, split: Spli
     pieces = []
     for stage, share in zip(stages, shares, strict=True):
         holders = dict(share if stage.divisible else share.most_common(1))
-        spans = cut(stage.columns, list(holders.values()), stage.step)
+        spans = cut(stage.columns, list(holders.values()), stage.step, stage.least_step)
         pieces.append([Piece(devices[i], span) for i, span in zip(holders, spans, strict=True) if span.size])
     return pieces
 
 
-def equal_spans(columns: Span, count: int, step: int | None = None) -> list[Span]:
+def equal_spans(columns: Span, count: int, step: int | None, least_step: int) -> list[Span]:
     """Up to `count` shards: equal if they can be, and fewer if the columns run out."""
-    return [span for span in cut(columns, [1] * count, step) if span.size]
+    return [span for span in cut(columns, [1] * count, step, least_step) if span.size]
 
 
 def equal_shards(axis: Axis, devices: Iterable[int]) -> tuple[Shard, ...]:
     """One for each device, or fewer if the axis runs out."""
     ranks = list(devices)
+    is_width = axis.step > axis.group
     spans = (
-        equal_spans(axis.whole, len(ranks)) if axis.step == WIDTH_STEP else _grouped_spans(axis, len(ranks))
+        equal_spans(axis.whole, len(ranks), None, axis.step) if is_width else _grouped_spans(axis, len(ranks))
     )
     return tuple(Shard(device, cuts=((axis, span),)) for device, span in zip(ranks, spans, strict=False))
 
 
 def _grouped_spans(axis: Axis, count: int) -> list[Span]:
     """Whole groups or, with more shards than groups, parts of one, which each repeat its keys and values."""
-    groups = axis.size // axis.group
-    if count <= groups:
-        return [Span(*(edge * axis.group for edge in span)) for span in _evenly(groups, count)]
+    groups = ceil_div(axis.size, axis.group)
+    if count <= groups or axis.step == axis.group:
+        return [
+            Span(*(min(edge * axis.group, axis.size) for edge in span)) for span in _evenly(groups, count)
+        ]
     return [
         span.shifted(group * axis.group)
         for group, shards in enumerate(_evenly(count, groups))
@@ -83,13 +89,13 @@ def _evenly(size: int, count: int) -> list[Span]:
     return [Span(*pair) for pair in pairwise(edges) if pair[0] < pair[1]]
 
 
-def cut(columns: Span, weights: Sequence[int], step: int | None) -> list[Span]:
+def cut(columns: Span, weights: Sequence[int], step: int | None, least_step: int) -> list[Span]:
     """Spans in proportion to the weights. Some are empty if there are too few columns."""
     total = sum(weights)
-    exact = step is None and all(columns.size * w % (total * WIDTH_STEP) == 0 for w in weights)
-    step = step or _CUBLAS_STEP
+    exact = step is None and all(columns.size * w % (total * least_step) == 0 for w in weights)
+    step = lcm(step or _CUBLAS_STEP, least_step)
     if exact or columns.size < step * len(weights):
-        step = WIDTH_STEP
+        step = least_step
     steps = ceil_div(columns.size, step)
     ends = (ceil_div(steps * upto, total) * step for upto in accumulate(weights, initial=0))
     edges = [min(end, columns.size) for end in ends]

@@ -67,7 +67,7 @@ def _load(case: Case, node: Node, tile: Tile) -> Load:
     tokens, system, output = case.workload.tokens, case.system, node.outputs[0]
     columns = output.cut or output.axis.whole
     if not isinstance(node, UserNode):
-        return Load(columns, node.flop(Span(0, tokens)), tile_step(node, tile))
+        return Load(columns, node.flop(Span(0, tokens)), tile_step(node, tile), least_step=output.axis.step)
     width = node.kernel.tile_columns or columns.size
     tiles = ceil_div(tokens, node.kernel.tile_rows) * ceil_div(columns.size, width)
     flop_per_us = system.gpu.flop_per_cycle * system.power.top_clock_ghz * 1e3

@@ -7,7 +7,7 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.ops.collective import FusedAllReduce
 from ctaflow.sim.plan.placement import Placed, Section
-from ctaflow.sim.strategies.splitting import equal_shards
+from ctaflow.sim.strategies.experts import expert_options, pair_shards
 from ctaflow.sim.strategies.stages import pairs_of
 from ctaflow.sim.strategies.strategy import Options, Strategy, chunk_options, needs_devices
 
@@ -22,7 +22,7 @@ def place(case: Case, nodes: Sequence[Node]) -> list[Section]:
     is_mlp = case.workload.scope == "mlp"
     if is_mlp and chunk_rows and chunk_rows >= case.workload.tokens:
         chunk_rows = None
-    shards = [equal_shards(pair.axis, range(case.devices)) for pair in pairs]
+    shards = [pair_shards(case, pair, range(case.devices)) for pair in pairs]
     # Each rank keeps the residual of its own rows only, so all sums must be fused, among the same ranks.
     fused = (
         bool(chunk_rows)
@@ -47,8 +47,8 @@ def overlap_options(case: Case) -> Options:
     if case.workload.scope == "mlp":
         return chunk_options(case)
     sizes = (ceil_div(case.workload.tokens, 128 * count) * 128 for count in (2, 3, 4))
-    return {"chunk_rows": tuple(dict.fromkeys(sizes))}
+    return {"chunk_rows": tuple(dict.fromkeys(sizes)), **expert_options(case)}
 
 
-TP = Strategy("tp", place, redundant=needs_devices)
+TP = Strategy("tp", place, expert_options, needs_devices)
 TP_OVERLAP = Strategy("tp_overlap", place, overlap_options, needs_devices)

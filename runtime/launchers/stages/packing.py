@@ -32,7 +32,7 @@ def pack_weights(context: Context, op: TiledGemm) -> Matrix:
             gpu, op.linear.weights, Span(first, min(first + fetched_columns, op.k))
         )
         if scales:
-            scale_columns(driver, stream, part, scales.address + first * FP32.itemsize)()
+            scale_columns(driver, stream, part, scales.address + first * int(FP32.itemsize))()
         for left in range(0, part.columns, depth):
             columns, top = Span(left, min(left + depth, part.columns)), (first + left) // depth * block_rows
             block = blocks.cut(Span(top, top + op.n), Span(0, columns.size))

@@ -42,6 +42,7 @@ def load_model(
         norm="rms",
         residual=True,
         blocks=len(decoder.layers) if scope == "model" else 1,
+        dtype=decoder.dtype,
         model=name,
         notes=notes,
         scope=scope,

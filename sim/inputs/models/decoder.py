@@ -108,13 +108,15 @@ class _Reader:
         settings, family = self.settings, self.family
         heads, (layer_type, window) = settings.count("num_attention_heads"), self._window(layer)
         if family.latent_attention:
+            rope_dim = settings.count("qk_rope_head_dim", _LARGEST_HEAD)
             return LatentHeads(
                 heads=heads,
                 query_rank=settings.width("q_lora_rank") if settings.count_or_zero("q_lora_rank") else None,
                 kv_rank=settings.width("kv_lora_rank"),
                 plain_dim=settings.count("qk_nope_head_dim", _LARGEST_HEAD),
-                rope_dim=settings.count("qk_rope_head_dim", _LARGEST_HEAD),
+                rope_dim=rope_dim,
                 value_dim=settings.count("v_head_dim", _LARGEST_HEAD),
+                rope=self._rope(rope_dim, layer_type),
             )
         kv_heads = settings.count_or_zero("num_key_value_heads") or heads
         head_dim = settings.count_or_zero("head_dim") or settings.width("hidden_size") // heads

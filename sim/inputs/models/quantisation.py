@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ctaflow.sim import limits
-from ctaflow.sim.graph.decoder_spec import Dtype
+from ctaflow.sim.graph.tensors import Dtype
 from ctaflow.sim.inputs.files import exists, read_text
 from ctaflow.sim.inputs.json_text import parse_json
 from ctaflow.sim.inputs.models.config import CONFIG_NAMES, ConfigFile

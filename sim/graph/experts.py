@@ -1,0 +1,134 @@
+"""A router, and the experts that it sends each token to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Self
+
+import numpy as np
+
+from ctaflow.sim.arrays import Floats, Quantity
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.decoder_spec import ExpertMlp
+from ctaflow.sim.graph.elementwise import GATED, activated
+from ctaflow.sim.graph.node import Fetch, Node
+from ctaflow.sim.graph.quantise import fetch_widened, requantised, widened, with_scales
+from ctaflow.sim.graph.tensors import BF16, Axis, ElementType, Weight
+
+Routing = Literal["even", "skewed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router(Node):
+    """Each token's route: the numbers of its `top_k` experts, and then their shares of its result.
+
+    The shares are a softmax over those experts. Families that score otherwise take the same time.
+    """
+
+    mlp: ExpertMlp
+
+    contracts = True
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return ()
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        shape = self.mlp.experts, self.inputs[0].width
+        return (Weight(f"{self.name}.weight", "matrix", shape, tuple(Span(0, n) for n in shape), BF16),)
+
+    def flop(self, rows: Span) -> Quantity:
+        return 2 * rows.size * self.weights[0].size
+
+    def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
+        logits = inputs[0] @ fetch(self.weights[0]).T
+        picks = np.argsort(-logits, axis=1)[:, : self.mlp.top_k]
+        shares = np.exp(np.take_along_axis(logits - logits.max(axis=1, keepdims=True), picks, axis=1))
+        return [np.hstack([picks.astype(shares.dtype), shares / shares.sum(axis=1, keepdims=True)])]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(Node):
+    """The sum of each token's experts. A shard has some of the experts, or some of the width of each.
+
+    It reads an operand, the routes and, if the layer has a shared expert, that one's result to add to.
+    """
+
+    mlp: ExpertMlp
+    routing: Routing
+    """What its cost assumes of the routes."""
+    own_experts: Span
+    own_columns: Span
+
+    contracts = True
+
+    @property
+    def dtype(self) -> ElementType:
+        return self.inputs[0].dtype
+
+    @property
+    def expert_axis(self) -> Axis:
+        return Axis("experts", self.mlp.experts, step=1)
+
+    @property
+    def width_axis(self) -> Axis:
+        return Axis("expert inner", self.mlp.width, self.dtype.step)
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.expert_axis, self.width_axis
+
+    def shard(self, axis: Axis, span: Span) -> Self:
+        if axis == self.expert_axis:
+            return replace(self, own_experts=span)
+        return replace(self, own_columns=span) if axis == self.width_axis else self
+
+    @property
+    def is_partial(self) -> bool:
+        return (self.own_experts, self.own_columns) != (self.expert_axis.whole, self.width_axis.whole)
+
+    @property
+    def adds_shared(self) -> bool:
+        """If not, its last input is the routes, which are FP32."""
+        return self.inputs[-1].dtype == BF16
+
+    @cached_property
+    def matrices(self) -> tuple[Weight, ...]:
+        """The gate if there is one, the up and the down projection. Each is a stack of all experts' own."""
+        experts, width, hidden = self.mlp.experts, self.mlp.width, self.inputs[0].width
+        up = (experts, width, hidden), (self.own_experts, self.own_columns, Span(0, hidden))
+        down = (experts, hidden, width), (self.own_experts, Span(0, hidden), self.own_columns)
+        sides = ({"gate": up} if self.mlp.activation in GATED else {}) | {"up": up, "down": down}
+        return tuple(
+            Weight(f"{self.name}.{name}_proj.weight", "experts", shape, spans, self.dtype)
+            for name, (shape, spans) in sides.items()
+        )
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return (*with_scales(self.matrices), *(_bias_of(m) for m in self.matrices if self.mlp.bias))
+
+    def flop(self, rows: Span) -> Quantity:
+        return 2 * rows.size * self.mlp.top_k * sum(m.size for m in self.matrices) // self.mlp.experts
+
+    def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
+        x = widened(self.inputs[0], inputs, fetch)
+        picks, shares = np.split(inputs[-1 - self.adds_shared], 2, axis=1)
+        *ups, down = (fetch_widened(matrix, fetch) for matrix in self.matrices)
+        *up_biases, down_bias = (
+            fetch(_bias_of(m)) if self.mlp.bias else np.zeros((len(down), 1)) for m in self.matrices
+        )
+        y = inputs[-1].copy() if self.adds_shared else np.zeros_like(x)
+        for index, expert in enumerate(range(*self.own_experts)):
+            tokens, slots = np.nonzero(picks == expert)
+            product = [x[tokens] @ up[index].T + bias[index] for up, bias in zip(ups, up_biases, strict=True)]
+            inner = requantised(activated(self.mlp.activation, np.hstack(product)), self.dtype)
+            # Of the shards of an expert's width, only the first adds its last bias.
+            result = inner @ down[index].T + down_bias[index] * (self.own_columns.start == 0)
+            y[tokens] += shares[tokens, slots, None] * result
+        return [y]
+
+
+def _bias_of(matrix: Weight) -> Weight:
+    return Weight(f"{matrix.name.removesuffix('weight')}bias", "bias", matrix.shape[:2], matrix.spans[:2])

@@ -1,0 +1,92 @@
+"""Latent attention, as in DeepSeek-V3. All heads' keys and values are expanded from one cached vector."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ctaflow.sim.arrays import Floats, Quantity
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.attention import Attention, turned
+from ctaflow.sim.graph.decoder_spec import LatentHeads
+from ctaflow.sim.graph.elementwise import rms_normed
+from ctaflow.sim.graph.node import Fetch, Node
+from ctaflow.sim.graph.quantise import fetch_widened, requantised, with_scales
+from ctaflow.sim.graph.tensors import Axis, ElementType, Weight
+
+
+@dataclass(frozen=True, kw_only=True)
+class Latents(Node):
+    """Splits a projection into the latent vector, the part of the key that turns, and any latent query.
+
+    It norms the latent ones and turns the key.
+    """
+
+    shape: LatentHeads
+    epsilon: float
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return ()
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        sizes = {"kv_a_layernorm": self.shape.kv_rank, "q_a_layernorm": self.shape.query_rank}
+        return tuple(
+            Weight(f"{self.name}.{name}.weight", "scale", (size,), (Span(0, size),))
+            for name, size in sizes.items()
+            if size
+        )
+
+    def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
+        latent, key, query = np.split(inputs[0], np.cumsum([self.shape.kv_rank, self.shape.rope_dim]), axis=1)
+        pairs = zip(self.weights, (latent, query), strict=False)
+        latent, *queries = (rms_normed(x, self.epsilon) * fetch(weight) for weight, x in pairs)
+        return [latent, turned(key[:, None], self.shape.rope, rows)[:, 0], *queries]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention(Attention):
+    """Of queries on the cached latent vectors and keys. It turns the queries, and expands all that they see.
+
+    So only the cache outlasts a launch, and a chunk expands the rows of the earlier ones again.
+    """
+
+    shape: LatentHeads
+    dtype: ElementType
+    """Of the expansion's operands."""
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (self.inputs[0].axis,)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.heads
+
+    @cached_property
+    def expansion(self) -> Weight:
+        queries, rank = self.inputs[0], self.shape.kv_rank
+        head = queries.parts[0]._replace(width=self.shape.plain_dim + self.shape.value_dim)
+        spans = head.columns(queries.cut or queries.axis.whole), Span(0, rank)
+        shape = self.shape.heads * head.width, rank
+        return Weight(f"{self.name}.kv_b_proj.weight", "matrix", shape, spans, self.dtype)
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return with_scales([self.expansion])
+
+    def flop(self, rows: Span) -> Quantity:
+        return super().flop(rows) + 2 * rows.size * self.expansion.size
+
+    def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
+        flat_queries, latent, shared_key = inputs
+        expanded = requantised(latent, self.dtype) @ fetch_widened(self.expansion, fetch).T
+        (queries, turning), (keys, values) = (
+            np.split(x.reshape(len(x), self.heads, -1), [self.shape.plain_dim], axis=2)
+            for x in (flat_queries, expanded)
+        )
+        queries = np.dstack([queries, turned(turning, self.shape.rope, rows)])
+        keys = np.dstack([keys, np.repeat(shared_key[:, None], self.heads, axis=1)])
+        return super().compute([queries, keys, values], fetch, rows)

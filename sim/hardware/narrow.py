@@ -1,0 +1,26 @@
+"""What narrow operands change in a GEMM, besides the peak and the bytes."""
+
+from dataclasses import dataclass
+
+from ctaflow.sim.hardware.parameters import parameter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Narrow:
+    efficiency: float = parameter(
+        "",
+        "The share of a BF16 main loop's efficiency that one on narrow operands keeps",
+        0.9,
+        low=0.01,
+        high=1,
+    )
+    block_efficiency: float = parameter(
+        "", "The same with FP32 scales for blocks of 128", 0.8, low=0.01, high=1
+    )
+    energy_ratio: float = parameter(
+        "",
+        "The energy of a cycle of tensor cores on narrow operands, over that on BF16",
+        1.0,
+        low=0.1,
+        high=10,
+    )

@@ -1,0 +1,39 @@
+"""Latent attention as serving engines run a prefill: expanded, and then by the library's attention."""
+
+from dataclasses import dataclass
+
+from ctaflow.sim.arrays import Quantity
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.latent import LatentAttention, Latents
+from ctaflow.sim.graph.tensors import BF16
+from ctaflow.sim.hardware.work import Work
+from ctaflow.sim.ops.attention import cudnn_work
+from ctaflow.sim.ops.cublas import gemm_work
+from ctaflow.sim.ops.elementwise import StreamingKernel, moving_work
+from ctaflow.sim.ops.operation import Kernel, Site
+from ctaflow.sim.ops.sequence import in_turn
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentsKernel(StreamingKernel):
+    pattern = required = (Latents,)
+
+    @property
+    def math_passes(self) -> float:
+        return 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttentionKernel(Kernel):
+    pattern = required = (LatentAttention,)
+
+    def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
+        system, sms, node = site.system, site.device.sms, self.anchor(LatentAttention)
+        shape, seen, n = node.shape, rows.stop, node.expansion.spans[0].size
+        expanding = gemm_work(
+            system, seen, n, shape.kv_rank, sms=sms, dtype=node.dtype, contention=contention, cold=site.cold
+        )
+        # Each head's keys are put beside the part that all share, and its queries are turned in place.
+        head_values = seen * (shape.plain_dim + node.head_dim) + rows.size * 2 * shape.rope_dim
+        joining = moving_work(system, node.heads * head_values * BF16.itemsize, sms, contention=contention)
+        return in_turn(site, expanding, joining, cudnn_work(system, node, rows, sms))

@@ -1,0 +1,64 @@
+"""How many rows a router gives the experts of one shard.
+
+All shards meet at the sum that follows, and each layer has another busiest one. So each is costed as that.
+"""
+
+from functools import lru_cache
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from ctaflow.sim.arrays import Quantity, ceil_div, larger, smaller
+from ctaflow.sim.graph.experts import Experts
+
+TILE_ROWS = 128
+_EXPONENT = 1.2
+"""If skewed, the likelihood that an expert has x rows, from one to all, falls as x to this power."""
+_CAPPING_ROUNDS = 4
+
+
+class Routed(NamedTuple):
+    rows: Quantity
+    """Over its experts. A token counts once for each that it goes to."""
+    active: Quantity
+    """Its experts that get any."""
+    tile_rows: Quantity
+    """Rows of tiles. Each expert starts a new one."""
+
+
+def routed(node: Experts, tokens: Quantity) -> Routed:
+    experts, top_k, own = node.mlp.experts, node.mlp.top_k, node.own_experts.size
+    if node.routing == "skewed":
+        skewed = _skewed if isinstance(tokens, np.ndarray) else _cached_skewed
+        return skewed(experts, top_k, own, tokens)
+    each = tokens * top_k / experts
+    active = larger(own * smaller(each, 1.0), 1.0)
+    return Routed(own * each, active, active * ceil_div(each, TILE_ROWS))
+
+
+def reach(node: Experts, tokens: Quantity) -> Quantity:
+    """The share of tokens that go to any expert of the shard."""
+    top_k = node.mlp.top_k
+    return 1 - larger(1 - routed(node, tokens).rows / (tokens * top_k), 0.0) ** top_k
+
+
+def _skewed(experts: int, top_k: int, own: int, tokens: Quantity) -> Routed:
+    most, power = np.asarray(tokens, float)[..., None], 1 - _EXPONENT
+    rows = (1 + (np.arange(experts) + 0.5) / experts * (most**power - 1)) ** (1 / power)
+    for _ in range(
+        _CAPPING_ROUNDS
+    ):  # No token goes to an expert twice, so what is cut off goes to the others.
+        rows = np.minimum(rows * most * top_k / rows.sum(-1, keepdims=True), most)
+
+    # Experts are dealt to shards at random. The busiest has the largest of so many draws, or the top expert.
+    mean, shards = tokens * top_k / experts, experts / own
+    deviations = NormalDist().inv_cdf((shards - 0.375) / (shards + 0.25))
+    excess = np.maximum(deviations * rows.std(-1) * own**0.5, (rows.max(-1) - mean) * (1 - 1 / shards))
+    excess = np.minimum(excess, tokens * min(own, top_k) - own * mean)
+    tile_rows = np.where(rows < 1, rows, np.ceil(rows / TILE_ROWS)).mean(-1) * own + excess / TILE_ROWS
+    active = np.minimum(rows, 1).mean(-1) * own
+    return Routed(own * mean + excess, np.maximum(active, 1), np.maximum(tile_rows, 1))
+
+
+_cached_skewed = lru_cache(maxsize=4096)(_skewed)

@@ -1,0 +1,48 @@
+"""What the models predict but the runtime has no kernels for."""
+
+from collections.abc import Iterator
+from itertools import cycle, islice
+
+from ctaflow.sim.case import Case
+from ctaflow.sim.errors import InputError
+from ctaflow.sim.graph.decoder_spec import ExpertMlp, LatentHeads
+from ctaflow.sim.hardware.kernels import shipped_tiles
+
+
+def why_not_run(case: Case) -> str | None:
+    """For a case whose settings are filled in: a sentence that names every such part, if it has any."""
+    kernel, tiles = case.settings.kernel or "tuned", (case.settings.tile, case.settings.first_tile)
+    shipped = (None, *shipped_tiles(case.system.gpu.architecture, kernel))
+    unbuilt = (f"a {kernel} kernel with {tile} tiles" for tile in tiles if tile not in shipped)
+    reason = _reason([*_predicted_only(case), *unbuilt])
+    return reason and f"This {reason}."
+
+
+def check_runnable(case: Case) -> None:
+    """Refuses what no choice of settings could run."""
+    if reason := _reason([*_predicted_only(case)]):
+        raise InputError(f"this {reason}")
+
+
+def _reason(parts: list[str]) -> str | None:
+    return (
+        f"can be predicted but not run, as the runtime lacks: {', '.join(dict.fromkeys(parts))}"
+        if parts
+        else None
+    )
+
+
+def _predicted_only(case: Case) -> Iterator[str]:
+    workload = case.workload
+    if workload.dtype != "bf16":
+        yield f"kernels for {workload.dtype}"
+    for layer in islice(cycle(workload.decoder.layers), workload.blocks) if workload.decoder else ():
+        if isinstance(layer.mlp, ExpertMlp):
+            yield "experts"
+        if isinstance(layer.attention, LatentHeads):
+            yield "latent attention"
+        if (rope := layer.attention.rope) and rope.longest and workload.tokens > rope.longest:
+            yield f"the rotary frequencies past {rope.longest:,} tokens"
+    yield from workload.decoder.predicted_only if workload.decoder else ()
+    if case.timing.launch == "served":
+        yield "the serving engine whose own time launch served adds"
