@@ -1,7 +1,7 @@
 """Decoders that are small enough for any test."""
 
 from ctaflow.sim import Workload
-from ctaflow.sim.graph.decoder_spec import Decoder, DecoderLayer, DenseMlp, GroupedHeads, Rope
+from ctaflow.sim.graph.decoder_spec import Decoder, DecoderLayer, DenseMlp, GroupedHeads, LatentHeads, Rope
 
 
 def small_decoder(
@@ -16,24 +16,29 @@ def small_decoder(
     turned=None,
     tied=False,
     post_norms=False,
+    dtype="bf16",
+    experts=None,
+    latent=None,
     **attention,
 ):
+    """With `experts`, all layers but the first have those. `latent` is the rank of the queries, or 0."""
     half = (turned or head_dim) // 2
     rope = Rope(frequencies=tuple(1e4 ** (-index / half) for index in range(half)), magnitude=1.1)
     shape = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "scale": head_dim**-0.5}
-    layer = DecoderLayer(
-        GroupedHeads(**shape, rope=rope, **attention), DenseMlp(width=width, activation="swiglu")
-    )
+    own = GroupedHeads(**shape, rope=rope, **attention)
+    if latent is not None:
+        sizes = {"plain_dim": head_dim, "rope_dim": 2 * half, "value_dim": head_dim}
+        own = LatentHeads(heads=heads, query_rank=latent or None, kv_rank=48, rope=rope, **sizes)
+    dense = DenseMlp(width=width, activation="swiglu")
     decoder = Decoder(
         family="test",
         hidden=hidden,
         vocabulary=96,
         tied=tied,
-        layers=(layer,) * layers,
+        layers=tuple(DecoderLayer(own, experts if index and experts else dense) for index in range(layers)),
         epsilon=1e-3,
         post_norms=post_norms,
     )
     dims = (hidden, width, hidden)
-    return Workload(
-        tokens, dims, "swiglu", norm="rms", residual=True, blocks=layers, scope=scope, decoder=decoder
-    )
+    block = {"norm": "rms", "residual": True, "blocks": layers}
+    return Workload(tokens, dims, "swiglu", **block, dtype=dtype, scope=scope, decoder=decoder)

@@ -15,8 +15,9 @@ class RangeFlags:
         self._env, self._columns = env, columns
         self.count = len(dependencies.range_ends)
         """Of the ranges in a row."""
-        self.shares = [end / dependencies.range_ends[-1] for end in (0, *dependencies.range_ends)]
-        """Of K, in the first so many ranges."""
+        ends = (0, *dependencies.range_ends) if dependencies.waits is None else ()
+        self.shares = [end / ends[-1] for end in ends]
+        """For a GEMM: of K, in the first so many ranges."""
         self.needed = None if dependencies.waits is None else dependencies.waits[..., 3].max(axis=1).tolist()
         """For each tile that needs all its input: how many of its row's ranges. Earlier rows' come first."""
         self._seen: list[Milestone | None] = [None] * dependencies.groups

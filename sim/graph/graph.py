@@ -6,7 +6,7 @@ from functools import cached_property
 from ctaflow.sim.arrays import Quantity
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.node import Node
-from ctaflow.sim.graph.tensors import Tensor, Weight
+from ctaflow.sim.graph.tensors import ElementType, Tensor, Weight
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ class Graph:
     @cached_property
     def cache(self) -> tuple[Tensor, ...]:
         return tuple(tensor for node in self.nodes for tensor in node.outputs if tensor.cached)
+
+    @property
+    def operand_type(self) -> ElementType:
+        """Of its blocks' linear layers. Experts may have another."""
+        return next(node.inputs[0].dtype for node in self.blocks[0] if node.contracts)
 
     @property
     def parameters(self) -> int:

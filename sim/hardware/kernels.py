@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ctaflow.sim.graph.tensors import BF16, ElementType
 from ctaflow.sim.hardware.parameters import parameter
 
 Architecture = Literal["hopper", "blackwell"]
@@ -85,9 +86,19 @@ _TUNED_TILES: dict[Architecture, tuple[Tile, ...]] = {
 }
 
 
-def shipped_tiles(architecture: Architecture, kernel: KernelKind) -> tuple[Tile, ...]:
+def block_tiles(dtype: ElementType) -> tuple[Tile, Tile]:
+    """The wide and the half tile, which hold whole heads and blocks of scales. A K block is 128 bytes."""
+    depth = int(128 / dtype.itemsize)
+    return PLAIN_TILE._replace(k=depth), HALF_TILE._replace(k=depth)
+
+
+def shipped_tiles(
+    architecture: Architecture, kernel: KernelKind, dtype: ElementType = BF16
+) -> tuple[Tile, ...]:
     """The tile shapes that the runtime builds. The models take any shape."""
-    return _TUNED_TILES[architecture] if kernel == "tuned" else (PLAIN_TILE,)
+    if kernel != "tuned":
+        return block_tiles(dtype)[:1]
+    return _TUNED_TILES[architecture] if dtype == BF16 else block_tiles(dtype)
 
 
 def cluster_size(architecture: Architecture, kernel: KernelKind) -> int:

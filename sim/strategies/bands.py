@@ -9,14 +9,12 @@ from ctaflow.sim.graph.attention import Attention, Rotary
 from ctaflow.sim.graph.latent import LatentAttention
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.tensors import WIDTH_STEP
-from ctaflow.sim.hardware.kernels import HALF_TILE, PLAIN_TILE
+from ctaflow.sim.hardware.kernels import block_tiles
 from ctaflow.sim.ops.attention import BLOCK, HEAD_DIMS
 from ctaflow.sim.ops.tiled import Tiling
-from ctaflow.sim.strategies.strategy import Options
+from ctaflow.sim.strategies.strategy import Options, needs_wide_gate
 from ctaflow.sim.strategies.tiled_chain import tiling
 
-LAYER_TILES = (PLAIN_TILE, HALF_TILE)
-"""Those that hold whole heads, and whole sums of squares."""
 _BANDS = (4, 2, 3, 6, 8, 12, 16, 1)
 _MOST_BANDS = 128
 
@@ -52,8 +50,9 @@ def unfit_for_layers(case: Case) -> str | None:
         return None
     if settings.kernel not in (None, "tuned"):
         return f"whole layers need the tuned kernel, not {settings.kernel}"
-    if odd := [tile for tile in (settings.tile, settings.first_tile) if tile not in (None, *LAYER_TILES)]:
-        return f"whole layers need the tile {' or '.join(map(str, LAYER_TILES))}, not {odd[0]}"
+    tiles = block_tiles(case.workload.graph.operand_type)
+    if odd := [tile for tile in (settings.tile, settings.first_tile) if tile not in (None, *tiles)]:
+        return f"whole layers need the tile {' or '.join(map(str, tiles))}, not {odd[0]}"
     return None
 
 
@@ -62,10 +61,11 @@ def band_options(case: Case) -> Options:
         raise InputError(reason)
     rows, settings = ceil_div(case.workload.tokens, BLOCK), case.settings
     bands = dict.fromkeys(min(band, rows) for band in _BANDS if band * _MOST_BANDS >= rows)
+    wide, half = block_tiles(case.workload.graph.operand_type)
     return {
         "kernel": ("tuned",),
-        "tile": LAYER_TILES,
+        "tile": (wide, half),
         # The projections into the heads and the MLP have columns enough to fill their waves with wide tiles.
-        "first_tile": (None,) if settings.tile else (PLAIN_TILE,),
+        "first_tile": (None,) if settings.tile and not needs_wide_gate(case) else (wide,),
         "band": tuple(bands) or (ceil_div(rows, _MOST_BANDS),),
     }

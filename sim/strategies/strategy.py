@@ -7,7 +7,9 @@ from typing import Any
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case
 from ctaflow.sim.geometry import Span
-from ctaflow.sim.hardware.kernels import HALF_TILE, shipped_tiles
+from ctaflow.sim.graph.elementwise import GATED
+from ctaflow.sim.graph.tensors import FP8_BLOCK
+from ctaflow.sim.hardware.kernels import block_tiles, shipped_tiles
 from ctaflow.sim.strategies.block import Place
 
 Options = Mapping[str, Sequence[Any]]
@@ -45,9 +47,8 @@ def split_options(case: Case) -> Options:
 def tiling_options(case: Case) -> Options:
     """The shipped tiles, and bands of no more tile rows than there are."""
     kernel = case.settings.kernel or "tuned"
-    tiles = (
-        [case.settings.tile] if case.settings.tile else shipped_tiles(case.system.gpu.architecture, kernel)
-    )
+    shipped = shipped_tiles(case.system.gpu.architecture, kernel, case.workload.graph.operand_type)
+    tiles = [case.settings.tile] if case.settings.tile else shipped
     rows = ceil_div(case.workload.tokens, min(tile.m for tile in tiles))
     bands = tuple(dict.fromkeys(min(band, rows) for band in _BANDS))
     return {
@@ -61,12 +62,17 @@ def tiling_options(case: Case) -> Options:
 
 def _first_tile_options(case: Case) -> Options:
     """A layer of half tiles makes the left half of its rows a wave sooner, and the next can start on that."""
-    settings = case.settings
-    if settings.first_tile:
-        return {"first_tile": (settings.first_tile,)}
+    settings, (wide, half) = case.settings, block_tiles(case.workload.graph.operand_type)
+    if settings.first_tile or needs_wide_gate(case):
+        return {"first_tile": (settings.first_tile or wide,)}
     side_by_side = case.workload.depth > 1 and case.devices > 1
     searched = side_by_side and not settings.tile and settings.kernel in (None, "tuned")
-    return {"first_tile": (None, HALF_TILE)} if searched else {}
+    return {"first_tile": (None, half)} if searched else {}
+
+
+def needs_wide_gate(case: Case) -> bool:
+    """A gated tile makes half its columns, and its epilogue can only quantise a whole block of 128."""
+    return case.workload.activation in GATED and case.workload.graph.operand_type == FP8_BLOCK
 
 
 def chunk_options(case: Case) -> Options:

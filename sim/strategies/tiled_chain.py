@@ -9,7 +9,7 @@ from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.tensors import Axis
 from ctaflow.sim.graph.user import UserNode
-from ctaflow.sim.hardware.kernels import PLAIN_TILE, Tile
+from ctaflow.sim.hardware.kernels import Tile, block_tiles
 from ctaflow.sim.ops.tiled import Tiling
 from ctaflow.sim.plan.placement import Placed, Shard
 from ctaflow.sim.strategies.splitting import Load, Piece, assign, share_sms
@@ -17,14 +17,14 @@ from ctaflow.sim.strategies.splitting import Load, Piece, assign, share_sms
 
 def tiling(case: Case, *, first: bool = False) -> Tiling:
     """`first` is for the first layer of a pair."""
-    settings = case.settings
+    settings, operands = case.settings, case.workload.graph.operand_type
     kernel = settings.kernel or "tuned"
     # A consumer that starts by K ranges polls many flags, which is dear across the host's link.
     via_host = case.sms is not None and case.system.link.between_partitions == "host"
     return Tiling(
         architecture=case.system.gpu.architecture,
         kernel=kernel,
-        tile=(settings.first_tile if first else None) or settings.tile or PLAIN_TILE,
+        tile=(settings.first_tile if first else None) or settings.tile or block_tiles(operands)[0],
         band=settings.band or 1,
         release=settings.release or "band",
         k_ranges=kernel == "tuned" and not via_host,

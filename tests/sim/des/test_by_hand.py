@@ -121,8 +121,10 @@ def test_a_straggler_sets_the_pace(run):
     assert terms(estimate) == approx({"ramp": 10, "link": 4, "compute": 30, "lost_clock": 30})
 
 
-def test_fp8_halves_compute_and_bytes(run):
-    assert run(workload=Workload(384, (1024,) * 3, dtype="fp8")).latency_us == approx(22)
+def test_fp8_halves_compute_and_bytes_once_the_input_is_quantised(run):
+    # Four SMs read 2 bytes and write 1 for each of 384 x 1024 values, in 1 µs.
+    values = {"narrow.efficiency": 1.0, "gpu.stream_bytes_per_cycle": 180.0}
+    assert run(values, workload=Workload(384, (1024,) * 3, dtype="fp8")).latency_us == approx(1 + 22)
 
 
 def test_a_users_kernel_takes_its_time_a_cta(run):
