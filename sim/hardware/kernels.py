@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ctaflow.sim.graph.tensors import BF16, ElementType
 from ctaflow.sim.hardware.parameters import parameter
 
 Architecture = Literal["hopper", "blackwell"]
@@ -86,19 +85,17 @@ _TUNED_TILES: dict[Architecture, tuple[Tile, ...]] = {
 }
 
 
-def block_tiles(dtype: ElementType) -> tuple[Tile, Tile]:
+def block_tiles(itemsize: float) -> tuple[Tile, Tile]:
     """The wide and the half tile, which hold whole heads and blocks of scales. A K block is 128 bytes."""
-    depth = int(128 / dtype.itemsize)
+    depth = int(128 / itemsize)
     return PLAIN_TILE._replace(k=depth), HALF_TILE._replace(k=depth)
 
 
-def shipped_tiles(
-    architecture: Architecture, kernel: KernelKind, dtype: ElementType = BF16
-) -> tuple[Tile, ...]:
+def shipped_tiles(architecture: Architecture, kernel: KernelKind, itemsize: float = 2) -> tuple[Tile, ...]:
     """The tile shapes that the runtime builds. The models take any shape."""
     if kernel != "tuned":
-        return block_tiles(dtype)[:1]
-    return _TUNED_TILES[architecture] if dtype == BF16 else block_tiles(dtype)
+        return block_tiles(itemsize)[:1]
+    return _TUNED_TILES[architecture] if itemsize == 2 else block_tiles(itemsize)
 
 
 def cluster_size(architecture: Architecture, kernel: KernelKind) -> int:

@@ -12,7 +12,10 @@ from ctaflow.sim.hardware.kernels import shipped_tiles
 def why_not_run(case: Case) -> str | None:
     """For a case whose settings are filled in: a sentence that names every such part, if it has any."""
     kernel, tiles = case.settings.kernel or "tuned", (case.settings.tile, case.settings.first_tile)
-    shipped = (None, *shipped_tiles(case.system.gpu.architecture, kernel, case.workload.graph.operand_type))
+    shipped = (
+        None,
+        *shipped_tiles(case.system.gpu.architecture, kernel, case.workload.graph.operand_type.itemsize),
+    )
     unbuilt = (f"a {kernel} kernel with {tile} tiles" for tile in tiles if tile not in shipped)
     reason = _reason([*_predicted_only(case), *unbuilt])
     return reason and f"This {reason}."

@@ -50,7 +50,7 @@ def unfit_for_layers(case: Case) -> str | None:
         return None
     if settings.kernel not in (None, "tuned"):
         return f"whole layers need the tuned kernel, not {settings.kernel}"
-    tiles = block_tiles(case.workload.graph.operand_type)
+    tiles = block_tiles(case.workload.graph.operand_type.itemsize)
     if odd := [tile for tile in (settings.tile, settings.first_tile) if tile not in (None, *tiles)]:
         return f"whole layers need the tile {' or '.join(map(str, tiles))}, not {odd[0]}"
     return None
@@ -61,7 +61,7 @@ def band_options(case: Case) -> Options:
         raise InputError(reason)
     rows, settings = ceil_div(case.workload.tokens, BLOCK), case.settings
     bands = dict.fromkeys(min(band, rows) for band in _BANDS if band * _MOST_BANDS >= rows)
-    wide, half = block_tiles(case.workload.graph.operand_type)
+    wide, half = block_tiles(case.workload.graph.operand_type.itemsize)
     return {
         "kernel": ("tuned",),
         "tile": (wide, half),

@@ -47,7 +47,7 @@ def split_options(case: Case) -> Options:
 def tiling_options(case: Case) -> Options:
     """The shipped tiles, and bands of no more tile rows than there are."""
     kernel = case.settings.kernel or "tuned"
-    shipped = shipped_tiles(case.system.gpu.architecture, kernel, case.workload.graph.operand_type)
+    shipped = shipped_tiles(case.system.gpu.architecture, kernel, case.workload.graph.operand_type.itemsize)
     tiles = [case.settings.tile] if case.settings.tile else shipped
     rows = ceil_div(case.workload.tokens, min(tile.m for tile in tiles))
     bands = tuple(dict.fromkeys(min(band, rows) for band in _BANDS))
@@ -62,7 +62,7 @@ def tiling_options(case: Case) -> Options:
 
 def _first_tile_options(case: Case) -> Options:
     """A layer of half tiles makes the left half of its rows a wave sooner, and the next can start on that."""
-    settings, (wide, half) = case.settings, block_tiles(case.workload.graph.operand_type)
+    settings, (wide, half) = case.settings, block_tiles(case.workload.graph.operand_type.itemsize)
     if settings.first_tile or needs_wide_gate(case):
         return {"first_tile": (settings.first_tile or wide,)}
     side_by_side = case.workload.depth > 1 and case.devices > 1

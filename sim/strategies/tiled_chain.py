@@ -24,7 +24,7 @@ def tiling(case: Case, *, first: bool = False) -> Tiling:
     return Tiling(
         architecture=case.system.gpu.architecture,
         kernel=kernel,
-        tile=(settings.first_tile if first else None) or settings.tile or block_tiles(operands)[0],
+        tile=(settings.first_tile if first else None) or settings.tile or block_tiles(operands.itemsize)[0],
         band=settings.band or 1,
         release=settings.release or "band",
         k_ranges=kernel == "tuned" and not via_host,

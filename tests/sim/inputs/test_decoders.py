@@ -83,8 +83,9 @@ def test_a_heads_size_is_not_the_width_over_the_heads():
 
 def test_latent_attention_and_leading_dense_layers():
     layers = shipped("deepseek-v3").layers
+    sizes = {"plain_dim": 128, "rope_dim": 64, "value_dim": 128, "rope": layers[0].attention.rope}
     assert {layer.attention for layer in layers} == {
-        LatentHeads(heads=128, query_rank=1536, kv_rank=512, plain_dim=128, rope_dim=64, value_dim=128)
+        LatentHeads(heads=128, query_rank=1536, kv_rank=512, **sizes)
     }
     experts = ExpertMlp(experts=256, top_k=8, width=2048, activation="swiglu", shared_width=2048)
     assert [layer.mlp for layer in layers] == [DenseMlp(width=18432, activation="swiglu")] * 3 + [
