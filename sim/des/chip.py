@@ -38,11 +38,10 @@ class KernelLane(Lane):
         """The time that its progress so far would have taken at the top clock."""
         self.clocked_us = 0.0
         """The same at the clock that it had. The rest of the time it waited."""
-
-    def advance(self, elapsed_us: float) -> None:
-        self.progress += self.rate * elapsed_us
-        self.compute_us += self.compute_share * elapsed_us
-        self.clocked_us += self.clocked_share * elapsed_us
+        # The device matters only where several share the GPU.
+        likeness = device * chip.is_partitioned, stream, held_sms, self.demand(1.0)
+        self.kind = chip.known.kinds.setdefault(likeness, len(chip.known.kinds))
+        """The same for lanes that load a GPU alike, as those of equal layers do."""
 
 
 def _demand(system: System, work: Work) -> Demand:
@@ -56,8 +55,17 @@ class Division(NamedTuple):
     """Each lane's rate, compute share and clocked share."""
 
 
+class KnownLoads(NamedTuple):
+    """Waves and layers repeat, and so do their loads. GPUs of one speed share this."""
+
+    kinds: dict[object, int]
+    divisions: dict[tuple[object, ...], Division]
+
+
 class Chip(Pool[KernelLane]):
-    def __init__(self, env: simpy.Environment, system: System, plan: Plan, gpu: int) -> None:
+    def __init__(
+        self, env: simpy.Environment, system: System, plan: Plan, gpu: int, known: dict[float, KnownLoads]
+    ) -> None:
         super().__init__(env)
         self.system = system
         self.energy_uj = 0.0
@@ -65,8 +73,8 @@ class Chip(Pool[KernelLane]):
         self._speed = float(system.node.speed(gpu))
         self._power_w = 0.0
         self._reserved: list[tuple[int, float]] = []
-        # Waves repeat, and so do the loads that they put on a GPU.
-        self._divisions: dict[tuple[object, ...], Division] = {}
+        self.is_partitioned = plan.devices[0].partition
+        self.known = known.setdefault(self._speed, KnownLoads({}, {}))
 
     def reserve(self, device: int, sms: float) -> None:
         """Takes SMs from whatever else runs on a device, as a collective does."""
@@ -84,15 +92,19 @@ class Chip(Pool[KernelLane]):
     def advance(self, elapsed_us: float) -> None:
         self.energy_uj += self._power_w * elapsed_us
         for lane in self.lanes:
-            lane.advance(elapsed_us)
+            lane.progress += lane.rate * elapsed_us
+            lane.compute_us += lane.compute_share * elapsed_us
+            lane.clocked_us += lane.clocked_share * elapsed_us
 
     def divide(self) -> None:
-        load = (*[(lane, lane.jobs) for lane in self.lanes], *self._reserved)
-        division = self._divisions.get(load)
-        if division is None:
-            division = self._divisions[load] = self._division() if self.lanes else Division(0.0, [])
+        lanes = self.lanes
+        key: list[object] = [tuple(self._reserved)]
+        for lane in lanes:
+            key += lane.kind, lane.jobs
+        if (division := self.known.divisions.get(load := tuple(key))) is None:
+            division = self.known.divisions[load] = self._division() if lanes else Division(0.0, [])
         self._power_w = division.power_w
-        for lane, shares in zip(self.lanes, division.lanes, strict=True):
+        for lane, shares in zip(lanes, division.lanes, strict=True):
             lane.rate, lane.compute_share, lane.clocked_share = shares
 
     def _division(self) -> Division:

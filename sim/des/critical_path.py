@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
-from ctaflow.sim.plan.estimate import ABOUT_AS_SLOW, TERMS
+from ctaflow.sim.plan.estimate import ABOUT_AS_SLOW, TERMS, WORK_TERMS
 from ctaflow.sim.plan.plan import Plan
 
 Busy: TypeAlias = tuple[str, float, float]
@@ -17,7 +17,6 @@ Plain tuples, because several are made for each CTA. Those that lead nowhere are
 """
 
 START: Milestone = (0.0, "launches", None)
-WORK_TERMS = ("compute", "lost_clock", "waiting")
 
 
 def later(first: Milestone, second: Milestone) -> Milestone:

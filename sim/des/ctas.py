@@ -59,16 +59,19 @@ class Grid:
         first_tiles = [queue.take() for _ in range(min(queue.unclaimed, op.sms))][::-1]
         relaunch_us = float(op.parameters(world.system).relaunch_us)
         running, ended = len(first_tiles), self._env.event()
+        timers: dict[float, simpy.Event] = {}
 
         def cta(sm: int, freed: Milestone) -> Process:
             nonlocal running
             first = first_tiles.pop()
             if not first_tiles:
                 resident(later(cause, freed))
-            yield world.until(max(freed[0] + relaunch_us, cause[0] + self._start_us))
-            last = yield from self._persistent_cta(
-                sm, (self._env.now, "launches", later(cause, freed)), first
-            )
+            start_us = max(freed[0] + relaunch_us, cause[0] + self._start_us, self._env.now)
+            # SMs that came free together share one timer.
+            if start_us not in timers:
+                timers[start_us] = world.until(start_us)
+            yield timers[start_us]
+            last = yield from self._persistent_cta(sm, (start_us, "launches", later(cause, freed)), first)
             if not (running := running - 1):
                 ended.succeed()
             return last[0] + self._stores.idle_signal_us, "fences", last  # It leaves once it has signalled.
@@ -85,7 +88,8 @@ class Grid:
         draining: simpy.Event | None = None
         while first or queue.unclaimed:
             (tile, ready), first = first or queue.take() or (yield queue.poll()), None
-            milestone = later(milestone, ready)
+            if ready[0] > milestone[0]:
+                milestone = ready
             if flags is None or flags.is_whole(tile, env.now):
                 computed, milestone = yield from self._compute(tile, sm, milestone[0], milestone)
             else:
@@ -151,8 +155,8 @@ class Grid:
         yield done
         end_us = self._env.now
         self._busy_us[sm] += end_us - start_us
-        loop_end_us = end_us - (end_us - start_us) * min(self._epilogue_share / share, 1.0)
+        epilogue = self._epilogue_share / share if self._epilogue_share < share else 1.0
         ended = worked(
             cause, end_us, self._op.name, lane.compute_us - compute_us, lane.clocked_us - clocked_us
         )
-        return (tile, sm, taken_us, start_us, loop_end_us), ended
+        return (tile, sm, taken_us, start_us, end_us - (end_us - start_us) * epilogue), ended

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from copy import copy
 from functools import partial
+from itertools import repeat
 from typing import TypeAlias
 
 import simpy
@@ -32,7 +33,7 @@ class WorkQueue:
                 self.awaited[group] += 1
         for group, producers in enumerate(self.awaited):
             if not producers:
-                self.entries.extend((tile, START) for tile in self.tiles(group))
+                self.entries.extend(zip(self.tiles(group), repeat(START)))
 
     def tiles(self, group: int) -> list[int]:
         offsets = self._dependencies.offsets
@@ -42,7 +43,7 @@ class WorkQueue:
     def split(self, count: int) -> "WorkQueue":
         """Hands its next tiles, which must be ready, to the launch on one band."""
         band = copy(self)
-        band.entries, band.unclaimed = deque(self.entries.popleft() for _ in range(count)), count
+        band.entries, band.unclaimed = deque([self.entries.popleft() for _ in range(count)]), count
         return band
 
     def take(self) -> tuple[int, Milestone] | None:

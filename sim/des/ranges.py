@@ -23,6 +23,8 @@ class RangeFlags:
         self._seen: list[Milestone | None] = [None] * dependencies.groups
         self._missing = [self.count] * (dependencies.groups // self.count)
         self._latest = [START] * len(self._missing)
+        self._ready = [0] * len(self._missing)
+        """For each row, how many of its first ranges some tile has seen."""
         self._wakers: dict[int, simpy.Event] = {}
 
     def release(self, flag: int, seen: Milestone) -> None:
@@ -43,18 +45,19 @@ class RangeFlags:
         self, tile: int, done: int, milestone: Milestone
     ) -> Generator[simpy.Event, object, tuple[int, Milestone]]:
         """Waits until the tile's row has more than `done` ranges. Returns how many, and since when."""
-        first = tile // self._columns * self.count
-        flag, end = first + done, first + self.count
-        if not self._visible(flag):
+        row = tile // self._columns
+        first = row * self.count
+        flag = first + done
+        if done >= self._ready[row] and not self._visible(flag):
             if flag not in self._wakers:
                 self._wakers[flag] = simpy.Event(self._env)
                 if seen := self._seen[flag]:
                     self._wake(flag, seen)
             yield self._wakers[flag]
         milestone = later(milestone, self._seen[flag] or START)
-        return next(
-            (other for other in range(flag + 1, end) if not self._visible(other)), end
-        ) - first, milestone
+        while self._ready[row] < self.count and self._visible(first + self._ready[row]):
+            self._ready[row] += 1
+        return self._ready[row], milestone
 
     def first_missing(self) -> tuple[int, int]:
         """A tile that isn't ready, and the flag that it waits for."""

@@ -39,11 +39,20 @@ _RUNNERS: Mapping[type[Operation], Callable[[World, Any], _Runner]] = {
 }
 
 
-def simulate(plan: Plan, system: System, timing: Timing, *, trace: bool = False) -> Estimate:
+# Events and milestones form no cycles, and walking them takes a quarter of a long simulation's time.
+@collection_paused()
+def simulate(
+    plan: Plan,
+    system: System,
+    timing: Timing,
+    *,
+    trace: bool = False,
+    launch_ended: Callable[[], None] | None = None,
+) -> Estimate:
     """Raises `StallError` if the run ends with work undone."""
     launches = plan.launches()
     world = World(plan, system, trace=trace)
-    last = _Host(world, launches, timing).run()
+    last = _Host(world, launches, timing, launch_ended).run()
 
     terms = terms_us(plan, last, world.occupancy)
     terms["launches"] += float(system.launch.once_us(len(plan.devices), timing, plan.workload.tokens))
@@ -71,8 +80,10 @@ def _awaited(launches: list[Launch]) -> list[list[int]]:
 class _Host:
     """Starts each launch as a process of its own, once all that it waits for has ended."""
 
-    def __init__(self, world: World, launches: list[Launch], timing: Timing) -> None:
-        self._world, self._launches = world, launches
+    def __init__(
+        self, world: World, launches: list[Launch], timing: Timing, launch_ended: Callable[[], None] | None
+    ) -> None:
+        self._world, self._launches, self._launch_ended = world, launches, launch_ended
         self._runners = {
             name: for_kind(_RUNNERS, op)(world, op) for name, op in world.plan.operations.items()
         }
@@ -101,9 +112,7 @@ class _Host:
         for position, pending in enumerate(self._pending):
             if not pending:
                 env.process(self._launch(position))
-        # Events and milestones form no cycles, and walking them takes a quarter of a long simulation's time.
-        with collection_paused():
-            env.run()
+        env.run()
         if len(self._ends) < len(self._launches):
             raise self._stall()
         return max(self._ends.values(), key=lambda milestone: milestone[0], default=START)
@@ -122,6 +131,8 @@ class _Host:
         if world.recorder:
             world.recorder.launch(op, start[0], world.env.now)
         self._release(position, False, self._ends[position])
+        if self._launch_ended:
+            self._launch_ended()
 
     def _release(self, position: int, resident: bool, cause: Milestone) -> None:
         for follower in self._followers.get((position, resident), ()):

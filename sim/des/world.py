@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import simpy
 
-from ctaflow.sim.des.chip import Chip
+from ctaflow.sim.des.chip import Chip, KnownLoads
 from ctaflow.sim.des.critical_path import START, Milestone, Occupancy
 from ctaflow.sim.des.fabric import Fabric
 from ctaflow.sim.des.recorder import Recorder
@@ -42,7 +42,8 @@ class World:
         self.plan, self.system = plan, system
         self.env = simpy.Environment()
         gpus = dict.fromkeys(device.gpu for device in plan.devices)
-        by_gpu = {gpu: Chip(self.env, system, plan, gpu) for gpu in gpus}
+        known: dict[float, KnownLoads] = {}
+        by_gpu = {gpu: Chip(self.env, system, plan, gpu, known) for gpu in gpus}
         self.chips = [by_gpu[device.gpu] for device in plan.devices]
         """For each device."""
         self.fabric = Fabric(self.env, system, plan)
