@@ -2,5 +2,6 @@
 
 from ctaflow.sim.analytic.floor import floor_us
 from ctaflow.sim.analytic.model import estimate
+from ctaflow.sim.analytic.ring import SAMPLE_LAYERS, Ring
 
-__all__ = ["estimate", "floor_us"]
+__all__ = ["SAMPLE_LAYERS", "Ring", "estimate", "floor_us"]

@@ -25,16 +25,26 @@ class Cost(NamedTuple):
     """Its share of the load on each of its devices."""
     blocks: Quantity = 0.0
     """The time that it takes from kernels on other streams of its devices."""
+    slack: Quantity = 0.0
+    """The part of its time that later chunks win back, on the SMs that it leaves idle."""
 
 
 class Costs:
-    """The schedule sets `busy_sms` and `sending` for each phase in turn."""
+    """The schedule sets `busy_sms`, `sending` and `overlaps` for each phase in turn."""
 
     def __init__(self, plan: Plan, system: System, levels: Levels, tokens: Quantity) -> None:
         self.plan, self.system, self.levels, self.tokens = plan, system, levels, tokens
         self.busy_sms: dict[int, Quantity] = {}
         """On each GPU that several kernels share: the mean over the phase."""
         self.sending: dict[str, Sending] = {}
+        self.overlaps: dict[str, tuple[bool, bool]] = {}
+        """Whether each launch overlaps the one before it on its stream, and whether the next one does."""
+        self.held_sms = {
+            name: plan.tiled[name].sms if name in plan.tiled else plan.devices[op.device].sms
+            for name, op in plan.operations.items()
+            if name in plan.tiled or isinstance(op, Kernel)
+        }
+        """By the operations that compute."""
 
     def contention(self, op: Operation, sms: int) -> Quantity:
         return larger(self.busy_sms.get(self.plan.devices[op.device].gpu, 0) / sms, 1.0)

@@ -6,6 +6,7 @@ from functools import reduce
 import numpy as np
 
 from ctaflow.sim.analytic.costs import Costs
+from ctaflow.sim.analytic.ring import Ring, ring_totals
 from ctaflow.sim.analytic.schedule import Schedule
 from ctaflow.sim.analytic.terms import Levels, named
 from ctaflow.sim.arrays import Floats, Quantity
@@ -19,13 +20,18 @@ _BATCH = 2048
 
 
 def estimate(
-    plan: Plan, system: System, timing: Timing, *, tokens: Quantity | None = None, itemised: bool = True
+    plan: Plan | Ring,
+    system: System,
+    timing: Timing,
+    *,
+    tokens: Quantity | None = None,
+    itemised: bool = True,
 ) -> Estimate:
     """`tokens` replaces the workload's. It and the system's values may be arrays, which broadcast.
 
     Unless `itemised`, the whole latency counts as `compute`, and long arrays are several times as fast.
     """
-    tokens = plan.workload.tokens if tokens is None else np.asarray(tokens)[()]
+    tokens = _samples(plan)[0].workload.tokens if tokens is None else np.asarray(tokens)[()]
     varied = system.arrays()
     shape = np.broadcast_shapes(np.shape(tokens), *(values.shape for values in varied.values()))
     table = np.zeros((len(TERMS) + 1, math.prod(shape)))
@@ -44,20 +50,26 @@ def _part(values: Quantity, shape: tuple[int, ...], batch: slice) -> Quantity:
     return np.broadcast_to(values, shape).flat[batch] if isinstance(values, np.ndarray) else values
 
 
+def _samples(plan: Plan | Ring) -> tuple[Plan, ...]:
+    return plan.samples if isinstance(plan, Ring) else (plan,)
+
+
 def _terms_and_energy(
-    plan: Plan, system: System, timing: Timing, tokens: Quantity, itemised: bool
+    plan: Plan | Ring, system: System, timing: Timing, tokens: Quantity, itemised: bool
 ) -> list[Quantity]:
-    levels = Levels(itemised)
-    schedule = Schedule(Costs(plan, system, levels, tokens), system.launch.issue_us(timing))
-    for phase in plan.phases:
-        schedule.add(phase)
+    levels, issue_us = Levels(itemised), system.launch.issue_us(timing)
+    schedules = [Schedule(Costs(each, system, levels, tokens), issue_us) for each in _samples(plan)]
+    for schedule in schedules:
+        for phase in schedule.plan.phases:
+            schedule.add(phase)
+    totals = ring_totals(plan, schedules) if isinstance(plan, Ring) else schedules[0].totals
 
     steady: Floats = levels.zero
     lead: Floats = levels.zero
-    for stream, work in schedule.work.items():
+    for stream, work in totals.work.items():
         # Of streams that are about as busy, the last, so that a trifle doesn't turn ramp into drain.
         busier = work[-1] >= ABOUT_AS_SLOW * steady[-1]
-        steady, lead = np.where(busier, work, steady), np.where(busier, schedule.first_start[stream], lead)
-    end = schedule.end + levels(launches=system.launch.once_us(len(plan.devices), timing, tokens))
-    terms = named(*np.broadcast_arrays(end, steady, lead))
-    return [*terms.values(), reduce(np.maximum, schedule.energy_uj.values())]
+        steady, lead = np.where(busier, work, steady), np.where(busier, totals.first_start[stream], lead)
+    once_us = system.launch.once_us(len(schedules[0].plan.devices), timing, tokens)
+    terms = named(*np.broadcast_arrays(totals.end + levels(launches=once_us), steady, lead))
+    return [*terms.values(), reduce(np.maximum, totals.energy_uj.values())]

@@ -3,19 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ctaflow.sim.analytic.costs import Cost, Costs
 from ctaflow.sim.analytic.links import sending_in
 from ctaflow.sim.analytic.waves import Progress, Waves, band_cost, marks_of, progress
-from ctaflow.sim.arrays import Floats, Quantity, ceil_div, larger, smaller
+from ctaflow.sim.arrays import Floats, Quantity, ceil_div, choose, larger, smaller
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.collective import Collective
 from ctaflow.sim.ops.operation import Copy, Kernel, Operation, for_kind
 from ctaflow.sim.ops.tiled import Tiled
-from ctaflow.sim.plan.plan import Phase
+from ctaflow.sim.plan.plan import Phase, Plan
 
 Stream = tuple[int, str]
 
@@ -27,9 +27,17 @@ _COSTS: Mapping[type[Operation], Callable[[Costs, Any, Span], Cost]] = {
 }
 
 
+class Totals(NamedTuple):
+    end: Floats
+    work: dict[Stream, Quantity]
+    first_start: dict[Stream, Floats]
+    energy_uj: dict[int, Quantity]
+    """By GPU."""
+
+
 class Schedule:
     def __init__(self, costs: Costs, issue_us: Quantity) -> None:
-        self._costs, self._plan, zero = costs, costs.plan, costs.levels.zero
+        self._costs, self.plan, zero = costs, costs.plan, costs.levels.zero
         self._issue = costs.levels(launches=issue_us)
         self._issued: Quantity = 0
         self._free: dict[Stream, Floats] = defaultdict(lambda: zero)
@@ -39,13 +47,24 @@ class Schedule:
         self.work: dict[Stream, Quantity] = defaultdict(float)
         self.first_start: dict[Stream, Floats] = {}
         self.energy_uj: dict[int, Quantity] = defaultdict(float)
+        self.launches: dict[str, list[tuple[Quantity, Floats, Quantity]]] = defaultdict(list)
+        """For each operation, counts of like launches, each with their time and slack."""
         self._sm_time: dict[int, Quantity] = defaultdict(float)
+        self._known: dict[tuple[str, int, int], Cost] = {}
+        self._events: dict[str, Quantity] = {}
+
+    @property
+    def totals(self) -> Totals:
+        return Totals(self.end, self.work, self.first_start, self.energy_uj)
 
     def add(self, phase: Phase) -> None:
         """Kernels that share a GPU slow one another by their mean load, which takes a first pass to find."""
-        costs, devices = self._costs, self._plan.devices
-        costs.sending = sending_in(phase, self._plan, costs.system)
-        held = {(op.device, op.stream): sms for op in phase.operations if (sms := self._sms(op))}
+        costs, devices = self._costs, self.plan.devices
+        costs.sending = sending_in(phase, self.plan, costs.system)
+        costs.overlaps = _overlaps_in(phase, self.plan)
+        held = {
+            (op.device, op.stream): sms for op in phase.operations if (sms := costs.held_sms.get(op.name))
+        }
         costs.busy_sms = defaultdict(int)
         for (device, _), sms in held.items():
             costs.busy_sms[devices[device].gpu] += sms
@@ -58,11 +77,6 @@ class Schedule:
                 costs.busy_sms[gpu] = sms * smaller(trial._sm_time[gpu] / span_us / sms, 1) ** (2 / 3)
         self._run(phase)
 
-    def _sms(self, op: Operation) -> int:
-        if isinstance(op, Tiled):
-            return op.sms
-        return self._plan.devices[op.device].sms if isinstance(op, Kernel) else 0
-
     def _fork(self) -> "Schedule":
         fork = Schedule(self._costs, self._issue[-1])
         fork._free |= self._free
@@ -71,6 +85,7 @@ class Schedule:
 
     def _run(self, phase: Phase) -> None:
         self._ends |= {op.name: (phase.chunk_rows, []) for op in phase.operations}
+        self._events |= {op.name: self._event(op) for op in phase.operations}
         if phase.chunk_rows:
             self._run_chunks(phase.operations, phase.chunk_rows)
             return
@@ -87,7 +102,7 @@ class Schedule:
         costs, system = self._costs, self._costs.system
         waves = Waves(costs, op, _some(op.share.rows(costs.tokens)))
         launching = costs.levels(launches=system.launch.gap_us + op.parameters(system).start_us)
-        start, producers = self._start(op) + launching, [reached[n] for n in self._plan.producers[op.name]]
+        start, producers = self._start(op) + launching, [reached[n] for n in self.plan.producers[op.name]]
         reached[op.name] = progress(costs, waves, marks, start, producers)
         total = waves.total()
         self._charge(op, total, 1, reduce(np.maximum, (each.done[0] for each in producers), start))
@@ -101,7 +116,7 @@ class Schedule:
         for op in operations:
             self._launch(op, Span(0, size))
         middle = (between.start + between.stop - size) // 2
-        for op in operations if np.any(between.size) else ():
+        for op in operations if _any(between.size) else ():
             rows = op.share.rows(tokens)
             times = rows.overlap(between).size / size
             cost = self._cost(op, Span(middle, middle + size))
@@ -109,7 +124,7 @@ class Schedule:
             self._charge(op, cost, times)
             for device in op.devices:
                 self._free[device, op.stream] = self._free[device, op.stream] + times * (
-                    cost.time + self._event(op)
+                    cost.time - cost.slack + self._events[op.name]
                 )
         for index in (count - 2, count - 1):
             for op in operations:
@@ -119,37 +134,43 @@ class Schedule:
         rows = op.share.rows(self._costs.tokens).overlap(chunk)
         ends, runs = self._ends[op.name][1], rows.size > 0
         skipped = ends[-1] if ends else self._costs.levels.zero
-        if not np.any(runs):
+        if not _any(runs):
             ends.append(skipped)
             return
         cost, start = self._cost(op, _some(rows)), self._start(op, runs)
         self._charge(op, cost, runs, start)
-        self._finish(op, np.where(runs, start + cost.time, skipped))
+        self._finish(op, choose(runs, start + cost.time, skipped))
 
     def _cost(self, op: Operation, rows: Span) -> Cost:
-        return for_kind(_COSTS, op)(self._costs, op, rows)
+        """Chunks with as many rows and FLOP cost the same. A copy's targets may each take other rows."""
+        if isinstance(size := rows.size, np.ndarray) or type(op) is Copy:
+            return for_kind(_COSTS, op)(self._costs, op, rows)
+        if (key := (op.name, size, op.flop(rows))) not in self._known:
+            self._known[key] = for_kind(_COSTS, op)(self._costs, op, rows)
+        return self._known[key]
 
     def _start(self, op: Operation, runs: Quantity = 1) -> Floats:
         self._issued = self._issued + runs
         chunk_rows, own = self._ends[op.name]
         times = [self._free[device, op.stream] for device in op.devices]
-        for name in self._plan.after[op.name] + (self._plan.producers[op.name] if chunk_rows else ()):
+        for name in self.plan.after[op.name] + (self.plan.producers[op.name] if chunk_rows else ()):
             other_rows, ends = self._ends[name]
             times.append(ends[len(own) if chunk_rows and other_rows == chunk_rows else -1])
-        start: Floats = reduce(np.maximum, times, self._issued * self._issue) + self._event(op)
+        start: Floats = reduce(np.maximum, times, self._issued * self._issue) + self._events[op.name]
         return start
 
     def _event(self, op: Operation) -> Quantity:
-        others = (self._plan.operations[name] for name in self._plan.after[op.name])
+        others = (self.plan.operations[name] for name in self.plan.after[op.name])
         crosses = any(o.stream != op.stream or set(o.devices).isdisjoint(op.devices) for o in others)
         return self._costs.levels(launches=self._costs.system.launch.event_us) if crosses else 0.0
 
     def _charge(self, op: Operation, cost: Cost, times: Quantity, start: Floats | None = None) -> None:
+        self.launches[op.name].append((times, cost.time + self._events[op.name], cost.slack))
         for device in op.devices:
-            gpu, stream = self._plan.devices[device].gpu, (device, op.stream)
+            gpu, stream = self.plan.devices[device].gpu, (device, op.stream)
             self.energy_uj[gpu] = self.energy_uj[gpu] + times * cost.energy_uj
             self._sm_time[gpu] = self._sm_time[gpu] + times * cost.sm_us
-            if self._sms(op):
+            if op.name in self._costs.held_sms:
                 self.work[stream] = self.work[stream] + times * cost.work
                 if start is not None:
                     self.first_start.setdefault(stream, start)
@@ -161,6 +182,24 @@ class Schedule:
         self.end = np.maximum(self.end, end)
         for device in op.devices:
             self._free[device, op.stream] = np.maximum(self._free[device, op.stream], end)
+
+
+def _overlaps_in(phase: Phase, plan: Plan) -> dict[str, tuple[bool, bool]]:
+    """A chunk's first launch follows the last of the chunk before."""
+    streams: dict[Stream, list[Operation]] = defaultdict(list)
+    for op in phase.operations if phase.chunk_rows else ():
+        for device in op.devices:
+            streams[device, op.stream].append(op)
+    overlaps: dict[str, tuple[bool, bool]] = {}
+    for ops in streams.values():
+        tiled = [op.name in plan.tiled for op in ops]
+        early = [tiled[i] and tiled[i - 1] and plan.may_overlap(op) for i, op in enumerate(ops)]
+        overlaps |= {op.name: (early[i], early[(i + 1) % len(ops)]) for i, op in enumerate(ops)}
+    return overlaps
+
+
+def _any(values: Quantity) -> bool:
+    return bool(values.any() if isinstance(values, np.ndarray) else values)
 
 
 def _some(rows: Span) -> Span:

@@ -24,7 +24,10 @@ class Levels:
 
     def __call__(self, **costs_us: Quantity) -> Floats:
         """A time made of these costs."""
-        return sum((self._counted[term] * time_us for term, time_us in costs_us.items()), self.zero)
+        time = self.zero
+        for term, time_us in costs_us.items():
+            time = time + self._counted[term] * time_us
+        return time
 
     def transfer(self, op: Operation, time_us: Quantity) -> Floats:
         time: Floats = self._counted["io" if op.for_io else "link"] * time_us

@@ -104,17 +104,15 @@ class Waves:
 
 
 def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
-    """Of one launch on a band of rows. If it overlaps its neighbours, those fill its part-empty last wave."""
+    """Of one launch on a band of rows. If the next overlaps it, that fills its part-empty last wave."""
     waves, kernel = Waves(costs, op, rows), op.parameters(costs.system)
-    cost = waves.total()
-    if not costs.plan.may_overlap(op):
-        return cost._replace(
-            time=cost.time + costs.levels(launches=costs.system.launch.gap_us + kernel.start_us)
-        )
-    work = waves.full.time * larger(waves.tiles / op.sms, 1)
-    return cost._replace(
-        time=cost.time - cost.work + work + costs.levels(launches=kernel.relaunch_us), work=work
-    )
+    cost, (is_early, is_filled) = waves.total(), costs.overlaps[op.name]
+    starting_us = kernel.relaunch_us if is_early else costs.system.launch.gap_us + kernel.start_us
+    time = cost.time + costs.levels(launches=starting_us)
+    if not is_filled:
+        return cost._replace(time=time)
+    work, alone = (waves.full.time * larger(waves.tiles / op.sms, least) for least in (0, 1))
+    return cost._replace(time=time - cost.work + alone, work=work, slack=alone - work)
 
 
 class Progress(NamedTuple):

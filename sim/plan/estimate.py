@@ -19,6 +19,7 @@ TERMS: Mapping[str, str] = {
     "launches": "starting kernels and copies, and the host's time where it counts",
     "io": "bringing the input from, and the output to, where `io` puts them",
 }
+WORK_TERMS = ("compute", "lost_clock", "waiting")
 ABOUT_AS_SLOW = 0.95
 """Stages within this share of the slowest one's work count as its equals."""
 
@@ -40,21 +41,34 @@ class Estimate:
         return {**self.rested_terms_us, "lost_clock": self.rested_terms_us["lost_clock"] + self.throttled_us}
 
     @property
+    def rested_us(self) -> Quantity:
+        return sum(self.rested_terms_us.values())
+
+    @property
     def latency_us(self) -> Quantity:
-        return sum(self.rested_terms_us.values()) + self.throttled_us
+        return self.rested_us + self.throttled_us
 
     def under(self, power: Power, timing: Timing) -> "Estimate":
-        rested_us = sum(self.rested_terms_us.values())
-        return replace(self, throttled_us=power.throttled_us(timing, rested_us, self.energy_uj))
+        return replace(self, throttled_us=power.throttled_us(timing, self.rested_us, self.energy_uj))
 
-    def extended(self, shorter: "Estimate", times: int) -> "Estimate":
-        """With what this run has beyond a shorter one added so many times more, and as if rested."""
-        terms = {
-            term: larger(time_us + times * (time_us - shorter.rested_terms_us[term]), 0.0)
-            for term, time_us in self.rested_terms_us.items()
-        }
-        own_us, shorter_us = (sum(each.rested_terms_us.values()) for each in (self, shorter))
+    def steady_state(self) -> "Estimate":
+        """Only the work of its slowest stage."""
+        terms = {term: time_us * (term in WORK_TERMS) for term, time_us in self.rested_terms_us.items()}
+        return Estimate(terms, self.energy_uj)
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        """A difference, whose terms may be negative."""
+        terms = {term: us - other.rested_terms_us[term] for term, us in self.rested_terms_us.items()}
+        return Estimate(terms, self.energy_uj - other.energy_uj)
+
+    def __mul__(self, times: Quantity) -> "Estimate":
+        terms = {term: times * time_us for term, time_us in self.rested_terms_us.items()}
+        return Estimate(terms, times * self.energy_uj)
+
+    def extended(self, work: "Estimate", *waits: "Estimate") -> "Estimate":
+        """As if rested, with more work for its hungriest GPU, and time in which that waits for others."""
+        parts = (self, work, *waits)
+        terms = {term: larger(sum(part.rested_terms_us[term] for part in parts), 0.0) for term in TERMS}
         # A term that shrinks with depth stops at zero, and the others give up what that adds.
-        scale = (own_us + times * (own_us - shorter_us)) / sum(terms.values())
-        energy_uj = self.energy_uj + times * (self.energy_uj - shorter.energy_uj)
-        return Estimate({term: us * scale for term, us in terms.items()}, energy_uj, trace=self.trace)
+        scale = sum(part.rested_us for part in parts) / sum(terms.values())
+        return Estimate({term: us * scale for term, us in terms.items()}, self.energy_uj + work.energy_uj)

@@ -88,6 +88,6 @@ def _notes(trial: Trial, engine: Engine) -> Iterator[str]:
             f"{case.settings.strategy} does not fit in memory: it needs {trial.gpu_bytes / 1e9:,.1f} GB "
             f"on one GPU, which has {case.system.gpu.memory_gb:,.1f} GB."
         )
-    if engine == "des" and trial.plan.workload.blocks < case.workload.blocks:
+    if engine == "des" and not trial.is_simulated_whole:
         units = "layers" if case.workload.decoder else "blocks"
         yield f"The simulator ran the first {units}, and extends that to all {case.workload.blocks}."

@@ -1,13 +1,13 @@
 """Gives unset settings their best values: the analytical model screens, and the simulator confirms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 from math import prod
 from typing import Any, get_args
 
-from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case, Settings
+from ctaflow.sim.collector import collection_paused
 from ctaflow.sim.errors import check_choice
 from ctaflow.sim.planner.deployment import no_room_to_replicate
 from ctaflow.sim.planner.results import Engine
@@ -24,12 +24,8 @@ _MARGIN = 0.08
 """Only settings this close to the screen's best are simulated, as the two models seldom differ more."""
 _SIMULATION_BUDGET = 40_000
 """CTAs for each strategy. Large cases get fewer simulations, and their ramps matter less."""
-_CTAS_PER_LAUNCH = 8
-"""A launch takes about as long to simulate as this many CTAs."""
-_TARGETS_PER_CTA = 4
-"""Storing a tile to this many devices takes about as long to simulate as the tile itself."""
-_STEPS = 100
-"""Of progress, for each strategy: half to screen its settings, and half to confirm the best."""
+_STEPS = 1000
+"""Of progress: half to screen the settings, and half to confirm the best."""
 
 Values = tuple[Any, ...]
 Progress = Callable[[int, int], None]
@@ -57,28 +53,17 @@ def best_trial(case: Case, engine: Engine, progress: Progress = _silent) -> Tria
         return Trial(replace(whole, as_device=case.as_device))
     if case.settings.strategy is None:
         return ranked_trials(case, engine, progress)[0]
-    screened = _screen(case, lambda done, total: progress(_STEPS * done // total // 2, _STEPS))
-    finalists = _finalists(screened) if engine == "des" else screened[:1]
-    for done, trial in enumerate(finalists if len(finalists) > 1 else ()):
-        progress(_STEPS * (len(finalists) + done) // len(finalists) // 2, _STEPS)
-        trial.latency_us("des")
-    progress(_STEPS, _STEPS)
-    return finalists[0] if len(finalists) == 1 else min(finalists, key=lambda t: t.latency_us("des"))
+    return _best_of_each([case], engine, progress)[0]
 
 
 def ranked_trials(case: Case, engine: Engine, progress: Progress = _silent) -> list[Trial]:
     """The best of each strategy that is worth comparing: fastest first, and any that doesn't fit last."""
-    left_out = omissions(case)
-    names = [name for name in STRATEGIES if name not in left_out]
-    trials: list[Trial] = []
-
-    def report(done: int, _: int) -> None:
-        progress(len(trials) * _STEPS + done, len(names) * _STEPS)
-
-    for name in names:
-        trial = best_trial(replace(case, settings=replace(case.settings, strategy=name)), engine, report)
-        trial.latency_us(engine)
-        trials.append(trial)
+    names = [name for name in STRATEGIES if not omission(case, name)]
+    cases = [replace(case, settings=replace(case.settings, strategy=name)) for name in names]
+    if case.as_device is None:
+        trials = _best_of_each(cases, engine, progress, to_rank=True)
+    else:
+        trials = [best_trial(each, engine) for each in cases]
     return sorted(trials, key=lambda trial: (not trial.fits, trial.latency_us(engine)))
 
 
@@ -94,8 +79,32 @@ def omission(case: Case, name: str) -> str | None:
     return strategy.redundant(case) or (no_room_to_replicate(case) if strategy.replicates_weights else None)
 
 
-def _screen(case: Case, progress: Progress) -> list[Trial]:
-    """The settings that were tried, best first by the analytical model."""
+def _best_of_each(
+    cases: Sequence[Case], engine: Engine, progress: Progress, *, to_rank: bool = False
+) -> list[Trial]:
+    """All are screened first, so that one that is too large is refused before any is simulated."""
+    steps = 0.0
+
+    def advance(share: float) -> None:
+        nonlocal steps
+        steps += share * _STEPS / 2
+        progress(int(steps), _STEPS)
+
+    screened = [_screen(case, lambda share: advance(share / len(cases))) for case in cases]
+    finalists = [_finalists(trials) if engine == "des" else [_first_to_fit(trials)] for trials in screened]
+    to_simulate = list(chain(*(own for own in finalists if engine == "des" and (to_rank or len(own) > 1))))
+    for trial in to_simulate:
+        trial.check_size()
+    total_cost = sum(trial.simulation_cost for trial in to_simulate)
+    for trial in to_simulate:
+        trial.simulate(trace=False, advance=lambda cost: advance(cost / total_cost))
+    progress(_STEPS, _STEPS)
+    return [own[0] if len(own) == 1 else min(own, key=lambda t: t.latency_us("des")) for own in finalists]
+
+
+@collection_paused()  # Plans form no cycles, and walking them takes an eighth of the time.
+def _screen(case: Case, advance: Callable[[float], None]) -> list[Trial]:
+    """The settings that were tried, best first by the analytical model. `advance` gets shares of the work."""
     options = open_options(case)
     axes = [tuple(values) for values in options.values()]
     size = prod(map(len, axes))
@@ -103,18 +112,18 @@ def _screen(case: Case, progress: Progress) -> list[Trial]:
 
     def trial(values: Values) -> Trial:
         if values not in trials:
-            progress(len(trials), size)
+            advance(1 / size)
             settings = Settings(case.settings.strategy, **dict(zip(options, values, strict=True)))
             trials[values] = Trial(replace(case, settings=settings))
         return trials[values]
 
-    def rank(values: Values) -> tuple[bool, float]:
-        return not trial(values).fits, trial(values).latency_us("analytic")
+    def rank(values: Values) -> float:
+        return trial(values).latency_us("analytic")
 
     guess = trial(tuple(axis[0] for axis in axes))
     if size == 1:
         return [guess]
-    if size * len(guess.plan.operations) <= _ENUMERATE_UP_TO:
+    if size * len(guess.smallest_plan.operations) <= _ENUMERATE_UP_TO:
         tried = list(product(*axes))
     else:
         leading = [index for index, name in enumerate(options) if name in _LEADING]
@@ -124,10 +133,11 @@ def _screen(case: Case, progress: Progress) -> list[Trial]:
             for order in (range(len(axes)), range(len(axes))[::-1]):
                 _descend([fixed.get(index, axis) for index, axis in enumerate(axes)], order, rank)
         tried = list(trials)
+        advance(1 - len(tried) / size)
     return list({trials[values].case.settings: trials[values] for values in sorted(tried, key=rank)}.values())
 
 
-def _descend(axes: list[Values], order: range, rank: Callable[[Values], tuple[bool, float]]) -> None:
+def _descend(axes: list[Values], order: range, rank: Callable[[Values], float]) -> None:
     """Varies one setting at a time and then crosses the best values of each, until neither helps."""
     best, previous = tuple(axis[0] for axis in axes), None
     while best != previous:
@@ -140,20 +150,23 @@ def _descend(axes: list[Values], order: range, rank: Callable[[Values], tuple[bo
         best = min(best, *product(*shortlists), key=rank)
 
 
+def _first_to_fit(screened: list[Trial]) -> Trial:
+    """Tiles and chunks hardly change what a deep stack holds, and its plan is slow to make."""
+    layouts: dict[object, Trial] = {}
+    for trial in screened:
+        settings = trial.case.settings
+        layouts.setdefault((settings.split, settings.groups) if trial.case.workload.decoder else trial, trial)
+    return next((trial for trial in layouts.values() if trial.fits), screened[0])
+
+
 def _finalists(screened: list[Trial]) -> list[Trial]:
-    first, *others = screened
-    finalists, spent = [first], _simulation_cost(first)
-    for trial in others:
-        spent += _simulation_cost(trial)
+    first = _first_to_fit(screened)
+    finalists, spent = [first], first.simulation_cost
+    for trial in screened[screened.index(first) + 1 :]:
+        spent += trial.simulation_cost
         close = trial.latency_us("analytic") <= first.latency_us("analytic") * (1 + _MARGIN)
-        if spent > _SIMULATION_BUDGET or not close or trial.fits != first.fits:
+        if spent > _SIMULATION_BUDGET or not close:
             break
-        finalists.append(trial)
+        if trial.fits == first.fits:
+            finalists.append(trial)
     return finalists
-
-
-def _simulation_cost(trial: Trial) -> int:
-    plan = trial.plan
-    fan_out = max(len(op.targets) for op in plan.operations.values())
-    events = (plan.ctas + _CTAS_PER_LAUNCH * plan.launch_count) * ceil_div(fan_out, _TARGETS_PER_CTA)
-    return int(events) + sum(device.sms for device in plan.devices)

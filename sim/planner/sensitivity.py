@@ -1,11 +1,13 @@
 """How a prediction moves with the hardware's parameters. All variations go through one call on arrays."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ctaflow.sim.arrays import Floats
 from ctaflow.sim.hardware.parameters import Provenance
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.trial import Trial
 
@@ -21,15 +23,12 @@ _SMALLEST_BINDING = 0.03
 Change = tuple[str, float]
 """A parameter's key, and the factor on its value."""
 
+_known_ratios: WeakKeyDictionary[Trial, dict[Change, float]] = WeakKeyDictionary()
+
 
 def levers(trial: Trial) -> dict[str, float]:
     """The parameters that would help most, with the share of the latency saved if each were twice as good."""
-    system = trial.case.system
-    changes = [
-        (key, 2.0 if spec.better == "higher" else 0.5)
-        for key, spec in system.specs()
-        if spec.better and isinstance(system[key], float)
-    ]
+    changes = _doublings(trial.case.system)
     savings = 1 - _ratios(trial, changes)
     best = np.argsort(-savings, kind="stable")[:_LEVERS]
     return {changes[index][0]: float(savings[index]) for index in best if savings[index] >= _SMALLEST_LEVER}
@@ -41,16 +40,7 @@ def binding(trial: Trial) -> dict[str, float]:
 
     Levers would miss them: where two rates bind together, doubling either one saves nothing.
     """
-    system = trial.case.system
-    is_changed = any(key != "node.gpus" for key in system.overrides)
-    changes = [
-        (key, 1 / WORSE if spec.better == "higher" else WORSE)
-        for key, spec in system.specs()
-        if spec.better
-        and isinstance(system[key], float)
-        and key not in system.overrides
-        and (is_changed or system.provenance.get(key, Provenance()).origin == "assumed")
-    ]
+    changes = _worsenings(trial.case.system)
     costs = _ratios(trial, changes) - 1
     order = np.argsort(-costs, kind="stable")
     return {changes[index][0]: float(costs[index]) for index in order if costs[index] >= _SMALLEST_BINDING}
@@ -58,16 +48,7 @@ def binding(trial: Trial) -> dict[str, float]:
 
 def upsets(ranked: Sequence[Trial], engine: Engine) -> tuple[str, ...]:
     """The changes of one assumed parameter under which the first is no longer the fastest."""
-    system = ranked[0].case.system
-    changes = [
-        (key, factor)
-        for key, spec in system.specs()
-        if isinstance(system[key], float)
-        and not spec.what_if
-        and key not in system.overrides
-        and system.provenance.get(key, Provenance()).origin == "assumed"
-        for factor in (1 - DOUBT, 1 + DOUBT)
-    ]
+    changes = _doubts(ranked[0].case.system)
     winners = np.argmin([trial.latency_us(engine) * _ratios(trial, changes) for trial in ranked], axis=0)
     return tuple(
         f"{ranked[winner].case.settings.strategy} wins if {key} is {DOUBT:.0%} "
@@ -77,14 +58,51 @@ def upsets(ranked: Sequence[Trial], engine: Engine) -> tuple[str, ...]:
     )
 
 
+def _doublings(system: System) -> list[Change]:
+    return [
+        (key, 2.0 if spec.better == "higher" else 0.5)
+        for key, spec in system.specs()
+        if spec.better and isinstance(system[key], float)
+    ]
+
+
+def _worsenings(system: System) -> list[Change]:
+    is_changed = any(key != "node.gpus" for key in system.overrides)
+    return [
+        (key, 1 / WORSE if spec.better == "higher" else WORSE)
+        for key, spec in system.specs()
+        if spec.better
+        and isinstance(system[key], float)
+        and key not in system.overrides
+        and (is_changed or system.provenance.get(key, Provenance()).origin == "assumed")
+    ]
+
+
+def _doubts(system: System) -> list[Change]:
+    return [
+        (key, factor)
+        for key, spec in system.specs()
+        if isinstance(system[key], float)
+        and not spec.what_if
+        and key not in system.overrides
+        and system.provenance.get(key, Provenance()).origin == "assumed"
+        for factor in (1 - DOUBT, 1 + DOUBT)
+    ]
+
+
 def _ratios(trial: Trial, changes: Sequence[Change]) -> Floats:
     """The latency under each change alone, over the latency with none."""
+    if trial not in _known_ratios:
+        _known_ratios[trial] = _all_ratios(trial)
+    return np.array([_known_ratios[trial][change] for change in changes])
+
+
+def _all_ratios(trial: Trial) -> dict[Change, float]:
     system = trial.case.system
-    specs = dict(system.specs())
+    specs, changes = dict(system.specs()), [*_doublings(system), *_worsenings(system), *_doubts(system)]
     values = {key: np.full(len(changes) + 1, system[key]) for key, _ in changes}
     for index, (key, factor) in enumerate(changes, start=1):
-        values[key][index] = np.clip(system[key] * factor, specs[key].low, specs[key].high)
+        values[key][index] = min(max(system[key] * factor, specs[key].low), specs[key].high)
     latencies = np.zeros(len(changes) + 1)
     latencies += trial.analyse(system.varied(values)).latency_us
-    ratios: Floats = latencies[1:] / latencies[0]
-    return ratios
+    return dict(zip(changes, latencies[1:] / latencies[0], strict=True))

@@ -1,37 +1,48 @@
-"""One complete setting of a case, and what each model says of it.
-
-The blocks of a stack repeat, and so does their placement. So both models run two short stacks, and
-extend what the longer adds.
-"""
+"""One complete setting of a case, and what each model says of it. All is worked out on demand."""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
-from itertools import cycle, islice
-from math import lcm
+from functools import cached_property, partial
 
 from ctaflow.sim import analytic, des
-from ctaflow.sim.arrays import Quantity
+from ctaflow.sim.analytic import Ring
+from ctaflow.sim.arrays import Quantity, ceil_div
 from ctaflow.sim.case import Case
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.plan.estimate import Estimate
 from ctaflow.sim.plan.plan import Plan
+from ctaflow.sim.planner import short_cuts
 from ctaflow.sim.planner.results import Engine
-from ctaflow.sim.strategies import make_plan, strategy_of
+from ctaflow.sim.planner.short_cuts import Repeated, ShortCut, Stack
+from ctaflow.sim.strategies import make_plan
+
+_DEEPENING_BUDGET = 120_000
+"""CTAs that the simulator may spend on more layers than the fewest that it needs."""
+_CTAS_PER_LAUNCH = 8
+"""A launch takes about as long to simulate as this many CTAs."""
+_TARGETS_PER_CTA = 4
+"""Storing a tile to this many devices takes about as long to simulate as the tile itself."""
 
 
 class Trial:
     def __init__(self, case: Case) -> None:
         self.case = case
-        depths, self._repeats = _sampled_depths(case)
-        self.plans = tuple(make_plan(_with_depth(case, depth)) for depth in depths)
-        """The whole plan, or those of the two short stacks."""
+        self._plans: dict[Stack, Plan] = {}
+        self._simulated: dict[Stack, Estimate] = {}
 
     @property
     def plan(self) -> Plan:
-        """The longest that the models run."""
-        return self.plans[-1]
+        """The whole plan, or that of the fewest layers which show how it uses every device."""
+        return self._plan(self._shortest.stacks[-1])
+
+    @property
+    def smallest_plan(self) -> Plan:
+        return self._ring.samples[0] if self._ring else self._plan(self._shortest.stacks[0])
+
+    @property
+    def is_simulated_whole(self) -> bool:
+        return len(self._for_simulation.stacks) == 1
 
     @cached_property
     def analytic(self) -> Estimate:
@@ -50,29 +61,47 @@ class Trial:
     def analyse(self, system: System, *, tokens: Quantity | None = None, itemised: bool = False) -> Estimate:
         """By the analytical model, which takes arrays."""
         timing = self.case.timing
-        return self._extended(
-            system, lambda plan: analytic.estimate(plan, system, timing, tokens=tokens, itemised=itemised)
-        )
+        model = partial(analytic.estimate, system=system, timing=timing, tokens=tokens, itemised=itemised)
+        if self._ring:
+            return model(self._ring)
+        return self._shortest.estimate(lambda stack: model(self._plan(stack))).under(system.power, timing)
 
-    def simulate(self, *, trace: bool) -> Estimate:
+    def simulate(self, *, trace: bool, advance: Callable[[float], None] | None = None) -> Estimate:
+        """`advance` gets each further part of `simulation_cost` once that is spent."""
         system, timing = self.case.system, self.case.timing
-        self.plan.check_size()
-        return self._extended(
-            system, lambda plan: des.simulate(plan, system, timing, trace=trace and plan is self.plan)
-        )
 
-    def _extended(self, system: System, model: Callable[[Plan], Estimate]) -> Estimate:
-        *shorter, longer = map(model, self.plans)
-        if not shorter:
-            return longer
-        return longer.extended(shorter[0], self._repeats).under(system.power, self.case.timing)
+        def run(stack: Stack, trace: bool = False) -> Estimate:
+            if trace or stack not in self._simulated:
+                plan = self._plan(stack)
+                each = self._layer_cost * stack.layers / plan.launch_count
+                self._simulated[stack] = des.simulate(
+                    plan, system, timing, trace=trace, launch_ended=advance and (lambda: advance(each))
+                )
+            return self._simulated[stack]
+
+        self.check_size()
+        traced = (self._for_simulation if self.is_simulated_whole else self._shortest).stacks[-1]
+        recorded = run(traced, trace=True).trace if trace else None
+        return replace(self._for_simulation.estimate(run).under(system.power, timing), trace=recorded)
+
+    def check_size(self) -> None:
+        """Refuses what is too large to simulate."""
+        for stack in self._for_simulation.stacks:
+            self._plan(stack).check_size()
+
+    @property
+    def simulation_cost(self) -> float:
+        """About as much work as so many CTAs."""
+        return self._layer_cost * sum(stack.layers for stack in set(self._for_simulation.stacks))
 
     @cached_property
     def memory_bytes(self) -> tuple[int, ...]:
         """For each device. Later blocks reuse the buffers of the first two, so only their weights add up."""
-        shorter, longer = self.plans[0].held_bytes(), self.plan.held_bytes()
+        if not isinstance(pair := self._shortest, Repeated):
+            return self.plan.memory_bytes()
+        shorter, longer = (self._plan(stack).held_bytes() for stack in pair.stacks)
         sizes = zip(self.plan.memory_bytes(), shorter, longer, strict=True)
-        return tuple(size + self._repeats * (more - fewer) for size, fewer, more in sizes)
+        return tuple(size + pair.repeats * (more - fewer) for size, fewer, more in sizes)
 
     @cached_property
     def gpu_bytes(self) -> int:
@@ -86,24 +115,31 @@ class Trial:
     def fits(self) -> bool:
         return self.gpu_bytes <= self.case.system.gpu.memory_gb * 1e9
 
+    def _plan(self, stack: Stack) -> Plan:
+        if stack not in self._plans:
+            self._plans[stack] = make_plan(stack.of(self.case))
+        return self._plans[stack]
 
-def _sampled_depths(case: Case) -> tuple[tuple[int, ...], int]:
-    """The stacks to run, and how many more times the whole has what the longer adds to the shorter."""
-    blocks, lead, period = case.workload.blocks, 0, 1
-    if decoder := case.workload.decoder:
-        layers = list(islice(cycle(decoder.layers), blocks))
-        patterns = ((lead, total - lead) for total in range(1, blocks + 1) for lead in range(total))
-        lead, period = next((i, p) for i, p in patterns if layers[i : blocks - p] == layers[i + p :])
-        period = lcm(period, strategy_of(case).period(case))
-    shorter = lead + (blocks - lead - 1) % period + 1
-    if case.as_device is not None and shorter < period:  # That device may have no layer in so few.
-        shorter += period
-    if 2 * shorter + period >= blocks:
-        return (blocks,), 0
-    return (shorter, shorter + period), (blocks - shorter) // period - 1
+    @cached_property
+    def _shortest(self) -> ShortCut:
+        return short_cuts.repeated(self.case)
 
+    @cached_property
+    def _ring(self) -> Ring | None:
+        return short_cuts.sampled_ring(self.case)
 
-def _with_depth(case: Case, blocks: int) -> Case:
-    if blocks == case.workload.blocks:
-        return case
-    return replace(case, workload=replace(case.workload, blocks=blocks))
+    @cached_property
+    def _for_simulation(self) -> ShortCut:
+        if short_cuts.ring_size(self.case) == 1:
+            return self._shortest
+        terms_us = self.analytic.rested_terms_us
+        idle_share = (terms_us["ramp"] + terms_us["drain"]) / self.analytic.rested_us
+        return short_cuts.for_simulation(self.case, idle_share, int(_DEEPENING_BUDGET / self._layer_cost))
+
+    @cached_property
+    def _layer_cost(self) -> float:
+        plan = self.smallest_plan
+        fan_out = max((len(op.targets) for op in plan.tiled.values()), default=1)
+        events = plan.ctas * ceil_div(fan_out, _TARGETS_PER_CTA) + _CTAS_PER_LAUNCH * plan.launch_count
+        working = {op.device for op in plan.operations.values()}
+        return float(events + sum(plan.devices[device].sms for device in working)) / plan.workload.blocks

@@ -4,13 +4,16 @@ Under a causal mask later rows cost more, so their shares are shorter. Keys and 
 """
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import groupby, pairwise
 
 from ctaflow.sim.case import Case
 from ctaflow.sim.geometry import Share, Span
 from ctaflow.sim.graph.experts import Experts
 from ctaflow.sim.graph.node import Node
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.plan.placement import Placed, Section, Shard, by_rows
 from ctaflow.sim.strategies.experts import dispatched
 from ctaflow.sim.strategies.strategy import Options, Strategy, needs_devices
@@ -19,7 +22,10 @@ _ROW_STEP = 16
 
 
 def place(case: Case, nodes: Sequence[Node]) -> list[Section]:
-    shards = by_rows(range(case.devices)) if case.workload.scope == "mlp" else _balanced(case)
+    workload, devices = case.workload, case.devices
+    shards = (
+        by_rows(range(devices)) if workload.scope == "mlp" else _balanced(workload.whole_model(), devices)
+    )
     sections = []
     for is_sharded, run in groupby(
         nodes, lambda node: bool(case.settings.expert_split) and isinstance(node, Experts)
@@ -37,13 +43,18 @@ def options(case: Case) -> Options:
     return {"expert_split": (None,)} if case.workload.has_experts else {}
 
 
-def _balanced(case: Case) -> tuple[Shard, ...]:
+@lru_cache(maxsize=8)
+def _balanced(whole: Workload, devices: int) -> tuple[Shard, ...]:
     """Shares with equal FLOP, in the whole model, so that they are the same for any number of its layers."""
-    tokens, devices, nodes = case.workload.tokens, case.devices, case.workload.whole_model().graph.nodes
+    assert whole.decoder is not None
+    tokens, graph, counts = whole.tokens, whole.graph, Counter(whole.decoder.layers)
+    blocks = dict(zip(whole.decoder.layers, graph.blocks, strict=True))
+    nodes = [(1, node) for node in graph.tail]
+    nodes += [(count, node) for layer, count in counts.items() for node in blocks[layer]]
     parts = max(tokens // _ROW_STEP, devices)
 
     def flop(length: int) -> int:
-        return sum(node.flop(Span(0, tokens * length // parts)) for node in nodes)
+        return sum(count * node.flop(Span(0, tokens * length // parts)) for count, node in nodes)
 
     edges = [0]
     for device in range(1, devices):

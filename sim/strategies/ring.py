@@ -38,6 +38,14 @@ def _past_residuals(nodes: Sequence[Node]) -> list[int]:
     ]
 
 
+def homes_of(case: Case, layers: int, groups: int) -> list[tuple[int, int]]:
+    """Each layer's lap of the ring, and its group."""
+    if case.settings.split != "contiguous":
+        return [divmod(index, groups) for index in range(layers)]
+    # The first groups get the layers that are left over, as the last also has the logits.
+    return [(0, group) for group in range(groups) for _ in range(ceil_div(layers - group, groups))]
+
+
 def place_ring(
     case: Case,
     nodes: Sequence[Node],
@@ -48,13 +56,7 @@ def place_ring(
 ) -> list[Section]:
     """Each section is one lap of the ring. Contiguous layers make just one."""
     layers, size = layers_of(nodes), case.devices // groups
-    if case.settings.split == "contiguous":
-        # The first groups get the layers that are left over, as the last also has the logits.
-        counts = [ceil_div(len(layers) - group, groups) for group in range(groups)]
-        homes = [(0, group) for group, count in enumerate(counts) for _ in range(count)]
-    else:
-        homes = [divmod(index, groups) for index in range(len(layers))]
-
+    homes = homes_of(case, len(layers), groups)
     laps: list[list[Placed]] = [[] for _ in range(homes[-1][0] + 1)]
     for layer, (lap, group) in zip(layers, homes, strict=True):
         laps[lap] += place_layer(layer, range(group * size, (group + 1) * size))

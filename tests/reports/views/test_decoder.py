@@ -85,7 +85,8 @@ def test_every_strategys_trace_reads_back_and_is_drawn(prefill, tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["pipeline", "microbatch", "tp_overlap"])
-def test_the_drawn_wave_is_that_of_simulating_every_layer(strategy):
+def test_the_drawn_wave_is_that_of_simulating_every_layer(strategy, monkeypatch):
+    monkeypatch.setattr("ctaflow.sim.planner.trial._DEEPENING_BUDGET", 0)  # Or it would simulate them all.
     result = predict(case_from_cells(MODEL | SETTINGS | {"strategy": strategy}), trace=True)
     case = result.case
     whole = simulate(make_plan(case), case.system, case.timing, trace=True)

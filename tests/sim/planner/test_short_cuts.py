@@ -1,0 +1,142 @@
+"""The short cuts for repeating layers, against running them all.
+
+As a script, with a range of seeds, it prints the simulator's errors on random cases of the shipped models.
+"""
+
+import random
+import sys
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from ctaflow.sim import Case, Settings, Timing, load_model, load_system
+from ctaflow.sim.analytic import estimate
+from ctaflow.sim.des import simulate
+from ctaflow.sim.hardware.kernels import PLAIN_TILE
+from ctaflow.sim.planner.search import omission
+from ctaflow.sim.planner.trial import Trial
+from ctaflow.sim.strategies import STRATEGIES, make_plan, open_options
+
+MODELS = (
+    *("llama-3.2-1b", "llama-3.2-3b", "llama-3.1-8b", "llama-3.1-70b"),
+    *("qwen2.5-7b", "qwen3-32b", "phi-4", "mistral-7b", "gemma-3-27b"),
+)
+MOST_CTAS, MOST_LAUNCHES = 400_000, 40_000
+
+preset = cache(load_system)
+
+
+def case_of(model, tokens, devices, strategy, *, system="hgx-h200", where=None, **settings):
+    workload = load_model(model, tokens, scope="model")
+    return Case(
+        workload, preset(system), devices=devices, settings=Settings(strategy, **settings), **where or {}
+    )
+
+
+def random_case(rng):
+    system = rng.choice(["hgx-h200", "hgx-h200", "hgx-h100", "hgx-b200", "gb200-nvl72"])
+    devices, sms = (
+        rng.choice([12, 16, 24, 32, 72] if system == "gb200-nvl72" else [2, 3, 4, 5, 6, 8, 8]),
+        None,
+    )
+    if rng.random() < 0.1:
+        devices, sms = rng.choice([(2, 64), (4, 32), (8, 16)])
+    strategy = rng.choice([*STRATEGIES, *["pipeline"] * 6, *["microbatch", "hybrid"] * 2])
+    tokens = rng.choice([512, 2048, 4096, 8192, 16384, rng.randint(100, 12000)])
+    where = {
+        "sms": sms,
+        "io": rng.choice([None, None, None, "replicated", "sharded", "first"]),
+        "timing": rng.choice([Timing(), Timing(), Timing(duty="looped"), Timing(launch="eager")]),
+    }
+    case = case_of(rng.choice(MODELS), tokens, devices, strategy, system=system, where=where)
+    if omission(case, strategy):
+        return random_case(rng)
+    settings = {name: rng.choice(values) for name, values in open_options(case).items()}
+    return replace(case, settings=Settings(strategy, **settings))
+
+
+def drawn(seed):
+    """A case that takes a short cut, and that is small enough to simulate whole."""
+    rng = random.Random(seed)
+    while True:
+        trial = Trial(random_case(rng))
+        plan = trial.smallest_plan
+        scale = trial.case.workload.blocks / plan.workload.blocks
+        small = plan.ctas * scale <= MOST_CTAS and plan.launch_count * scale <= MOST_LAUNCHES
+        if small and len(plan.operations) * scale <= MOST_LAUNCHES / 5 and not trial.is_simulated_whole:
+            return trial
+
+
+def error(trial):
+    case = trial.case
+    assert not trial.is_simulated_whole
+    return trial.latency_us("des") / simulate(make_plan(case), case.system, case.timing).latency_us - 1
+
+
+@pytest.fixture
+def no_deepening(monkeypatch):
+    """These models are small enough that the simulator would rather run them whole."""
+    monkeypatch.setattr("ctaflow.sim.planner.trial._DEEPENING_BUDGET", 0)
+
+
+def small(tokens, devices, strategy, *, layers=19, windows=(None,), **settings):
+    case = case_of("llama-3.2-1b", tokens, devices, strategy, system="gb200-nvl72", **settings)
+    decoder = case.workload.decoder
+    layer = replace(decoder.layers[0], mlp=replace(decoder.layers[0].mlp, width=1024))
+    kinds = tuple(replace(layer, attention=replace(layer.attention, window=each)) for each in windows)
+    return replace(
+        case, workload=replace(case.workload, blocks=layers, decoder=replace(decoder, layers=kinds))
+    )
+
+
+BANDS = {"tile": PLAIN_TILE, "band": 2}
+CHUNKS = {"chunk_rows": 512, "handoff": "copy"}
+CASES = {
+    "tp": small(2048, 4, "tp"),
+    "tp with overlap": small(2048, 4, "tp_overlap", chunk_rows=1024),
+    "a full ring": small(3072, 3, "pipeline", split="interleaved", **BANDS),
+    "a ring with few bands": small(512, 4, "pipeline", split="interleaved", layers=27, **BANDS),
+    "a wide ring": small(512, 12, "pipeline", split="interleaved", layers=30, **BANDS),
+    "a ring of groups": small(2048, 6, "hybrid", split="interleaved", groups=3, **BANDS),
+    "contiguous": small(4096, 4, "microbatch", split="contiguous", **CHUNKS),
+    "stages within layers": small(2048, 12, "microbatch", split="layers", **CHUNKS),
+    "layers that differ": small(
+        8192, 3, "microbatch", split="interleaved", layers=31, windows=(256, None), **CHUNKS
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_the_simulators_short_cut_is_within_1_percent(case, no_deepening):
+    assert abs(error(Trial(case))) < 0.01
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_the_analytical_short_cut_is_within_6_percent(case):
+    whole = estimate(make_plan(case), case.system, case.timing)
+    assert Trial(case).latency_us("analytic") == pytest.approx(whole.latency_us, rel=0.06)
+
+
+def main(first, past):
+    errors = []
+    for seed in range(first, past):
+        trial = drawn(seed)
+        case = trial.case
+        errors.append(error(trial))
+        where = case.workload.model, case.workload.tokens, case.system.name, case.devices, case.sms, case.io
+        print(
+            seed,
+            f"{errors[-1]:+.2%}",
+            *where,
+            case.timing.duty,
+            case.timing.launch,
+            *case.settings.given().values(),
+            trial._for_simulation,
+            flush=True,
+        )
+    print(f"mean {sum(map(abs, errors)) / len(errors):.2%}, worst {max(errors, key=abs):+.2%}")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
