@@ -2,75 +2,98 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from ctaflow.calibrate.groups import group_of
 from ctaflow.calibrate.holdout import was_fitted
 from ctaflow.calibrate.measurements import MeasuredCase
+from ctaflow.calibrate.parts import trial_of
 from ctaflow.calibrate.results import CheckedRow, Errors, Progress
 from ctaflow.sim.hardware.records import Accuracy
 from ctaflow.sim.inputs.files import located
-from ctaflow.sim.planner.evidence import Kind, kind_of
+from ctaflow.sim.planner.evidence import Kind, evidence, kind_of
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.search import best_trial
 
-_ROWS_FOR_A_BAND = 20
+ROWS_FOR_A_BAND = 20
 """With fewer, a 90th percentile says little."""
+_FEWEST_ROWS = 10
+"""With fewer, it says nothing."""
+_COVERED = 0.9
 
 
 def check_rows(rows: Sequence[MeasuredCase], engine: Engine, progress: Progress) -> Iterator[CheckedRow]:
     """Predicts each row, at the best values of any settings that it leaves open."""
     for done, row in enumerate(rows, 1):
         with located(row.where):
-            trial = best_trial(row.case, engine)
+            trial = trial_of(row.case, row.part) if row.part else best_trial(row.case, engine)
             predicted_us = trial.latency_us(engine)
         yield CheckedRow(
             case=trial.case,
-            group=group_of(trial.case, row.source).name,
+            group=group_of(replace(row, case=trial.case)).name,
             source=row.source,
             measured_us=row.latency_us,
             predicted_us=predicted_us,
-            held_out=not was_fitted(row.case.workload, row.case.system),
+            held_out=not was_fitted(row.case.workload, row.latency_us, row.case.system.measured),
+            part=row.part,
+            band=None if row.part else evidence(trial.case, engine).band,
         )
         progress("Predicting the measured rows", done, len(rows))
 
 
 def accuracy_records(simulated: Sequence[CheckedRow], analytic: Sequence[CheckedRow]) -> tuple[Accuracy, ...]:
-    """One for each kind of held-out row, given the rows of one GPU as each engine predicts them."""
-    by_kind, analytic_by_kind = _held_out_by_kind(simulated), _held_out_by_kind(analytic)
+    """One for each kind that has held-out rows, given the rows of one GPU as each engine predicts them."""
+    by_kind, analytic_by_kind = _by_kind(simulated), _by_kind(analytic)
     records = []
     for kind, rows in sorted(by_kind.items()):
-        errors = Errors.of([row.error for row in rows])
-        records.append(
-            Accuracy(
+        if held_out := [row for row in rows if row.held_out]:
+            errors = Errors.of([row.error for row in held_out])
+            record = Accuracy(
                 **kind._asdict(),
                 rows=errors.rows,
                 mean=round(errors.mean, 4),
                 worst=round(errors.worst, 4),
                 band=_band(kind, by_kind),
                 analytic_band=_band(kind, analytic_by_kind),
-                sources=tuple(sorted({row.source for row in rows} - {""})),
+                sources=tuple(sorted({row.source for row in held_out} - {""})),
             )
-        )
+            records.append(record)
     return tuple(records)
 
 
-def _held_out_by_kind(rows: Sequence[CheckedRow]) -> dict[Kind, list[CheckedRow]]:
+def _by_kind(rows: Sequence[CheckedRow]) -> dict[Kind, list[CheckedRow]]:
     by_kind = defaultdict(list)
     for row in rows:
-        if row.held_out:
+        if not row.part:
             by_kind[kind_of(row.case)].append(row)
     return by_kind
 
 
 def _band(kind: Kind, by_kind: dict[Kind, list[CheckedRow]]) -> float:
-    """The largest 90th percentile of ever wider pools of this GPU's rows, up to one that has enough."""
+    """The widest band of ever wider pools of this GPU's rows, up to one that has enough held out.
+
+    Until then the fitted rows count too, since unseen ones will hardly do better.
+    """
     on_link = [other for other in by_kind if other.link == kind.link]
-    with_kernel = [other for other in on_link if other.kernel == kind.kernel]
+    in_scope = [other for other in on_link if other.is_decoder == kind.is_decoder]
+    with_kernel = [other for other in in_scope if other.kernel == kind.kernel]
     alone = [other for other in by_kind if other.link == "none" != kind.link]
     band = 0.0
-    for pool in ([kind], with_kernel, on_link, on_link + alone):
-        errors = Errors.of([row.error for other in pool for row in by_kind[other]])
-        band = max(band, errors.p90)
-        if errors.rows >= _ROWS_FOR_A_BAND:
+    for pool in ([kind], with_kernel, in_scope, on_link, on_link + alone):
+        rows = [row for other in pool for row in by_kind[other]]
+        held_out = [row for row in rows if row.held_out]
+        band = max(band, _covering(held_out))
+        if len(held_out) >= ROWS_FOR_A_BAND:
             break
+        band = max(band, _covering(rows))
+    if len(held_out) < _FEWEST_ROWS:  # The band that these cases had before still stands.
+        band = max(band, *(row.band or 0.0 for row in by_kind[kind]))
     return round(band, 4)
+
+
+def _covering(rows: Sequence[CheckedRow]) -> float:
+    """The 90th percentile of their errors, raised by the standard error of a rank among so few."""
+    level = _COVERED + np.sqrt(_COVERED * (1 - _COVERED) / len(rows))
+    return float(np.quantile([abs(row.error) for row in rows], min(level, 1.0)))

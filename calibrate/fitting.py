@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from operator import itemgetter
 
 import numpy as np
 
@@ -26,11 +25,10 @@ GIVEN = (
 )
 """Never fitted: what a datasheet or a kernel's source states, and what only a what-if changes."""
 
-_ROUNDS = 2
-"""Times that the analytical model is scaled to meet the simulator, and the fit is repeated."""
 _HEADLINE = ("power.top_clock_ghz", "gpu.hbm_efficiency")
 _FAR = 0.1
 """If a fit of those alone moves one by more than this share, the full fit also starts from there."""
+_CLEARLY = 0.85
 _MOSTLY = 0.8
 """A parameter counts as measured if direct benchmarks hold this share of what is known of it."""
 _DIGITS = 5
@@ -51,8 +49,13 @@ def fittable(system: System) -> list[str]:
     return [key for key in floats if key not in GIVEN and system[key] > 0]
 
 
-def fit(base: System, rows: Measurements, keys: Collection[str], progress: Progress) -> Fit:
-    """Fits those of `keys` that the rows determine. The cases among them have their settings filled in."""
+def fit(
+    base: System, rows: Measurements, keys: Collection[str], progress: Progress, near: System | None = None
+) -> Fit:
+    """Fits those of `keys` that the rows determine. The cases among them have their settings filled in.
+
+    `near` is an earlier result. The search starts there, which saves time, but only `base` draws the values.
+    """
     batches = observations.case_batches(rows.cases)
     seen = [
         *(batch.observation() for batch in batches),
@@ -61,16 +64,17 @@ def fit(base: System, rows: Measurements, keys: Collection[str], progress: Progr
         *observations.micro_observations(rows.of_kind(MicroRow)),
     ]
 
-    def meet_simulator(system: System, step: int) -> None:
+    def meet_simulator(system: System) -> None:
         for done, batch in enumerate(batches, 1):
             batch.correct(system)
-            progress(f"Fitting {base.name}", step * len(batches) + done, _ROUNDS * len(batches))
+            progress(f"Fitting {base.name}", done, len(batches))
 
     # NCCL's own times say more about it than any case does, and nothing about the rest.
     nccl = list(observations.collective_observations(rows.of_kind(CollectiveTime)))
     nccl_keys = [key for key in keys if nccl and key.startswith("collectives.")]
     first = _fit_stage(base, nccl_keys, nccl)
-    main = _fit_stage(_applied(base, first), [k for k in keys if k not in nccl_keys], seen, meet_simulator)
+    other_keys = [key for key in keys if key not in nccl_keys]
+    main = _fit_stage(_applied(base, first), other_keys, seen, meet_simulator, near)
     # The link's latency and the gap between launches, on which NCCL's times rest, may have moved.
     parameters = (*main, *_fit_stage(_applied(base, main), nccl_keys, nccl))
     found = {parameter.key for parameter in parameters}
@@ -81,7 +85,8 @@ def _fit_stage(
     base: System,
     keys: Sequence[str],
     seen: Sequence[Observation],
-    adjust: Callable[[System, int], None] = lambda system, step: None,
+    adjust: Callable[[System], None] = lambda system: None,
+    near: System | None = None,
 ) -> tuple[FittedParameter, ...]:
     if not keys or not seen:
         return ()
@@ -89,16 +94,20 @@ def _fit_stage(
     acting = at_base.jacobian.any(axis=0)
     if not acting.any():
         return ()
-    rough = _rough_fit(base, np.array(keys)[acting].tolist(), seen)
+    keys = np.array(keys)[acting].tolist()
+    if near is None:
+        rough = _rough_fit(base, keys, seen)
+        adjust(base.varied(rough.values))
+    else:
+        adjust(base.varied(start := {key: near[key] or base[key] for key in keys}))
+        rough = solver.solve(base, start, seen)[1]
 
     # A limit that binds at only one of the two points is still determined by the rows.
     jacobian = np.vstack([at_base.jacobian[:, acting], rough.jacobian]) / np.sqrt(2)
     values = {key: rough.values[key] for key in solver.determined(list(rough.values), jacobian)}
     if not values:
         return ()
-    for step in range(_ROUNDS):
-        adjust(base.varied(values), step)
-        values = solver.solve(base, values, seen)[1].values
+    values = solver.solve(base, values, seen)[1].values
     final = solver.linearise(base, {key: base[key] for key in rough.values} | values, seen)
     return tuple(parameter for parameter in _described(base, final, seen) if parameter.key in values)
 
@@ -107,19 +116,23 @@ def _rough_fit(base: System, keys: Sequence[str], seen: Sequence[Observation]) -
     """From the base, and also from where the two headline speeds alone lead if that is far from it.
 
     A slow clock can pass for a power limit, and once that limit binds, the loss no longer sees the clock.
+    The clock is the likelier cause, so the other must explain the rows clearly better.
     """
-    starts = [{key: base[key] for key in keys}]
+    start = {key: base[key] for key in keys}
+    loss, solution = solver.solve(base, start, seen)
     if headline := {key: base[key] for key in _HEADLINE if key in keys}:
         _, found = solver.solve(base, headline, seen)
         if any(abs(value / base[key] - 1) > _FAR for key, value in found.values.items()):
-            starts.append(starts[0] | found.values)
-    return min((solver.solve(base, start, seen) for start in starts), key=itemgetter(0))[1]
+            other_loss, other = solver.solve(base, start | found.values, seen)
+            return solution if loss < _CLEARLY * other_loss else other
+    return solution
 
 
 def _described(base: System, solution: Solution, seen: Sequence[Observation]) -> list[FittedParameter]:
     """Uncertainties allow for the parameters that were left alone, and grow if the rows fit badly."""
     misfit = max(float(np.mean(np.abs(solution.residuals))) * np.sqrt(np.pi / 2), 1.0)
-    errors = solver.standard_errors(solution.jacobian / misfit)
+    known = np.array([_known_within(base, key, value) for key, value in solution.values.items()])
+    errors = solver.standard_errors(solution.jacobian / misfit, known)
     direct = np.concatenate([np.full(len(each.measured), each.direct) for each in seen])
     information = solution.jacobian**2
     measured = information[direct].sum(axis=0) > _MOSTLY * information.sum(axis=0)
@@ -137,8 +150,19 @@ def _described(base: System, solution: Solution, seen: Sequence[Observation]) ->
     ]
 
 
+def _known_within(base: System, key: str, value: float) -> float:
+    """In the logarithm: what earlier rows of this GPU said of it, unless the new ones move it further."""
+    origin = base.provenance.get(key, Provenance())
+    if not origin.uncertainty or origin.source != _source(base):
+        return solver.PRIOR_WIDTH
+    return float(min(max(origin.uncertainty / base[key], abs(np.log(value / base[key]))), solver.PRIOR_WIDTH))
+
+
+def _source(system: System) -> str:
+    return f"on {system.gpu.model.upper()}"
+
+
 def _applied(base: System, parameters: Sequence[FittedParameter]) -> System:
-    source = f"on {base.gpu.model.upper()}"
-    origins = {each.key: Provenance(each.origin, source, each.uncertainty) for each in parameters}
+    origins = {each.key: Provenance(each.origin, _source(base), each.uncertainty) for each in parameters}
     system = base.varied({each.key: each.value for each in parameters})
     return replace(system, provenance={**base.provenance, **origins})

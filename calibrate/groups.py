@@ -5,9 +5,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ctaflow.calibrate.measurements import MeasuredCase
 from ctaflow.calibrate.results import CheckedRow, Errors, GroupReport
-from ctaflow.sim.case import Case, Settings
-from ctaflow.sim.planner.evidence import kind_of
+from ctaflow.sim.case import Settings
+from ctaflow.sim.planner.evidence import LINKED, SHARE, kind_of
 
 PROTOTYPE = "probe"
 """The `source` of rows that the project's prototype measured, with the plain kernel."""
@@ -23,37 +24,63 @@ class Group(NamedTuple):
     name: str
     target: float | None = None
     pick_target: float | None = None
+    judged: bool = True
+    """False for kernels that the models don't describe, whose errors are only shown."""
 
 
 HOPPER_GEMM = Group("cuBLAS GEMM, H100 and H200", 0.035)
 BLACKWELL_GEMM = Group("GEMM, B200", 0.07)
+OWN_GEMM = Group("Our kernels on one whole GPU")
+ATTENTION = Group("cuDNN's attention")
+LAYERS = Group("Decoder layers, the vendor's libraries", 0.025)
+OWN_LAYERS = Group("Decoder layers, our kernels or partitions", 0.04)
+DEVICE_SHARE = Group("One GPU's share of several", 0.04)
 PROTOTYPE_PARTITIONS = Group("Partitions, the prototype", 0.06, 0.02)
 PLANNED_PARTITIONS = Group("Partitions, this runtime at the planner's settings", 0.04)
+BLOCK_PARTITIONS = Group("Partitions, blocks with a norm", 0.06)
 OTHER_PARTITIONS = Group("Partitions, other rows")
 HOST_LINK = Group("Partitions, through host memory")
-OWN_GEMM = Group("Our kernels on one whole GPU")
-SEVERAL_H100S = Group("Several H100s", 0.06, 0.03)
+SEVERAL_H100S = Group("Several H100s", 0.04, 0.03)
 SEVERAL_GPUS = Group("Several GPUs of other kinds")
+ASYNC_TP = Group("Async TP on several GPUs", 0.07)
+PREFILL = Group("Decoders on several GPUs", 0.05, 0.02)
+COLLECTIVE_GEMM = Group("A GEMM and its collective")
+FUSED_GEMM = Group("Other kernels: a GEMM fused with its collective", judged=False)
+ENGINE_ATTENTION = Group("Other kernels: serving engines' attention", judged=False)
 GROUPS = (
-    *(HOPPER_GEMM, BLACKWELL_GEMM, OWN_GEMM),
-    *(PROTOTYPE_PARTITIONS, PLANNED_PARTITIONS, OTHER_PARTITIONS, HOST_LINK),
-    *(SEVERAL_H100S, SEVERAL_GPUS),
+    *(HOPPER_GEMM, BLACKWELL_GEMM, OWN_GEMM, ATTENTION, LAYERS, OWN_LAYERS, DEVICE_SHARE),
+    *(PROTOTYPE_PARTITIONS, PLANNED_PARTITIONS, BLOCK_PARTITIONS, OTHER_PARTITIONS, HOST_LINK),
+    *(SEVERAL_H100S, SEVERAL_GPUS, ASYNC_TP, PREFILL, COLLECTIVE_GEMM),
+    *(FUSED_GEMM, ENGINE_ATTENTION),
 )
 
 
-def group_of(case: Case, source: str) -> Group:
-    """For a case whose settings are filled in."""
-    kind = kind_of(case)
+def group_of(row: MeasuredCase) -> Group:
+    """For a row whose settings are filled in."""
+    if row.part == "attention":
+        return ENGINE_ATTENTION if row.other_kernel else ATTENTION
+    if row.part:
+        return FUSED_GEMM if row.other_kernel else COLLECTIVE_GEMM
+    kind = kind_of(row.case)
+    if kind.link == SHARE:
+        return DEVICE_SHARE
+    if kind.scope != "mlp":
+        vendors = kind.link == "none" and kind.kernel == "cublas"
+        return PREFILL if kind.link in LINKED else LAYERS if vendors else OWN_LAYERS
     match kind.link:
         case "none" if kind.kernel != "cublas":
             return OWN_GEMM
         case "none":
-            return HOPPER_GEMM if case.system.gpu.architecture == "hopper" else BLACKWELL_GEMM
+            return HOPPER_GEMM if row.case.system.gpu.architecture == "hopper" else BLACKWELL_GEMM
+        case "partitions" if row.case.workload.norm != "none":
+            return BLOCK_PARTITIONS
         case "partitions":
             by_source = {PROTOTYPE: PROTOTYPE_PARTITIONS, PLANNED: PLANNED_PARTITIONS}
-            return by_source.get(source, OTHER_PARTITIONS)
+            return by_source.get(row.source, OTHER_PARTITIONS)
         case "host":
             return HOST_LINK
+    if kind.strategy == "tp_async":
+        return ASYNC_TP
     return SEVERAL_H100S if kind.gpu == "h100" else SEVERAL_GPUS
 
 
@@ -70,6 +97,7 @@ def report_groups(rows: Sequence[CheckedRow], tolerance: float) -> Iterator[Grou
                 target=group.target,
                 pick_target=group.pick_target,
                 tolerance=tolerance,
+                judged=group.judged,
             )
 
 
@@ -77,7 +105,9 @@ def pick_losses(rows: Sequence[CheckedRow]) -> Iterator[float]:
     """For each workload that one source timed in several ways: the predicted winner's time over the best."""
     contests: dict[Hashable, list[CheckedRow]] = defaultdict(list)
     for row in rows:
-        contests[replace(row.case, settings=Settings(), io=row.case.layout), row.source].append(row)
+        if row.case.as_device is None:  # A share leaves out the links, so its time decides nothing.
+            workload = replace(row.case, settings=Settings(), io=row.case.layout)
+            contests[workload, row.source, row.part].append(row)
     for entries in contests.values():
         if len({row.case.settings for row in entries}) > 1:
             pick = min(entries, key=lambda row: row.predicted_us)

@@ -1,19 +1,23 @@
 """Reads measurements of every kind from files and folders."""
 
+import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from ctaflow.calibrate.formulas import FORMULAS
-from ctaflow.calibrate.rows import ClockRow, MicroRow, SustainRow
+from ctaflow.calibrate.parts import Part, attention_layer
+from ctaflow.calibrate.rows import AttentionRow, ClockRow, CollectiveGemmRow, MicroRow, SustainRow
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError, check_choice
 from ctaflow.sim.hardware.kernels import KernelKind
 from ctaflow.sim.hardware.records import Machine
 from ctaflow.sim.inputs import typed, values
 from ctaflow.sim.inputs.cases import CaseRow, read_cases
+from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.inputs.columns import is_blank
 from ctaflow.sim.inputs.files import PathLike, as_path, located, read_text
 from ctaflow.sim.inputs.nccl_log import CollectiveTime, NcclRun, read_nccl_log
@@ -32,19 +36,34 @@ _TELLING_COLUMNS: dict[str, type[Row]] = {
     "driver": Machine,
 }
 """A column that only one kind of table has. A table with none of them is a case table."""
-_CHOICES = {"benchmark": tuple(FORMULAS), "op": get_args(CollectiveKind), "kernel": get_args(KernelKind)}
+_PART_COLUMNS = {
+    AttentionRow: {"heads", "kv_heads", "head_dim"},
+    CollectiveGemmRow: {"pattern", "m", "n", "k"},
+}
+"""Beside `model` or `dims`, these are only a user's labels in a case table."""
+_CHOICES = {
+    "benchmark": tuple(FORMULAS),
+    "op": get_args(CollectiveKind),
+    "kernel": get_args(KernelKind),
+    "pattern": ("ag_gemm", "gemm_rs"),
+}
+_SERIAL = ("unfused", "flux-no-overlap")
+"""The implementations of a GEMM with a collective that run one after the other."""
 _HEADER_LINES = 100
 
 
 @dataclass(frozen=True)
 class MeasuredCase:
-    """A row of a case table that has a time."""
+    """A row of a case table that has a time, or one that times a part of its case."""
 
     case: Case
     latency_us: float
     source: str = ""
     where: str = ""
     """The file and the line, for messages."""
+    part: Part | None = None
+    other_kernel: bool = False
+    """Whether it times another implementation than the one that the models describe."""
 
     @property
     def gpu(self) -> str:
@@ -69,6 +88,12 @@ class Measurements:
         """The models that the rows name."""
         return sorted({row.gpu for row in self.cases} | {row.gpu for row in self.others} - {""})
 
+    def joined(self, other: "Measurements") -> "Measurements":
+        notes = list(dict.fromkeys(self.notes + other.notes))
+        return Measurements(
+            self.cases + other.cases, self.others + other.others, notes, self.runs + other.runs
+        )
+
     def on(self, gpu: str) -> "Measurements":
         """The rows of one model of GPU, and those that name none."""
         return replace(
@@ -78,12 +103,16 @@ class Measurements:
         )
 
 
+def as_paths(given: PathLike | Sequence[PathLike]) -> list[PathLike]:
+    return [given] if isinstance(given, str | os.PathLike) else list(given)
+
+
 def read_measurements(paths: Iterable[PathLike], *, system: str | None = None) -> Measurements:
     """Tells each file's kind by its header. `system` is for case rows that name none."""
     found = Measurements()
     for path in _files(paths):
         text = read_text(path)
-        head = values.fold("".join(text.splitlines()[:_HEADER_LINES]))
+        head = values.fold("\n".join(text.splitlines()[:_HEADER_LINES]))
         kinds = (kind for column, kind in _TELLING_COLUMNS.items() if values.fold(column) in head)
         if is_nccl_output(text) or "busbw" in head or path.suffix.lower() == ".log":
             log = read_nccl_log(path)
@@ -91,7 +120,9 @@ def read_measurements(paths: Iterable[PathLike], *, system: str | None = None) -
             found.others += log.rows
             found.notes += log.notes
         elif "tokens" not in head and (kind := next(kinds, None)):
-            found.others += _read_rows(path, kind)
+            found.others += (row for row, _ in _read_rows(path, kind))
+        elif parts := read_parts(path, system):
+            found.cases += parts
         elif "latency" in head or "measured" in head:
             table = read_cases(path, {"system": system} if system else None)
             found.notes += table.notes
@@ -116,6 +147,34 @@ def measured_cases(rows: Sequence[CaseRow], notes: list[str]) -> list[MeasuredCa
     return [MeasuredCase(row.case, us, row.source, row.where) for row in rows if (us := row.latency_us)]
 
 
+def read_parts(path: Path, system: str | None) -> list[MeasuredCase]:
+    """The rows of a table of attention, or of GEMMs with a collective. Any other file has none."""
+    words = set(re.findall(r"\w+", "\n".join(read_text(path).lower().splitlines()[:_HEADER_LINES])))
+    for kind, columns in _PART_COLUMNS.items():
+        if columns <= words and not words & {"model", "dims"}:
+            return [_part_case(row, where, system) for row, where in _read_rows(path, kind)]
+    return []
+
+
+def _part_case(row: AttentionRow | CollectiveGemmRow, where: str, system: str | None) -> MeasuredCase:
+    cells = {"system": row.system or system, "set": row.set, "duty": row.duty}
+    with located(where):
+        if not cells["system"]:
+            raise InputError("the row names no system. Add that column, or give --system")
+        if isinstance(row, CollectiveGemmRow):
+            fused = row.implementation not in _SERIAL
+            cells |= {"dims": f"{row.k}-{row.n}", "io": "sharded", "strategy": "tp_async" if fused else "tp"}
+            case = case_from_cells({**cells, "devices": row.devices, "tokens": row.m})
+            if row.devices == 1:
+                raise InputError("devices is 1, and one device has no collective")
+            return MeasuredCase(case, row.latency_us, row.source, where, cast(Part, row.pattern), fused)
+        if row.heads % row.kv_heads:
+            raise InputError(f"{row.heads} heads can't share {row.kv_heads} kv_heads evenly")
+        layer = attention_layer(row.tokens, row.heads, row.kv_heads, row.head_dim, row.window or None)
+        case = replace(case_from_cells({**cells, "devices": 1, "strategy": "single"}), workload=layer)
+    return MeasuredCase(case, row.latency_us, row.source, where, "attention", row.implementation != "cudnn")
+
+
 def _files(paths: Iterable[PathLike]) -> Iterator[Path]:
     for path in map(as_path, paths):
         if not path.is_dir():
@@ -134,24 +193,25 @@ def _holds_measurements(path: Path) -> bool:
     return path.suffix.lower() in (".csv", ".log")
 
 
-def _read_rows(path: Path, kind: Any) -> Iterator[Row]:
+def _read_rows(path: Path, kind: Any) -> Iterator[tuple[Any, str]]:
+    """Each with its file and line."""
     types = typed.field_types(kind)
     table = read_table(path, (*types, "version"), numeric=[n for n, t in types.items() if t in (int, float)])
     needed = [item.name for item in fields(kind) if item.default is MISSING and item.name != "gpu"]
     for row in table.rows:
-        with located(f"{path}, line {row.line}"):
+        with located(where := f"{path}, line {row.line}"):
             if not is_blank(row.cells.get("version")):
                 values.check_version(row.cells["version"])
             given = {name: cell for name in types if not is_blank(cell := row.cells.get(name))}
             if missing := [name for name in needed if name not in given]:
                 raise InputError(f"{missing[0]} is missing; this table needs {', '.join(needed)}")
-            cells = {"gpu": ""} | {name: _read_cell(name, cell, types[name]) for name, cell in given.items()}
-            yield kind(**cells)
+            cells = {name: _read_cell(name, cell, types[name]) for name, cell in given.items()}
+        yield kind(**({"gpu": ""} | cells if "gpu" in types else cells)), where
 
 
 def _read_cell(name: str, cell: Any, kind: type) -> Any:
     if kind not in (int, float):
-        text = cell if name == "driver" else values.tidy(cell)
+        text = cell if name in ("driver", "system", "set", "source") else values.tidy(cell)
         if name in _CHOICES:
             check_choice(name, text, _CHOICES[name])
         return text

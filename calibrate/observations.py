@@ -10,23 +10,24 @@ import numpy as np
 
 from ctaflow.calibrate.formulas import FORMULAS
 from ctaflow.calibrate.measurements import MeasuredCase
+from ctaflow.calibrate.parts import trial_of
 from ctaflow.calibrate.rows import CLOCK_WIDTH, ClockRow, MicroRow, SustainRow, clock_gemm, sustained_gemm
 from ctaflow.calibrate.solver import Observation
 from ctaflow.calibrate.wiring import as_wired
-from ctaflow.sim import analytic, des
+from ctaflow.sim import analytic
 from ctaflow.sim.arrays import Floats, Quantity
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.hardware.roofline import elapsed
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
-from ctaflow.sim.ops.collective import CollectiveKind, nccl_us
+from ctaflow.sim.ops.collective import CollectiveKind, multimem_us, nccl_us
 from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.strategies import make_plan
 
 CASE_NOISE = 0.03
-WHOLE_GPU_NOISE = 0.015
-"""Rows on whole GPUs are what most predictions are about, and far fewer than those on partitions."""
+STEADY_NOISE = 0.015
+"""Of one whole GPU, or of a decoder on several. These repeat best, and most predictions rest on them."""
 CLOCK_NOISE = 0.02
 MICRO_NOISE = 0.05
 COLLECTIVE_NOISE = 0.08
@@ -36,40 +37,39 @@ LARGE_BUFFER_BYTES = 4 * 2**20
 class CaseBatch:
     """Rows that differ only in their token count, which the analytical model takes in one call."""
 
-    def __init__(self, rows: Sequence[MeasuredCase], plans: Sequence[Plan]) -> None:
-        self.rows, self.plans = rows, plans
-        self.tokens = np.array([[plan.workload.tokens] for plan in plans])
+    def __init__(self, rows: Sequence[MeasuredCase]) -> None:
+        self.rows, self._first = rows, trial_of(rows[0].case, rows[0].part)
+        self.tokens = np.array([[row.case.workload.tokens] for row in rows])
         self.correction: Floats = np.ones((len(rows), 1))
 
     def observation(self) -> Observation:
         case = self.rows[0].case
-        noise = WHOLE_GPU_NOISE if case.sms is None else CASE_NOISE
+        steady = case.sms is None and (
+            case.devices == 1 or case.workload.decoder or case.as_device is not None
+        )
+        noise = STEADY_NOISE if steady else CASE_NOISE
         measured_us = np.array([row.latency_us for row in self.rows])
         return Observation(measured_us, lambda system: self._analytic_us(system) * self.correction, noise)
 
     def correct(self, system: System) -> None:
         """Scales the analytical model to meet the simulator at `system`, which the fit then serves."""
-        case = self.rows[0].case
-        wired = as_wired(system, case)
-        simulated_us = [[des.simulate(plan, wired, case.timing).latency_us] for plan in self.plans]
-        self.correction = np.array(simulated_us) / self._analytic_us(system)
+        wired = as_wired(system, self.rows[0].case)
+        trials = (trial_of(replace(row.case, system=wired), row.part) for row in self.rows)
+        self.correction = np.array([[trial.latency_us("des")] for trial in trials]) / self._analytic_us(
+            system
+        )
 
     def _analytic_us(self, system: System) -> Quantity:
-        case = self.rows[0].case
-        wired = as_wired(system, case)
-        return analytic.estimate(
-            self.plans[0], wired, case.timing, tokens=self.tokens, itemised=False
-        ).latency_us
+        return self._first.analyse(as_wired(system, self.rows[0].case), tokens=self.tokens).latency_us
 
 
 def case_batches(rows: Sequence[MeasuredCase]) -> list[CaseBatch]:
     """For rows whose settings are filled in."""
-    batches: dict[Hashable, list[tuple[MeasuredCase, Plan]]] = defaultdict(list)
+    batches: dict[Hashable, list[MeasuredCase]] = defaultdict(list)
     for row in rows:
-        plan = make_plan(row.case)
         but_for_tokens = replace(row.case, workload=replace(row.case.workload, tokens=1))
-        batches[but_for_tokens, plan.phases].append((row, plan))
-    return [CaseBatch(*zip(*batch, strict=True)) for batch in batches.values()]
+        batches[but_for_tokens, row.part, trial_of(row.case, row.part).plan.phases].append(row)
+    return [CaseBatch(batch) for batch in batches.values()]
 
 
 def clock_observations(base: System, rows: Sequence[ClockRow]) -> Iterator[Observation]:
@@ -110,12 +110,17 @@ def micro_observations(rows: Sequence[MicroRow]) -> Iterator[Observation]:
 
 
 def collective_observations(rows: Sequence[CollectiveTime]) -> Iterator[Observation]:
-    """Plans mostly sum large buffers, so those rows weigh most."""
+    """Plans mostly sum large buffers, so those rows weigh most. Of `multimem` they use only that sum."""
     by_kind = defaultdict(list)
     for row in rows:
-        by_kind[cast(CollectiveKind, row.op)].append((row.ranks, row.bytes, row.latency_us))
-    for kind, table in by_kind.items():
+        by_kind[row.implementation, cast(CollectiveKind, row.op)].append(
+            (row.ranks, row.bytes, row.latency_us)
+        )
+    for (implementation, kind), table in by_kind.items():
         ranks, sizes, measured_us = np.array(table).T
         weight = (2.0 if kind == "all_reduce" else 1.0) * np.where(sizes > LARGE_BUFFER_BYTES, 2.5, 1.0)
-        predict = partial(nccl_us, kind=kind, ranks=ranks[:, None], buffer_bytes=sizes[:, None])
-        yield Observation(measured_us, predict, COLLECTIVE_NOISE / weight)
+        given = {"ranks": ranks[:, None], "buffer_bytes": sizes[:, None]}
+        if implementation == "nccl":
+            yield Observation(measured_us, partial(nccl_us, kind=kind, **given), COLLECTIVE_NOISE / weight)
+        elif kind == "all_reduce":
+            yield Observation(measured_us, partial(multimem_us, **given), COLLECTIVE_NOISE / weight)

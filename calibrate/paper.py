@@ -39,13 +39,7 @@ def at_paper_speed(system: System) -> System:
     twins = {f"tuned.{name}": system.provenance.get(f"plain.{name}", Provenance()) for name in names}
     system = replace(system, tuned=system.plain, provenance={**system.provenance, **twins})
     # With a better band than the paper's, the same kernel could beat the paper's GEMM.
-    system = _solved(system, "tuned.efficiency", partial(_alone_us, _TUNED), GEMM_US)
-    # Rows of other B200s, at another clock, lend their band but vouch for nothing here.
-    borrowed = tuple(
-        replace(record, gpu=f"hgx-{record.gpu}") if record.gpu == system.gpu.model else record
-        for record in system.validation
-    )
-    return replace(system, validation=borrowed)
+    return _solved(system, "tuned.efficiency", partial(_alone_us, _TUNED), GEMM_US)
 
 
 def paper_band(system: System) -> int:

@@ -1,68 +1,110 @@
 """Rebuilds the presets from their datasheets and the shipped measurements."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from ctaflow.calibrate.fitting import fittable
-from ctaflow.calibrate.measurements import SHIPPED, read_shipped
+from ctaflow.calibrate.measurements import SHIPPED, Measurements, as_paths, read_measurements, read_shipped
 from ctaflow.calibrate.paper import at_paper_speed
-from ctaflow.calibrate.profile import fit_system, validated
+from ctaflow.calibrate.profile import borrowed, fit_system, validated
 from ctaflow.calibrate.results import Calibration, Progress, no_progress
+from ctaflow.calibrate.rows import MicroRow
 from ctaflow.calibrate.solver import solve_for
+from ctaflow.calibrate.wiring import preset_of, without_unsuited_runs
 from ctaflow.sim.case import Case, Settings
+from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind
 from ctaflow.sim.hardware.parameters import Provenance
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.files import PathLike, as_path, read_text
 from ctaflow.sim.inputs.profile_files import parse_profile
-from ctaflow.sim.inputs.profiles import PRESET_FOLDER, save_profile
+from ctaflow.sim.inputs.profiles import PRESET_FOLDER, load_system, save_profile
 from ctaflow.sim.planner import latency_us
+from ctaflow.sim.planner.evidence import as_validated
 
 DATASHEETS = SHIPPED / "datasheets"
 _BELOW_THE_NOISE = ("link.latency_us", "launch.copy_us")
-"""Only the published runs on several GPUs touch these, and would fill them with their harness's overhead."""
+"""Published runs on several GPUs would fill these with their harness's overhead."""
+_LINK_RATES = ("link.store_efficiency", "link.copy_efficiency")
 _BLACKWELL_KEYS = (
-    *("cublas.", "collectives.", "launch.run_us", "launch.gap_us"),
+    *("cublas.", "cudnn.", "collectives.", "launch.run_us", "launch.gap_us"),
     *("gpu.hbm_efficiency", "gpu.l2_bytes_per_cycle", "gpu.overlap_sharpness"),
-    *("power.cycle_nj", "power.tensor_nj"),
+    *("power.cycle_nj", "power.tensor_nj", "power.score_pj"),
 )
-"""Its only cases are looped cuBLAS GEMMs. Left free, the rest of the physics would bend to suit those."""
+"""Its published rows are looped GEMMs and attention. Left free, the rest would bend to suit those."""
 
 
 def rebuild_presets(
-    output: PathLike | None = None, *, progress: Progress | None = None
+    output: PathLike | None = None,
+    *,
+    measurements: PathLike | Sequence[PathLike] = (),
+    progress: Progress | None = None,
 ) -> tuple[Calibration, ...]:
-    """Writes every preset into the folder `output`, by default over the installed ones."""
+    """Writes every preset into the folder `output`, by default over the installed ones.
+
+    `measurements` are folders of raw rows, or files, that are taken in beside the shipped ones.
+    """
     progress = progress or no_progress
-    shipped = read_shipped()
+    folder = PRESET_FOLDER if output is None else as_path(output)
+    rows = read_shipped().joined(_lab_rows(measurements))
 
     def fitted(name: str, parent: System, prefixes: tuple[str, ...] = ("",)) -> Calibration:
         base = from_datasheet(name, parent)
-        keys = [key for key in fittable(base) if key.startswith(prefixes) and not _is_known(base, key)]
-        return fit_system(base, shipped.on(base.gpu.model), keys, progress)
+        own = rows.on(base.gpu.model)
+        keys = [key for key in fittable(base) if key.startswith(prefixes) and not _is_known(base, key, own)]
+        result = fit_system(base, own, keys, progress, near=load_system(name))
+        return replace(result, system=as_validated(result.system))
 
     def checked(calibration: Calibration) -> Calibration:
-        return validated(calibration, shipped.on(calibration.system.gpu.model).cases, progress)
+        return validated(calibration, rows.on(calibration.system.gpu.model).cases, progress)
 
     h200 = fitted("hgx-h200", System(name=""))
     h100 = checked(fitted("hgx-h100", h200.system))
-    # Only H100s were measured several at a time, so the others lean on those errors.
-    h200 = checked(replace(h200, system=replace(h200.system, validation=h100.system.validation)))
-    b200 = checked(fitted("hgx-b200", _as_assumed(h200.system), _BLACKWELL_KEYS))
-    b200 = replace(b200, system=_with_published_kernel_speed(b200.system))
+    h200 = checked(_leaning_on(h200, h100))
+    if any(row.case.settings.tile for row in rows.on("b200").cases):
+        b200 = checked(fitted("hgx-b200", _as_assumed(h200.system)))
+    else:
+        b200 = checked(fitted("hgx-b200", _as_assumed(h200.system), _BLACKWELL_KEYS))
+        b200 = replace(b200, system=_with_published_kernel_speed(b200.system))
+    paper = at_paper_speed(from_datasheet("paper-b200", b200.system))
     calibrations = (
         *(h100, h200, b200),
-        fitted("gb200-nvl72", b200.system),
+        checked(fitted("gb200-nvl72", b200.system)),
         _unfitted(from_datasheet("h100-direct", h100.system)),
         _unfitted(from_datasheet("h200-host", h200.system)),
-        _unfitted(at_paper_speed(from_datasheet("paper-b200", b200.system))),
+        _unfitted(replace(paper, validation=tuple(borrowed(paper.validation, paper)))),
     )
-    folder = PRESET_FOLDER if output is None else as_path(output)
-    saved = tuple(replace(each, profile=folder / f"{each.system.name}.toml") for each in calibrations)
+    saved = tuple(
+        replace(each, system=as_validated(each.system), profile=folder / f"{each.system.name}.toml")
+        for each in calibrations
+    )
     for each in saved:
         save_profile(each.system, str(each.profile))
     return saved
+
+
+def _lab_rows(measurements: PathLike | Sequence[PathLike]) -> Measurements:
+    """Each row must say which preset it is for, and suit it."""
+    rows = read_measurements(as_paths(measurements))
+    if any(not row.gpu for row in rows.others):
+        raise InputError("some rows name no GPU, so they fit no preset. Add a column gpu, or a log's devices")
+    kept = Measurements()
+    for gpu in rows.gpus:
+        kept = kept.joined(without_unsuited_runs(preset_of(gpu), rows.on(gpu)))
+    return kept
+
+
+def _leaning_on(h200: Calibration, h100: Calibration) -> Calibration:
+    """The two are one chip, so an H200 takes what only rows of H100s determine, and their errors on links."""
+    keys = [each.key for each in h100.parameters if each.key in h200.undetermined]
+    system = replace(
+        h200.system.varied({key: h100.system[key] for key in keys}),
+        provenance={**h200.system.provenance, **{key: h100.system.provenance[key] for key in keys}},
+        validation=h100.system.validation,
+    )
+    return replace(h200, system=as_validated(system))
 
 
 def from_datasheet(name: str, parent: System) -> System:
@@ -73,21 +115,25 @@ def from_datasheet(name: str, parent: System) -> System:
     return replace(parent.varied(sheet.values), name=name, provenance=provenance, **sheet.records)
 
 
-def _is_known(system: System, key: str) -> bool:
-    """Whether the shipped rows cannot improve on it, as where a datasheet holds a direct measurement."""
+def _is_known(system: System, key: str, rows: Measurements) -> bool:
+    """Whether the rows cannot improve on it, as where a datasheet holds a direct measurement."""
+    times_links = any(row.benchmark.startswith("peer_") for row in rows.of_kind(MicroRow))
+    if times_links and key in (*_BELOW_THE_NOISE, *_LINK_RATES):
+        return False
     origin = system.provenance.get(key, Provenance())
     return key in _BELOW_THE_NOISE or (origin.origin == "measured" and origin.uncertainty is None)
 
 
 def _with_published_kernel_speed(system: System) -> System:
-    """Our kernel has never run on a B200, so it gets the speed of a published one of the same design."""
+    """Our kernel has never run on a B200, so it gets the speed of published ones of the same design."""
 
     def gemm_us(settings: Settings, varied: System) -> float:
         return latency_us(Case(Workload(4096, (4096, 4096)), varied, devices=1, settings=settings))
 
-    wanted_us = gemm_us(Settings("single"), system) * 1359 / 1054
+    wanted_us = gemm_us(Settings("single"), system) / 0.9
     origin = Provenance(
-        "assumed", "a published one-CTA tcgen05 kernel has 1054 TFLOP/s to cuBLAS's 1359 at 4096³"
+        "assumed",
+        "published one-CTA tcgen05 kernels reach 0.88 to 0.94 of cuBLAS: NVIDIA/tilus, JAX's Pallas",
     )
     kernel: KernelKind
     for kernel in ("tuned", "plain"):
@@ -101,7 +147,7 @@ def _as_assumed(system: System) -> System:
     carried = {
         key: Provenance("assumed", f"as {origin.origin} {origin.source}")
         for key, origin in system.provenance.items()
-        if origin.uncertainty is not None
+        if origin.uncertainty is not None and origin.origin != "assumed"
     }
     return replace(system, provenance={**system.provenance, **carried}, machines=(), measured=None)
 

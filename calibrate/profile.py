@@ -3,44 +3,56 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from ctaflow.calibrate.checking import accuracy_records, check_rows
+from ctaflow.calibrate.checking import ROWS_FOR_A_BAND, accuracy_records, check_rows
 from ctaflow.calibrate.fitting import fit
 from ctaflow.calibrate.groups import report_groups
-from ctaflow.calibrate.holdout import is_held_out, shape_of
+from ctaflow.calibrate.holdout import checksum_of, is_held_out, shape_of
 from ctaflow.calibrate.measurements import MeasuredCase, Measurements
 from ctaflow.calibrate.results import DEFAULT_TOLERANCE, Calibration, Progress, Validation
+from ctaflow.calibrate.solver import is_far
 from ctaflow.calibrate.wiring import on_system
-from ctaflow.sim.hardware.records import Machine, MeasuredRange
+from ctaflow.sim.hardware.records import Accuracy, Machine, MeasuredRange
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.files import located
 from ctaflow.sim.planner import resolve
+from ctaflow.sim.planner.evidence import LINKED, as_validated, changed_keys, record_kind
 
 _FEWEST_FITTED_SHAPES = 2
 _SUSPECT_FACTOR = 4.0
 
 
-def fit_system(base: System, rows: Measurements, keys: Collection[str], progress: Progress) -> Calibration:
-    """Fits `keys` to all rows but the held-out shapes. It doesn't validate."""
+def fit_system(
+    base: System, rows: Measurements, keys: Collection[str], progress: Progress, near: System | None = None
+) -> Calibration:
+    """Fits `keys` to all rows but the held-out shapes. It doesn't validate.
+
+    The base's validation still speaks for the result, unless the rows turn out to be of other hardware.
+    """
     notes = list(rows.notes)
-    training = [row for row in rows.cases if not is_held_out(row.case.workload)]
-    if len(training) < len(rows.cases) and len(_shapes(training)) < _FEWEST_FITTED_SHAPES:
-        training = rows.cases
+    # Another implementation's times are better than none, and no more.
+    described = {row.part for row in rows.cases if not row.other_kernel}
+    usable = [row for row in rows.cases if not (row.other_kernel and row.part in described)]
+    training = [row for row in usable if not is_held_out(row.case.workload)]
+    if len(training) < len(usable) and len(_shapes(training)) < _FEWEST_FITTED_SHAPES:
+        training = usable
         notes.append("The cases have too few shapes to hold any out, so their errors are those of the fit.")
-    found = fit(
-        base, replace(rows, cases=[_resolved(row) for row in on_system(base, training)]), keys, progress
-    )
+    resolved = [_resolved(row) for row in on_system(base, training)]
+    found = fit(base, replace(rows, cases=resolved), keys, progress, near)
     notes += [
         f"{each.key} went from {each.before:g} to {each.value:g}: check that the rows are of this hardware."
         for each in found.parameters
         if not 1 / _SUSPECT_FACTOR < each.value / each.before < _SUSPECT_FACTOR
     ]
+    alike = not changed_keys(base) and not any(is_far(base, p.key, p.value) for p in found.parameters)
+    machines = (*(base.machines if alike else ()), *rows.of_kind(Machine))
     system = replace(
         found.system,
-        machines=tuple(dict.fromkeys(rows.of_kind(Machine))),
-        measured=_range(rows.cases, training, base.measured),
+        machines=tuple(dict.fromkeys(each for each in machines if each.gpu in (base.gpu.model, ""))),
+        measured=_range(rows.cases, training, base.measured, keeps_sizes=alike),
     )
+    changes = {parameter.key: parameter.value for parameter in found.parameters}
     return Calibration(
-        system=system,
+        system=as_validated(system) if alike else replace(system, overrides={**base.overrides, **changes}),
         parameters=found.parameters,
         undetermined=found.undetermined,
         validation=None,
@@ -49,25 +61,39 @@ def fit_system(base: System, rows: Measurements, keys: Collection[str], progress
 
 
 def validated(fitted: Calibration, cases: Sequence[MeasuredCase], progress: Progress) -> Calibration:
-    """With the errors on `cases`, which replace those that the system had on this model of GPU."""
-    system, validation = fitted.system, None
-    rows = tuple(check_rows(on_system(system, cases), "des", progress))
-    if rows:
-        groups = tuple(report_groups(rows, DEFAULT_TOLERANCE))
-        validation = Validation(engine="des", origin="the calibration's rows", rows=rows, groups=groups)
-    held_out = [MeasuredCase(row.case, row.measured_us) for row in rows if row.held_out]
-    if records := accuracy_records(rows, tuple(check_rows(held_out, "analytic", progress))):
+    """With the errors on `cases`, beside those that the system had."""
+    system = fitted.system
+    if not (rows := tuple(check_rows(on_system(system, cases), "des", progress))):
+        return fitted
+    whole = [MeasuredCase(row.case, row.measured_us) for row in rows if not row.part]
+    if records := accuracy_records(rows, tuple(check_rows(whole, "analytic", progress))):
         # Rows on several GPUs of another model are the nearest evidence for links that weren't measured.
-        linked = [
-            record
-            for record in system.validation
-            if record.gpu != system.gpu.model and record.link in ("switch", "direct")
-        ]
-        system = replace(system, validation=(*records, *linked), overrides={})
-    else:
-        changes = {parameter.key: parameter.value for parameter in fitted.parameters}
-        system = replace(system, overrides={**system.overrides, **changes})
+        known = [r for r in system.validation if r.gpu.endswith(system.gpu.model) or r.link in LINKED]
+        if changed_keys(system):
+            known = borrowed(known, system)
+        system = as_validated(replace(system, validation=_merged(records, known)))
+    groups = tuple(report_groups(rows, DEFAULT_TOLERANCE))
+    # The bands that the rows were checked with are the base's, and no longer hold.
+    rows = tuple(replace(row, band=None) for row in rows)
+    validation = Validation(engine="des", origin="the calibration's rows", rows=rows, groups=groups)
     return replace(fitted, system=system, validation=validation)
+
+
+def borrowed(records: Sequence[Accuracy], system: System) -> list[Accuracy]:
+    """Rows of the stock GPU lend their bands to a system that differs from it, but vouch for nothing."""
+    return [replace(r, gpu=f"stock {r.gpu}") if r.gpu == system.gpu.model else r for r in records]
+
+
+def _merged(records: Sequence[Accuracy], known: Sequence[Accuracy]) -> tuple[Accuracy, ...]:
+    """A few new rows can widen the band of a better record, but don't replace it."""
+    merged = {record_kind(record): record for record in records}
+    for old in known:
+        new = merged.setdefault(record_kind(old), old)
+        if new.rows < min(old.rows, ROWS_FOR_A_BAND):
+            merged[record_kind(old)] = replace(
+                old, band=max(old.band, new.band), analytic_band=max(old.analytic_band, new.analytic_band)
+            )
+    return tuple(merged.values())
 
 
 def _resolved(row: MeasuredCase) -> MeasuredCase:
@@ -80,16 +106,28 @@ def _shapes(rows: Sequence[MeasuredCase]) -> set[str]:
 
 
 def _range(
-    rows: Sequence[MeasuredCase], training: Sequence[MeasuredCase], inherited: MeasuredRange | None
+    rows: Sequence[MeasuredCase],
+    training: Sequence[MeasuredCase],
+    inherited: MeasuredRange | None,
+    *,
+    keeps_sizes: bool,
 ) -> MeasuredRange | None:
     if not rows:
         return inherited
-    tokens = [row.case.workload.tokens for row in rows]
-    widths = [width for row in rows for width in row.case.workload.dims]
-    # The base's values are where this fit starts, so what they saw is no longer unseen.
-    shapes = _shapes(training) | set(inherited.fitted_shapes if inherited else ())
+    workloads = [row.case.workload for row in [row for row in rows if not row.part] or rows]
+    tokens = [workload.tokens for workload in workloads]
+    widths = [width for workload in workloads for width in workload.dims]
+    shapes = _shapes(training)
+    checksums = {checksum_of(row.case.workload, row.latency_us) for row in training}
+    if inherited:  # The base's values are where this fit starts, so what they saw is no longer unseen.
+        shapes |= set(inherited.fitted_shapes)
+        by_shape_alone = inherited.fitted_shapes and not inherited.fitted_rows
+        checksums = set() if by_shape_alone else checksums | set(inherited.fitted_rows.split())
+    if inherited and keeps_sizes:
+        tokens, widths = [*tokens, *inherited.tokens], [*widths, *inherited.widths]
     return MeasuredRange(
         tokens=(min(tokens), max(tokens)),
         widths=(min(widths), max(widths)),
         fitted_shapes=tuple(sorted(shapes)),
+        fitted_rows=" ".join(sorted(checksums)),
     )

@@ -36,6 +36,10 @@ class CheckedRow:
     predicted_us: float
     held_out: bool
     """False if the row was among those that the system was fitted to."""
+    part: str | None = None
+    """If only a part of the case was timed: `attention`, `ag_gemm` or `gemm_rs`."""
+    band: float | None = None
+    """That of the case's prediction."""
 
     @property
     def error(self) -> float:
@@ -73,10 +77,13 @@ class GroupReport:
     """The mean error that the project aims for."""
     pick_target: float | None
     tolerance: float
+    judged: bool = True
+    """False for kernels that the models don't describe. Such a group can't fail."""
 
     @property
     def passed(self) -> bool:
-        return all(errors.mean <= self.tolerance for errors in (self.held_out, self.fitted) if errors)
+        means = [errors.mean for errors in (self.held_out, self.fitted) if errors]
+        return not self.judged or all(mean <= self.tolerance for mean in means)
 
 
 @dataclass(frozen=True, kw_only=True)

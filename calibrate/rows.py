@@ -46,6 +46,42 @@ class MicroRow:
     latency_us: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class PartRow:
+    """What the rows of a part have in common with those of a case table."""
+
+    system: str = ""
+    set: str = ""
+    duty: str = "rested"
+    latency_us: float
+    source: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionRow(PartRow):
+    """Causal attention of one request."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int = 0
+    """Left blank for none."""
+    tokens: int
+    implementation: str = "cudnn"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectiveGemmRow(PartRow):
+    """A GEMM of m x k by k x n, sharded over the devices, with the collective before or after it."""
+
+    devices: int
+    pattern: str
+    implementation: str
+    m: int
+    n: int
+    k: int
+
+
 def clock_gemm(system: System, sms: int, band: int, kernel: KernelKind) -> Case:
     """The case behind a `ClockRow`."""
     settings = Settings("pipeline", split="layers", kernel=kernel, tile=PLAIN_TILE, band=band, release="band")

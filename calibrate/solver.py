@@ -20,7 +20,10 @@ _NARROWEST_PRIOR = 0.025
 _STEP = 2e-3
 _SOFT_FROM = 0.5
 """In units of an observation's noise. Beyond it the loss is nearly the absolute error, as validation's is."""
-_MAX_EVALUATIONS = 25
+_PRIOR_SOFT_FROM = 2.0
+"""In widths of a prior. It holds more firmly than one row, or parameters that act alike would drift apart."""
+_TOLERANCE = 2e-3
+_MAX_STEPS = 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +67,11 @@ def linearise(system: System, values: Mapping[str, float], observations: Sequenc
 def solve(
     base: System, start: Mapping[str, float], observations: Sequence[Observation]
 ) -> tuple[float, Solution]:
-    """The loss, and the best values near `start` for its keys, each drawn towards its value in `base`."""
+    """The loss, and the best values near `start` for its keys, each drawn towards its value in `base`.
+
+    A call of the models is dear. So each step solves the robust problem on their linearisation to the end,
+    within a radius that shrinks where that proves wrong.
+    """
     from scipy.optimize import least_squares  # Slow to import, and every command imports this package.
 
     specs = dict(base.specs())
@@ -72,27 +79,50 @@ def solve(
     widths = np.array([_prior_width(base, key) for key in start])
     low = np.log([max(specs[key].low, base[key] * 1e-3) for key in start])
     high = np.log([specs[key].high for key in start])
-    tried: dict[bytes, Solution] = {}
 
     def at(logs: Floats) -> Solution:
-        if logs.tobytes() not in tried:
-            values = dict(zip(start, np.exp(logs).tolist(), strict=True))
-            tried[logs.tobytes()] = linearise(base, values, observations)
-        return tried[logs.tobytes()]
+        return linearise(base, dict(zip(start, np.exp(logs).tolist(), strict=True)), observations)
 
-    # As offsets from the start, so that the first trust region has the same size in any unit.
-    first = np.clip(np.log(list(start.values())), low + _STEP, high - _STEP)
-    found = least_squares(
-        lambda move: np.concatenate([at(first + move).residuals, (first + move - prior) / widths]),
-        np.zeros(len(first)),
-        jac=lambda move: np.vstack([at(first + move).jacobian, np.diag(1 / widths)]),
-        bounds=(low - first, high - first),
-        loss="soft_l1",
-        f_scale=_SOFT_FROM,
-        ftol=3e-4,
-        max_nfev=_MAX_EVALUATIONS,
-    )
-    return float(found.cost), at(first + found.x)
+    def softened(move: Floats, rows: Solution) -> tuple[Floats, Floats]:
+        from_prior = (np.log(list(rows.values.values())) + move - prior) / widths
+        parts = (
+            _softened(rows.residuals + rows.jacobian @ move, rows.jacobian, _SOFT_FROM),
+            _softened(from_prior, np.diag(1 / widths), _PRIOR_SOFT_FROM),
+        )
+        return np.concatenate([part[0] for part in parts]), np.vstack([part[1] for part in parts])
+
+    def loss(rows: Solution) -> float:
+        return float(np.sum(softened(still, rows)[0] ** 2) / 2)
+
+    logs = np.clip(np.log(list(start.values())), low + _STEP, high - _STEP)
+    best, radius, still = at(logs), PRIOR_WIDTH, np.zeros(len(start))
+    for _ in range(_MAX_STEPS):
+        step = least_squares(
+            lambda move, rows: softened(move, rows)[0],
+            still,
+            jac=lambda move, rows: softened(move, rows)[1],
+            bounds=(np.maximum(low - logs, -radius), np.minimum(high - logs, radius)),
+            ftol=_TOLERANCE / 100,
+            args=(best,),
+        )
+        if (promised := loss(best) - step.cost) <= _TOLERANCE * loss(best):
+            break
+        tried = at(logs + step.x)
+        if (gained := loss(best) - loss(tried)) > 0:
+            logs, best = np.clip(logs + step.x, low, high), tried
+        if gained < promised / 2:
+            radius = np.abs(step.x).max() / 3
+    return loss(best), best
+
+
+def _softened(residuals: Floats, jacobian: Floats, soft_from: float) -> tuple[Floats, Floats]:
+    """Residuals whose squares add up to the soft L1 loss, and their derivatives.
+
+    Gauss-Newton needs fewer steps on these than SciPy does with its own robust loss.
+    """
+    root = np.sqrt(1 + (residuals / soft_from) ** 2)
+    scale = np.sqrt(2 / (1 + root))
+    return residuals * scale, jacobian / (root * scale)[:, None]
 
 
 def _prior_width(base: System, key: str) -> float:
@@ -103,9 +133,14 @@ def _prior_width(base: System, key: str) -> float:
     return min(max(4 * uncertainty / float(base[key]), _NARROWEST_PRIOR), PRIOR_WIDTH)
 
 
-def standard_errors(jacobian: Floats) -> Floats:
+def is_far(base: System, key: str, value: float) -> bool:
+    """Whether it lies further from the base's value than one machine's does from another's."""
+    return bool(abs(np.log(value / base[key])) > 2 * _prior_width(base, key))
+
+
+def standard_errors(jacobian: Floats, prior_widths: Floats | float = PRIOR_WIDTH) -> Floats:
     """Of each parameter's logarithm, while all the others are free to make up for it."""
-    information = jacobian.T @ jacobian + np.eye(jacobian.shape[1]) / PRIOR_WIDTH**2
+    information = jacobian.T @ jacobian + np.eye(jacobian.shape[1]) / prior_widths**2
     return np.asarray(np.sqrt(np.diag(np.linalg.inv(information))))
 
 

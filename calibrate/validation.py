@@ -5,7 +5,7 @@ from typing import get_args
 
 from ctaflow.calibrate.checking import check_rows
 from ctaflow.calibrate.groups import report_groups
-from ctaflow.calibrate.measurements import SHIPPED, MeasuredCase, measured_cases, read_shipped
+from ctaflow.calibrate.measurements import SHIPPED, MeasuredCase, measured_cases, read_parts, read_shipped
 from ctaflow.calibrate.overlay import overlay
 from ctaflow.calibrate.results import DEFAULT_TOLERANCE, Progress, Validation, no_progress
 from ctaflow.calibrate.trace_tables import load_trace
@@ -14,7 +14,7 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError, check_choice
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.cases import read_cases
-from ctaflow.sim.inputs.files import PathLike
+from ctaflow.sim.inputs.files import PathLike, as_path
 from ctaflow.sim.plan.trace import Trace
 from ctaflow.sim.planner.results import Engine
 
@@ -82,6 +82,8 @@ def _shipped_trace(system: System | None) -> tuple[Case, Trace] | None:
 
 
 def _table_rows(path: PathLike, system: System | None, notes: list[str]) -> list[MeasuredCase]:
+    if parts := read_parts(as_path(path), system.profile if system else None):
+        return on_system(system, parts) if system else parts
     table = read_cases(path, system=system)
     notes += table.notes
     if not (rows := measured_cases(table.rows, notes)):

@@ -37,7 +37,7 @@ def calibrate(
         Text, option("FOLDER", "Where measured rows are kept, and resumed from.", "Output")
     ] = None,
     presets: Annotated[
-        bool, switch("--presets", "Refit the shipped presets, into the folder --output.")
+        bool, switch("--presets", "Refit the presets, with any rows given, into the folder --output.")
     ] = False,
 ) -> None:
     """Measure this machine, or read measurements, and fit a profile. --system is the one to start from."""
@@ -46,13 +46,12 @@ def calibrate(
 
     files = [*(measurements or []), *(cases or [])]
     if presets:
-        refuse("takes no measurements of yours", presets=bool(files))
         refuse("does not go with --presets", system=system.system, set=bool(system.set), raw=raw)
         refuse(
             "does not go with --presets", json=outputs.json, report=outputs.report, figures=outputs.figures
         )
         with showing_progress("Fitting") as progress:
-            calibrations = calibrate.rebuild_presets(output, progress=progress)
+            calibrations = calibrate.rebuild_presets(output, measurements=files, progress=progress)
         for calibration in calibrations:
             print_report(calibration_report(calibration), json=False)
         return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from ctaflow.reports import words
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import CtaflowError, InputError
 from ctaflow.sim.planner import latency_us
+from ctaflow.sim.planner.kernel_speed import BAD_PICK
 from ctaflow.sim.planner.results import Comparison, Prediction
 
 if TYPE_CHECKING:
@@ -41,7 +42,17 @@ class MeasuredComparison:
         left_out = [
             f"{name} is left out: {why}." for name, run in self.runs.items() if (why := objection(run))
         ]
-        return " ".join([self._winner(), *left_out])
+        return " ".join([self._winner(), *left_out, *self._weakened()])
+
+    def _weakened(self) -> Iterator[str]:
+        """How cuBLAS's clusters fall on a partition differs between GPUs, so only a run shows the worst."""
+        for name, time_us in list(self.counted_us.items())[1:]:
+            case, slower = self.runs[name].case, time_us / self.predicted_us[name]
+            if case.sms is not None and case.settings.tile is None and slower > BAD_PICK:
+                yield (
+                    f"{name} took {words.percent(slower - 1)} longer than predicted. cuBLAS has likely "
+                    "picked badly for a partition, which flatters any gain over it."
+                )
 
     def _winner(self) -> str:
         if len(self.counted_us) < 2:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
+from statistics import median
 
+from ctaflow.calibrate.holdout import shape_of
 from ctaflow.calibrate.results import CheckedRow, Errors, GroupReport, Overlay, Validation
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Block, Chart, Column, Facts, Paragraph, Section, Table
@@ -16,6 +18,11 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.inputs.cells import cells_from_case
 
 _WORST_ROWS = 10
+_PARTS = {
+    "attention": "only the attention of",
+    "ag_gemm": "an all-gather and the GEMM of",
+    "gemm_rs": "a reduce-scatter and the GEMM of",
+}
 
 
 def validation_report(validation: Validation) -> Report:
@@ -23,7 +30,7 @@ def validation_report(validation: Validation) -> Report:
     facts = {"Measurements": validation.origin, "Predictions": f"from {ENGINES[validation.engine]}"}
     sections = [
         Section("", [Facts(facts)]),
-        Section("Verdict", [Paragraph(_verdict(validation), "verdict")]),
+        Section("Verdict", [Paragraph(_verdict(validation), "verdict"), *_bands(validation)]),
         *error_sections(validation),
         Section("The largest errors", [_worst_rows(validation)], page_only=True),
         Section("A measured run over the simulated one", _overlay(validation.overlay)),
@@ -54,7 +61,23 @@ def _verdict(validation: Validation) -> str:
     if failures:
         return f"Failed, on {rows}. {' '.join(failures)}"
     tolerance = max((group.tolerance for group in validation.groups), default=0.0)
-    return f"Passed, on {rows}: every group's mean error is within the tolerance of {tolerance:.1%}."
+    passed = f"Passed, on {rows}: every group's mean error is within the tolerance of {tolerance:.1%}."
+    if all(group.judged for group in validation.groups):
+        return passed
+    return f"{passed} Other kernels than the modelled ones are shown, but not judged."
+
+
+def _bands(validation: Validation) -> list[Block]:
+    rows = [(abs(row.error), row.band) for row in validation.rows if row.held_out and row.band is not None]
+    if not rows:
+        return []
+    inside = sum(error <= band for error, band in rows)
+    return [
+        Paragraph(
+            f"Inside their error band: {inside:,} of {words.counted(len(rows), 'whole case')} that the fit "
+            f"never saw. The median band is ±{median(band for _, band in rows):.1%}."
+        )
+    ]
 
 
 def _describe_failure(group: GroupReport) -> str:
@@ -82,15 +105,17 @@ def _worst_rows(validation: Validation) -> Table:
         Column("measured µs"),
         Column("predicted µs"),
     ]
+    judged = {group.name for group in validation.groups if group.judged}
+    worst = sorted((row for row in validation.rows if row.group in judged), key=lambda row: -abs(row.error))
     rows = [
         (
-            _describe(row.case),
+            f"{_PARTS[row.part]}: {_describe(row.case)}" if row.part else _describe(row.case),
             str(row.case.settings.strategy),
             words.time_us(row.measured_us),
             words.time_us(row.predicted_us),
             words.percent(row.error, signed=True),
         )
-        for row in sorted(validation.rows, key=lambda row: -abs(row.error))[:_WORST_ROWS]
+        for row in worst[:_WORST_ROWS]
     ]
     return Table([*columns, Column("error")], rows)
 
@@ -133,7 +158,12 @@ def validation_data(validation: Validation) -> dict[str, object]:
         "groups": [asdict(group) | {"passed": group.passed} for group in validation.groups],
         "overlay": overlay and _overlay_data(overlay),
         "notes": validation.notes,
-        "rows": [_row_data(row) for row in validation.rows],
+        "rows": [
+            {"case": cells_from_case(row.case), **_row_data(row), "band": row.band}
+            for row in validation.rows
+            if not row.part
+        ],
+        "parts": [_part_data(row) | _row_data(row) for row in validation.rows if row.part],
     }
 
 
@@ -142,9 +172,14 @@ def _overlay_data(overlay: Overlay) -> dict[str, object]:
     return {"summary": overlay.summary, "parts_at_us": overlay.parts_at_us, "stages": stages}
 
 
+def _part_data(row: CheckedRow) -> dict[str, object]:
+    case = row.case
+    sizes = {"devices": case.devices, "shape": shape_of(case.workload), "tokens": case.workload.tokens}
+    return {"part": row.part, "system": case.system.name, **sizes}
+
+
 def _row_data(row: CheckedRow) -> dict[str, object]:
     return {
-        "case": cells_from_case(row.case),
         "group": row.group,
         "source": row.source,
         "held_out": row.held_out,

@@ -43,7 +43,8 @@ def estimate(
         for row, result in zip(table, results, strict=True):
             row[batch] = result
     *terms_us, energy_uj = table.reshape(len(table), *shape)
-    return Estimate(dict(zip(TERMS, terms_us, strict=True)), energy_uj).under(system.power, timing)
+    rested = Estimate(dict(zip(TERMS, terms_us, strict=True)), energy_uj)
+    return rested.under(system.power, timing, plan.busy_gpus)
 
 
 def _part(values: Quantity, shape: tuple[int, ...], batch: slice) -> Quantity:

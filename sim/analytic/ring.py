@@ -29,6 +29,10 @@ class Ring(NamedTuple):
     """The kinds of the layers in each turn."""
     groups: int
 
+    @property
+    def busy_gpus(self) -> int:
+        return min(len(self.turns), self.groups) * len(self.samples[0].devices) // self.groups
+
 
 class _Layer(NamedTuple):
     """Its devices are numbered within the group."""

@@ -57,7 +57,7 @@ def simulate(
     terms = terms_us(plan, last, world.occupancy)
     terms["launches"] += float(system.launch.once_us(len(plan.devices), timing, plan.workload.tokens))
     rested = Estimate(terms, max(chip.energy_uj for chip in world.chips))
-    estimate = rested.under(system.power, timing)
+    estimate = rested.under(system.power, timing, plan.busy_gpus)
     if world.recorder:
         return replace(estimate, trace=world.recorder.trace(estimate.latency_us / rested.latency_us))
     return estimate

@@ -6,6 +6,9 @@ from ctaflow.sim.arrays import Quantity, softly_larger
 from ctaflow.sim.hardware.kernels import Architecture
 from ctaflow.sim.hardware.parameters import parameter
 
+_STREAM_SHARPNESS = 4
+"""All lines of an element-wise kernel are reused at one distance, so they turn to misses together."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
@@ -52,6 +55,9 @@ class Gpu:
         "", "The share of L2 that other data must fill to evict half of the lines", 0.2, low=0.01, high=4
     )
     l2_sharpness: float = parameter("", "How abruptly misses set in around that point", 1.6, low=0.5, high=16)
+    stream_l2_reach: float = parameter(
+        "", "The share of L2 at which half of an element-wise kernel's data misses", 0.55, low=0.01, high=4
+    )
     l2_kept_hits: float = parameter(
         "", "The share of a kernel's kept weights that the next band finds in L2", 0.7, low=0.05, high=1
     )
@@ -67,6 +73,11 @@ class Gpu:
     def miss_share(self, distance_bytes: Quantity) -> Quantity:
         """The share of reads that miss, if this many bytes passed through L2 since the last use."""
         pressure = (distance_bytes / (self.l2_mb * 1e6 * self.l2_reach)) ** self.l2_sharpness
+        return pressure / (1 + pressure)
+
+    def stream_miss_share(self, footprint_bytes: Quantity) -> Quantity:
+        """The same for one pass over some data. One SM reads each line, so only one half of L2 holds it."""
+        pressure = (footprint_bytes / (self.l2_mb * 1e6 * self.stream_l2_reach)) ** _STREAM_SHARPNESS
         return pressure / (1 + pressure)
 
     def overlapped(self, compute: Quantity, memory: Quantity) -> Quantity:

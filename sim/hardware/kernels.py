@@ -70,7 +70,9 @@ class AttentionKernel:
         "", "The share of the tensor cores' peak in its multiplies", 0.98, low=0.01, high=1
     )
     softmax_cycles: float = parameter("cycles", "The softmax of one block, alone", 1750.0, better="lower")
-    tile_cycles: float = parameter("cycles", "Starting a tile, and writing it out", 5000.0, better="lower")
+    tile_cycles: float = parameter(
+        "cycles", "Starting a tile of a head of 128 values, and writing it out", 5000.0, better="lower"
+    )
 
 
 PLAIN_TILE = Tile(128, 256, 64)

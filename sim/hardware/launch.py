@@ -27,7 +27,7 @@ class Launches:
     request_us: float = parameter(
         "µs", "A serving engine's own time for each request", 5000.0, better="lower"
     )
-    token_us: float = parameter("µs", "The same for each token of the prompt", 0.5, better="lower")
+    token_us: float = parameter("µs", "The same for each token of the prompt", 1.0, better="lower")
 
     def once_us(self, devices: int, timing: Timing, tokens: Quantity) -> Quantity:
         """What a run costs however many launches it has."""

@@ -1,10 +1,12 @@
 """The clock that load sets.
 
 Every cycle costs energy, and a GPU runs as many cycles a second as its power pays for. It may draw more than
-its limit for a while, until a reserve of energy is spent. From then on its mean power is the limit.
+its limit for a while, until a reserve of energy is spent. From then on it lowers its clock and its voltage
+until its mean power is the limit.
 """
 
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
@@ -27,6 +29,19 @@ class Power:
     limit_w: float = parameter("W", "The limit on mean power", 700.0, low=1, better="higher")
     burst_ratio: float = parameter("", "What a rested GPU may draw, over that limit", 1.17, low=1, high=10)
     reserve_j: float = parameter("J", "Energy past the limit that brings the limit on", 9.5, low=0.001)
+    clock_exponent: float = parameter(
+        "",
+        "Under that limit, power falls as this power of the clock, as voltage falls too",
+        1.0,
+        low=1,
+        high=5,
+    )
+    spread: float = parameter(
+        "",
+        "The standard deviation of the clocks that GPUs of one model reach under that limit",
+        0.0,
+        high=0.2,
+    )
     cycle_nj: float = parameter(
         "nJ", "Energy of a cycle of the whole GPU, whatever it runs", 270.0, low=0.001
     )
@@ -50,9 +65,18 @@ class Power:
         """Of one GPU: the `work_nj` of all its work, and the cycles in which anything ran on it."""
         return (work_nj + busy_cycles * self.cycle_nj) / 1e3
 
-    def throttled_us(self, timing: Timing, rested_us: Quantity, energy_uj: Quantity) -> Quantity:
-        """What the limit on mean power adds to a run, given the energy of its hungriest GPU."""
-        settled_us = larger(energy_uj / self.limit_w - rested_us, 0.0)
+    def throttled_us(
+        self, timing: Timing, rested_us: Quantity, energy_uj: Quantity, gpus: int = 1
+    ) -> Quantity:
+        """What the limit on mean power adds to a run on `gpus` GPUs, given the energy of the hungriest.
+
+        At full load a GPU slows by `burst_ratio`. GPUs that wait for one another go as the slowest does.
+        """
+        load = energy_uj / larger(rested_us, 1e-9) / (self.limit_w * self.burst_ratio)
+        slowdown = (
+            self.burst_ratio * load ** (1 / self.clock_exponent) * (1 + self.spread * _highest_of(gpus))
+        )
+        settled_us = rested_us * larger(slowdown - 1, 0.0)
         excess = settled_us * self.limit_w / (self.reserve_j * 1e6)
         if timing.duty == "rested":
             # Only a run long enough to spend the reserve by itself is slowed.
@@ -61,3 +85,8 @@ class Power:
             return settled_us
         # The median run is the middle one. The limit comes on between 3/4 and 5/4 of the reserve.
         return settled_us * np.clip(2 * excess * (timing.repeats + 1) / 2 - 1.5, 0.0, 1.0)
+
+
+def _highest_of(count: int) -> float:
+    """The mean of the highest of so many normal draws, in standard deviations, by Blom's formula."""
+    return NormalDist().inv_cdf((count - 0.375) / (count + 0.25))

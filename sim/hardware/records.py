@@ -21,6 +21,8 @@ class MeasuredRange:
     tokens: tuple[int, int]
     widths: tuple[int, int]
     fitted_shapes: tuple[str, ...] = ()
+    fitted_rows: str = ""
+    """A checksum of each row that the fit saw. A profile without them counts every row of those shapes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,16 +31,18 @@ class Accuracy:
 
     gpu: str
     link: str
-    """`none` for one whole GPU, `partitions` or `host` for SM partitions of one, else the links' topology."""
+    """`none` for one whole GPU, `partitions` or `host` for SM partitions of one, `share` for one that runs
+    its part of a plan for several, else the links' topology."""
     strategy: str
     kernel: str
     """`cublas`, or the kind of our kernel."""
     devices: int
+    scope: str = "mlp"
     rows: int
     mean: float
     worst: float
     band: float
-    """The simulator's 90th-percentile error. With few rows, no less than that of a wider pool."""
+    """The simulator's 90th-percentile error, and more with few rows."""
     analytic_band: float
     """The same for the analytical model."""
     sources: tuple[str, ...] = ()

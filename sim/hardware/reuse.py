@@ -24,6 +24,8 @@ class Walk(NamedTuple):
     """Neighbours in a column that load their weights together."""
     kept_bytes: Quantity = math.inf
     """Of the weights, which stay because any others only pass through L2. Infinite if none are marked so."""
+    waits_for_link: Quantity = False
+    """Whether its SMs wait for their stores to a peer. They share the port, and so go on together."""
 
     @property
     def in_flight(self) -> Quantity:
@@ -63,7 +65,7 @@ def tile_traffic(gpu: Gpu, walk: Walk, *, contention: Quantity = 1.0, drift: Qua
     next_band = choose(walk.kept_bytes < math.inf, smaller(next_band, 1 - kept_hits), next_band)
     next_wave = gpu.miss_share(distance(wave_rows, wave_columns))
     # Tiles that are in flight together read the same weights, but as far apart in time as in the queue.
-    lag_bytes = drift * distance(wave_rows, wave_columns) / in_flight
+    lag_bytes = choose(walk.waits_for_link, 0.0, drift) * distance(wave_rows, wave_columns) / in_flight
     other_band = gpu.miss_share(lag_bytes * smaller(band * walk.columns, in_flight))
     neighbour = gpu.miss_share(lag_bytes * walk.cluster)
 

@@ -54,6 +54,8 @@ class System:
     """Where the measurements behind the fit were taken."""
     measured: MeasuredRange | None = field(default=None, repr=False)
     validation: tuple[Accuracy, ...] = field(default=(), repr=False)
+    validated_values: str = field(default="", repr=False)
+    """Every `key=value` as it was when that validation was made, so that a later edit shows."""
 
     def __repr__(self) -> str:
         return f"<System {self.name}{f' with {dict(self.overrides)}' if self.overrides else ''}>"

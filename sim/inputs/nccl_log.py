@@ -26,6 +26,8 @@ class CollectiveTime:
     """The whole buffer."""
     latency_us: float
     """Out of place."""
+    implementation: str = "nccl"
+    """Or `multimem`, for a kernel that uses the switch directly."""
 
 
 @dataclass(frozen=True, kw_only=True)

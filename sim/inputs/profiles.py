@@ -120,7 +120,7 @@ def _assemble(reference: str, lineage: tuple[Profile, ...]) -> System:
 
 def _extended(system: System, profile: Profile) -> System:
     if "validation" in profile.records:
-        changed = list(profile.changed)
+        system, changed = replace(system, validated_values=""), list(profile.changed)
     else:  # the inherited validation doesn't speak for values that differ from the base's
         differing = [
             key for key, value in profile.values.items() if system.validation and value != system[key]

@@ -51,7 +51,7 @@ def _tile_work(
     sharers = ceil_div(rows.size, BLOCK) * node.heads / node.kv_heads
     keys = rows.stop - node.first_key(rows.start)
     return Work(
-        cycles=blocks * block_cycles + kernel.tile_cycles,
+        cycles=blocks * block_cycles + kernel.tile_cycles * (node.head_dim + node.value_dim) / (2 * BLOCK),
         tensor_cycles=blocks * tensor_cycles,
         scores=blocks * BLOCK * BLOCK,
         l2_bytes=(blocks + 1) * BLOCK * row_bytes,
@@ -69,7 +69,7 @@ def cudnn_work(system: System, node: Attention, rows: Span, sms: Quantity) -> Wo
     evenly_cycles = tiles / sms * mean.cycles + cudnn.tail_share * longest_cycles
     cycles = unequal * evenly_cycles + (1 - unequal) * ceil_div(tiles, sms) * mean.cycles
     return Work(
-        cycles=larger(cycles * (tiles > sms), longest_cycles),
+        cycles=larger(cycles * (tiles > sms), longest_cycles) * (1 + (rows.start > 0) * cudnn.padding_share),
         sms=smaller(tiles, sms),
         fixed_us=cudnn.launch_us,
         **{

@@ -78,13 +78,19 @@ def multimem_work(system: System, ranks: Quantity, buffer_bytes: Quantity) -> Wo
     )
 
 
+def multimem_us(system: System, ranks: Quantity, buffer_bytes: Quantity) -> Quantity:
+    """The time of each of many such all-reduces in a row."""
+    work = multimem_work(system, ranks, buffer_bytes)
+    return system.launch.gap_us + work.fixed_us + work.link_us
+
+
 def _partition_work(site: Site, kind: CollectiveKind, ranks: int, buffer_bytes: Quantity) -> Work:
     """Each partition takes one share of the rows, reading and writing the others' buffers in place."""
     system = site.system
     buffers_touched = 2 * ranks if kind == "all_reduce" else ranks + (kind in ("reduce", "reduce_scatter"))
     moved_bytes = buffer_bytes / ranks * buffers_touched
     # The buffers of all ranks pass through the one L2.
-    hbm_bytes = moved_bytes * system.gpu.miss_share(ranks * buffer_bytes)
+    hbm_bytes = moved_bytes * system.gpu.stream_miss_share(ranks * buffer_bytes)
     work = replace(moving_work(system, moved_bytes, site.device.sms), hbm_bytes=hbm_bytes)
     if system.link.between_partitions != "host":
         return work

@@ -13,6 +13,10 @@ from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.operation import Kernel, Operation, Site
 
+_HANDED_L2_SHARE = 0.72
+"""Between two GEMMs, a kernel finds some input still in L2, and leaves some output there to be written back
+beside the next. That spares it all of L2 but what each half holds as copies of the other's lines."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class StreamingKernel(Kernel):
@@ -28,7 +32,12 @@ class StreamingKernel(Kernel):
         work = moving_work(site.system, moved_bytes, site.device.sms, contention=contention)
         math_cycles = self.math_passes * moved_bytes / (work.sms * site.system.gpu.math_bytes_per_cycle)
         host_cycles = site.host_read_cycles(rows.size * self.sources[0].row_bytes)
-        return replace(work, cycles=larger(work.cycles, larger(math_cycles, host_cycles)))
+        handed_bytes = _HANDED_L2_SHARE * site.system.gpu.l2_mb * 1e6 / contention
+        return replace(
+            work,
+            cycles=larger(work.cycles, larger(math_cycles, host_cycles)),
+            hbm_bytes=work.hbm_bytes * larger(1 - handed_bytes / larger(moved_bytes, 1), 0.0),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +108,6 @@ def moving_work(system: System, moved_bytes: Quantity, sms: int, *, contention: 
         cycles=moved_bytes / (sms * system.gpu.stream_bytes_per_cycle),
         sms=sms,
         l2_bytes=moved_bytes,
-        hbm_bytes=moved_bytes * system.gpu.miss_share(contention * moved_bytes),
+        hbm_bytes=moved_bytes * system.gpu.stream_miss_share(contention * moved_bytes),
         fixed_us=system.launch.small_kernel_us,
     )

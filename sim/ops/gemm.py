@@ -218,6 +218,9 @@ class TiledGemm(Tiled):
             # CTAs that run alone for one wave share their loads too, in L2.
             cluster=min(cluster_size(gpu.architecture, self.kernel), self.sms),
             kept_bytes=self.eviction(rows, site.fed, gpu.l2_mb * 1e6 / gpu.sms).kept_bytes,
+            waits_for_link=self.sent_row_bytes > 0
+            and not site.device.partition
+            and self.store_buffer_bytes(site.system) < self.tile_bytes(rows),
         )
 
     def _drift(self, system: System, walk: Walk, contention: Quantity, cycles: Quantity) -> Quantity:

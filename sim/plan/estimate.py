@@ -48,8 +48,9 @@ class Estimate:
     def latency_us(self) -> Quantity:
         return self.rested_us + self.throttled_us
 
-    def under(self, power: Power, timing: Timing) -> "Estimate":
-        return replace(self, throttled_us=power.throttled_us(timing, self.rested_us, self.energy_uj))
+    def under(self, power: Power, timing: Timing, gpus: int) -> "Estimate":
+        """With what the limit on mean power adds, on so many GPUs that wait for one another."""
+        return replace(self, throttled_us=power.throttled_us(timing, self.rested_us, self.energy_uj, gpus))
 
     def steady_state(self) -> "Estimate":
         """Only the work of its slowest stage."""

@@ -79,6 +79,10 @@ class Plan:
         used = [region for op in self.operations.values() for region in (*op.sources, *op.targets)]
         return tuple(dict.fromkeys(region.buffer for region in (*self.inputs, *used, *self.outputs)))
 
+    @cached_property
+    def busy_gpus(self) -> int:
+        return len({self.devices[op.device].gpu for op in self.operations.values() if op.weights}) or 1
+
     def signals(self, op: Tiled) -> bool:
         """Whether it signals its tiles. A lone stage does, so that it shows the protocol's cost."""
         return bool(self.consumers[op.name]) or not self.producers[op.name]

@@ -4,13 +4,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ctaflow.sim.case import Case, Settings
+from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.tensors import BF16
 from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.ops.cublas import CublasGemm
 from ctaflow.sim.ops.gemm import TiledGemm, largest_gemm
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.search import latency_us
 from ctaflow.sim.planner.trial import Trial
 
+BAD_PICK = 1.15
+"""cuBLAS has picked badly for a partition if it takes this many times what it should."""
 _LEVEL_WITH_CUBLAS = 0.97
 
 
@@ -31,6 +35,27 @@ def kernel_speed(trial: Trial, engine: Engine) -> KernelSpeed:
     faster = Trial(replace(case, system=case.system.varied({key: case.system[key] / speed})))
     gain = faster.latency_us("analytic") / trial.latency_us("analytic")
     return KernelSpeed(name, speed, trial.latency_us(engine) * gain)
+
+
+def misfit_note(trial: Trial) -> str | None:
+    """Says so if a baseline is weakened by cuBLAS's tiles, which it picks for the whole GPU."""
+    plan, system = trial.plan, trial.case.system
+    if trial.case.sms is None:
+        return None
+    on_partition = fair_share = 0.0
+    for phase in plan.phases:
+        for op in (op for op in phase.operations if isinstance(op, CublasGemm)):
+            site, rows = plan.site(op, system), op.share.rows(plan.workload.tokens).size
+            chunk = Span(0, min(rows, phase.chunk_rows or rows))
+            whole = site._replace(device=replace(site.device, sms=system.gpu.sms))
+            on_partition += rows * op.work(site, chunk).cycles * site.device.sms / max(chunk.size, 1)
+            fair_share += rows * op.work(whole, chunk).cycles * system.gpu.sms / max(chunk.size, 1)
+    if on_partition <= BAD_PICK * fair_share:
+        return None
+    return (
+        f"cuBLAS picks its tiles for the whole GPU, which slows the GEMMs of {trial.case.settings.strategy} "
+        f"on these partitions by about {on_partition / fair_share - 1:.0%}. That flatters any gain over it."
+    )
 
 
 def _against_cublas(case: Case, gemm: TiledGemm) -> float:

@@ -7,7 +7,7 @@ from ctaflow.sim import analytic
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.planner.evidence import evidence
-from ctaflow.sim.planner.kernel_speed import kernel_speed
+from ctaflow.sim.planner.kernel_speed import kernel_speed, misfit_note
 from ctaflow.sim.planner.results import Engine, Prediction
 from ctaflow.sim.planner.runnable import why_not_run
 from ctaflow.sim.planner.search import Progress, best_trial
@@ -59,7 +59,7 @@ def explain(trial: Trial, engine: Engine, trace: bool) -> Prediction:
         latency_us=latency_us,
         terms_us={term: float(us) for term, us in estimate.terms_us.items()},
         floor_us=float(analytic.floor_us(case)),
-        looped_us=float(estimate.under(case.system.power, looped).latency_us),
+        looped_us=float(estimate.under(case.system.power, looped, trial.plan.busy_gpus).latency_us),
         peak_share=peak_us(case) / latency_us,
         attention_us=attention_us(trial, estimate),
         memory_bytes=trial.memory_bytes,
@@ -83,6 +83,8 @@ def _notes(trial: Trial, engine: Engine) -> Iterator[str]:
         yield "launch_us has no effect on queued launches; use launch eager."
     if reason := why_not_run(case):
         yield reason
+    if note := misfit_note(trial):
+        yield note
     if not trial.fits:
         yield (
             f"{case.settings.strategy} does not fit in memory: it needs {trial.gpu_bytes / 1e9:,.1f} GB "

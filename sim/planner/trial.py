@@ -64,7 +64,8 @@ class Trial:
         model = partial(analytic.estimate, system=system, timing=timing, tokens=tokens, itemised=itemised)
         if self._ring:
             return model(self._ring)
-        return self._shortest.estimate(lambda stack: model(self._plan(stack))).under(system.power, timing)
+        rested = self._shortest.estimate(lambda stack: model(self._plan(stack)))
+        return rested.under(system.power, timing, self.plan.busy_gpus)
 
     def simulate(self, *, trace: bool, advance: Callable[[float], None] | None = None) -> Estimate:
         """`advance` gets each further part of `simulation_cost` once that is spent."""
@@ -82,7 +83,8 @@ class Trial:
         self.check_size()
         traced = (self._for_simulation if self.is_simulated_whole else self._shortest).stacks[-1]
         recorded = run(traced, trace=True).trace if trace else None
-        return replace(self._for_simulation.estimate(run).under(system.power, timing), trace=recorded)
+        rested = self._for_simulation.estimate(run)
+        return replace(rested.under(system.power, timing, self.plan.busy_gpus), trace=recorded)
 
     def check_size(self) -> None:
         """Refuses what is too large to simulate."""

@@ -77,7 +77,8 @@ def test_the_profile_holds_origins_range_and_errors(fitted):
     assert system.measured.tokens == (16, 4096)
 
     inside, outside = (evidence(gemm(system, tokens, (4096, 4096))) for tokens in (2048, 65536))
-    assert inside.validated and not inside.extrapolated and 0.01 < inside.band < 0.06
+    assert inside.validated and not inside.extrapolated and inside.records[0].mean < 0.03
+    assert inside.band == evidence(gemm(BASE, 2048, (4096, 4096))).band  # So few rows can't narrow it.
     assert outside.extrapolated
 
 

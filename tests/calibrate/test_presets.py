@@ -27,7 +27,10 @@ def test_the_shipped_rows_pass(shipped):
 
 
 def test_no_preset_saw_a_held_out_shape(shipped):
-    assert all(row.held_out == is_held_out(row.case.workload) for row in shipped.rows)
+    judged = {group.name for group in shipped.groups if group.judged}
+    for row in shipped.rows:
+        assert row.held_out or not is_held_out(row.case.workload)
+        assert row.held_out == is_held_out(row.case.workload) or row.group not in judged
 
 
 @pytest.mark.parametrize("name", FITTED)

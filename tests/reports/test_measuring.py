@@ -5,7 +5,7 @@ import pytest
 
 from ctaflow import runtime
 from ctaflow.reports import comparison_report, run_report
-from ctaflow.reports.measuring import measure_comparison
+from ctaflow.reports.measuring import MeasuredComparison, measure_comparison
 from ctaflow.sim import compare, predict
 from ctaflow.sim.errors import HardwareError
 from ctaflow.sim.inputs.cells import case_from_cells
@@ -48,6 +48,18 @@ def test_a_fallback_or_a_wrong_result_never_enters_the_verdict(measured, fault, 
     assert measurements.verdict.startswith("Measured, tp wins, with 20.0% less latency than tp_overlap.")
     assert word in measurements.verdict and "pipeline" not in measurements.counted_us
     assert measurements.correct == (word == "fallback")
+
+
+@pytest.mark.parametrize(("sms", "tp_us", "warns"), [(64, 130, True), (64, 105, False), (None, 130, False)])
+def test_a_win_over_cublas_on_partitions_says_if_cublas_was_slow(measurement_of, sms, tp_us, warns):
+    cells = {"system": "hgx-h200", "tokens": 256, "dims": "512-512-512", "sms": sms}
+    runs = {
+        name: measurement_of(resolve(case_from_cells(cells | {"strategy": name}), "analytic"), time_us)
+        for name, time_us in (("pipeline", 50), ("tp", tp_us))
+    }
+    verdict = MeasuredComparison(runs, {"pipeline": 30, "tp": 100}, {}).verdict
+    assert ("tp took 30.0% longer than predicted. cuBLAS has likely picked badly" in verdict) == warns
+    assert "pipeline took" not in verdict
 
 
 def test_a_gap_within_the_spread_is_a_tie(measured):

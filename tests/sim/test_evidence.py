@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from ctaflow.sim import load_model
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import PLAIN_TILE
@@ -84,3 +85,24 @@ def test_on_b200_only_cublas_is_validated():
     alone = Case(Workload(1024, (8192, 8192)), load_system("hgx-b200"), devices=1)
     assert evidence(replace(alone, settings=Settings("single"))).validated
     assert not evidence(replace(alone, settings=PIPELINE.settings)).validated
+
+
+def layers(devices=8, **given):
+    workload = load_model("llama-3.1-70b", 1024, scope="layer")
+    return replace(PIPELINE, workload=workload, devices=devices, **given)
+
+
+def test_rows_of_mlps_do_not_vouch_for_decoder_layers():
+    found = evidence(layers(2, sms=64))
+    assert not found.validated
+    assert "Modelled: attention and the rest of a layer" in found.summary
+
+
+def test_a_share_vouches_for_itself_and_leaves_the_links_to_the_model():
+    share = replace(record("h200", "share", "pipeline", "tuned", 8, 0.03), scope="layer")
+    system = replace(SYSTEM, validation=(*SYSTEM.validation, share))
+    assert evidence(layers(system=system, as_device=3)).validated
+
+    whole = evidence(layers(system=system))
+    assert not whole.validated
+    assert "on one H200 that runs its share of 8. Modelled: the links, each GPU's waits" in whole.summary

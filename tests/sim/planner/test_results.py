@@ -63,7 +63,7 @@ def test_an_extended_stack_matches_simulating_all_its_blocks():
 
 
 def test_only_an_unproven_kernel_is_also_shown_at_the_speed_of_cublas():
-    case = Case(Workload(4096), load_system("hgx-b200"), settings=PIPELINE)
+    case = Case(Workload(4096, (4096,) * 3), load_system("hgx-b200"), settings=PIPELINE)
     on_b200 = predict(case, engine="analytic")
     assert on_b200.speed_vs_cublas < 0.97
     assert on_b200.at_cublas_speed_us < on_b200.latency_us
@@ -77,7 +77,7 @@ def test_a_setting_with_no_effect_gets_a_note():
 
 def test_a_tile_that_the_runtime_lacks_gets_a_note():
     (note,) = predict(Case(SMALL, H200, settings=replace(PIPELINE, tile=(64, 64, 64)))).notes
-    assert "no tuned kernel with 64x64x64 tiles" in note
+    assert "lacks: a tuned kernel with 64x64x64 tiles" in note
 
 
 def test_arrays_give_what_single_cases_give():

@@ -1,0 +1,102 @@
+"""Rows that time part of a workload: attention alone, or one GEMM with its collective.
+
+Each is predicted by those operations of the whole plan, so it tests the very costs that predictions use.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ctaflow.sim import analytic, des
+from ctaflow.sim.arrays import Quantity
+from ctaflow.sim.case import Case
+from ctaflow.sim.graph.attention import Attention
+from ctaflow.sim.graph.decoder_spec import Decoder, DecoderLayer, DenseMlp, GroupedHeads
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.system import System
+from ctaflow.sim.ops.operation import Operation
+from ctaflow.sim.plan.estimate import Estimate
+from ctaflow.sim.plan.plan import Plan
+from ctaflow.sim.planner.trial import Trial
+from ctaflow.sim.strategies import make_plan
+
+Part = Literal["attention", "ag_gemm", "gemm_rs"]
+"""`ag_gemm` gathers the rows ahead of a GEMM that is sharded by columns. `gemm_rs` scatters the sums of one
+that is sharded along K."""
+
+
+@dataclass(frozen=True)
+class PartTrial:
+    """What each model says of a part, as `Trial` does of a whole case."""
+
+    case: Case
+    plan: Plan
+
+    def analyse(self, system: System, *, tokens: Quantity | None = None) -> Estimate:
+        return analytic.estimate(self.plan, system, self.case.timing, tokens=tokens, itemised=False)
+
+    def latency_us(self, engine: str) -> float:
+        system = self.case.system
+        estimate = (
+            des.simulate(self.plan, system, self.case.timing) if engine == "des" else self.analyse(system)
+        )
+        return float(estimate.latency_us)
+
+
+def trial_of(case: Case, part: Part | None) -> Trial | PartTrial:
+    """For a case whose settings are filled in."""
+    return Trial(case) if part is None else PartTrial(case, _PLANS[part](case))
+
+
+def attention_layer(tokens: int, heads: int, kv_heads: int, head_dim: int, window: int | None) -> Workload:
+    """A decoder layer with such attention. Its other widths never count."""
+    hidden = heads * head_dim
+    attention = GroupedHeads(
+        heads=heads, kv_heads=kv_heads, head_dim=head_dim, rope=None, scale=head_dim**-0.5, window=window
+    )
+    layers = (DecoderLayer(attention, DenseMlp(width=hidden, activation="none")),)
+    decoder = Decoder(family="", hidden=hidden, vocabulary=hidden, tied=True, layers=layers, epsilon=1e-5)
+    return Workload(tokens, (hidden,) * 3, scope="layer", decoder=decoder)
+
+
+def _attention(case: Case) -> Plan:
+    plan = make_plan(case)
+    return _only(plan, [op for op in plan.operations.values() if op.node(Attention)])
+
+
+def _gather_and_gemm(case: Case) -> Plan:
+    k, n = case.workload.dims
+    plan, first_half, _ = _halves(case, (k, n, k))
+    return _only(plan, first_half)
+
+
+def _gemm_and_scatter(case: Case) -> Plan:
+    k, n = case.workload.dims
+    plan, _, second_half = _halves(case, (n, k, n))
+    return _only(plan, second_half)
+
+
+def _halves(case: Case, dims: tuple[int, ...]) -> tuple[Plan, list[Operation], list[Operation]]:
+    """The plan of two layers on sharded rows, and its operations before and from the second layer."""
+    plan = make_plan(replace(case, workload=replace(case.workload, dims=dims), io="sharded"))
+    ops = list(plan.operations.values())
+    second = next(index for index, op in enumerate(ops) if any(node.is_partial for node in op.nodes))
+    return plan, ops[:second], ops[second:]
+
+
+def _only(plan: Plan, operations: list[Operation]) -> Plan:
+    kept = {op.name for op in operations}
+    phases = (p._replace(operations=tuple(op for op in p.operations if op.name in kept)) for p in plan.phases)
+    return replace(
+        plan,
+        phases=tuple(phase for phase in phases if phase.operations),
+        after={name: tuple(other for other in plan.after[name] if other in kept) for name in kept},
+        producers=dict.fromkeys(kept, ()),
+    )
+
+
+_PLANS: Mapping[Part, Callable[[Case], Plan]] = {
+    "attention": _attention,
+    "ag_gemm": _gather_and_gemm,
+    "gemm_rs": _gemm_and_scatter,
+}
