@@ -62,6 +62,8 @@ class Workload:
     decoder: Decoder | None = field(default=None, repr=False)
     one_expert: bool = False
     """Whether `dims` are those of one of a model's experts."""
+    published_dtype: Dtype = "bf16"
+    """What the model's config says, whatever `dtype` is."""
     routing: Routing = "even"
     """How a decoder's routers spread the tokens over their experts."""
 

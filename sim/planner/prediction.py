@@ -10,6 +10,7 @@ from ctaflow.sim.planner.evidence import evidence
 from ctaflow.sim.planner.kernel_speed import kernel_speed, misfit_note
 from ctaflow.sim.planner.results import Engine, Prediction
 from ctaflow.sim.planner.runnable import why_not_run
+from ctaflow.sim.planner.scale_blocks import broken_blocks
 from ctaflow.sim.planner.search import Progress, best_trial
 from ctaflow.sim.planner.sensitivity import binding, levers
 from ctaflow.sim.planner.trial import Trial
@@ -85,6 +86,7 @@ def _notes(trial: Trial, engine: Engine) -> Iterator[str]:
         yield reason
     if note := misfit_note(trial):
         yield note
+    yield from broken_blocks(trial.plan)
     if not trial.fits:
         yield (
             f"{case.settings.strategy} does not fit in memory: it needs {trial.gpu_bytes / 1e9:,.1f} GB "

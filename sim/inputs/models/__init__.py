@@ -43,6 +43,7 @@ def load_model(
         residual=True,
         blocks=len(decoder.layers) if scope == "model" else 1,
         dtype=decoder.dtype,
+        published_dtype=decoder.dtype,
         model=name,
         notes=notes,
         scope=scope,

@@ -9,7 +9,7 @@ from statistics import mode
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, check_count
 from ctaflow.sim.graph.elementwise import GATED, ActivationKind
-from ctaflow.sim.graph.tensors import WIDTH_STEP
+from ctaflow.sim.graph.tensors import WIDTH_STEP, Dtype
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.files import PathLike
@@ -22,6 +22,8 @@ _HEAD_KEYS = ("num_attention_heads", "attention_head_dim")
 _DENSE_WIDTH_KEYS = ("intermediate_size_mlp", "dense_intermediate_size")
 """Of models whose usual key gives an expert's width."""
 _LEFT_OUT_OF_ONE_EXPERT = re.compile(r"share|moe_layer|expert_layer|first_k_dense|route_every_n")
+_SHARED_WIDTH_KEY = re.compile(r"shared\w*_intermediate_size$")
+_LEADING_DENSE_KEYS = ("first_k_dense_replace", "n_dense_layers")
 _UNKNOWN_INNER_KEY = re.compile(r"(inter|ff|mlp)\w*_(size|dim|width)$")
 
 
@@ -43,8 +45,11 @@ class _Reader:
         own = self._activation(family)
         if activation not in (None, own):
             self.notes.append(f"The model's activation is {own}; {activation} is used, as asked.")
+        published: Dtype = "bf16"
         if quantisation := read_quantisation(self.file):
-            self.notes.append(f"The model's quantisation ({quantisation.method}) is left out.")
+            published = quantisation.dtype
+            unless = "" if published == "bf16" else f", unless dtype {published} asks for it"
+            self.notes.append(f"The model's quantisation ({quantisation.method}) is left out{unless}.")
         if family.is_diffusion:
             self.notes.append("The timestep's shift, scale and gate round the MLP are left out.")
         bias = self._has_bias(family)
@@ -61,6 +66,7 @@ class _Reader:
             residual=True,
             notes=(read, *self.notes),
             one_expert=self._has_experts(),
+            published_dtype=published,
         )
 
     def _family(self, activation: ActivationKind | None) -> tuple[str, Family]:
@@ -197,7 +203,12 @@ class _Reader:
     def _one_expert_note(self) -> str:
         key = self._first_key(experts.COUNT_KEYS)
         among = f" of {values.shown(self.config[key])}" if key else ""
-        return f"This is one expert{among}, given every token: routing and the other experts are left out."
+        note = f"This is one expert{among}, given every token: routing and the other experts are left out."
+        if shared := self._first_key(
+            key for key in self.config if _SHARED_WIDTH_KEY.search(key) and self.config[key]
+        ):
+            note += f" So is the shared expert, of width {values.shown(self.config[shared])}."
+        return note
 
     def _dense_layers_note(self, outer: int, inner: int, keys: tuple[str, ...]) -> str:
         width, step = inner, self.config.get("interleave_moe_layer_step")
@@ -209,6 +220,9 @@ class _Reader:
             return ""
         if step == 2:
             return f" Every other layer is dense, of width {values.shown(width)}, and is left out too."
+        if (key := self._first_key(_LEADING_DENSE_KEYS)) and self.config[key] not in (0, 1):
+            count = values.shown(self.config[key])
+            return f" The {count} dense layers, of width {values.shown(width)}, are left out too."
         return f" Any dense layers, of width {values.shown(width)}, are left out too."
 
     def _activation_name(self, family: Family) -> str:

@@ -1,0 +1,20 @@
+"""Says where a plan's shards would break the blocks of scales that a model is published with."""
+
+from collections.abc import Iterator
+
+from ctaflow.sim.graph.tensors import FP8, FP8_BLOCK
+from ctaflow.sim.plan.plan import Plan
+
+
+def broken_blocks(plan: Plan) -> Iterator[str]:
+    """A note, if any. Only a plan in `fp8` can need one, as those in `fp8_block` cut between blocks."""
+    if plan.workload.published_dtype != "fp8_block":
+        return
+    matrices = (w for op in plan.operations.values() for w in op.weights if w.dtype == FP8)
+    sides = (span for matrix in matrices for span in matrix.spans[-2:])
+    if shard := next((span for span in sides if span.start % FP8_BLOCK.block), None):
+        yield (
+            f"A shard of {shard.size} breaks the blocks of {FP8_BLOCK.block} that share a scale in this "
+            "model's published weights, so those can't be loaded like this. Use fewer devices, or dtype "
+            "fp8_block, which shards unevenly."
+        )
