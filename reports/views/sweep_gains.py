@@ -44,7 +44,10 @@ class Gains:
         if wins := [gain for gain in found if _side(gain) and gain.by_interleaving is not None]:
             interleaving = sum(gain.by_interleaving or 0 for gain in wins) / len(wins)
             tiles = sum(gain.by_tiles or 0 for gain in wins) / len(wins)
-            text += f" In a mean win, interleaving {_saves(interleaving)} and tiles {_saves(tiles, '')}."
+            text += (
+                f" In a mean win, interleaving alone (microbatch) {_saves(interleaving)} against that "
+                f"baseline, and from there tiles {_saves(tiles, '')}."
+            )
         return text
 
     def sections(self, origin: str) -> list[Section]:

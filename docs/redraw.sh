@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Redraws the manual's pictures, and writes into FOLDER the output behind every predicted figure in the
+# README, tutorial.md, studies.md and paper.md. Run it after a change to the models or the presets:
+#
+#     ./run docs/redraw.sh FOLDER
+set -euo pipefail
+root=$(realpath "$(dirname "$0")/..")
+mkdir -p "$1" && cd "$1"
+
+record() {
+    echo "$1" >&2
+    ctaflow "${@:2}" > "$1.txt"
+}
+study() {
+    record "$1" sweep "$root/examples/studies/$1.toml" "${@:2}"
+}
+keep() {
+    cp "$1" "$root/docs/images/$2.png"
+}
+
+record readme compare --model llama-3.1-70b --scope model --tokens 8k --system hgx-h200 --devices 8 --figures readme
+keep readme/timeline.png timeline
+
+tutorial=(compare --model llama-3.1-8b --scope model --tokens 8k --system hgx-h200 --devices 4)
+record tutorial "${tutorial[@]}"
+record tutorial_what_if "${tutorial[@]}" --set link.one_direction_gb_s=50 --engine analytic
+record tutorial_run predict "${tutorial[@]:1}" --strategy pipeline --split interleaved --sms 32 --band 6
+
+study prefill
+study prefill_interleaving
+study prefill_link
+record overlap compare --model llama-3.1-70b --scope model --tokens 8k --system hgx-h100 --devices 4 --duty looped \
+    --engine analytic
+
+record paper reproduce --figures paper
+keep paper/gains.png paper-gains
+keep paper/replication.png paper-replication
+
+study link_bandwidth --figures link_bandwidth
+keep link_bandwidth/winners.png link-bandwidth
+for name in faster_link link_latency lamport hardware_signal port_contention nvl72_placement straggler fp8 \
+    llama where_it_wins; do
+    study "$name"
+done
