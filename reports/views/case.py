@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Facts, Paragraph, Section
+from ctaflow.reports.views.system import changes
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.timing import Timing
@@ -24,7 +25,7 @@ def case_section(case: Case) -> Section:
         "Workload": describe_workload(case.workload),
         "Scope": scope_hint(case.workload),
         "System": f"{case.system.name}, {describe_devices(case)}",
-        "Changed": assignments(case.system.overrides.items()),
+        "Changed": assignments(changes(case.system).items()),
         "Layout": f"{case.layout}: {_LAYOUTS[case.layout]}",
         "Timing": _describe_timing(case.timing),
     }
@@ -134,7 +135,7 @@ def case_data(case: Case) -> dict[str, object]:
             "notes": [*workload.notes, *filter(None, [scope_hint(workload)])],
         },
         "system": case.system.name,
-        "overrides": case.system.overrides,
+        "overrides": changes(case.system),
         "devices": case.devices,
         "sms": case.sms,
         "as_device": case.as_device,

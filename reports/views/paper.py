@@ -16,7 +16,7 @@ from ctaflow.reports.views.paper_checks import checks_sections
 from ctaflow.reports.views.paper_data import reproduction_data
 from ctaflow.reports.views.paper_experiments import experiment_sections
 from ctaflow.reports.views.prediction import ENGINES
-from ctaflow.reports.views.system import parameters_section
+from ctaflow.reports.views.system import changes, parameters_section
 from ctaflow.sim.case import Case
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.planner.evidence import evidence
@@ -42,7 +42,7 @@ def _facts(reproduction: PaperResults) -> dict[str, str]:
     trust = evidence(
         Case(Workload(), system, settings=paper_pipeline(reproduction.band)), reproduction.engine
     )
-    changed = f" with {assignments(system.overrides.items())}" if system.overrides else ""
+    changed = f" with {assignments(changes(system).items())}" if changes(system) else ""
     return {
         "Paper": 'Liu, Andoorveedu, Das, Patel and Kindratenko, "CTA-Pipelining", arXiv 2607.07862',
         "Workload": "16,384 tokens, 8192 x 8192 weights, no activation, BF16, unless a table says otherwise",

@@ -1,7 +1,7 @@
 """A sweep: who wins where, the crossovers, and the curves."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import mode
@@ -200,14 +200,17 @@ def _charts(sweep: StudyResults) -> Iterator[Chart]:
         yield Chart("gaps", caption, partial(draw_curves, facets=lines, relative=True), origin)
     across = next((axis for axis in hardware_axes(study) if axis is not lines.along), None)
     if across and across is not lines.across:
-        # The two strategies that most often come first or second: more would make a tangle.
-        leaders = Counter(name for contest in contests.values() for name in list(contest.outcomes)[:2])
         overlaid = replace(lines, across=across)
-        draw = partial(
-            draw_variants, facets=overlaid, strategies=[name for name, _ in leaders.most_common(2)]
-        )
+        draw = partial(draw_variants, facets=overlaid, strategies=_leaders(contests.values()))
         caption = "The leading strategies, with the variants of the hardware laid over one another."
         yield Chart("variants", caption + _panels_left_out(overlaid), draw, origin)
+
+
+def _leaders(contests: Collection[Contest]) -> list[str]:
+    """The two strategies that most often come first or second, and CTA-pipelining. More would tangle."""
+    ahead = Counter(name for contest in contests for name in list(contest.outcomes)[:2])
+    tiled = Counter(contest.best_tiled for contest in contests if contest.best_tiled)
+    return list(dict.fromkeys(name for name, _ in (*ahead.most_common(2), *tiled.most_common(1))))
 
 
 def _panels_left_out(facets: Facets) -> str:

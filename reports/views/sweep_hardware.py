@@ -9,6 +9,7 @@ from ctaflow.reports.studies.hardware import TOLERATED, Tolerance, planned_case,
 from ctaflow.reports.studies.results import StudyResults
 from ctaflow.reports.studies.study import VARIANT
 from ctaflow.reports.views.prediction import describe_binding, name_parameter
+from ctaflow.reports.views.system import changes
 from ctaflow.sim.case import Case
 from ctaflow.sim.inputs import typed
 from ctaflow.sim.planner.kernel_speed import kernel_speed
@@ -72,7 +73,7 @@ class Hardware:
         systems = [case.system for case in self._cases.values()]
         if not systems:
             return []
-        changed = [key for system in systems for key in system.overrides]
+        changed = [key for system in systems for key in changes(system)]
         bound = [key for keys in self._binding.values() for key in keys]
         key = "* is changed, and the rest is inherited. ! binds one of the first two at the last point."
         more = f" {self._left_out:,} more variants are in the CSV." if self._left_out else ""
@@ -91,7 +92,7 @@ class Hardware:
             {
                 "variant": label,
                 "system": case.system.name,
-                "overrides": case.system.overrides,
+                "overrides": changes(case.system),
                 "strategy": case.settings.strategy,
                 "binding": self._binding[label],
             }
@@ -102,7 +103,7 @@ class Hardware:
         def cell(label: str, key: str) -> str:
             system = self._cases[label].system
             return (
-                "*" * (key in system.overrides)
+                "*" * (key in changes(system))
                 + "!" * (key in self._binding[label])
                 + words.value(system[key])
             )

@@ -1,7 +1,8 @@
 """A system's parameters, with their keys, units and origins."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from functools import lru_cache
 from itertools import groupby
 
 from ctaflow.reports import words
@@ -11,6 +12,7 @@ from ctaflow.sim.hardware.parameters import Provenance, Spec
 from ctaflow.sim.hardware.records import Machine
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.models.config import SHIPPED_MODELS
+from ctaflow.sim.planner.evidence import changed_keys
 
 
 def system_report(system: System) -> Report:
@@ -46,6 +48,12 @@ def parameters_section(system: System) -> Section:
     return Section(f"The parameters of {system.name}", [Table(columns, rows)], page_only=True)
 
 
+@lru_cache(maxsize=64)
+def changes(system: System) -> Mapping[str, object]:
+    """What sets it apart from its base: overrides, and edits to a saved profile."""
+    return {key: system[key] for key in (*system.overrides, *changed_keys(system))}
+
+
 def describe_machine(machine: Machine) -> str:
     parts = (
         f"{machine.gpus} x {machine.gpu}",
@@ -76,14 +84,14 @@ def _describe(system: System, key: str, spec: Spec) -> str:
 
 
 def _provenance(system: System, key: str) -> Provenance:
-    return Provenance() if key in system.overrides else system.provenance.get(key, Provenance())
+    return Provenance() if key in changes(system) else system.provenance.get(key, Provenance())
 
 
 def origin(system: System, key: str) -> str:
-    return "changed" if key in system.overrides else _provenance(system, key).origin
+    return "changed" if key in changes(system) else _provenance(system, key).origin
 
 
 def _parameters_data(system: System) -> Iterator[tuple[str, dict[str, object]]]:
     for key, spec in system.specs():
-        source = asdict(_provenance(system, key)) | {"changed": key in system.overrides}
+        source = asdict(_provenance(system, key)) | {"changed": key in changes(system)}
         yield key, {"value": system[key], "unit": spec.unit, **source, "meaning": spec.doc}

@@ -8,6 +8,7 @@ import numpy as np
 from ctaflow.sim.arrays import Floats
 from ctaflow.sim.hardware.parameters import Provenance
 from ctaflow.sim.hardware.system import System
+from ctaflow.sim.planner.evidence import changed_keys
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.trial import Trial
 
@@ -67,24 +68,25 @@ def _doublings(system: System) -> list[Change]:
 
 
 def _worsenings(system: System) -> list[Change]:
-    is_changed = any(key != "node.gpus" for key in system.overrides)
+    changed = changed_keys(system)
     return [
         (key, 1 / WORSE if spec.better == "higher" else WORSE)
         for key, spec in system.specs()
         if spec.better
         and isinstance(system[key], float)
-        and key not in system.overrides
-        and (is_changed or system.provenance.get(key, Provenance()).origin == "assumed")
+        and key not in changed
+        and (changed or system.provenance.get(key, Provenance()).origin == "assumed")
     ]
 
 
 def _doubts(system: System) -> list[Change]:
+    changed = changed_keys(system)
     return [
         (key, factor)
         for key, spec in system.specs()
         if isinstance(system[key], float)
         and not spec.what_if
-        and key not in system.overrides
+        and key not in changed
         and system.provenance.get(key, Provenance()).origin == "assumed"
         for factor in (1 - DOUBT, 1 + DOUBT)
     ]

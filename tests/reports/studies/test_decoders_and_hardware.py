@@ -7,9 +7,10 @@ from matplotlib.figure import Figure
 from ctaflow.reports import Sweep, sweep
 from ctaflow.reports.studies.outcome import Outcome
 from ctaflow.reports.studies.reading import load_study
-from ctaflow.sim import predict
+from ctaflow.sim import load_system, predict
 from ctaflow.sim.inputs.cases import read_cases
 from ctaflow.sim.inputs.cells import case_from_cells
+from ctaflow.sim.inputs.profiles import save_profile
 from ctaflow.sim.plan.estimate import TERMS
 
 PREFILL = """
@@ -122,6 +123,15 @@ def test_a_what_if_lists_its_hardware_overlays_it_and_names_what_binds(study_fil
     next(chart for chart in report.charts if chart.name == "variants").draw(figure)
     (axes,) = figure.axes
     assert sorted(y for line in axes.lines for y in line.get_ydata()) == sorted(times_us.values())
+
+
+def test_an_edited_copy_of_a_preset_is_a_what_if_too(study_file, printed, tmp_path):
+    save_profile(load_system("hgx-h200").varied({"gpu.flop_per_cycle": 16384.0}), tmp_path / "edited.toml")
+    study = "strategy = 'tp'\n[axes]\nsystem = ['hgx-h200', 'edited.toml']"
+    report = sweep(study_file(study), jobs=1).report()
+    text, edited = flat(printed(report)), report.data["hardware"][1]
+    assert edited["overrides"] == {"gpu.flop_per_cycle": 16384}
+    assert "gpu.flop_per_cycle 4096 *16,384" in text and "bound by the inherited" in text
 
 
 def test_a_study_of_mlps_says_so_and_names_one_expert(study_file):
