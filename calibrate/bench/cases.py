@@ -9,6 +9,7 @@ from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import shipped_tiles
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.timing import Timing
+from ctaflow.sim.inputs.models import load_model
 from ctaflow.sim.inputs.profiles import with_overrides
 
 _TOKENS = (1024, 4096, 16384)
@@ -26,6 +27,10 @@ _LAYERS = (
     *((4096, 11008), (11008, 4096), (6144, 16384), (16384, 6144), (512, 2048), (5120, 1728)),
 )
 _BASELINES = ("microbatch", "tp", "tp_overlap")
+_SHARED_MODELS = ("llama-3.1-8b", "llama-2-7b")
+"""The fit sees the first, and the second is held out."""
+_MODELS = (*_SHARED_MODELS, "llama-3.2-1b", "qwen2.5-7b")
+_DECODER_STRATEGIES = ("pipeline", *_BASELINES, "tp_async")
 
 
 def planned_cases(system: System, gpus: int) -> Iterator[Case]:
@@ -33,10 +38,13 @@ def planned_cases(system: System, gpus: int) -> Iterator[Case]:
     yield from _gemms(system)
     yield from _on_partitions(system)
     yield from _through_host_memory(system)
+    yield from _decoders(system)
     for devices in (count for count in (2, 4, 8) if count <= gpus):
         for workload in (Workload(1024), Workload(4096), Workload(8192), replace(_BLOCKS[0], tokens=4096)):
             for strategy in ("pipeline", *_BASELINES, *(["hybrid"] if devices > 2 else [])):
                 yield Case(workload, system, devices=devices, settings=Settings(strategy))
+        for model, strategy in product(_SHARED_MODELS, _DECODER_STRATEGIES):
+            yield Case(_layers(model, 4096, 8), system, devices=devices, settings=Settings(strategy))
 
 
 def swept_cases(system: System) -> Iterator[Case]:
@@ -103,6 +111,19 @@ def _through_host_memory(system: System) -> Iterator[Case]:
     for width, tokens in product(_WIDTHS[:2], (1024, 4096)):
         workload = Workload(tokens, (width,) * 3)
         yield Case(workload, linked, devices=2, sms=partition_sms(system, 2), settings=Settings("pipeline"))
+
+
+def _decoders(system: System) -> Iterator[Case]:
+    """Layers on one GPU, and one GPU's share of layers on eight."""
+    for model, tokens, strategy in product(_MODELS, (1024, 6000), ("single", "pipeline")):
+        yield Case(_layers(model, tokens, 2), system, devices=1, settings=Settings(strategy))
+    node = with_overrides(system, {"node.gpus": 8}) if system.node.gpus < 8 else system
+    for model, strategy in product(_SHARED_MODELS, _DECODER_STRATEGIES):
+        yield Case(_layers(model, 4096, 8), node, devices=8, as_device=3, settings=Settings(strategy))
+
+
+def _layers(model: str, tokens: int, count: int) -> Workload:
+    return replace(load_model(model, tokens, scope="layer"), blocks=count)
 
 
 def partition_sms(system: System, devices: int) -> int:

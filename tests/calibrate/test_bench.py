@@ -10,6 +10,7 @@ import pytest
 from ctaflow.calibrate import calibrate, validate
 from ctaflow.calibrate.bench import cases, detection, kernels, live, micro, planning, steps
 from ctaflow.calibrate.formulas import FORMULAS
+from ctaflow.calibrate.holdout import is_held_out
 from ctaflow.calibrate.measurements import read_measurements
 from ctaflow.calibrate.results import no_progress
 from ctaflow.calibrate.rows import ClockRow, MicroRow, SustainRow
@@ -23,9 +24,11 @@ from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.records import Machine
+from ctaflow.sim.inputs.cells import case_from_cells, cells_from_case
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.planner import resolve
+from ctaflow.sim.planner.runnable import check_runnable
 from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.strategies import candidates
 
@@ -222,6 +225,15 @@ def test_a_full_node_is_timed_on_every_device_count_and_no_case_twice():
         suite = [*cases.planned_cases(system, 8), *cases.swept_cases(system)]
         assert len(set(suite)) == len(suite)
         assert {case.devices for case in suite if case.sms is None} == {1, 2, 4, 8}
+
+
+@pytest.mark.parametrize("preset", ["hgx-h200", "h100-direct"])
+def test_one_gpu_times_its_share_of_eight_and_the_rows_read_back(preset):
+    shares = [case for case in cases.planned_cases(load_system(preset), 1) if case.as_device is not None]
+    assert {is_held_out(case.workload) for case in shares} == {True, False}
+    for case in shares:
+        check_runnable(settled := candidates(case)[0])
+        assert case_from_cells(cells_from_case(settled)) == settled
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
