@@ -63,7 +63,7 @@ def draw_waves(figure: Figure, runs: Sequence[Run], title: str) -> None:
     key = " Dots follow the first band through the layers." * any(wave.travels for wave in waves)
     grid[-1].set_xlabel(f"Time ({metric.unit}). White is idle, or waiting for the link.{key}")
     grid[-1].xaxis.set_major_formatter(lambda time_us, _: f"{time_us / metric.unit_us:,.10g}")
-    figure.suptitle(title, x=0.005, ha="left", size=12)
+    figure.suptitle(title, x=0.005, ha="left", size=12, wrap=True)
 
 
 def _paint(wave: Bands, run: Run, times_us: Floats) -> Floats:

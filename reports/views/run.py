@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Block, Column, Facts, Paragraph, Section, Table
-from ctaflow.reports.figures.timeline import Panel
 from ctaflow.reports.measuring import MeasuredComparison, objection
 from ctaflow.reports.report import Report
 from ctaflow.reports.views import prediction as view
@@ -40,7 +39,7 @@ def run_report(prediction: Prediction, measurement: Measurement) -> Report:
     sections = [
         case_section(case),
         Section("", [*blocks, _facts(prediction, measurement)]),
-        Section("Timeline", _timelines(prediction, measurement)),
+        view.timeline_section([measurement, prediction]),
         Section(
             "Where the time goes, as predicted",
             [view.breakdown_chart([prediction]), view.terms_table(prediction)],
@@ -144,16 +143,6 @@ def _describe_clocks(clocks: Clocks) -> str:
     return (
         f"GPU {clocks.gpu}: {clocks.sm_mhz} MHz, {clocks.power_w:.0f} W, {clocks.temperature_c} °C{throttled}"
     )
-
-
-def _timelines(prediction: Prediction, run: Measurement) -> list[Block]:
-    metric = metric_of(run.case)
-    panels = [
-        Panel(f"{each.trace.origin.capitalize()}: {metric.text(each.latency_us)}", run.strategy, each.trace)
-        for each in (run, prediction)
-        if each.trace is not None
-    ]
-    return [view.timeline_chart(panels)] if panels else []
 
 
 def _measurement_data(run: Measurement) -> dict[str, object]:

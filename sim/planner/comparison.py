@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import get_args
 
 from ctaflow.sim.case import Case
-from ctaflow.sim.errors import check_choice, unknown
+from ctaflow.sim.errors import InputError, check_choice, unknown
 from ctaflow.sim.planner.deployment import deployable, is_deployed, replicated
 from ctaflow.sim.planner.metric import metric_of
 from ctaflow.sim.planner.prediction import check_trace, explain, share_of
@@ -30,6 +30,10 @@ def compare(
     """
     check_choice("engine", engine, get_args(Engine))
     check_trace(engine, trace)
+    if case.as_device is not None:
+        raise InputError(
+            "a device's share leaves out the link, so it can't rank strategies; use predict or run"
+        )
     notes = []
     if (named := case.settings.strategy) is not None:
         if named not in STRATEGIES:

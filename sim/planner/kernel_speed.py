@@ -62,7 +62,7 @@ def _against_cublas(case: Case, gemm: TiledGemm) -> float:
     """Each kernel alone on one device, ours at the band that suits it there."""
     dtype = "bf16" if gemm.dtype == BF16 else case.workload.dtype
     workload = Workload(case.workload.tokens, (gemm.k, gemm.n), dtype=dtype)
-    alone = replace(case, workload=workload, devices=1, io="native")
+    alone = replace(case, workload=workload, devices=1, as_device=None, io="native")
     ours = Settings("pipeline", kernel=gemm.kernel, tile=gemm.tile, release="band")
     cublas_us, ours_us = (
         latency_us(replace(alone, settings=s), "analytic") for s in (Settings("single"), ours)

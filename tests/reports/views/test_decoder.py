@@ -3,8 +3,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
-from ctaflow.reports import comparison_report, prediction_report, read_trace, write_trace
+from ctaflow.reports import comparison_report, prediction_report, read_trace, run_report, write_trace
 from ctaflow.reports.blocks import Column, Section, Table
 from ctaflow.reports.figures.bands import bands_of
 from ctaflow.reports.figures.canvas import render_chart
@@ -12,6 +13,7 @@ from ctaflow.reports.report import Report
 from ctaflow.reports.views.system import system_report
 from ctaflow.sim import compare, load_model, load_system, predict
 from ctaflow.sim.des import simulate
+from ctaflow.sim.errors import InputError
 from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.strategies import make_plan
 
@@ -82,6 +84,25 @@ def test_every_strategys_trace_reads_back_and_is_drawn(prefill, tmp_path):
         assert np.array_equal(again.ctas, result.trace.ctas)
         assert np.array_equal(again.launches, result.trace.launches)
         assert render_chart(prediction_report(result).charts[0], "png").startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("as_device", [None, 1])
+def test_a_run_is_drawn_above_its_prediction_with_as_many_layers(as_device, measurement_of):
+    cells = MODEL | SETTINGS | {"strategy": "pipeline", "as_device": as_device}
+    prediction = predict(case_from_cells(cells), trace=True)
+    case = prediction.case
+    whole = simulate(make_plan(case), case.system, case.timing, trace=True)
+    run = measurement_of(case, float(whole.latency_us), trace=replace(whole.trace, origin="measured"))
+    run_report(prediction, run).charts[0].draw(figure := Figure())
+    measured, predicted = (
+        {t.get_text() for t in axes.texts if "layer " in t.get_text()} for axes in figure.axes
+    )
+    assert measured == predicted and "layer 15 " in predicted
+
+
+def test_a_comparison_refuses_one_devices_share():
+    with pytest.raises(InputError, match="can't rank"):
+        compare(case_from_cells(MODEL | {"as_device": 1}))
 
 
 @pytest.mark.parametrize("strategy", ["pipeline", "microbatch", "tp_overlap"])
