@@ -15,6 +15,8 @@ from gpu_harness import Bench, Cells, Figure, run_rows
 from ctaflow.runtime.launchers.stages import StageOptions
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.attention import Attention
+from ctaflow.sim.graph.linear import Linear
+from ctaflow.sim.graph.node import Node
 from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.plan.plan import Phase, Plan
 from ctaflow.sim.strategies import make_plan
@@ -31,6 +33,8 @@ RIVALS = ("microbatch", "tp_overlap", "context")
 """On partitions, the other strategies are predicted to be slower than the best of these."""
 OTHER_MODELS = {"qwen3-32b": (5120, 25600), "qwen2.5-7b": (3584, 18944), "phi-4": (5120, 17920)}
 """Their hidden and inner widths. No kernel was tuned on these."""
+FP8_SHAPES = ((4096, 6144), (12288, 4096), (5120, 25600), (25600, 5120), (8192, 5120))
+"""Projections of Qwen 3 8B and 32B."""
 
 
 def whole(bench: Bench) -> Iterator[Figure]:
@@ -64,9 +68,7 @@ def attention(bench: Bench) -> Iterator[Figure]:
     for model, tokens in list(product(models, (2048, 4096, 8192, 32768)))[:: bench.every]:
         cells = LLAMA_8B | {"model": model, "blocks": 1, "tokens": tokens}
         ours = bench.case(cells | PIPELINE | {"band": tokens // 128, "tile": "128x256x64"})
-        plans = (_attention_alone(case) for case in (ours, replace(ours, settings=Settings("single"))))
-        ours_us, theirs_us = bench.time_plans([(plan, StageOptions()) for plan in plans], bench.samples)
-        ratios.append(_report(ours, ours_us, "cuDNN", theirs_us))
+        ratios.append(_alone_over_baseline(bench, ours, Attention, "cuDNN"))
     yield Figure(f"Attention over cuDNN, geometric mean of {len(ratios)}", geometric_mean(ratios), 1.05)
     yield Figure("Attention over cuDNN, worst", max(ratios), 1.20)
 
@@ -84,6 +86,18 @@ def ragged(bench: Bench) -> Iterator[Figure]:
     yield Figure(f"Ragged GEMMs over cuBLAS, geometric mean of {len(ratios)}", geometric_mean(ratios), 1.0)
 
 
+def fp8(bench: Bench) -> Iterator[Figure]:
+    """Single FP8 GEMMs with block scales against cuBLASLt's, each without the kernel that quantises."""
+    cases = [
+        PIPELINE | {"devices": 1, "dims": dims, "tokens": tokens, "dtype": "fp8_block"}
+        for dims, tokens in product(FP8_SHAPES, (1024, 4096, 16384))
+    ]
+    ratios = []
+    for ours in bench.picks(cases[:: bench.every]):
+        ratios.append(_alone_over_baseline(bench, ours, Linear, "cuBLASLt"))
+    yield Figure(f"FP8 GEMMs over cuBLASLt, geometric mean of {len(ratios)}", geometric_mean(ratios), 1.0)
+
+
 def _layers(
     bench: Bench, what: str, models: Sequence[Cells], given: Cells, target: float
 ) -> Iterator[Figure]:
@@ -97,10 +111,16 @@ def _layers(
         yield Figure(f"{what}, {duty}, geometric mean of {len(ratios)}", geometric_mean(ratios), target)
 
 
-def _attention_alone(case: Case) -> Plan:
+def _alone_over_baseline(bench: Bench, ours: Case, kind: type[Node], baseline: str) -> float:
+    plans = (_alone(case, kind) for case in (ours, replace(ours, settings=Settings("single"))))
+    ours_us, theirs_us = bench.time_plans([(plan, StageOptions()) for plan in plans], bench.samples)
+    return _report(ours, ours_us, baseline, theirs_us)
+
+
+def _alone(case: Case, kind: type[Node]) -> Plan:
     """With no outputs, so that the harness fills its sources with random values."""
     plan = make_plan(case)
-    (op,) = (op for op in plan.operations.values() if op.node(Attention))
+    (op,) = (op for op in plan.operations.values() if op.node(kind))
     alone = {op.name: ()}
     return replace(plan, phases=(Phase((op,)),), outputs=(), cache=(), after=alone, producers=alone)
 
@@ -117,7 +137,7 @@ def _report(ours: Case, ours_us: float, baseline: str, baseline_us: float) -> fl
     return ours_us / baseline_us
 
 
-ROWS = {row.__name__: row for row in (attention, whole, bands, rings, ragged)}
+ROWS = {row.__name__: row for row in (attention, whole, bands, rings, ragged, fp8)}
 
 if __name__ == "__main__":
     raise SystemExit(run_rows(__doc__, ROWS, samples=3))

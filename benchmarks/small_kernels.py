@@ -10,7 +10,7 @@ import numpy as np
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.cuda.handles import BF16_BYTES, Matrix
-from ctaflow.runtime.cuda.small_kernels import fill_normal
+from ctaflow.runtime.cuda.small_kernels import Output, fill_normal
 from ctaflow.runtime.launchers import elementwise, norms, transfers
 from ctaflow.runtime.measurement.timing import Stopwatch
 
@@ -26,14 +26,13 @@ def main() -> None:
     for seed, matrix in enumerate((x, y, wide)):
         fill_normal(driver, stream, matrix, (0, 0), seed, 1.0)()
     ones = driver.upload(0, np.ones(SIDE, np.float32))
-    norm = {"scale": ones, "epsilon": 1e-5}
     passes_and_launch = {
         "copy": (2, driver.copy(stream, y, x)),
         "bias and GELU": (2, elementwise.pointwise(driver, stream, y, x, activation="gelu", bias=ones)),
         "SwiGLU": (3, elementwise.pointwise(driver, stream, y, wide, activation="swiglu")),
         "residual": (3, elementwise.pointwise(driver, stream, y, y, addend=x)),
-        "RMS norm": (2, norms.norm(driver, stream, y, x, kind="rms", shift=None, **norm)),
-        "layer norm": (2, norms.norm(driver, stream, y, x, kind="layer", shift=ones, **norm)),
+        "RMS norm": (2, norms.norm(driver, stream, Output(y), x, "rms", ones, None, 1e-5)),
+        "layer norm": (2, norms.norm(driver, stream, Output(y), x, "layer", ones, ones, 1e-5)),
         "all-reduce of two": (4, transfers.between_partitions(driver, stream, "all_reduce", [x, y])),
     }
     stopwatch, speeds = Stopwatch(driver, [stream]), {name: [] for name in passes_and_launch}

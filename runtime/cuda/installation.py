@@ -10,7 +10,12 @@ from ctaflow.sim.errors import HardwareError
 OLDEST_CUDA = 13000
 INSTALL_HINT = "install the gpu extra: `pip install '.[gpu]'` or `uv sync --extra gpu` in ctaflow's folder"
 _WITHOUT_GPU = "`ctaflow predict` and `ctaflow compare` work without one"
-_BINDINGS = {"cublas": "nvmath.bindings.cublas", "cudnn": "cudnn", "nccl": "nccl.bindings.nccl"}
+_BINDINGS = {
+    "cublas": "nvmath.bindings.cublas",
+    "cublasLt": "nvmath.bindings.cublasLt",
+    "cudnn": "cudnn",
+    "nccl": "nccl.bindings.nccl",
+}
 
 
 def import_cuda() -> tuple[Any, Any]:

@@ -14,22 +14,27 @@ from ctaflow.runtime.cuda.installation import INSTALL_HINT
 from ctaflow.sim.errors import HardwareError, InputError
 
 
-@functools.cache
 def bfloat16() -> np.dtype[Any]:
+    return float_type(BF16_BYTES)
+
+
+@functools.cache
+def float_type(itemsize: int) -> np.dtype[Any]:
+    """BF16 or FP8, which NumPy lacks."""
     try:
         import ml_dtypes
     except ImportError as error:
         raise HardwareError(f"BF16 arrays need ml_dtypes. To get it, {INSTALL_HINT}") from error
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype({1: ml_dtypes.float8_e4m3fn, 2: ml_dtypes.bfloat16}[itemsize])
     return dtype
 
 
 def to_host(array: Any) -> NDArray[Any]:
     if torch := _torch_of(array):
         tensor = array.detach().cpu()
-        if tensor.dtype != torch.bfloat16:
-            return np.asarray(tensor)
-        return np.asarray(tensor.view(torch.int16)).view(bfloat16())  # NumPy has no BF16 of its own.
+        if bits := {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8}.get(tensor.dtype):
+            return np.asarray(tensor.view(bits)).view(float_type(tensor.element_size()))
+        return np.asarray(tensor)
     return np.asarray(array.get() if hasattr(array, "__cuda_array_interface__") else array)
 
 

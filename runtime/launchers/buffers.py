@@ -20,6 +20,8 @@ class Buffers(Mapping[Buffer, Matrix]):
         pinned, registered = _handed_over(plan) if host_link else set(), _given_to_nccl(plan)
         # NCCL scatters and gathers equal shares, so there is room for the last share to be a full one.
         spare_rows = max(len(op.devices) for op in plan.operations.values()) - 1
+        if plan.workload.dtype != "bf16":  # cuBLASLt rounds the rows up to a multiple of four.
+            spare_rows = max(spare_rows, 3)
         self._matrices = {}
         for buffer in plan.buffers:
             rows = ceil_div(plan.workload.tokens, buffer.rows.parts) * buffer.rows.length + spare_rows

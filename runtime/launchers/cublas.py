@@ -13,8 +13,8 @@ from ctaflow.sim.ops.cublas import CublasGemm
 
 _WORKSPACE_BYTES = 32 * 2**20
 """What cuBLAS's manual recommends for Hopper and Blackwell."""
-_CUDA_R_16BF = 14
-_ALPHA, _BETA = np.ones(1, np.float32), np.zeros(1, np.float32)
+CUDA_R_16BF = 14
+ALPHA, BETA = np.ones(1, np.float32), np.zeros(1, np.float32)
 
 
 def load_gemm(context: Context, op: CublasGemm) -> Bind:
@@ -38,22 +38,25 @@ class Cublas:
         self._driver = driver
         self._workspaces: dict[Stream, Memory] = {}
 
+    def workspace(self, stream: Stream) -> Memory:
+        if stream not in self._workspaces:
+            self._workspaces[stream] = self._driver.allocate(stream.gpu, _WORKSPACE_BYTES)
+        return self._workspaces[stream]
+
     def gemm(self, stream: Stream, source: Matrix, weights: Matrix, target: Matrix) -> Enqueue:
         """`target = source @ weights.T`. The launch keeps its workspace alive.
 
         It accumulates in FP32, but cuBLAS's default math mode may add the parts of a split K in BF16.
         """
-        if stream not in self._workspaces:
-            self._workspaces[stream] = self._driver.allocate(stream.gpu, _WORKSPACE_BYTES)
         library = self._driver.library("cublas")
         # cuBLAS is column-major, so it is asked for the transposed product.
         arguments = (
             *(library.Operation.T, library.Operation.N, weights.rows, source.rows, source.columns),
-            *(_ALPHA.ctypes.data, *_operand(weights), *_operand(source)),
-            *(_BETA.ctypes.data, *_operand(target)),
+            *(ALPHA.ctypes.data, *_operand(weights), *_operand(source)),
+            *(BETA.ctypes.data, *_operand(target)),
             *(library.ComputeType.COMPUTE_32F, library.GemmAlgo.DEFAULT),
         )
-        handle, workspace = _handle(self._driver, stream), self._workspaces[stream]
+        handle, workspace = _handle(self._driver, stream), self.workspace(stream)
         with self._driver.on(stream.gpu):
             handle.use(workspace)  # Now, so that a capture that follows holds nothing but the GEMMs.
         return self._driver.bind(stream.gpu, handle.gemm, workspace, arguments)
@@ -93,7 +96,7 @@ def _handle(driver: Driver, stream: Stream) -> _Handle:
 
 
 def _operand(matrix: Matrix) -> tuple[int, int, int]:
-    return matrix.address, _CUDA_R_16BF, matrix.pitch
+    return matrix.address, CUDA_R_16BF, matrix.pitch
 
 
 def _call(library: Any, name: str, *arguments: int) -> Any:

@@ -1,30 +1,39 @@
 """Launches the kernels whose speed is that of memory. Their argument order is that of `kernels/`."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Memory, Stream
-from ctaflow.runtime.cuda.small_kernels import THREADS, VECTOR, load_kernel, pointer, rows_argument
+from ctaflow.runtime.cuda.small_kernels import THREADS, VECTOR, Output, load_kernel, pointer, rows_argument
 from ctaflow.runtime.launchers.launcher import Bind, Call, Context
+from ctaflow.runtime.launchers.quantising import outputs
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.graph.elementwise import ActivationKind
 from ctaflow.sim.ops.elementwise import EmbeddingKernel, Pointwise, activation_of
+from ctaflow.sim.ops.quantise import QuantiseKernel
 
 _UNROLL = 2
 """Vectors for each thread of `pointwise` and `combine`."""
 
 
-def load_pointwise(context: Context, op: Pointwise) -> Bind:
+def load_pointwise(context: Context, op: Pointwise | QuantiseKernel) -> Bind:
     bias, activation = context.vector(op, "bias"), activation_of(op)
 
     def bind(call: Call) -> list[Enqueue]:
-        (source, *addends), (target,) = context.views(op, call)
-        addend = addends[0] if addends else None
-        return [
-            pointwise(
-                context.driver, call.stream, target, source, activation=activation, bias=bias, addend=addend
-            )
-        ]
+        (source, *addends), targets = context.views(op, call)
+        (output,) = outputs(context, op, call)
+        launch = partial(pointwise, context.driver, call.stream)
+        terms: dict[str, Any] = {
+            "activation": activation,
+            "bias": bias,
+            "addend": addends[0] if addends else None,
+        }
+        if addends and targets[0] != output.values:  # The next residual, which is wanted in BF16 too.
+            return [launch(targets[0], source, **terms), launch(output, targets[0])]
+        return [launch(output, source, **terms)]
 
     return bind
 
@@ -47,7 +56,7 @@ def load_embedding(context: Context, op: EmbeddingKernel) -> Bind:
 def pointwise(
     driver: Driver,
     stream: Stream,
-    target: Matrix,
+    target: Matrix | Output,
     source: Matrix,
     *,
     activation: ActivationKind = "none",
@@ -55,11 +64,12 @@ def pointwise(
     addend: Matrix | None = None,
 ) -> Enqueue:
     """`activation(source + bias) + addend`. The bias is FP32, with a value for each column of the source."""
-    kernel = load_kernel(driver, stream.gpu, "pointwise.cu", f"pointwise_{activation}")
-    columns = target.columns // VECTOR
-    views = (rows_argument(target), rows_argument(source), rows_argument(addend), pointer(bias))
-    arguments = (*views, np.uint32(target.rows), np.uint32(columns))
-    return driver.launch(stream, kernel, vector_blocks(target.rows * columns), THREADS, arguments)
+    output = Output(target) if isinstance(target, Matrix) else target
+    kernel = load_kernel(driver, stream.gpu, "pointwise.cu", f"pointwise_{activation}", output.defines)
+    columns = output.values.columns // VECTOR
+    views = (output.argument, rows_argument(source), rows_argument(addend), pointer(bias))
+    arguments = (*views, np.uint32(source.rows), np.uint32(columns))
+    return driver.launch(stream, kernel, vector_blocks(source.rows * columns), THREADS, arguments)
 
 
 def vector_blocks(vectors: int) -> int:

@@ -61,8 +61,9 @@ class Context:
 
     def matrix(self, op: Operation) -> Matrix:
         """Its weights, one below the other. A device's operations on different rows share them."""
-        if (key := (op.device, op.weights)) not in self._matrices:
-            self._matrices[key] = self.parameters.matrix(self.gpu(op), op.weights)
+        values = tuple(weight for weight in op.weights if weight.kind != "quantisation")
+        if (key := (op.device, values)) not in self._matrices:
+            self._matrices[key] = self.parameters.matrix(self.gpu(op), values)
         return self._matrices[key]
 
     def vector(self, op: Operation, kind: str, gpu: int | None = None) -> Memory | None:

@@ -11,11 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ctaflow.runtime.cuda.driver import Driver
-from ctaflow.runtime.cuda.handles import BF16_BYTES, Enqueue, Matrix, Memory, Stream
+from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Memory, Stream
 from ctaflow.sim.errors import HardwareError
 from ctaflow.sim.ops.collective import CollectiveKind
 
 _ROOT = 0
+_TYPES = {1: "Uint8", 2: "Bfloat16", 4: "Float32"}
+"""By their sizes. Only BF16 is ever summed."""
 _registered: weakref.WeakKeyDictionary[Memory, set[int]] = weakref.WeakKeyDictionary()
 """For each allocation of NCCL's, the ids of the communicators that know it."""
 
@@ -109,8 +111,8 @@ def _as_group(library: Any, calls: Sequence[Callable[[], object]]) -> None:
 def _arguments(library: Any, kind: CollectiveKind, matrix: Matrix, rank: int, ranks: int) -> tuple[int, ...]:
     """Those ahead of the communicator."""
     whole, count = matrix.address, matrix.rows * matrix.columns
-    share = whole + rank * (count // ranks) * BF16_BYTES
-    dtype, add = library.DataType.Bfloat16, library.RedOp.Sum
+    share = whole + rank * (count // ranks) * matrix.itemsize
+    dtype, add = getattr(library.DataType, _TYPES[matrix.itemsize]), library.RedOp.Sum
     return {
         "all_reduce": (whole, whole, count, dtype, add),
         "all_gather": (share, whole, count // ranks, dtype),

@@ -1,14 +1,16 @@
 """Launches norms: alone, with the residual before them, or with the all-reduce before that too."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ctaflow.runtime.cuda.driver import Argument, Driver
 from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Memory, Stream
-from ctaflow.runtime.cuda.small_kernels import MAX_RANKS, VECTOR, load_kernel, pointer, rows_argument
+from ctaflow.runtime.cuda.small_kernels import MAX_RANKS, VECTOR, Output, load_kernel, pointer, rows_argument
 from ctaflow.runtime.launchers import nccl
 from ctaflow.runtime.launchers.launcher import Bind, Call, Context
+from ctaflow.runtime.launchers.quantising import outputs, targets_of
 from ctaflow.runtime.launchers.transfers import uses_nccl
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.errors import InputError
@@ -21,8 +23,14 @@ _HELD, _WARP, _MOST_WARPS = 4, 32, 32
 """Four vectors a thread, all in flight at once."""
 _WIDEST_RESIDUAL = _HELD * _WARP * _MOST_WARPS * VECTOR
 
-Rank = Sequence[Matrix | None]
-"""Its update, its residual, and where their sum and its norm go: `Rank` of add_norm.cu."""
+
+class Rank(NamedTuple):
+    """As in add_norm.cu."""
+
+    update: Matrix
+    residual: Matrix
+    summed: Matrix | None
+    normed: Output | None
 
 
 def load_norm(context: Context, op: NormKernel) -> Bind:
@@ -32,19 +40,8 @@ def load_norm(context: Context, op: NormKernel) -> Bind:
     def bind(call: Call) -> list[Enqueue]:
         if op.node(Add):
             return [_add_norm(driver, call.stream, _ranks(context, op, call), scale, epsilon)]
-        (source,), (target,) = context.views(op, call)
-        return [
-            norm(
-                driver,
-                call.stream,
-                target,
-                source,
-                kind=op.norm.kind,
-                scale=scale,
-                shift=shift,
-                epsilon=epsilon,
-            )
-        ]
+        ((source,), _), (output,) = context.views(op, call), outputs(context, op, call)
+        return [norm(driver, call.stream, output, source, op.norm.kind, scale, shift, epsilon)]
 
     return bind
 
@@ -74,51 +71,45 @@ def load_fused_all_reduce(context: Context, op: FusedAllReduce) -> Bind:
 def norm(
     driver: Driver,
     stream: Stream,
-    target: Matrix,
+    output: Output,
     source: Matrix,
-    *,
     kind: NormKind,
     scale: Memory | None,
     shift: Memory | None,
     epsilon: float,
 ) -> Enqueue:
     """The scale and the shift are FP32."""
-    kernel = load_kernel(driver, stream.gpu, "norm.cu", "norm_rows")
-    views = rows_argument(target), rows_argument(source), pointer(scale), pointer(shift)
-    shape = np.uint32(target.columns // VECTOR), np.uint32(kind == "layer"), np.float32(epsilon)
-    return driver.launch(stream, kernel, target.rows, _threads(target.columns), (*views, *shape))
+    kernel = load_kernel(driver, stream.gpu, "norm.cu", "norm_rows", output.defines)
+    views = output.argument, rows_argument(source), pointer(scale), pointer(shift)
+    shape = np.uint32(source.columns // VECTOR), np.uint32(kind == "layer"), np.float32(epsilon)
+    return driver.launch(stream, kernel, source.rows, _threads(source.columns), (*views, *shape))
 
 
 def _ranks(context: Context, op: Operation, call: Call) -> list[Rank]:
-    add, normed, count = op.anchor(Add), op.node(Norm), len(op.devices)
-    sources, targets = context.views(op, call)
-    names = add.outputs[0].name, normed.outputs[0].name if normed else None
-    # A lone kernel may store its results on another device.
-    places = [(region.buffer.tensor, index % count) for index, region in enumerate(op.targets)]
-    written = dict(zip(places, targets, strict=True))
-    return [
-        (*sources[rank::count], *(written.get((name, rank)) for name in names if name))
-        for rank in range(count)
-    ]
+    (sources, _), count = context.views(op, call), len(op.devices)
+    absent = [None] * count
+    sums = targets_of(context, op, call, op.anchor(Add).outputs[0]) or absent
+    normed = outputs(context, op, call) if op.node(Norm) else absent
+    return [Rank(*each) for each in zip(sources[:count], sources[count:], sums, normed, strict=True)]
 
 
 def _add_norm(
     driver: Driver, stream: Stream, ranks: Sequence[Rank], scale: Memory | None, epsilon: float
 ) -> Enqueue:
-    update, alone = ranks[0][0], len(ranks) == 1
-    assert update is not None
+    (update, _, _, normed), alone = ranks[0], len(ranks) == 1
     if update.columns > _WIDEST_RESIDUAL:
         raise InputError(
             f"a hidden size past {_WIDEST_RESIDUAL:,}, such as {update.columns:,}, can only be predicted"
         )
-    addresses = np.zeros((1 if alone else MAX_RANKS, 4), np.uint64)
-    for row, rank in zip(addresses, ranks, strict=False):
-        row[: len(rank)] = [matrix.address if matrix else 0 for matrix in rank]
-    kernel = load_kernel(
-        driver, stream.gpu, "add_norm.cu", "residual_norm" if alone else "residual_all_reduce"
-    )
+    words = [
+        [rank.update.address, rank.residual.address, rank.summed.address if rank.summed else 0]
+        + (rank.normed.argument.tolist() if rank.normed else [0, 0])
+        for rank in ranks
+    ]
+    entry = "residual_norm" if alone else "residual_all_reduce"
+    kernel = load_kernel(driver, stream.gpu, "add_norm.cu", entry, normed.defines if normed else ())
     arguments: list[Argument] = [
-        addresses,
+        np.pad(np.array(words, np.uint64), ((0, 0 if alone else MAX_RANKS - len(ranks)), (0, 0))),
         pointer(scale),
         np.uint32(update.columns // VECTOR),
         np.float32(epsilon),

@@ -12,6 +12,7 @@ from ctaflow.runtime.launchers import nccl
 from ctaflow.runtime.launchers.elementwise import vector_blocks
 from ctaflow.runtime.launchers.launcher import Bind, Call, Context
 from ctaflow.sim.geometry import Share, Span
+from ctaflow.sim.graph.tensors import BF16
 from ctaflow.sim.ops.collective import Collective, CollectiveKind
 from ctaflow.sim.ops.elementwise import SumKernel
 from ctaflow.sim.ops.operation import Copy, Operation
@@ -60,9 +61,25 @@ def load_collective(context: Context, op: Collective) -> Bind:
         views = [context.buffers.view(rank, rows, call.tokens) for rank in op.ranks]
         if by_nccl:
             return [nccl.collective(context.driver, op.kind, call.streams, views)]
+        if op.ranks[0].buffer.dtype != BF16:
+            return _by_copies(context.driver, call.stream, op.kind, views)
         return [between_partitions(context.driver, call.stream, op.kind, views)]
 
     return bind
+
+
+def _by_copies(
+    driver: Driver, stream: Stream, kind: CollectiveKind, ranks: Sequence[Matrix]
+) -> list[Enqueue]:
+    """A gather or a broadcast of FP8 values or their scales, which our kernel would take for BF16."""
+    owners = ranks if kind == "all_gather" else ranks[:1]
+    shares = [Share(index, len(owners)).rows(ranks[0].rows) for index in range(len(owners))]
+    return [
+        driver.copy(stream, target.cut(rows), owner.cut(rows))
+        for owner, rows in zip(owners, shares, strict=True)
+        for target in ranks
+        if rows.size and target is not owner
+    ]
 
 
 def between_partitions(

@@ -12,22 +12,27 @@ from ctaflow.runtime.cuda import small_kernels
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import BF16_BYTES, Matrix, Memory
-from ctaflow.runtime.cuda.tensors import bfloat16, to_host
+from ctaflow.runtime.cuda.tensors import float_type, to_host
 from ctaflow.runtime.execution.executor import Executor
 from ctaflow.runtime.results import TOLERANCE
+from ctaflow.runtime.weights.parameters import FP8_DEVIATION
 from ctaflow.sim.arrays import Floats
 from ctaflow.sim.case import Case
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.elementwise import Norm
+from ctaflow.sim.graph.folding import FoldedQuantise, fold_norms
 from ctaflow.sim.graph.node import evaluate
-from ctaflow.sim.graph.tensors import BF16, FP32, Weight
+from ctaflow.sim.graph.quantise import Quantise
+from ctaflow.sim.graph.tensors import FP32, INT32, Weight
 from ctaflow.sim.graph.workload import Workload
 
 _FLOP_BUDGET = 5e10
 _FEWEST_ROWS = 128
 _INPUT_SEED = 0
-_ORDINARY_FP32_BYTE = 0x43
-"""Four of them make 195, which is about a sum of 128 squares."""
+_SQUARES_BYTE, _SCALE_BYTE = 0x43, 0x3C
+"""Four of the first make 195, about a sum of 128 squares. Four of the second make an ordinary scale."""
+_FP8_ERROR = 0.04
+"""The most that one quantising adds, as rounding before it tips values to the next FP8 number."""
 
 
 def why_unchecked(case: Case) -> str | None:
@@ -39,6 +44,8 @@ def why_unchecked(case: Case) -> str | None:
 
 def tolerance(workload: Workload) -> float:
     """A decoder's residual keeps its layers' errors apart, so they add as a random walk."""
+    if workload.dtype != "bf16":
+        return _FP8_ERROR * math.sqrt(sum(isinstance(node, Quantise) for node in workload.graph.nodes))
     if workload.decoder:
         return 2 * TOLERANCE * math.sqrt(workload.blocks)
     return TOLERANCE * max(workload.depth * workload.blocks / 4, 1)
@@ -49,10 +56,10 @@ def fill_input(executor: Executor) -> None:
     plan, driver, tokens = executor.plan, executor.driver, executor.plan.workload.tokens
     if not plan.outputs:  # One device's share reads what no one writes.
         for buffer, matrix in executor.buffers.items():
-            if buffer.dtype == BF16:
+            if buffer.dtype == FP32:
+                driver.fill(matrix.memory, _SCALE_BYTE if buffer.tensor.endswith("scales") else _SQUARES_BYTE)
+            elif buffer.dtype != INT32:
                 _fill(driver, plan.devices[0].gpu, matrix, (0, 0))
-            elif buffer.dtype == FP32:
-                driver.fill(matrix.memory, _ORDINARY_FP32_BYTE)
     if plan.workload.scope == "model":
         executor.write_ids(_random_ids(plan.workload))
         return
@@ -83,11 +90,12 @@ def worst_error(executor: Executor) -> float:
 
 
 def download(driver: Driver, matrix: Matrix) -> NDArray[Any]:
-    """The matrix as a BF16 array on the host."""
-    size = ((matrix.rows - 1) * matrix.pitch + matrix.columns) * BF16_BYTES
+    """The matrix as a BF16 or FP8 array on the host."""
+    item = matrix.itemsize
+    size = ((matrix.rows - 1) * matrix.pitch + matrix.columns) * item
     raw = driver.read(Memory(matrix.memory.gpu, matrix.address, size), np.uint8)
     return np.ndarray(
-        (matrix.rows, matrix.columns), bfloat16(), raw, strides=(matrix.pitch * BF16_BYTES, BF16_BYTES)
+        (matrix.rows, matrix.columns), float_type(item), raw, strides=(matrix.pitch * item, item)
     )
 
 
@@ -102,16 +110,20 @@ def sample_rows(workload: Workload) -> NDArray[np.intp]:
 
 
 def _reference(executor: Executor, rows: NDArray[np.intp]) -> Mapping[str, Floats]:
-    """From the same BF16 weights that the run has. A decoder's takes the GPU, through CuPy."""
+    """From the same weights, and quantising in the same places. A decoder's takes the GPU, through CuPy."""
     driver, parameters, workload = executor.driver, executor.parameters, executor.plan.workload
     graph, gpu = parameters.graph, executor.plan.devices[0].gpu
     arrays = driver.cupy if workload.decoder else np
 
     def doubles(matrix: Matrix) -> Any:
-        return driver.as_doubles(matrix) if workload.decoder else download(driver, matrix)
+        return (
+            driver.as_doubles(matrix, float_type(matrix.itemsize))
+            if workload.decoder
+            else download(driver, matrix)
+        )
 
     def fetch(weight: Weight) -> Any:
-        small = len(weight.shape) == 1
+        small = weight.kind not in ("matrix", "table")
         return arrays.asarray(
             parameters.vector([weight]) if small else doubles(parameters.matrix(gpu, [weight])), float
         )
@@ -123,7 +135,9 @@ def _reference(executor: Executor, rows: NDArray[np.intp]) -> Mapping[str, Float
         whole = Matrix.over(driver.allocate(gpu, math.prod(size) * BF16_BYTES), *size)
         _fill(driver, gpu, whole, (0, 0))
         x = doubles(whole)[rows]
-    nodes = (replace(n, epsilon=parameters.epsilon(n)) if isinstance(n, Norm) else n for n in graph.nodes)
+    nodes = [replace(n, epsilon=parameters.epsilon(n)) if isinstance(n, Norm) else n for n in graph.nodes]
+    if any(op.node(FoldedQuantise) for op in executor.plan.operations.values()):
+        nodes = fold_norms(nodes)
     return evaluate(nodes, {graph.input.name: arrays.asarray(x, float)}, fetch, Span(0, len(rows)))
 
 
@@ -132,6 +146,6 @@ def _random_ids(workload: Workload) -> NDArray[np.int64]:
 
 
 def _fill(driver: Driver, gpu: int, target: Matrix, corner: tuple[int, int]) -> None:
-    stream = home_stream(driver, gpu)
-    small_kernels.fill_normal(driver, stream, target, corner, _INPUT_SEED, 1.0)()
+    stream, deviation = home_stream(driver, gpu), FP8_DEVIATION if target.itemsize == 1 else 1.0
+    small_kernels.fill_normal(driver, stream, target, corner, _INPUT_SEED, deviation)()
     driver.wait(stream)

@@ -18,14 +18,16 @@ _SAMPLES = 5
 def speed_vs_cublas(driver: Driver, case: Case, gemm: TiledGemm) -> float:
     """cuBLAS's time for the bare product over ours with epilogue and protocol, on one whole device."""
     tokens, alone = case.workload.tokens, replace(case, devices=1, io="native")
+    bare = Workload(tokens, (gemm.k, gemm.n), dtype=case.workload.dtype)
+    fused = replace(bare, dims=(gemm.k, gemm.columns.size), activation=gemm.activation)
     ours = replace(
         alone,
-        workload=Workload(tokens, (gemm.k, gemm.columns.size), gemm.activation, bias=bool(gemm.node(Bias))),
+        workload=replace(fused, bias=bool(gemm.node(Bias))),
         settings=Settings(
             "pipeline", kernel=gemm.kernel, tile=gemm.tile, band=gemm.band, release=gemm.release
         ),
     )
-    theirs = replace(alone, workload=Workload(tokens, (gemm.k, gemm.n)), settings=Settings("single"))
+    theirs = replace(alone, workload=bare, settings=Settings("single"))
     trials = [Trial(load(driver, each, None)[1], Timing()) for each in (ours, theirs)]
     ours_us, theirs_us = zip(*([trial.rested_us() for trial in trials] for _ in range(_SAMPLES)), strict=True)
     return float(statistics.median(theirs_us) / statistics.median(ours_us))

@@ -16,6 +16,7 @@ from ctaflow.sim.inputs.files import PathLike
 Array = Any
 """A NumPy or CuPy array or a PyTorch tensor, of any floating-point type."""
 _FLOATS = ("bfloat16", "float16", "float32", "float64", "float128", "<f", ">f", "BF16", "F16", "F32", "F64")
+_FP8 = ("float8_e4m3fn", "F8_E4M3")
 """As NumPy, PyTorch and safetensors name them."""
 
 
@@ -113,9 +114,12 @@ def shaped(what: str, array: Array, shape: tuple[int, ...]) -> NDArray[Any]:
     return host
 
 
-def check_floats(what: str, array: Array, shape: tuple[int, ...]) -> None:
+def check_floats(what: str, array: Array, shape: tuple[int, ...], *, fp8: bool = False) -> None:
     if (own := tuple(array.shape)) != shape:
         hint = ": transpose it" if own == shape[::-1] else ""
         raise InputError(f"{what} has the shape {own}, and the workload needs {shape}{hint}")
-    if not str(array.dtype).removeprefix("torch.").startswith(_FLOATS):
+    dtype = str(array.dtype).removeprefix("torch.")
+    if fp8 and dtype not in _FP8:
+        raise InputError(f"{what} holds {array.dtype}, not FP8 (E4M3). Set dtype to bf16")
+    if not fp8 and not dtype.startswith(_FLOATS):
         raise InputError(f"{what} holds {array.dtype}; dequantise it to BF16, FP16 or FP32")

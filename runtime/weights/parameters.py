@@ -1,9 +1,11 @@
 """Puts slices of a Graph's weights on GPUs. Random ones are made there, and agree however they are cut."""
 
+import math
 import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,20 +13,24 @@ from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import Driver
-from ctaflow.runtime.cuda.handles import BF16_BYTES, Matrix
+from ctaflow.runtime.cuda.handles import Matrix
 from ctaflow.runtime.cuda.small_kernels import fill_normal
-from ctaflow.runtime.cuda.tensors import bfloat16, to_host
+from ctaflow.runtime.cuda.tensors import float_type, to_host
 from ctaflow.runtime.weights.checkpoints.decoder import decoder_weights
 from ctaflow.runtime.weights.given import GivenWeights, NamedWeights, named
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.elementwise import Activation, ActivationKind, Norm
 from ctaflow.sim.graph.graph import Graph
-from ctaflow.sim.graph.tensors import Weight
+from ctaflow.sim.graph.quantise import Quantise
+from ctaflow.sim.graph.tensors import BF16, Weight
 from ctaflow.sim.graph.workload import Workload
 
 _GAINS: dict[ActivationKind, float] = {"relu": 1.41, "gelu": 1.53, "swiglu": 1.68, "geglu": 1.53}
 """One over the root mean square that each activation leaves of unit normal values."""
+FP8_DEVIATION = 96.0
+"""Of random FP8 values, whose largest are then near the top of the range, as in a checkpoint."""
+_INPUT_SCALE = 1 / 8
 
 
 class Parameters(ABC):
@@ -38,7 +44,10 @@ class Parameters(ABC):
         inputs = weights[0].spans[1]
         inputs = columns.shifted(inputs.start) if columns else inputs
         rows, top = sum(weight.spans[0].size for weight in weights), 0
-        whole = Matrix.over(self.driver.allocate(gpu, rows * inputs.size * BF16_BYTES), rows, inputs.size)
+        itemsize = int(weights[0].dtype.itemsize)
+        whole = Matrix.over(
+            self.driver.allocate(gpu, rows * inputs.size * itemsize), rows, inputs.size, itemsize
+        )
         for weight in weights:
             outputs = weight.spans[0]
             self._fill(whole.cut(Span(top, top + outputs.size)), weight._replace(spans=(outputs, inputs)))
@@ -63,6 +72,11 @@ def make_parameters(driver: Driver, workload: Workload, weights: GivenWeights | 
     graph = workload.graph
     if weights is None:
         return _Random(driver, graph)
+    if workload.dtype != "bf16" and not (workload.decoder and workload.dtype == "fp8_block"):
+        raise InputError(
+            f"the scope {workload.scope} runs in {workload.dtype} on random weights only. Those of a "
+            "checkpoint load in bf16, and for whole layers in fp8_block"
+        )
     if isinstance(weights, str | os.PathLike | Mapping):
         if not workload.decoder:
             raise InputError(
@@ -90,7 +104,7 @@ class _Given(Parameters):
         return to_host(self._weights.arrays[weight.name][weight.slices])
 
     def _fill(self, target: Matrix, weight: Weight) -> None:
-        values = self._values(weight).astype(bfloat16(), copy=False)
+        values = self._values(weight).astype(float_type(target.itemsize), copy=False)
         self.driver.write(target.memory, values, target.address - target.memory.address)
 
 
@@ -99,23 +113,31 @@ class _Random(Parameters):
 
     def __init__(self, driver: Driver, graph: Graph) -> None:
         super().__init__(driver, graph)
+        nodes = [node for node in graph.nodes if not isinstance(node, Quantise)]
         self._gains = {
             weight.name: _GAINS[before.kind]
-            for before, node in zip(graph.nodes, graph.nodes[1:], strict=False)
+            for before, node in pairwise(nodes)
             if isinstance(before, Activation)
             for weight in node.weights
         }
 
     def _values(self, weight: Weight) -> NDArray[Any]:
         normal = np.random.default_rng(_seed(weight)).standard_normal(weight.shape)[weight.slices]
+        if weight.kind == "quantisation":
+            matrix = self.graph.weights.get(weight.name.rpartition("_scale")[0])
+            return (1 + 0.1 * normal) * (self._deviation(matrix) / FP8_DEVIATION if matrix else _INPUT_SCALE)
         return 1 + 0.1 * normal if weight.kind == "scale" else 0.2 * normal
 
     def _fill(self, target: Matrix, weight: Weight) -> None:
         stream, (outputs, inputs) = home_stream(self.driver, target.memory.gpu or 0), weight.spans
-        summed = weight.shape[1] if weight.kind == "matrix" else 1
-        deviation = self._gains.get(weight.name, 1.0) / summed**0.5
+        deviation = self._deviation(weight) if weight.dtype == BF16 else FP8_DEVIATION
         fill_normal(self.driver, stream, target, (outputs.start, inputs.start), _seed(weight), deviation)()
         self.driver.wait(stream)
+
+    def _deviation(self, weight: Weight) -> float:
+        return self._gains.get(weight.name, 1.0) / math.sqrt(
+            weight.shape[1] if weight.kind == "matrix" else 1
+        )
 
 
 def _seed(weight: Weight) -> int:

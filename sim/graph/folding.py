@@ -15,7 +15,7 @@ from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.elementwise import Add, Norm
 from ctaflow.sim.graph.linear import Bias, Linear
 from ctaflow.sim.graph.node import Fetch, Node
-from ctaflow.sim.graph.quantise import Quantise
+from ctaflow.sim.graph.quantise import Quantise, in_blocks
 from ctaflow.sim.graph.tensors import BF16, FP32, Axis, Part, Weight
 
 SQUARED_COLUMNS = 128
@@ -25,8 +25,7 @@ SQUARED_COLUMNS = 128
 @dataclass(frozen=True, kw_only=True)
 class SquareSums(Node):
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
-        starts = np.arange(0, self.inputs[0].width, SQUARED_COLUMNS)
-        return [np.add.reduceat(inputs[0] ** 2, starts, axis=1)]
+        return [in_blocks(inputs[0] ** 2, SQUARED_COLUMNS).sum(axis=2)]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,13 +38,13 @@ class Quantise(Node):
 
     @property
     def weights(self) -> tuple[Weight, ...]:
-        return _fixed_scale(self.outputs[0])
+        return fixed_scale(self.outputs[0])
 
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
         x, dtype = inputs[0], self.outputs[0].dtype
         if not dtype.block:
-            return [rounded(x / fetch(*_fixed_scale(self.outputs[0])), dtype)]
-        values, scales = _in_blocks(x, dtype)
+            return [rounded(x / fetch(*fixed_scale(self.outputs[0])), dtype)]
+        values, scales = _with_block_scales(x, dtype)
         return [values, np.pad(scales, ((0, 0), (0, self.outputs[1].width - scales.shape[1])))]
 
     def fits(self, tile_columns: int) -> bool:
@@ -63,7 +63,7 @@ def operand(name: str, x: Tensor, dtype: ElementType) -> tuple[tuple[Node, ...],
 def widened(tensor: Tensor, arrays: Sequence[Floats], fetch: Fetch) -> Floats:
     """What an operand with these values and scales stands for."""
     if tensor.fixed_scale:
-        return arrays[0] * fetch(*_fixed_scale(tensor))
+        return arrays[0] * fetch(*fixed_scale(tensor))
     if tensor.dtype.block:
         return arrays[0] * np.repeat(arrays[1], tensor.dtype.block, axis=1)[:, : tensor.width]
     return arrays[0]
@@ -73,7 +73,7 @@ def requantised(x: Floats, dtype: ElementType) -> Floats:
     """What quantising leaves of a result that stays within a node. A fixed scale is 1 there."""
     if not dtype.block:
         return x if dtype == BF16 else rounded(x, dtype)
-    values, scales = _in_blocks(x, dtype)
+    values, scales = _with_block_scales(x, dtype)
     return values * np.repeat(scales, dtype.block, axis=1)[:, : x.shape[1]]
 
 
@@ -99,6 +99,11 @@ def rounded(x: Floats, dtype: ElementType) -> Floats:
     return nearest
 
 
+def in_blocks(x: Floats, size: int) -> Floats:
+    """With a third axis, along each block of a row. Zeros fill the last."""
+    return np.pad(x, ((0, 0), (0, -x.shape[1] % size))).reshape(len(x), -1, size)
+
+
 def _largest(dtype: ElementType) -> float:
     return 6.0 if dtype == FP4 else 448.0
 
@@ -107,16 +112,16 @@ def _scale_type(dtype: ElementType) -> ElementType:
     return FP8 if dtype == FP4 else FP32
 
 
-def _in_blocks(x: Floats, dtype: ElementType) -> tuple[Floats, Floats]:
+def _with_block_scales(x: Floats, dtype: ElementType) -> tuple[Floats, Floats]:
     """The values, and for each block the scale that puts its largest at the top of the type's range."""
-    scales = np.maximum.reduceat(abs(x), np.arange(0, x.shape[1], dtype.block), axis=1) / _largest(dtype)
+    scales = in_blocks(abs(x), dtype.block).max(axis=2) / _largest(dtype)
     if dtype == FP4:
         scales = rounded(scales, FP8)
     divisors = np.repeat(np.where(scales == 0, 1, scales), dtype.block, axis=1)[:, : x.shape[1]]
     return rounded(x / divisors, dtype), scales
 
 
-def _fixed_scale(tensor: Tensor) -> tuple[Weight, ...]:
+def fixed_scale(tensor: Tensor) -> tuple[Weight, ...]:
     return (Weight(tensor.fixed_scale, "quantisation", (1,), (Span(0, 1),)),) if tensor.fixed_scale else ()
 
 

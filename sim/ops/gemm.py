@@ -192,8 +192,13 @@ class TiledGemm(Tiled):
         flop_per_us = system.gpu.flop_per_cycle * system.power.top_clock_ghz * 1e3
         return 2 * self.tile.m * self.tile.n * self.k / flop_per_us
 
+    @property
+    def takes_turns(self) -> bool:
+        """Whether Hopper's warpgroups would play ping-pong on its tiles. FP8's scales leave no registers."""
+        return self.itemsize == 2 and is_ping_pong(self.tile)
+
     def _is_ping_pong(self, system: System) -> bool:
-        return system.gpu.architecture == "hopper" and self.kernel == "tuned" and is_ping_pong(self.tile)
+        return system.gpu.architecture == "hopper" and self.kernel == "tuned" and self.takes_turns
 
     def _writing_cycles(self, system: System) -> Quantity:
         kernel = self.parameters(system)

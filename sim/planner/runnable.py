@@ -6,6 +6,7 @@ from itertools import cycle, islice
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.decoder_spec import ExpertMlp, LatentHeads
+from ctaflow.sim.graph.linear import Linear
 from ctaflow.sim.hardware.kernels import shipped_tiles
 
 
@@ -38,7 +39,7 @@ def _reason(parts: list[str]) -> str | None:
 def _predicted_only(case: Case) -> Iterator[str]:
     workload = case.workload
     if workload.dtype != "bf16":
-        yield f"kernels for {workload.dtype}"
+        yield from _narrow_parts(case)
     for layer in islice(cycle(workload.decoder.layers), workload.blocks) if workload.decoder else ():
         if isinstance(layer.mlp, ExpertMlp):
             yield "experts"
@@ -49,3 +50,19 @@ def _predicted_only(case: Case) -> Iterator[str]:
     yield from workload.decoder.predicted_only if workload.decoder else ()
     if case.timing.launch == "served":
         yield "the serving engine whose own time launch served adds"
+
+
+def _narrow_parts(case: Case) -> Iterator[str]:
+    workload, graph = case.workload, case.workload.graph
+    if workload.dtype == "fp4" or case.system.gpu.architecture != "hopper":
+        yield f"kernels for {workload.dtype} on Blackwell"
+    elif workload.kernels:
+        yield f"users' kernels beside {workload.dtype}"
+    else:
+        layers = (node for node in graph.nodes if isinstance(node, Linear))
+        narrow = (
+            matrix for layer in layers for matrix in layer.matrices if matrix.dtype == graph.operand_type
+        )
+        step = graph.operand_type.step
+        if odd := next((side for matrix in narrow for side in matrix.shape if side % step), None):
+            yield f"{workload.dtype} kernels for a width of {odd}, which is no multiple of {step}"

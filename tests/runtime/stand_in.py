@@ -17,15 +17,15 @@ from dataclasses import dataclass, field
 import numpy as np
 from nccl.bindings import nccl
 from nvmath import CudaDataType
-from nvmath.bindings import cublas
+from nvmath.bindings import cublas, cublasLt
 
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import Event, GpuInfo, Kernel, Memory, Partition, PeerInfo, Stream
 
 from .stand_in_cudnn import Cudnn
-from .stand_in_kernels import BF16, KERNELS
+from .stand_in_kernels import BF16, FP8, KERNELS
 
-_TYPES = {2: BF16, 4: np.int32}
+_TYPES = {1: FP8, 2: BF16, 4: np.int32}
 
 
 @dataclass(eq=False)
@@ -68,6 +68,7 @@ class StandIn:
         """For each stream and event, the work that is known to have ended when it is reached."""
         self._captured = None
         self._libraries = {"cublas": _Cublas(self), "cudnn": Cudnn(self), "nccl": _Nccl(self)}
+        self._libraries["cublasLt"] = _CublasLt(self)
         self.cupy = np
         self.launches = []
         """The name, the sizes of the arguments and the overlap of every launch that was packed."""
@@ -136,7 +137,7 @@ class StandIn:
     def view(self, matrix):
         return self.array(matrix.address, matrix.rows, matrix.columns, matrix.pitch, _TYPES[matrix.itemsize])
 
-    def as_doubles(self, matrix):
+    def as_doubles(self, matrix, dtype):
         return self.view(matrix).astype(float)
 
     def host_view(self, memory, dtype):
@@ -159,7 +160,7 @@ class StandIn:
 
     def copy(self, stream, target, source):
         views = self.view(source), self.view(target)
-        return lambda: self.submit("copy", stream, views[:1], views[1:], lambda values: values)
+        return lambda: self.submit("copy", stream, views[:1], views[1:], lambda _: views[0])
 
     def tensor_map(self, matrix, box, swizzle_bytes=128):
         self.view(matrix)
@@ -328,6 +329,69 @@ class _Cublas:
         self._driver.submit("cublas", stream, reads, writes, lambda a, b: b @ a.T, workspace=workspace)
 
 
+class _CublasLt:
+    """Its FP8 GEMM, with the scales laid out as the manual describes for each mode."""
+
+    MatmulMatrixScale, MatmulDescAttribute = cublasLt.MatmulMatrixScale, cublasLt.MatmulDescAttribute
+    cuBLASLtError = cublasLt.cuBLASLtError
+
+    def __init__(self, driver):
+        self._driver, self._objects = driver, {}
+
+    def _make(self, contents):
+        self._objects[handle := next(self._driver._handles)] = contents
+        return handle
+
+    create = _like(cublasLt.create)(lambda self: 1)
+    matmul_desc_create = _like(cublasLt.matmul_desc_create)(lambda self, **types: self._make({}))
+    matrix_layout_create = _like(cublasLt.matrix_layout_create)(lambda self, **named: self._make(named))
+
+    def matmul_desc_destroy(self, handle):
+        del self._objects[handle]
+
+    matrix_layout_destroy = matmul_desc_destroy
+
+    def matmul_desc_set_attribute(self, description, attribute, address, size):
+        assert size == np.dtype(cublasLt.get_matmul_desc_attribute_dtype(attribute)).itemsize
+        self._objects[description][attribute.name] = int.from_bytes(ctypes.string_at(address, size), "little")
+
+    def _matrix(self, address, handle):
+        layout = self._objects[handle]
+        dtype = {CudaDataType.CUDA_R_8F_E4M3: FP8, CudaDataType.CUDA_R_16BF: BF16}[layout["type"]]
+        assert address % 16 == 0 and layout["ld"] * dtype.itemsize % 16 == 0
+        return self._driver.array(address, layout["cols"], layout["rows"], layout["ld"], dtype)
+
+    def _scales(self, attributes, side, rows, k):
+        """The array, and what spreads it over the operand."""
+        mode = self.MatmulMatrixScale(attributes[f"{side}_SCALE_MODE"]).name
+        address, blocks = attributes[f"{side}_SCALE_POINTER"], k // 128
+        assert address % 16 == 0 and rows % 4 == 0
+        shape, spread = {
+            "OUTER_VEC_32F": ((rows, 1), lambda scales: scales),
+            "VEC128_32F": ((blocks, rows), lambda scales: np.repeat(scales.T, 128, 1)),
+            "BLK128x128_32F": (
+                (rows // 128, blocks, blocks + -blocks % 4),
+                lambda scales: np.kron(scales, np.ones((128, 128))),
+            ),
+        }[mode]
+        return self._driver.array(address, *shape, dtype=np.float32), spread
+
+    @_like(cublasLt.matmul)
+    def matmul(self, compute_desc, a, adesc, b, bdesc, d, ddesc, workspace, stream, **_):
+        attributes, a, b = self._objects[compute_desc], self._matrix(a, adesc), self._matrix(b, bdesc)
+        assert attributes["TRANSA"] == cublas.Operation.T
+        of_a, spread_a = self._scales(attributes, "A", *a.shape)
+        of_b, spread_b = self._scales(attributes, "B", *b.shape)
+
+        def compute(*_):
+            return (b.astype(float) * spread_b(of_b)) @ (a.astype(float) * spread_a(of_a)).T
+
+        # The rows that round a call up may be read while they are written, as their results are dropped.
+        used = max(len(b) - 3, 1)
+        reads, stream = [a, b[:used], of_a, of_b], self._driver._streams[stream]
+        self._driver.submit("cublasLt", stream, reads, [self._matrix(d, ddesc)], compute, workspace=workspace)
+
+
 class NcclFailure(nccl.NCCLError):
     """The real error would ask the library for its text, and tests run without the library."""
 
@@ -392,11 +456,12 @@ class _Nccl:
         self._add("ReduceScatter", recvcount, **named)
 
     def _add(self, kind, count, sendbuff, recvbuff, datatype, comm, stream, op=nccl.RedOp.Sum, root=0):
-        assert (datatype, op, root) == (nccl.DataType.Bfloat16, nccl.RedOp.Sum, 0)
+        dtype = {"Bfloat16": BF16, "Float32": np.float32, "Uint8": np.uint8}[nccl.DataType(datatype).name]
+        assert (op, root) == (nccl.RedOp.Sum, 0) and (dtype == BF16 or kind in ("AllGather", "Broadcast"))
         (rank, ranks, gpu), stream = self._ranks[comm.handle], self._driver._streams[stream]
         assert rank == len(self._group) and gpu == stream.gpu == self._driver.locate(sendbuff)[0].gpu
-        sent = self._driver.array(sendbuff, 1, count * (ranks if kind == "ReduceScatter" else 1))
-        received = self._driver.array(recvbuff, 1, count * (ranks if kind == "AllGather" else 1))
+        sent = self._driver.array(sendbuff, 1, count * (ranks if kind == "ReduceScatter" else 1), dtype=dtype)
+        received = self._driver.array(recvbuff, 1, count * (ranks if kind == "AllGather" else 1), dtype=dtype)
         reads = [] if kind == "Broadcast" and rank else [sent]
         self._group.append((stream, reads, [] if kind == "Reduce" and rank else [received]))
         self._kind, self._size = kind, ranks

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-BF16 = np.dtype(ml_dtypes.bfloat16)
+BF16, FP8 = np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)
 
 
 def _rows(driver, view, rows, vectors):
@@ -12,6 +12,38 @@ def _rows(driver, view, rows, vectors):
 
 def _floats(driver, address, count):
     return driver.array(address, 1, count, dtype=np.float32) if address else 0
+
+
+def _output(driver, words, rows, vectors):
+    """The arrays that the struct `Output` writes, and its `store`."""
+    if len(words) == 2:
+        target = _rows(driver, words, rows, vectors)
+        return [target], lambda x: np.copyto(target, x.astype(BF16))
+    fields = np.array(words, np.uint64).view("u8, u4, f4, u8, u8, u4, u4").item()
+    first, pitch, inverse_scale, scales, transposed, scales_pitch, transposed_pitch = fields
+    target, blocks = driver.array(first, rows, vectors * 8, pitch * 8, FP8), vectors // 16
+    layouts = [driver.array(scales, rows, blocks, scales_pitch, np.float32)] if scales else []
+    if transposed:
+        layouts.append(driver.array(transposed, blocks, rows, transposed_pitch, np.float32).T)
+
+    def store(x):
+        for layout in layouts:
+            layout[...] = abs(x).reshape(rows, blocks, 128).max(2) / 448
+        scaled = x / np.repeat(layouts[0], 128, 1) if layouts else x * inverse_scale
+        target[...] = np.clip(scaled, -448, 448).astype(FP8)
+
+    return [target, *layouts], store
+
+
+def _stored(driver, reads, words, rows, vectors, compute):
+    writes, store = _output(driver, words, rows, vectors)
+    return reads, writes, lambda *values: store(compute(*values))
+
+
+def _transpose(driver, _, blocks, target, source, rows, columns):
+    assert blocks * 256 >= rows * columns
+    read = driver.array(source[0], rows, columns, source[1], np.float32)
+    return [read], [driver.array(target[0], columns, rows, target[1], np.float32)], np.transpose
 
 
 def _pointwise(driver, activation, blocks, target, source, addend, bias, rows, vectors):
@@ -27,11 +59,8 @@ def _pointwise(driver, activation, blocks, target, source, addend, bias, rows, v
         ) + extra
 
     addends = [_rows(driver, addend, rows, vectors)] if addend[0] else []
-    return (
-        [_rows(driver, source, rows, vectors * halves), *addends],
-        [_rows(driver, target, rows, vectors)],
-        compute,
-    )
+    reads = [_rows(driver, source, rows, vectors * halves), *addends]
+    return _stored(driver, reads, target, rows, vectors, compute)
 
 
 def _norm(driver, _, rows, target, source, scale, shift, vectors, centred, epsilon):
@@ -40,7 +69,7 @@ def _norm(driver, _, rows, target, source, scale, shift, vectors, centred, epsil
         x = x / np.sqrt((x * x).mean(1, keepdims=True) + epsilon)
         return x * _floats(driver, scale, vectors * 8) + _floats(driver, shift, vectors * 8)
 
-    return [_rows(driver, source, rows, vectors)], [_rows(driver, target, rows, vectors)], compute
+    return _stored(driver, [_rows(driver, source, rows, vectors)], target, rows, vectors, compute)
 
 
 def _combine(driver, _, blocks, buffers, ranks, sources, targets, share, count):
@@ -60,7 +89,7 @@ def _combine(driver, _, blocks, buffers, ranks, sources, targets, share, count):
 def _fill(driver, _, rows, target, vectors, first_row, first_vector, seed, deviation):
     row, column = np.ogrid[first_row : first_row + rows, first_vector * 8 : (first_vector + vectors) * 8]
     uniform = np.sin(row * 12.9898 + column * 78.233 + seed) * 43758.5453 % 1
-    return [], [_rows(driver, target, rows, vectors)], lambda: (uniform - 0.5) * 12**0.5 * deviation
+    return _stored(driver, [], target, rows, vectors, lambda: (uniform - 0.5) * 12**0.5 * deviation)
 
 
 def _scale(driver, _, rows, weights, scales, vectors):
@@ -79,19 +108,21 @@ def _rms_normed(x, epsilon):
 
 def _residual(driver, _, rows, addresses, scale, vectors, epsilon, count=1):
     ranks = [
-        [driver.array(at, rows, vectors * 8) if at else None for at in rank] for rank in addresses[:count]
+        [driver.array(at, rows, vectors * 8) if at else None for at in rank[:3]] for rank in addresses[:count]
     ]
+    outputs = [_output(driver, rank[3:], rows, vectors) for rank in addresses[:count] if scale]
     owners = np.arange(rows)[:, None] % count
 
     def compute(*values):
         total = sum(values[::2]) + np.choose(owners, values[1::2])
-        for rank, (_, _, summed, normed) in enumerate(ranks):
+        for rank, (_, _, summed) in enumerate(ranks):
             if summed is not None:
                 np.copyto(summed, total.astype(BF16), where=(owners == rank) | (not scale))
-            if scale:
-                normed[...] = _rms_normed(total, epsilon) * _floats(driver, scale, vectors * 8)
+        for _, store in outputs:
+            store(_rms_normed(total, epsilon) * _floats(driver, scale, vectors * 8))
 
-    writes = [array for rank in ranks for array in rank[2:] if array is not None]
+    writes = [rank[2] for rank in ranks if rank[2] is not None]
+    writes += [array for arrays, _ in outputs for array in arrays]
     return [array for rank in ranks for array in rank[:2]], writes, compute
 
 
@@ -131,5 +162,6 @@ KERNELS = {
     "embed": _embed,
     "residual": _residual,
     "rotary": _rotary,
+    "transpose": _transpose,
 }
 """By the first word of the entry point. Each gives what it reads, what it writes, and its arithmetic."""

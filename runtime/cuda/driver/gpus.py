@@ -28,7 +28,7 @@ class GpuCalls:
         return values[0] if len(values) == 1 else values
 
     def library(self, name: str) -> Any:
-        """NVIDIA's bindings for `cublas`, `cudnn` or `nccl`."""
+        """NVIDIA's bindings for `cublas`, `cublasLt`, `cudnn` or `nccl`."""
         return load_library(name)
 
     def version(self) -> int:

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda.driver.gpus import GpuCalls
-from ctaflow.runtime.cuda.handles import BF16_BYTES, Enqueue, Kernel, Matrix, Stream
+from ctaflow.runtime.cuda.handles import Enqueue, Kernel, Matrix, Stream
 
 Argument = np.generic | NDArray[Any]
 """A kernel's argument, passed by value: a NumPy scalar, or an array that holds a struct's bytes."""
 
 _TENSOR_MAP_BYTES = 128
+_TMA_TYPES = {1: "UINT8", 2: "BFLOAT16"}
 _SMALL_TENSOR_BYTES = 128 * 1024
 _LAST_CUDA_WITH_SMALL_TENSOR_FAULT = 13010
 
@@ -89,11 +90,11 @@ class KernelCalls(GpuCalls):
         made = self._call_on(
             matrix.memory.gpu or 0,
             "cuTensorMapEncodeTiled",
-            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TMA_TYPES[matrix.itemsize]}"),
             2,
             matrix.address,
             [cu.cuuint64_t(matrix.columns), cu.cuuint64_t(matrix.rows)],
-            [cu.cuuint64_t(matrix.pitch * BF16_BYTES)],
+            [cu.cuuint64_t(matrix.pitch * matrix.itemsize)],
             [cu.cuuint32_t(box[1]), cu.cuuint32_t(box[0])],
             [cu.cuuint32_t(1), cu.cuuint32_t(1)],
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -111,7 +112,7 @@ class KernelCalls(GpuCalls):
 
         The bit and the two limits are those of CUTLASS's and Triton's workaround.
         """
-        spanned_bytes = ((matrix.rows - 1) * matrix.pitch + matrix.columns) * BF16_BYTES
+        spanned_bytes = ((matrix.rows - 1) * matrix.pitch + matrix.columns) * matrix.itemsize
         return (
             self.gpus()[matrix.memory.gpu or 0].capability >= (10, 0)
             and spanned_bytes < _SMALL_TENSOR_BYTES

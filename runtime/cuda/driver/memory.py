@@ -70,12 +70,14 @@ class MemoryCalls(StreamCalls):
         """For CuPy's own kernels. Under `on`, CuPy would count on a context that is gone afterwards."""
         return self.cupy.cuda.Device(gpu)  # type: ignore[no-any-return]
 
-    def as_doubles(self, matrix: Matrix) -> Any:
-        """A dense BF16 matrix as a float64 CuPy array. Call it while `computing_on` its GPU."""
-        cuda, memory = self.cupy.cuda, matrix.memory
+    def as_doubles(self, matrix: Matrix, dtype: Any) -> Any:
+        """A dense matrix of BF16 or FP8 as a float64 CuPy array. Call it while `computing_on` its GPU."""
+        cuda, memory, unsigned = self.cupy.cuda, matrix.memory, f"u{matrix.itemsize}"
         start = cuda.UnownedMemory(matrix.address, memory.size, memory, memory.gpu or 0)
-        bits = self.cupy.ndarray((matrix.rows, matrix.columns), np.uint16, cuda.MemoryPointer(start, 0))
-        doubles = (bits.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+        bits = self.cupy.ndarray((matrix.rows, matrix.columns), unsigned, cuda.MemoryPointer(start, 0))
+        with np.errstate(invalid="ignore"):
+            values = np.arange(256**matrix.itemsize).astype(unsigned).view(dtype).astype(float)
+        doubles = self.cupy.asarray(values)[bits]
         cuda.get_current_stream().synchronize()  # The caller may free the matrix next.
         return doubles
 

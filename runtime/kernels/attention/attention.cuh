@@ -6,6 +6,7 @@
 // A block is 128 rows of one head's queries, keys or values. It lies in shared memory as boxes of 64
 // columns, each with the 128-byte swizzle. runtime/launchers/stages/attention.py sets the macros.
 #pragma once
+#include "fp8.cuh"
 #include "protocol.cuh"
 #include "tma.cuh"
 #include "warp.cuh"
@@ -19,6 +20,7 @@ constexpr int CONSUMER_WARPS = 8;
 
 constexpr int HEAD_DIM = ATTENTION_HEAD_DIM;
 constexpr Window WINDOW = Window::ATTENTION_WINDOW;
+constexpr Dtype OUTPUT_DTYPE = Dtype::ATTENTION_OUTPUT_DTYPE;  // In FP8, a head is one box.
 constexpr int BLOCK = 128, BOX_COLUMNS = 64, BOXES = HEAD_DIM / BOX_COLUMNS;
 constexpr int ROW_BYTES = BOX_COLUMNS * 2, BOX_BYTES = BLOCK * ROW_BYTES, BLOCK_BYTES = BOXES * BOX_BYTES;
 constexpr int KV_STAGES = HEAD_DIM == 128 ? 5 : 8;  // blocks of keys or values in shared memory at once
@@ -33,9 +35,11 @@ struct alignas(16) FlagBox {
 struct AttentionParams {
   TensorMap queries, keys, values, output;  // boxes of BLOCK rows
   const FlagBox (*waits)[3];                // for each tile and source, or null if nothing is upstream
-  int heads, kv_heads;
+  FloatRows scales;                         // of the output's blocks, which are its heads
+  int rows, heads, kv_heads;
   int window;
   float scale_log2;  // of the scores, times log2(e)
+  float inverse_output_scale;  // if it is fixed
 };
 
 struct WorkTileInfo {

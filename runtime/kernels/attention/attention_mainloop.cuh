@@ -26,7 +26,11 @@ class ConsumerWarpgroup {
       attend(Tile(params, id));
       if (traces) trace_end(stage, id);
       smem.output_empty.wait(work_index & 1 ^ 1);
-      write_output();
+      if constexpr (OUTPUT_DTYPE == Dtype::bf16) write_output();
+      else write_quantised_output(Tile(params, id));
+      fence_proxy_async_shared();  // TMA will read what every lane has written.
+      __syncwarp();
+      release(smem.output_full);
     }
   }
 
@@ -144,9 +148,25 @@ class ConsumerWarpgroup {
       const u32 box = smem_address(smem.output) + 2 * i / BOX_COLUMNS * BOX_BYTES;
       stmatrix_x4<false>(box + fragment_offset(first_row(), 2 * i % BOX_COLUMNS), words);
     }
-    fence_proxy_async_shared();  // TMA will read what every lane has written.
-    __syncwarp();
-    release(smem.output_full);
+  }
+
+  // The barrier that hands the output to the store warp orders the scales' stores before the signal too.
+  __device__ void write_quantised_output(const Tile tile) {
+    const u32 lane = lane_id();
+    float2 factors = {params.inverse_output_scale, params.inverse_output_scale};
+    if constexpr (OUTPUT_DTYPE == Dtype::fp8_block) {
+      const float2 scales = block_scales<HEAD_DIM / 2>(output);
+      const int row = tile.diagonal * BLOCK + first_row() + lane / 4 + lane % 4 * 8;
+      if (lane % 4 < 2 && row < params.rows) params.scales.at(row, tile.head) = lane % 4 ? scales.y : scales.x;
+      factors = {inverse_of(scales.x), inverse_of(scales.y)};
+    }
+    u32 words[HEAD_DIM / 8];
+    quantise_fragments<HEAD_DIM / 2>(words, output, factors);
+#pragma unroll
+    for (int i = 0; i < HEAD_DIM / 8; i += 4) {
+      const u32 offset = swizzled_chunk(first_row() + lane % 16, i / 2 + lane / 16, HEAD_DIM / 16);
+      stmatrix_x4<false>(smem_address(smem.output) + offset, words + i);
+    }
   }
 };
 

@@ -53,7 +53,7 @@ __device__ inline void run_store_warp(const Stage &stage, const AttentionParams 
       const Tile tile(params, work.tile);
       delay_for_tests(work.tile);
       smem.output_full.wait(work_index & 1);
-      for (int box = 0; box < BOXES; box++)
+      for (int box = 0; box < (OUTPUT_DTYPE == Dtype::bf16 ? BOXES : 1); box++)
         tma_store(params.output, smem_address(smem.output) + box * BOX_BYTES, tile.diagonal * BLOCK,
                   tile.head * HEAD_DIM + box * BOX_COLUMNS);
       tma_store_commit();

@@ -1,15 +1,16 @@
-// A residual and the RMS norm after it in one pass, one CTA a row. All matrices are dense.
+// A residual and the RMS norm after it in one pass, one CTA a row. Its sources and the sum are dense.
 //
 // Between partitions it is the all-reduce too. Ranks own the rows in turn. The owner sums all updates and its
 // own residual, and gives all ranks the norm; or the sum, if there is no norm.
-#include "vectors.cuh"
+#include "output.cuh"
 using namespace ctaflow;
 
 constexpr int HELD = 4;  // vectors that a thread keeps in registers
 
 struct Rank {
   const Vector *update, *residual;
-  Vector *sum, *normed;  // Either may be null.
+  Vector *sum;  // It may be null.
+  Output normed;
 };
 
 template <int MOST>
@@ -46,7 +47,7 @@ __device__ inline void add_norm(const Rank *ranks, u32 count, u32 owner, const F
     if (!inside(i)) continue;
     const Floats gain = scale[column(i)];
     for (int j = 0; j < VECTOR; j++) sums[i].at[j] *= factor * gain.at[j];
-    for (u32 rank = 0; rank < count; rank++) ranks[rank].normed[first + column(i)] = narrow(sums[i]);
+    for (u32 rank = 0; rank < count; rank++) ranks[rank].normed.store(blockIdx.x, column(i), sums[i]);
   }
 }
 

@@ -1,5 +1,5 @@
 // What surrounds a run: a gate that holds its start, random data, and NaNs over the output of a stall.
-#include "vectors.cuh"
+#include "output.cuh"
 
 using namespace ctaflow;
 
@@ -29,7 +29,7 @@ __device__ u64 scramble(u64 bits) {
 
 // Normal values that depend only on the seed and on their place in the tensor, however it is cut.
 // One CTA a row.
-extern "C" __global__ void fill_normal(Rows target, u32 columns, u32 first_row, u32 first_column, u64 seed,
+extern "C" __global__ void fill_normal(Output target, u32 columns, u32 first_row, u32 first_column, u64 seed,
                                        float deviation) {
   u64 row_key = scramble(scramble(seed) + first_row + blockIdx.x);
   for (u32 column = threadIdx.x; column < columns; column += blockDim.x) {
@@ -42,6 +42,6 @@ extern "C" __global__ void fill_normal(Rows target, u32 columns, u32 first_row, 
       values.at[i] = radius * __cosf(angle);
       values.at[i + 1] = radius * __sinf(angle);
     }
-    target.at(blockIdx.x, column) = narrow(values);
+    target.store(blockIdx.x, column, values);
   }
 }

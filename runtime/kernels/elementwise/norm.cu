@@ -1,5 +1,5 @@
 // RMS and layer norm, one CTA a row. The row comes from HBM once, and from L1 in the later passes.
-#include "vectors.cuh"
+#include "output.cuh"
 
 using namespace ctaflow;
 
@@ -14,7 +14,7 @@ __device__ float row_mean(const Vector *row, u32 columns, Term term) {
 }
 
 // `shift` may be null.
-extern "C" __global__ void norm_rows(Rows target, Rows source, const Floats *scale, const Floats *shift,
+extern "C" __global__ void norm_rows(Output target, Rows source, const Floats *scale, const Floats *shift,
                                      u32 columns, u32 centred, float epsilon) {
   const Vector *row = &source.at(blockIdx.x, 0);
   float mean = centred ? row_mean(row, columns, [](float x) { return x; }) : 0;
@@ -25,7 +25,7 @@ extern "C" __global__ void norm_rows(Rows target, Rows source, const Floats *sca
     if (shift) offset = shift[column];
     for (int i = 0; i < VECTOR; i++)
       result.at[i] = (result.at[i] - mean) * factor * gain.at[i] + offset.at[i];
-    target.at(blockIdx.x, column) = narrow(result);
+    target.store(blockIdx.x, column, result);
   }
 }
 

@@ -1,7 +1,7 @@
 // activation(source + bias) + addend.
 // A gated source holds the gate's columns and then the up projection's, as its bias does.
 #include "activations.cuh"
-#include "vectors.cuh"
+#include "output.cuh"
 
 using namespace ctaflow;
 
@@ -17,7 +17,7 @@ __device__ float apply(float x) {
 }
 
 template <Function fn, bool gated>
-__device__ void pointwise(Rows target, Rows source, Rows addend, const Floats *bias, u32 rows, u32 columns) {
+__device__ void pointwise(Output target, Rows source, Rows addend, const Floats *bias, u32 rows, u32 columns) {
   // Division is slow, so a thread divides for its first vector and steps from there to the others.
   u64 first = u64(blockIdx.x) * blockDim.x * UNROLL + threadIdx.x;
   u32 row[UNROLL] = {u32(first / columns)}, column[UNROLL] = {u32(first % columns)};
@@ -44,13 +44,13 @@ __device__ void pointwise(Rows target, Rows source, Rows addend, const Floats *b
       for (int j = 0; j < VECTOR; j++) result.at[j] *= factor.at[j];
     }
     if (addend.first) add(result, widen(extra[i]));
-    target.at(row[i], column[i]) = narrow(result);
+    target.store(row[i], column[i], result);
   }
 }
 
 #define ENTRY(name, fn, gated)                                                                           \
-  extern "C" __global__ void pointwise_##name(Rows target, Rows source, Rows addend, const Floats *bias, \
-                                              u32 rows, u32 columns) {                                   \
+  extern "C" __global__ void pointwise_##name(Output target, Rows source, Rows addend,                   \
+                                              const Floats *bias, u32 rows, u32 columns) {               \
     pointwise<Function::fn, gated>(target, source, addend, bias, rows, columns);                         \
   }
 

@@ -20,19 +20,26 @@ __device__ inline float activate(float x, float up) {
 // Where the up projection starts in a thread's accumulator for a whole tile.
 constexpr int UP_OFFSET = GATED ? OUTPUT_N / 2 : 0;
 
-// The bias for SIZE values of an accumulator that starts at this column. `up` is for the up projection.
+// What a vector with a value for each row of B has for SIZE values of an accumulator that starts at this
+// column. `up` is for the up projection.
 template <int SIZE>
-__device__ inline void load_bias(float *values, const GemmParams &params, int column, bool up = false) {
+__device__ inline void load_by_column(float *values, const float *vector, const GemmParams &params, int column,
+                                      bool up = false) {
   const int own = column + lane_id() % 4 * 2;
-  const float *bias = params.bias + (up ? params.columns : 0) + own;
+  const float *first = vector + (up ? params.columns : 0) + own;
 #pragma unroll
   for (int i = 0; i < SIZE; i += 4) {
     const bool inside = 2 * i < params.columns - own;
     // NVRTC leaves the members that a vector's initialiser omits undefined.
-    const float2 pair = inside ? __ldg(reinterpret_cast<const float2 *>(bias + 2 * i)) : float2{0, 0};
+    const float2 pair = inside ? __ldg(reinterpret_cast<const float2 *>(first + 2 * i)) : float2{0, 0};
     values[i] = values[i + 2] = pair.x;
     values[i + 1] = values[i + 3] = pair.y;
   }
+}
+
+template <int SIZE>
+__device__ inline void load_bias(float *values, const GemmParams &params, int column, bool up = false) {
+  load_by_column<SIZE>(values, params.bias, params, column, up);
 }
 
 // Writes one warp's part of each subtile in turn: 16 rows, or 16 columns under SWAP_AB.
@@ -107,7 +114,7 @@ class Epilogue {
     const u32 lane = lane_id(), chunks = subtile_width(epi_n) / 8;
     const u32 row = SWAP_AB ? block * 16 + lane / 16 * 8 + lane % 8 : warp_in_subtile * 16 + lane % 16;
     const u32 chunk = SWAP_AB ? 2 * warp_in_subtile + lane / 8 % 2 : 2 * block + lane / 16;
-    return (row * chunks + (chunk ^ (row * chunks / 8 % chunks))) * 16;
+    return swizzled_chunk(row, chunk, chunks);
   }
 };
 

@@ -7,7 +7,7 @@
 namespace ctaflow {
 
 constexpr int ROW_VALUES = TILE_N / 2;  // of a warp's 16 rows, in each thread
-constexpr int SQUARED_COLUMNS = 128;
+constexpr int SQUARED_COLUMNS = SCALE_BLOCK;
 
 // One over the root mean square of a row of A. The four lanes that share the row share its sums.
 __device__ inline float folded_norm_scale(const Fusion &fusion, int row) {
@@ -29,14 +29,25 @@ __device__ inline float folded_norm_scale(const Fusion &fusion, int row) {
   return rsqrtf(quad_sum(total) * fusion.one_over_k + fusion.norm_epsilon);
 }
 
-__device__ inline void add_bias(float (&accum)[ROW_VALUES], const GemmParams &params, int left) {
+// Combines each value with what the vector has for its row of B.
+template <class Combine>
+__device__ inline void apply_by_column(float (&accum)[ROW_VALUES], const float *vector, const GemmParams &params,
+                                       int left, Combine combine) {
 #pragma unroll
   for (int i = 0; i < ROW_VALUES; i += 4) {
-    float bias[4];
+    float own[4];
     const bool up = GATED && i >= UP_OFFSET;
-    load_bias<4>(bias, params, left + 2 * (i - up * UP_OFFSET), up);
-    for (int j = 0; j < 4; j++) accum[i + j] += bias[j];
+    load_by_column<4>(own, vector, params, left + 2 * (i - up * UP_OFFSET), up);
+    for (int j = 0; j < 4; j++) accum[i + j] = combine(accum[i + j], own[j]);
   }
+}
+
+__device__ inline void add_bias(float (&accum)[ROW_VALUES], const GemmParams &params, int left) {
+  apply_by_column(accum, params.bias, params, left, [](float x, float bias) { return x + bias; });
+}
+
+__device__ inline void apply_fixed_scales(float (&accum)[ROW_VALUES], const GemmParams &params, int left) {
+  apply_by_column(accum, params.scales.of_b, params, left, [](float x, float scale) { return x * scale; });
 }
 
 // The sums of squares of a lane's two rows, over SIZE of each lane's values.
@@ -85,7 +96,7 @@ __device__ inline void add_residual(float *accum, u32 boxes, int top) {
 #pragma unroll
   for (int column = 0; column < RESIDUAL_COLUMNS; column += 16) {
     u32 words[4];
-    ldmatrix_x4(words, boxes + column / TILE_K * A_BYTES + fragment_offset(top, column % TILE_K));
+    ldmatrix_x4(words, boxes + column / BF16_BOX_COLUMNS * A_BYTES + fragment_offset(top, column % BF16_BOX_COLUMNS));
     for (int i = 0; i < 4; i++) {
       accum[column / 2 + 2 * i] += __uint_as_float(words[i] << 16);
       accum[column / 2 + 2 * i + 1] += __uint_as_float(words[i] & 0xffff0000);
@@ -93,18 +104,43 @@ __device__ inline void add_residual(float *accum, u32 boxes, int top) {
   }
 }
 
-// Call it before the tile's subtiles are written: their barriers order these stores before the signal.
+// Stores a value for each of a lane's two rows and one block of columns. It must precede one of the tile's
+// subtiles: their barriers order these stores before the signal.
+template <int TARGETS>
+__device__ inline void store_by_block(const FloatRows (&targets)[TARGETS], float2 values,
+                                      const GemmParams &params, int row, int column) {
+  const int own = row + lane_id() % 4 * 8;
+  if (lane_id() % 4 >= 2 || own >= params.fusion.rows || column >= params.columns) return;
+  for (const FloatRows &target : targets) target.at(own, column / SCALE_BLOCK) = own == row ? values.x : values.y;
+}
+
 __device__ inline void store_square_sums(const float (&accum)[ROW_VALUES], const GemmParams &params, int row,
                                          int left) {
-  const Fusion &fusion = params.fusion;
-  const int own = row + lane_id() % 4 * 8;
 #pragma unroll
   for (int column = 0; column < TILE_N; column += SQUARED_COLUMNS) {
     const float2 sums = square_sums<SQUARED_COLUMNS / 2>(accum + column / 2);
-    if (lane_id() % 4 >= 2 || own >= fusion.rows || left + column >= params.columns) continue;
-    const u64 index = u64(own) * fusion.squares_pitch + (left + column) / SQUARED_COLUMNS;
-    for (float *target : fusion.squares) target[index] = own == row ? sums.x : sums.y;
+    store_by_block(params.fusion.squares, sums, params, row, left + column);
   }
+}
+
+// The FP8 subtile that starts at this column of the output, as `Epilogue::copy_to_smem` takes it.
+__device__ inline void activate_and_quantise(u32 *words, const float *accum, const GemmParams &params, int row,
+                                             int column) {
+  constexpr int SIZE = FP8_SUBTILE_N / 2;
+  float values[SIZE];
+#pragma unroll
+  for (int i = 0; i < SIZE; i += 4) {
+    float gains[4] = {1, 1, 1, 1};
+    if constexpr (HAS_GAINS) load_by_column<4>(gains, params.scales.gains, params, column + 2 * i);
+    for (int j = 0; j < 4; j++) values[i + j] = activate(accum[i + j], accum[i + j + UP_OFFSET]) * gains[j];
+  }
+  float2 factors = {params.scales.inverse_output_scale, params.scales.inverse_output_scale};
+  if constexpr (OUTPUT_DTYPE == Dtype::fp8_block) {
+    const float2 scales = block_scales<SIZE>(values);
+    store_by_block(params.scales.targets, scales, params, row, column);
+    factors = {inverse_of(scales.x), inverse_of(scales.y)};
+  }
+  quantise_fragments<SIZE>(words, values, factors);
 }
 
 }  // namespace ctaflow

@@ -19,6 +19,7 @@ __device__ inline void store_subtiles(const GemmParams &params, SharedStorage &s
     smem.epi_full_barriers[store_warp][pipe.index].wait(pipe.phase);
 #pragma unroll 1
     for (const Target &target : params.targets) {
+      if (QUANTISES && target.quantised != is_quantised(epi_n)) continue;
       const int left = HAS_ROTARY ? target.first_column : 0;
       if (HAS_ROTARY && (column < left || column >= target.past_column)) continue;
       if (origin.row < target.past_row && origin.row + TILE_M > target.first_row)

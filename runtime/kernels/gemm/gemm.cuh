@@ -4,12 +4,13 @@
 //   scheduler warp --tiles--> producer warp --k-blocks--> consumer warps --subtiles--> store warps
 //   tile_scheduler.cuh        producer.cuh               the .cu, epilogue.cuh       epilogue_store.cuh
 //
-// A k-block is 64 columns of A and B, K-major with the 128-byte swizzle. It fills one stage of the main
-// loop's pipeline in shared memory. An epilogue subtile is 64 rows of finished output there.
+// A k-block is 128 bytes of each row of A and B, K-major with the 128-byte swizzle. It fills one stage of the
+// main loop's pipeline in shared memory. An epilogue subtile is 64 rows of finished output there.
 //
 // Producer and consumer are CUTLASS's words for warps, so a kernel that writes A is called "upstream" here.
 // runtime/launchers/stages/gemm.py sets the macros and fills `GemmParams`.
 #pragma once
+#include "fp8.cuh"
 #include "protocol.cuh"
 #include "tma.cuh"
 #include "warp.cuh"
@@ -20,7 +21,15 @@ enum class Activation { none, relu, gelu, swiglu, geglu };
 
 constexpr int SCHEDULER_WARP = 0, PRODUCER_WARP = 1, FIRST_STORE_WARP = 2;  // The consumers start at warp 4.
 
-constexpr int TILE_M = GEMM_TILE_M, TILE_N = GEMM_TILE_N, TILE_K = 64;
+// The type of A and B, and the one to which the epilogue quantises. A residual is stored in BF16 as well.
+constexpr Dtype DTYPE = Dtype::GEMM_DTYPE, OUTPUT_DTYPE = Dtype::GEMM_OUTPUT_DTYPE;
+constexpr bool QUANTISES = OUTPUT_DTYPE != Dtype::bf16, STORES_BF16 = GEMM_STORES_BF16;
+constexpr int SCALE_TARGETS = GEMM_SCALE_TARGETS;  // that get the scales of the output's blocks
+constexpr bool HAS_GAINS = GEMM_HAS_GAINS;         // a folded norm's weights, which precede quantising
+
+constexpr int ROW_BYTES = 128, BF16_BOX_COLUMNS = ROW_BYTES / 2;
+constexpr int TILE_M = GEMM_TILE_M, TILE_N = GEMM_TILE_N;
+constexpr int TILE_K = DTYPE == Dtype::bf16 ? BF16_BOX_COLUMNS : ROW_BYTES;
 constexpr int CLUSTER_SIZE = GEMM_CLUSTER_SIZE;  // 1, or 2 CTAs that multicast the operand they share
 constexpr int NUM_STAGES = GEMM_NUM_STAGES;      // k-blocks in shared memory at once
 constexpr int NUM_TARGETS = GEMM_NUM_TARGETS;
@@ -49,14 +58,14 @@ constexpr int SQUARE_TARGETS = GEMM_SQUARE_TARGETS;  // that get the output's su
 constexpr int HEAD_DIM = GEMM_HEAD_DIM, TURNED_PAIRS = GEMM_TURNED_PAIRS;
 constexpr bool HAS_ROTARY = GEMM_HAS_ROTARY, HAS_HEAD_NORM = GEMM_HAS_HEAD_NORM;
 // A tile's residual follows its k-blocks through the main loop's pipeline, two boxes like A's to a stage.
-constexpr int RESIDUAL_COLUMNS = 2 * TILE_K;
+constexpr int RESIDUAL_COLUMNS = 2 * BF16_BOX_COLUMNS;
 constexpr int RESIDUAL_STAGES = GEMM_HAS_RESIDUAL ? TILE_N / RESIDUAL_COLUMNS : 0;
 
 // A gated tile holds the gate's columns in its left half, and the same of the up projection in its right.
 constexpr bool GATED = ACTIVATION == Activation::swiglu || ACTIVATION == Activation::geglu;
 constexpr int OUTPUT_N = GATED ? TILE_N / 2 : TILE_N;
 
-constexpr int ROW_BYTES = TILE_K * 2, A_BYTES = TILE_M * ROW_BYTES, B_BYTES = TILE_N * ROW_BYTES;
+constexpr int A_BYTES = TILE_M * ROW_BYTES, B_BYTES = TILE_N * ROW_BYTES;
 constexpr int K_BLOCK_BYTES = A_BYTES + B_BYTES;
 
 // Under ping-pong the store warps take tiles in turns. Otherwise each has half of every tile: half its rows,
@@ -69,17 +78,26 @@ constexpr int LAST_SUBTILE_N = GEMM_LAST_SUBTILE_N;  // The last one along N may
 constexpr int WARP_M = 16, WARPS_PER_SUBTILE = SUBTILE_M / WARP_M;
 
 // How many subtiles lie along a store warp's rows and along the tile's columns, and how many it stores.
-constexpr int SUBTILES_M = STORE_M / SUBTILE_M, SUBTILES_N = (OUTPUT_N + SUBTILE_N - 1) / SUBTILE_N;
+// Along N, those in FP8 follow those in BF16.
+constexpr int FP8_SUBTILE_N = OUTPUT_N < SCALE_BLOCK ? OUTPUT_N : SCALE_BLOCK;
+constexpr int BF16_SUBTILES_N = STORES_BF16 ? (OUTPUT_N + SUBTILE_N - 1) / SUBTILE_N : 0;
+constexpr int SUBTILES_N = BF16_SUBTILES_N + (QUANTISES ? OUTPUT_N / FP8_SUBTILE_N : 0);
+constexpr int SUBTILES_M = STORE_M / SUBTILE_M;
 constexpr int NUM_SUBTILES = SUBTILES_M * SUBTILES_N / (SWAP_AB ? STORE_WARPS : 1);
 
 // `epi_n` is a subtile's index along N.
+__device__ constexpr bool is_quantised(int epi_n) { return QUANTISES && epi_n >= BF16_SUBTILES_N; }
+
+// In pairs of bytes.
 __device__ constexpr int subtile_width(int epi_n) {
-  return epi_n < SUBTILES_N - 1 ? SUBTILE_N : LAST_SUBTILE_N;
+  if (is_quantised(epi_n)) return FP8_SUBTILE_N / 2;
+  return epi_n < BF16_SUBTILES_N - 1 ? SUBTILE_N : LAST_SUBTILE_N;
 }
 
 // Widths are powers of two, so the last subtile may overlap its neighbour and write some values again.
 __device__ constexpr int subtile_column(int epi_n) {
-  return epi_n < SUBTILES_N - 1 ? epi_n * SUBTILE_N : OUTPUT_N - LAST_SUBTILE_N;
+  if (is_quantised(epi_n)) return (epi_n - BF16_SUBTILES_N) * FP8_SUBTILE_N;
+  return epi_n < BF16_SUBTILES_N - 1 ? epi_n * SUBTILE_N : OUTPUT_N - LAST_SUBTILE_N;
 }
 
 // The scheduler's pipeline has no empty barriers. The other two pipelines bound how far a reader can lag.
@@ -90,6 +108,7 @@ static_assert(STORE_M % SUBTILE_M == 0, "each store warp needs a multiple of 64 
 static_assert(TILE_N % 16 == 0, "each half of B must hold whole groups of 8 rows");
 static_assert(OUTPUT_N >= SUBTILE_N, "a subtile is wider than the tile");
 static_assert(!SWAP_AB || (TILE_N == 256 && !PINGPONG), "each store warp has every other 64 columns");
+static_assert(!QUANTISES || (!SWAP_AB && OUTPUT_N % FP8_SUBTILE_N == 0), "a tile must hold whole blocks");
 static_assert(EPI_STAGES >= 2, "a store warp releases a subtile only once it has the next");
 static_assert(NUM_STAGES + TILES_IN_FLIGHT * (EPI_STAGES + 3) < SCHEDULER_STAGES,
               "an unread work tile could be overwritten");
@@ -98,6 +117,7 @@ struct Target {
   TensorMap map, last_map;  // for a subtile, and for the last one along N
   int first_row, past_row;  // It gets every tile that touches these rows.
   int first_column, past_column;  // Of the output. Only keys, values and queries have some columns each.
+  int quantised;
 };
 
 struct Fusion {
@@ -105,9 +125,18 @@ struct Fusion {
   const float *input_squares;
   const float *head_scales;  // the keys' and then the queries'
   const u32 *frequencies;
-  float *squares[SQUARE_TARGETS ? SQUARE_TARGETS : 1];
-  int squares_pitch, rows, kv_columns;
+  FloatRows squares[SQUARE_TARGETS ? SQUARE_TARGETS : 1];
+  int rows, kv_columns;
   float one_over_k, norm_epsilon, head_epsilon, magnitude;
+};
+
+// Of FP8 operands and results.
+struct Scales {
+  FloatRows of_a;     // for each block
+  const float *of_b;  // for each block; or for each row of B, times A's fixed scale
+  const float *gains;
+  FloatRows targets[SCALE_TARGETS ? SCALE_TARGETS : 1];
+  float inverse_output_scale;  // if it is fixed
 };
 
 struct GemmParams {
@@ -115,6 +144,7 @@ struct GemmParams {
   TensorMap map_b;  // boxes of TILE_N / 2 rows. B is packed as its k-blocks, one below the other
   Target targets[NUM_TARGETS];
   Fusion fusion;
+  Scales scales;
   const float *bias;
   int columns;  // of the output
   int grid_columns;

@@ -6,6 +6,10 @@
 //
 // A wgmma has 64 rows, so cooperative warpgroups can't halve 192. Such a tile swaps A and B, and each
 // warpgroup has every other 64 columns.
+//
+// Under block scales each k-block's product is scaled before it is added, so the tensor cores can't keep the
+// sum. A warpgroup then multiplies 128 columns at a time, and scales them while the other one multiplies.
+#include "block_scales.cuh"
 #include "epilogue_fusion.cuh"
 #include "epilogue_store.cuh"
 #include "producer.cuh"
@@ -15,42 +19,45 @@
 namespace ctaflow {
 
 constexpr int CONSUMER_WARPS = 2 * WARPGROUP_WARPS;
-constexpr int MMA_M = 64, MMA_K = 16;
-constexpr int NUM_MMAS = SWAP_AB ? 2 : SUBTILES_M;           // that a warpgroup issues for each MMA_K
+constexpr int MMA_M = 64, MMA_K_BYTES = 32;
+constexpr int NUM_MMAS = SWAP_AB ? 2 : SUBTILES_M;           // that a warpgroup issues for each step of K
 constexpr int ACCUM_SIZE = (SWAP_AB ? TILE_M : TILE_N) / 2;  // of one of those, in each thread
+constexpr bool BLOCK_SCALED = DTYPE == Dtype::fp8_block;
+constexpr int WGMMA_SIZE = BLOCK_SCALED ? SCALE_BLOCK / 2 : ACCUM_SIZE;
 
 // A tile's last subtiles that stay in registers until the next tile's main loop has started.
 constexpr int DEFERRED_SUBTILES = GEMM_DEFERRED_SUBTILES;
 constexpr int FIRST_DEFERRED = NUM_SUBTILES - DEFERRED_SUBTILES;
 
-// Whether the accumulator starts as the bias. A folded norm scales the product, and must not scale that.
-constexpr bool BIAS_FIRST = HAS_BIAS && !INPUT_SQUARES;
+// Whether the accumulator starts as the bias. What scales the whole product must not scale that.
+constexpr bool BIAS_FIRST = HAS_BIAS && !INPUT_SQUARES && DTYPE != Dtype::fp8;
 
 static_assert(!PINGPONG || RESIDUAL_STAGES <= 1, "a warpgroup waits for one stage of residual in its turn");
+static_assert(!BLOCK_SCALED || (NUM_MMAS == 1 && !DEFERRED_SUBTILES), "the partial product needs the registers");
 static_assert(FIRST_DEFERRED >= 0, "more subtiles are deferred than a tile has");
 static_assert(!PINGPONG || !DEFERRED_SUBTILES, "only cooperative warpgroups defer subtiles");
 static_assert(ACCUM_SIZE <= 128 && NUM_MMAS * ACCUM_SIZE <= 192, "the accumulator doesn't fit in registers");
 
 // Inline PTX can't take an array, so the build spells out the shape and one operand for each register.
-__device__ inline void wgmma(float (&accum)[ACCUM_SIZE], u64 desc_a, u64 desc_b, int accumulate) {
+__device__ inline void wgmma(float *accum, u64 desc_a, u64 desc_b, int accumulate) {
   asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " WGMMA_SCALE_D ", 0;"
-               "wgmma.mma_async.sync.aligned." WGMMA_SHAPE ".f32.bf16.bf16 " WGMMA_OPERANDS
-               ", keep, 1, 1, 0, 0; }"
+               "wgmma.mma_async.sync.aligned." WGMMA_SHAPE " " WGMMA_OPERANDS ", keep, " WGMMA_FLAGS "; }"
                : WGMMA_ACCUM(accum) : "l"(desc_a), "l"(desc_b), "r"(accumulate));
 }
 
-// `top` is the warpgroup's first row of the MMA's first operand.
-__device__ inline void mma_k_block(float (&accum)[NUM_MMAS][ACCUM_SIZE], u32 k_block, int top, bool clear) {
+// `top` is the warpgroup's first row of the MMA's first operand, and `left` its first of the second.
+template <int SIZE>
+__device__ inline void mma_k_block(float (&accum)[NUM_MMAS][SIZE], u32 k_block, int top, int left, bool clear) {
   constexpr int MMA_STRIDE = (SWAP_AB ? 2 : 1) * MMA_M * ROW_BYTES;
   const u32 a = k_block, b = k_block + A_BYTES;
   const u64 desc_a = make_gmma_desc((SWAP_AB ? b : a) + top * ROW_BYTES);
-  const u64 desc_b = make_gmma_desc(SWAP_AB ? a : b);
+  const u64 desc_b = make_gmma_desc((SWAP_AB ? a : b) + left * ROW_BYTES);
   warpgroup_arrive();
 #pragma unroll
-  for (int k = 0; k < TILE_K; k += MMA_K)
+  for (int k = 0; k < ROW_BYTES; k += MMA_K_BYTES)
 #pragma unroll
     for (int m = 0; m < NUM_MMAS; m++)
-      wgmma(accum[m], desc_a + ((m * MMA_STRIDE + 2 * k) >> 4), desc_b + (2 * k >> 4), k || !clear);
+      wgmma(accum[m], desc_a + ((m * MMA_STRIDE + k) >> 4), desc_b + (k >> 4), k || !clear);
   warpgroup_commit_batch();
 }
 
@@ -89,7 +96,8 @@ class ConsumerWarpgroup {
       if constexpr (PINGPONG) order_barrier(smem, turn).wait((work_index / 2 & 1) ^ (turn == 0));
       smem.full_barriers[pipe.index].wait(pipe.phase);
       if (traces && !duplicate) trace_start(stage, tile);
-      mainloop();
+      if constexpr (BLOCK_SCALED) block_scaled_mainloop(tile_origin(params, tile), work_index);
+      else mainloop();
       if constexpr (PINGPONG) {
         // The other warpgroup tells a stage's uses apart by parity alone, so this one's must all be full.
         if constexpr (RESIDUAL_STAGES) smem.full_barriers[pipe.index].wait(pipe.phase);
@@ -98,11 +106,11 @@ class ConsumerWarpgroup {
       if constexpr (INPUT_SQUARES) load_row_scales(tile_origin(params, tile).row);
       warpgroup_wait<0>();
       warpgroup_fence_operand(accum);
-      consumer_release(smem, previous);
+      if constexpr (!BLOCK_SCALED) consumer_release(smem, previous);
       if (traces && !duplicate) trace_end(stage, tile);
       if constexpr (!SWAP_AB) fuse(accum, tile_origin(params, tile), duplicate);
       if constexpr (PINGPONG) pipe.advance(params.num_k_blocks + RESIDUAL_STAGES);
-      if (!duplicate) write_tile();
+      if (!duplicate) write_tile(tile_origin(params, tile));
     }
   }
 
@@ -154,7 +162,7 @@ class ConsumerWarpgroup {
 
   __device__ void consume_k_block(int k) {
     smem.full_barriers[pipe.index].wait(pipe.phase);
-    mma_k_block(accum, smem_address(smem.k_blocks[pipe.index]), top, k == 0 && !BIAS_FIRST);
+    mma_k_block(accum, smem_address(smem.k_blocks[pipe.index]), top, 0, k == 0 && !BIAS_FIRST);
     warpgroup_wait<1>();
     if (k) consumer_release(smem, previous);
     previous = pipe.index;
@@ -180,10 +188,39 @@ class ConsumerWarpgroup {
     for (; k < params.num_k_blocks; k++) consume_k_block(k);
   }
 
+  __device__ void block_scaled_mainloop(TileOrigin origin, u32 work_index) {
+    const SharedCounter *ready = HAS_UPSTREAM && stage.ranges ? &smem.ready_k_blocks : nullptr;
+    BlockScales scales(params, lane_row(origin, 0), origin.column, ready, work_index * params.num_k_blocks);
+    if constexpr (!BIAS_FIRST)
+      for (float &value : accum[0]) value = 0;
+#pragma unroll 1
+    for (int k = 0; k < params.num_k_blocks; k++, pipe.advance()) {
+      smem.full_barriers[pipe.index].wait(pipe.phase);
+#pragma unroll
+      for (int first = 0; first < ACCUM_SIZE; first += WGMMA_SIZE) {
+        float partial[NUM_MMAS][WGMMA_SIZE];
+        mma_k_block(partial, smem_address(smem.k_blocks[pipe.index]), top, 2 * first, true);
+        if (first == 0) scales.advance(k);
+        const float2 factors[] = {scales.product(k, 0), scales.product(k, 1)};
+        warpgroup_wait<0>();
+        warpgroup_fence_operand(partial);
+        if (first + WGMMA_SIZE == ACCUM_SIZE) consumer_release(smem, pipe.index);
+#pragma unroll
+        for (int i = 0; i < WGMMA_SIZE; i++) {
+          const float2 rows = factors[first + i >= ACCUM_SIZE / 2];
+          accum[0][first + i] += partial[0][i] * (i / 2 % 2 ? rows.y : rows.x);
+        }
+      }
+    }
+  }
+
   // In the tile, for one of the warpgroup's MMAs.
   __device__ int warp_top(int m) const {
     return top + m * MMA_M + threadIdx.x / WARP % WARPGROUP_WARPS * WARP_M;
   }
+
+  // In the output: the first of a lane's two.
+  __device__ int lane_row(TileOrigin origin, int m) const { return origin.row + warp_top(m) + lane_id() / 4; }
 
   // All of A's row exists once its last k-block does, and these loads hide behind that one's wgmmas.
   __device__ void load_row_scales(int tile_row) {
@@ -195,6 +232,10 @@ class ConsumerWarpgroup {
 
   template <class Accum>
   __device__ void fuse(Accum &accum, TileOrigin origin, bool duplicate) {
+    if constexpr (DTYPE == Dtype::fp8) {
+#pragma unroll
+      for (int m = 0; m < NUM_MMAS; m++) apply_fixed_scales(accum[m], params, origin.column);
+    }
 #pragma unroll
     for (int i = 0; i < RESIDUAL_STAGES; i++, pipe.advance()) {
       smem.full_barriers[pipe.index].wait(pipe.phase);
@@ -207,7 +248,7 @@ class ConsumerWarpgroup {
     }
 #pragma unroll
     for (int m = 0; m < NUM_MMAS; m++) {
-      const int row = origin.row + warp_top(m) + lane_id() / 4;
+      const int row = lane_row(origin, m);
       if constexpr (INPUT_SQUARES) scale_rows(accum[m], row_scales[m]);
       if constexpr (HAS_BIAS && !BIAS_FIRST) add_bias(accum[m], params, origin.column);
       if constexpr (HAS_ROTARY) turn_heads(accum[m], params.fusion, row, origin.column);
@@ -215,7 +256,7 @@ class ConsumerWarpgroup {
     }
   }
 
-  __device__ void write_tile() {
+  __device__ void write_tile(TileOrigin origin) {
 #pragma unroll
     for (int i = 0; i < NUM_SUBTILES; i++) {
       u32 words[Epilogue::WORDS];
@@ -223,7 +264,9 @@ class ConsumerWarpgroup {
       const float *subtile = SWAP_AB ? accum[i / SUBTILES_M] + i % SUBTILES_M * Epilogue::VALUES
                                      : accum[i / SUBTILES_N] + subtile_column(i % SUBTILES_N) / 2;
       const float *subtile_up = subtile + (SWAP_AB ? ACCUM_SIZE : UP_OFFSET);
-      Epilogue::activate_and_pack(packed, subtile, subtile_up, i % SUBTILES_N);
+      const int row = lane_row(origin, i / SUBTILES_N), column = origin.column + subtile_column(i % SUBTILES_N);
+      if (is_quantised(i % SUBTILES_N)) activate_and_quantise(packed, subtile, params, row, column);
+      else Epilogue::activate_and_pack(packed, subtile, subtile_up, i % SUBTILES_N);
       // A full k-block means that the next tile can start. If not, deferring would only delay the signal.
       if (i == FIRST_DEFERRED) has_deferred = next_k_block_is_full();
       if (i < FIRST_DEFERRED || !has_deferred) epilogue.copy_to_smem(packed, i % SUBTILES_N);

@@ -53,7 +53,7 @@ __device__ inline void load_residual(const GemmParams &params, SharedStorage &sm
   Barrier &full = smem.full_barriers[index];
   full.arrive_and_expect_tx(2 * A_BYTES);
   TmaLoad{address, params.fusion.map_residual, full, row, column}.copy();
-  TmaLoad{address + A_BYTES, params.fusion.map_residual, full, row, column + TILE_K}.copy();
+  TmaLoad{address + A_BYTES, params.fusion.map_residual, full, row, column + BF16_BOX_COLUMNS}.copy();
 }
 
 // The producer warp calls it ahead of `setup_arrive`. It initialises the barriers that the preload needs.

@@ -44,6 +44,11 @@ __device__ inline u32 fragment_offset(u32 row, u32 column) {
   return (row + lane % 16) * 128 + ((column / 8 + lane / 16) ^ lane % 8) * 16;
 }
 
+// The offset of a row's 16-byte chunk, in a box whose swizzle is as wide as its rows of so many chunks.
+__device__ inline u32 swizzled_chunk(u32 row, u32 chunk, u32 chunks) {
+  return (row * chunks + (chunk ^ (row * chunks / 8 % chunks))) * 16;
+}
+
 // Over the four lanes that share a row of an accumulator.
 __device__ inline float quad_sum(float x) {
   x += __shfl_xor_sync(ALL_LANES, x, 1);

@@ -4,21 +4,26 @@ import math
 from functools import partial
 
 from ctaflow.runtime.cuda.build import Source
-from ctaflow.runtime.cuda.driver import Argument, Driver
+from ctaflow.runtime.cuda.driver import Argument
 from ctaflow.runtime.cuda.handles import GpuInfo
+from ctaflow.runtime.cuda.small_kernels import float_rows
+from ctaflow.runtime.launchers.launcher import Context
+from ctaflow.runtime.launchers.quantising import inverse_scale
 from ctaflow.runtime.launchers.stages.gemm import SHARED_BYTES
 from ctaflow.runtime.launchers.stages.hopper import THREADS
 from ctaflow.runtime.launchers.stages.kernel import Operands, StageKernel
 from ctaflow.runtime.launchers.stages.structs import TENSOR_MAP, aligned_struct, pack
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.ops.attention import BLOCK, TiledAttention
 
 _BOX = (BLOCK, 64)
 _PARAMS = aligned_struct(
     ("maps", TENSOR_MAP, 4),
     ("waits", "u8"),
-    *((name, "i4") for name in ("heads", "kv_heads", "window")),
-    ("scale_log2", "f4"),
+    ("scales", "u8", 2),
+    *((name, "i4") for name in ("rows", "heads", "kv_heads", "window")),
+    *((name, "f4") for name in ("scale_log2", "inverse_output_scale")),
 )
 """`AttentionParams` of attention.cuh."""
 
@@ -32,6 +37,7 @@ def attention_kernel(op: TiledAttention, gpu: GpuInfo) -> StageKernel:
     node = op.attention
     window = "none" if node.window is None else "chunked" if node.chunked else "sliding"
     settings = {"HEAD_DIM": node.head_dim, "WINDOW": window, "SHARED_BYTES": SHARED_BYTES}
+    settings["OUTPUT_DTYPE"] = op.nodes[-1].outputs[0].dtype.name
     defines = tuple((f"ATTENTION_{name}", str(value)) for name, value in settings.items())
     return StageKernel(
         name=f"wgmma attention, heads of {node.head_dim}",
@@ -39,15 +45,20 @@ def attention_kernel(op: TiledAttention, gpu: GpuInfo) -> StageKernel:
         entry="hopper_attention",
         threads=THREADS,
         shared_bytes=SHARED_BYTES,
-        load=lambda context: partial(_arguments, op, context.driver),
+        load=lambda context: partial(_arguments, op, context),
     )
 
 
-def _arguments(op: TiledAttention, driver: Driver, operands: Operands) -> list[Argument]:
-    node, (output,) = op.attention, operands.targets
+def _arguments(op: TiledAttention, context: Context, operands: Operands) -> list[Argument]:
+    node, quantise, (output, *scales) = op.attention, op.node(Quantise), operands.targets
+    tensor_map, width = context.driver.tensor_map, node.head_dim if quantise else _BOX[1]
+    output_map = tensor_map(output, (BLOCK, width), width * output.itemsize)
     fields = {
-        "maps": [driver.tensor_map(matrix, _BOX) for matrix in (*operands.sources, output)],
+        "maps": [*(tensor_map(matrix, _BOX) for matrix in operands.sources), output_map],
         "waits": operands.waits,
+        "scales": float_rows(scales[0] if scales else None),
+        "inverse_output_scale": inverse_scale(context, quantise) if quantise else 0,
+        "rows": output.rows,
         "heads": node.heads,
         "kv_heads": node.kv_heads,
         "window": min(node.window or 0, 2**30),

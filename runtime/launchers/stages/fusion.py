@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ctaflow.runtime.cuda.handles import Matrix
-from ctaflow.runtime.cuda.small_kernels import pointer
+from ctaflow.runtime.cuda.small_kernels import float_rows, pointer
 from ctaflow.runtime.launchers.launcher import Context
 from ctaflow.runtime.launchers.rotary import magnitude, turned_pairs, upload_frequencies
 from ctaflow.runtime.launchers.stages.kernel import Operands
@@ -16,13 +15,14 @@ from ctaflow.sim.graph.folding import FoldedNorm, SquareSums
 from ctaflow.sim.ops.gemm import TiledGemm
 from ctaflow.sim.ops.regions import Region
 
+_RESIDUAL_BOX_COLUMNS = 64
+
 
 def is_fused(op: TiledGemm) -> bool:
     return any(op.node(kind) for kind in (FoldedNorm, Rotary, Add))
 
 
-def holds_squares(op: TiledGemm, target: Region) -> bool:
-    """Threads store those themselves, and TMA stores to every other target."""
+def _holds_squares(op: TiledGemm, target: Region) -> bool:
     squares = op.node(SquareSums)
     return squares is not None and target.buffer.tensor == squares.outputs[0].name
 
@@ -31,7 +31,7 @@ def fusion_settings(op: TiledGemm) -> dict[str, int]:
     norm, rotary = op.node(FoldedNorm), op.node(Rotary)
     return {
         "INPUT_SQUARES": norm.inputs[1].width if norm else 0,
-        "SQUARE_TARGETS": sum(holds_squares(op, target) for target in op.targets),
+        "SQUARE_TARGETS": sum(_holds_squares(op, target) for target in op.targets),
         "HAS_RESIDUAL": int(op.node(Add) is not None),
         "HAS_ROTARY": int(rotary is not None),
         "HAS_HEAD_NORM": int(rotary is not None and rotary.heads.head_norm),
@@ -48,8 +48,8 @@ class Fusion:
         self.struct = aligned_struct(
             ("map_residual", TENSOR_MAP),
             *((name, "u8") for name in ("input_squares", "head_scales", "frequencies")),
-            ("squares", "u8", (max(fusion_settings(op)["SQUARE_TARGETS"], 1),)),
-            *((name, "i4") for name in ("squares_pitch", "rows", "kv_columns")),
+            ("squares", "u8", (max(fusion_settings(op)["SQUARE_TARGETS"], 1), 2)),
+            *((name, "i4") for name in ("rows", "kv_columns")),
             *((name, "f4") for name in ("one_over_k", "norm_epsilon", "head_epsilon", "magnitude")),
         )
         self._fixed: dict[str, Any] = {}
@@ -71,9 +71,10 @@ class Fusion:
         if op.node(FoldedNorm):
             fields["input_squares"] = operands.sources[1].address
         if op.node(Add):
-            fields["map_residual"] = self._driver.tensor_map(operands.sources[-1], (op.tile.m, op.tile.k))
+            fields["map_residual"] = self._driver.tensor_map(
+                operands.sources[-1], (op.tile.m, _RESIDUAL_BOX_COLUMNS)
+            )
         targets = zip(op.targets, operands.targets, strict=True)
-        squares: list[Matrix] = [matrix for region, matrix in targets if holds_squares(op, region)]
-        if squares:
-            fields |= {"squares": [matrix.address for matrix in squares], "squares_pitch": squares[0].pitch}
+        if squares := [float_rows(matrix) for region, matrix in targets if _holds_squares(op, region)]:
+            fields["squares"] = squares
         return pack(self.struct, fields)

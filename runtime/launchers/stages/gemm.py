@@ -9,12 +9,14 @@ from ctaflow.runtime.cuda.build import Defines
 from ctaflow.runtime.cuda.driver import Argument, Driver
 from ctaflow.runtime.cuda.handles import BF16_BYTES, GpuInfo, Matrix, Memory
 from ctaflow.runtime.launchers.launcher import Context
-from ctaflow.runtime.launchers.stages.fusion import Fusion, fusion_settings, holds_squares
+from ctaflow.runtime.launchers.stages.fusion import Fusion, fusion_settings
 from ctaflow.runtime.launchers.stages.kernel import Operands, PackArguments
-from ctaflow.runtime.launchers.stages.packing import pack_weights
+from ctaflow.runtime.launchers.stages.packing import ROW_BYTES, pack_weights
+from ctaflow.runtime.launchers.stages.scales import Scales, scale_settings
 from ctaflow.runtime.launchers.stages.structs import TENSOR_MAP, aligned_struct
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.graph.linear import Bias
+from ctaflow.sim.graph.tensors import FP32
 from ctaflow.sim.ops.gemm import TiledGemm
 
 SHARED_BYTES = 227 * 1024
@@ -28,10 +30,12 @@ _MIN_EPI_STAGES, _MAX_EPI_STAGES = 2, 8
 _CLUSTER_PRELOAD_K_BLOCKS = 3
 """A preload can't multicast, so a cluster preloads only as much as fits in its set-up time."""
 _MAX_PRELOAD_CTAS = 174
-"""More than any GPU's SMs, and it rounds the struct `GemmParams` up to its alignment."""
+"""More than any GPU's SMs."""
 _MAX_PRELOAD_PLACE = 255
 """Of a tile in the grid: a byte holds its row, and another its column."""
-_TARGET = aligned_struct(("maps", TENSOR_MAP, 2), ("rows", "i4", 2), ("columns", "i4", 2))
+_TARGET = aligned_struct(
+    ("maps", TENSOR_MAP, 2), ("rows", "i4", 2), ("columns", "i4", 2), ("quantised", "i4")
+)
 
 
 @dataclass(frozen=True)
@@ -76,12 +80,12 @@ class GemmLayout:
     @property
     def _k_block_bytes(self) -> int:
         tile = self.op.tile
-        return (tile.m + tile.n) * tile.k * BF16_BYTES
+        return (tile.m + tile.n) * ROW_BYTES
 
     @property
     def _stored(self) -> list[int]:
-        """Which of its targets TMA stores to."""
-        return [index for index, target in enumerate(self.op.targets) if not holds_squares(self.op, target)]
+        """Which of its targets TMA stores to. Threads store sums of squares and scales themselves."""
+        return [index for index, target in enumerate(self.op.targets) if target.buffer.dtype != FP32]
 
     def defines(self) -> Defines:
         op = self.op
@@ -102,30 +106,42 @@ class GemmLayout:
             "HAS_BIAS": int(op.node(Bias) is not None),
             "ACTIVATION": op.activation,
             **fusion_settings(op),
+            **scale_settings(op),
         }
         return tuple((f"GEMM_{name}", value) for name, value in settings.items())
 
     def load(self, context: Context) -> PackArguments:
         weights, bias = pack_weights(context, self.op), context.vector(self.op, "bias")
-        return partial(self._arguments, context.driver, weights, bias, Fusion(context, self.op))
+        epilogue = Fusion(context, self.op), Scales(context, self.op)
+        return partial(self._arguments, context.driver, weights, bias, *epilogue)
 
     def _arguments(
-        self, driver: Driver, weights: Matrix, bias: Memory | None, fusion: Fusion, operands: Operands
+        self,
+        driver: Driver,
+        weights: Matrix,
+        bias: Memory | None,
+        fusion: Fusion,
+        scales: Scales,
+        operands: Operands,
     ) -> list[Argument]:
         """The struct `GemmParams`."""
         op, tokens = self.op, operands.call.tokens
-        params = np.zeros(1, _params_struct(len(self._stored), fusion.struct))
+        params = np.zeros(1, _params_struct(len(self._stored), fusion.struct, scales.struct))
         params["map_a"] = driver.tensor_map(operands.sources[0], (op.tile.m // self.cluster, op.tile.k))
         params["map_b"] = driver.tensor_map(weights, (op.tile.n // 2, op.tile.k))
         for place, index in enumerate(self._stored):
             region, matrix = op.targets[index], operands.targets[index]
             rows = region.share.rows(tokens).shifted(-op.share.rows(tokens).start)
-            widths = self.subtile_n, self.last_subtile_n
+            quantised = matrix.itemsize == 1
+            widths = (
+                [min(op.tile_shape[1], ROW_BYTES)] * 2 if quantised else (self.subtile_n, self.last_subtile_n)
+            )
             target = params["targets"][0, place]
-            target["maps"] = [driver.tensor_map(matrix, (_SUBTILE_M, n), n * BF16_BYTES) for n in widths]
+            target["maps"] = [driver.tensor_map(matrix, (_SUBTILE_M, n), n * matrix.itemsize) for n in widths]
+            target["quantised"] = quantised
             target["rows"] = rows if rows.size else (0, 0)
             target["columns"] = region.columns.shifted(op.column_offset(region.buffer.tensor))
-        params["fusion"] = fusion.pack(operands)
+        params["fusion"], params["scales"] = fusion.pack(operands), scales.pack(operands)
         params["bias"] = bias.address if bias else 0
         params["columns"], params["grid_columns"] = op.columns.size, op.grid_columns
         params["num_k_blocks"] = self.op.k_blocks
@@ -144,7 +160,7 @@ class GemmLayout:
         """The k-block from which B is evicted first, and the output column from which A is."""
         op, fed = self.op, operands.ready_tiles is None
         kept_bytes, drops_source = op.eviction(operands.call.rows, fed, gpu.l2_bytes / gpu.sms)
-        kept_k_blocks = min(kept_bytes / (op.n * op.tile.k * BF16_BYTES), self.op.k_blocks)
+        kept_k_blocks = min(kept_bytes / (op.n * ROW_BYTES), self.op.k_blocks)
         last_wave_columns = op.sms // op.walked_band(fed) if drops_source else 0
         return int(kept_k_blocks), (op.grid_columns - last_wave_columns) * op.tile_shape[1]
 
@@ -155,16 +171,17 @@ class GemmLayout:
         return min(self.num_stages, self.op.k_blocks - 1, most)
 
 
-def _params_struct(targets: int, fusion: np.dtype[np.void]) -> np.dtype[np.void]:
+def _params_struct(targets: int, fusion: np.dtype[np.void], scales: np.dtype[np.void]) -> np.dtype[np.void]:
     maps = [
         ("map_a", TENSOR_MAP),
         ("map_b", TENSOR_MAP),
         ("targets", _TARGET, (targets,)),
         ("fusion", fusion),
+        ("scales", scales),
     ]
     sizes = (
         *("columns", "grid_columns", "num_k_blocks", "k_block_rows"),
         *("evict_b_from_k_block", "evict_a_from_column", "preload_k_blocks"),
     )
     first_tiles = ("first_tiles", "u1", (_MAX_PRELOAD_CTAS, 2))
-    return np.dtype([*maps, ("bias", "u8"), *((name, "i4") for name in sizes), first_tiles])
+    return aligned_struct(*maps, ("bias", "u8"), *((name, "i4") for name in sizes), first_tiles)

@@ -4,22 +4,24 @@ from ctaflow.runtime.cuda.build import Defines, Source
 from ctaflow.runtime.launchers.stages.gemm import SHARED_BYTES, GemmLayout
 from ctaflow.runtime.launchers.stages.kernel import StageKernel
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.hardware.kernels import is_ping_pong, shipped_tiles
+from ctaflow.sim.graph.quantise import Quantise
+from ctaflow.sim.graph.tensors import BF16, ElementType
+from ctaflow.sim.hardware.kernels import shipped_tiles
 from ctaflow.sim.ops.gemm import TiledGemm
 
 THREADS = 384
 
 
 def hopper_kernel(op: TiledGemm) -> StageKernel:
-    if op.tile not in (tiles := shipped_tiles("hopper", op.kernel)):
+    if op.tile not in (tiles := shipped_tiles("hopper", op.kernel, op.itemsize)):
         raise InputError(
             f"the {op.kernel} kernel is not built for the tile {op.tile}, so that can be predicted but not "
             f"run. It has: {', '.join(map(str, tiles))}"
         )
-    pingpong = is_ping_pong(op.tile)
+    pingpong = op.takes_turns
     swap_ab = not pingpong and op.tile.m % 128 != 0
     layout = GemmLayout(op, cluster=op.cluster, pingpong=pingpong, swap_ab=swap_ab)
-    wgmma = _wgmma_defines(op.tile.m if swap_ab else op.tile.n)
+    wgmma = _wgmma_defines(op.dtype.block or (op.tile.m if swap_ab else op.tile.n), op.dtype)
     return StageKernel(
         name=f"wgmma {op.kernel} {op.tile}",
         source=Source(
@@ -38,14 +40,18 @@ def hopper_kernel(op: TiledGemm) -> StageKernel:
 def _deferred_subtiles(layout: GemmLayout) -> int:
     """Cooperative warpgroups hide half the epilogue in the next main loop, if they have the registers."""
     op = layout.op
-    return 2 if op.kernel == "tuned" and op.tile.m == 128 and op.tile.n > 192 else 0
+    has_registers = op.tile.m == 128 and op.tile.n > 192 and not op.dtype.block
+    return 2 if op.kernel == "tuned" and has_registers and not op.node(Quantise) else 0
 
 
-def _wgmma_defines(columns: int) -> Defines:
+def _wgmma_defines(columns: int, dtype: ElementType) -> Defines:
+    # Neither operand is negated or, where the type could be, transposed.
+    types, flags = ("k16.f32.bf16.bf16", "1, 1, 0, 0") if dtype == BF16 else ("k32.f32.e4m3.e4m3", "1, 1")
     size = columns // 2
     registers = ", ".join(f"%{index}" for index in range(size))
     return (
-        ("WGMMA_SHAPE", f'"m64n{columns}k16"'),
+        ("WGMMA_SHAPE", f'"m64n{columns}{types}"'),
+        ("WGMMA_FLAGS", f'"{flags}"'),
         ("WGMMA_OPERANDS", f'"{{{registers}}}, %{size}, %{size + 1}"'),
         ("WGMMA_SCALE_D", f'"%{size + 2}"'),
         ("WGMMA_ACCUM(accum)", ", ".join(f'"+f"(accum[{index}])' for index in range(size))),

@@ -1,7 +1,7 @@
 """Lays a GEMM's weights out for our kernels, so that each k-block is one stretch of memory."""
 
 from ctaflow.runtime.cuda.devices import home_stream
-from ctaflow.runtime.cuda.handles import BF16_BYTES, Matrix
+from ctaflow.runtime.cuda.handles import Matrix
 from ctaflow.runtime.cuda.small_kernels import scale_columns
 from ctaflow.runtime.launchers.launcher import Context
 from ctaflow.sim.geometry import Span
@@ -9,6 +9,8 @@ from ctaflow.sim.graph.folding import FoldedNorm
 from ctaflow.sim.graph.tensors import FP32
 from ctaflow.sim.ops.gemm import TiledGemm
 
+ROW_BYTES = 128
+"""Of a k-block, whatever the type."""
 _FETCHED_BYTES = 2**27
 """At a time, so that a layer that fills most of a GPU is never held twice."""
 
@@ -16,20 +18,20 @@ _FETCHED_BYTES = 2**27
 def pack_weights(context: Context, op: TiledGemm) -> Matrix:
     """Cuts the weights into k-blocks, and stacks those. Zeros fill each to whole tiles.
 
-    With a gate, its rows come first and then the up projection's. A folded norm's weights scale them.
+    With a gate, its rows come first and then the up projection's. A folded norm's weights scale BF16 ones.
     """
     driver, gpu, depth = context.driver, context.gpu(op), op.tile.k
     stream = home_stream(driver, gpu)
     block_rows = op.n + -op.columns.size % op.tile_shape[1]
     rows = op.k_blocks * block_rows
-    blocks = Matrix.over(driver.allocate(gpu, rows * depth * BF16_BYTES), rows, depth)
+    blocks = Matrix.over(driver.allocate(gpu, rows * ROW_BYTES), rows, depth, ROW_BYTES // depth)
     driver.fill(blocks.memory)
     folded = op.node(FoldedNorm)
     scales = context.upload(gpu, folded.weights) if folded else None
-    fetched_columns = max(_FETCHED_BYTES // (op.n * depth * BF16_BYTES), 1) * depth
+    fetched_columns = max(_FETCHED_BYTES // (op.n * ROW_BYTES), 1) * depth
     for first in range(0, op.k, fetched_columns):
         part = context.parameters.matrix(
-            gpu, op.linear.weights, Span(first, min(first + fetched_columns, op.k))
+            gpu, op.linear.matrices, Span(first, min(first + fetched_columns, op.k))
         )
         if scales:
             scale_columns(driver, stream, part, scales.address + first * int(FP32.itemsize))()

@@ -9,6 +9,7 @@ from ctaflow.runtime.weights.checkpoints.files import Checkpoint
 from ctaflow.runtime.weights.given import Array, NamedWeights, check_floats
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.graph import Graph
+from ctaflow.sim.graph.tensors import FP8_BLOCK
 from ctaflow.sim.inputs.files import PathLike, as_path
 
 _PREFIX = re.compile(r"^(model\.)?(language_model\.)?(model\.)?(?=layers\.|embed_tokens\.|norm\.|lm_head\.)")
@@ -29,7 +30,8 @@ def decoder_weights(source: PathLike | Mapping[str, Array], graph: Graph) -> Nam
         checkpoint = Checkpoint(path if path.is_dir() else path.parent)
         tensors, where = checkpoint.tensors(), str(checkpoint.folder)
     stored = {_PREFIX.sub("", name): name for name in tensors}
-    shapes = {name.removeprefix("model."): weight.shape for name, weight in graph.weights.items()}
+    weights = {name.removeprefix("model."): weight for name, weight in graph.weights.items()}
+    shapes = {name: weight.shape for name, weight in weights.items()}
 
     found: dict[str, Any] = {}
     layers = tuple({".".join(name.split(".")[:2]) + "." for name in shapes if name.startswith("layers.")})
@@ -39,7 +41,7 @@ def decoder_weights(source: PathLike | Mapping[str, Array], graph: Graph) -> Nam
             if not parts:
                 raise InputError(f"{where} has {full_name}, which the config gives no use for")
             wanted = (sum(shapes[part][0] for part in parts), *shapes[parts[0]][1:])
-            check_floats(f"{full_name} of {where}", tensor, wanted)
+            check_floats(f"{full_name} of {where}", tensor, wanted, fp8=weights[parts[0]].dtype == FP8_BLOCK)
             top = 0
             for part in parts:
                 found[part], top = _Rows(tensor, top), top + shapes[part][0]

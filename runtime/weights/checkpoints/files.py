@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda.installation import INSTALL_HINT
-from ctaflow.runtime.cuda.tensors import bfloat16
+from ctaflow.runtime.cuda.tensors import bfloat16, float_type
 from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.inputs.files import read_text
 
@@ -73,7 +74,18 @@ class StoredTensor:
 
     def __getitem__(self, slices: tuple[slice, ...]) -> Any:
         with self.checkpoint.opened(self.name) as file:
-            return file.get_slice(self.name)[slices]
+            view = file.get_slice(self.name)
+            if view.get_dtype() != "F8_E4M3":
+                return view[slices]
+            return _mapped_fp8(self.checkpoint.files[self.name], self.name)[slices]
+
+
+def _mapped_fp8(path: Path, name: str) -> NDArray[Any]:
+    """safetensors, which has checked the header, can't give this type to NumPy."""
+    with path.open("rb") as file:
+        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+        start = file.tell() + entry["data_offsets"][0]
+    return np.memmap(path, float_type(1), "r", start, tuple(entry["shape"]))
 
 
 def _indexed(index: Path) -> dict[str, Path]:

@@ -1,0 +1,8 @@
+// Lays out scales that came from another device as cuBLASLt reads them. One thread a value.
+#include "fp8.cuh"
+using namespace ctaflow;
+
+extern "C" __global__ void transpose_floats(FloatRows target, FloatRows source, u32 rows, u32 columns) {
+  const u32 index = blockIdx.x * blockDim.x + threadIdx.x, row = index % rows, column = index / rows;
+  if (column < columns) target.at(column, row) = source.at(row, column);
+}

@@ -1,0 +1,79 @@
+"""Where a small kernel's result goes, and the scales of FP8 operands, for every kernel that needs them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctaflow.runtime.cuda.driver import Driver
+from ctaflow.runtime.cuda.handles import Matrix, Memory
+from ctaflow.runtime.cuda.small_kernels import Output
+from ctaflow.runtime.launchers.launcher import Call, Context
+from ctaflow.sim.graph.linear import Linear
+from ctaflow.sim.graph.quantise import Quantise, fixed_scale
+from ctaflow.sim.graph.tensors import Tensor
+from ctaflow.sim.ops.operation import Operation
+
+LT_ROWS = 4
+"""cuBLASLt's scaled kernels take a multiple of this many rows."""
+
+
+def outputs(context: Context, op: Operation, call: Call) -> list[Output]:
+    """For each of its devices, where its last node's result goes."""
+    quantise, (tensor, *scales) = op.node(Quantise), op.nodes[-1].outputs
+    values = targets_of(context, op, call, tensor)
+    if quantise is None:
+        return [Output(matrix) for matrix in values]
+    if not scales:
+        return [Output(matrix, inverse_scale(context, quantise)) for matrix in values]
+    transposed = context.library(TransposedScales)
+    return [
+        Output(matrix, scales=own, transposed=transposed.written_by(op, own))
+        for matrix, own in zip(values, targets_of(context, op, call, *scales), strict=True)
+    ]
+
+
+def targets_of(context: Context, op: Operation, call: Call, tensor: Tensor) -> list[Matrix]:
+    regions = (region for region in op.targets if region.buffer.tensor == tensor.name)
+    return [context.buffers.view(region, call.rows, call.tokens) for region in regions]
+
+
+def inverse_scale(context: Context, quantise: Quantise) -> float:
+    """0 if its scales are found as it runs."""
+    fixed = fixed_scale(quantise.outputs[0])
+    return 1 / float(context.parameters.vector(fixed)[0]) if fixed else 0.0
+
+
+def weight_scales(context: Context, linear: Linear) -> NDArray[np.float32]:
+    """One for each block of its weights; or one for each row, times the input's fixed scale."""
+    scales = context.parameters.vector([w for w in linear.weights if w.kind == "quantisation"])
+    fixed = fixed_scale(linear.inputs[0])
+    return scales * context.parameters.vector(fixed) if fixed else scales
+
+
+class TransposedScales:
+    """A plan's scales lie row by row, and cuBLASLt reads those of one call block by block.
+
+    So a small kernel that quantises writes them both ways, and a GEMM on the same rows needs no other pass.
+    """
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._shadows: dict[Memory, Memory] = {}
+        self._written: set[tuple[str, Matrix]] = set()
+
+    def of(self, scales: Matrix) -> Matrix:
+        """For dense scales. Each row has room for `LT_ROWS`, so the padding of one call meets no other."""
+        memory = scales.memory
+        if memory not in self._shadows:
+            self._shadows[memory] = self._driver.allocate(memory.gpu or 0, LT_ROWS * memory.size)
+        shadow, rows = self._shadows[memory], scales.rows + -scales.rows % LT_ROWS
+        address = shadow.address + LT_ROWS * (scales.address - memory.address)
+        return Matrix(shadow, address, scales.columns, rows, rows, scales.itemsize)
+
+    def written_by(self, op: Operation, scales: Matrix) -> Matrix | None:
+        if scales.columns != scales.pitch:
+            return None
+        self._written.add((op.name, scales))
+        return self.of(scales)
+
+    def is_written_by(self, name: str, scales: Matrix) -> bool:
+        return (name, scales) in self._written
