@@ -8,6 +8,7 @@ Each figure is a ratio of times that were taken in turns. The exit status is 1 i
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
+from operator import sub
 from statistics import geometric_mean
 
 from gpu_harness import Bench, Cells, Figure, run_rows
@@ -15,8 +16,8 @@ from gpu_harness import Bench, Cells, Figure, run_rows
 from ctaflow.runtime.launchers.stages import StageOptions
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.attention import Attention
-from ctaflow.sim.graph.linear import Linear
 from ctaflow.sim.graph.node import Node
+from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.plan.plan import Phase, Plan
 from ctaflow.sim.strategies import make_plan
@@ -51,8 +52,10 @@ def bands(bench: Bench) -> Iterator[Figure]:
 def rings(bench: Bench) -> Iterator[Figure]:
     """All layers of Llama 8B on partitions, against the baseline on the whole GPU and the best rival."""
     over_whole, over_rivals = [], []
-    for ring in RINGS[:: bench.every]:
-        ours, *rivals = bench.picks([ring | {"strategy": name} for name in ("pipeline", *RIVALS)])
+    names = ("pipeline", *RIVALS)
+    picks = bench.picks([ring | {"strategy": name} for ring in RINGS[:: bench.every] for name in names])
+    for first in range(0, len(picks), len(names)):
+        ours, *rivals = picks[first : first + len(names)]
         baseline = replace(ours, devices=1, sms=None, settings=Settings("single"))
         ours_us, baseline_us = bench.time([ours, baseline])
         over_whole.append(_report(ours, ours_us, "whole GPU", baseline_us))
@@ -68,7 +71,9 @@ def attention(bench: Bench) -> Iterator[Figure]:
     for model, tokens in list(product(models, (2048, 4096, 8192, 32768)))[:: bench.every]:
         cells = LLAMA_8B | {"model": model, "blocks": 1, "tokens": tokens}
         ours = bench.case(cells | PIPELINE | {"band": tokens // 128, "tile": "128x256x64"})
-        ratios.append(_alone_over_baseline(bench, ours, Attention, "cuDNN"))
+        pair = ours, replace(ours, settings=Settings("single"))
+        ours_us, theirs_us = _time_alone(bench, pair, Attention)
+        ratios.append(_report(ours, ours_us, "cuDNN", theirs_us))
     yield Figure(f"Attention over cuDNN, geometric mean of {len(ratios)}", geometric_mean(ratios), 1.05)
     yield Figure("Attention over cuDNN, worst", max(ratios), 1.20)
 
@@ -87,14 +92,16 @@ def ragged(bench: Bench) -> Iterator[Figure]:
 
 
 def fp8(bench: Bench) -> Iterator[Figure]:
-    """Single FP8 GEMMs with block scales against cuBLASLt's, each without the kernel that quantises."""
+    """Single FP8 GEMMs with block scales against cuBLASLt's, each less the time of quantising its input."""
     cases = [
         PIPELINE | {"devices": 1, "dims": dims, "tokens": tokens, "dtype": "fp8_block"}
         for dims, tokens in product(FP8_SHAPES, (1024, 4096, 16384))
     ]
     ratios = []
     for ours in bench.picks(cases[:: bench.every]):
-        ratios.append(_alone_over_baseline(bench, ours, Linear, "cuBLASLt"))
+        pair = ours, replace(ours, settings=Settings("single"))
+        ours_us, theirs_us = map(sub, bench.time(pair), _time_alone(bench, pair, Quantise))
+        ratios.append(_report(ours, ours_us, "cuBLASLt", theirs_us))
     yield Figure(f"FP8 GEMMs over cuBLASLt, geometric mean of {len(ratios)}", geometric_mean(ratios), 1.0)
 
 
@@ -111,10 +118,8 @@ def _layers(
         yield Figure(f"{what}, {duty}, geometric mean of {len(ratios)}", geometric_mean(ratios), target)
 
 
-def _alone_over_baseline(bench: Bench, ours: Case, kind: type[Node], baseline: str) -> float:
-    plans = (_alone(case, kind) for case in (ours, replace(ours, settings=Settings("single"))))
-    ours_us, theirs_us = bench.time_plans([(plan, StageOptions()) for plan in plans], bench.samples)
-    return _report(ours, ours_us, baseline, theirs_us)
+def _time_alone(bench: Bench, cases: Sequence[Case], kind: type[Node]) -> list[float]:
+    return bench.time_plans([(_alone(case, kind), StageOptions()) for case in cases], bench.samples)
 
 
 def _alone(case: Case, kind: type[Node]) -> Plan:

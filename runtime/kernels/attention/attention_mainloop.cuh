@@ -157,7 +157,8 @@ class ConsumerWarpgroup {
     if constexpr (OUTPUT_DTYPE == Dtype::fp8_block) {
       const float2 scales = block_scales<HEAD_DIM / 2>(output);
       const int row = tile.diagonal * BLOCK + first_row() + lane / 4 + lane % 4 * 8;
-      if (lane % 4 < 2 && row < params.rows) params.scales.at(row, tile.head) = lane % 4 ? scales.y : scales.x;
+      if (lane % 4 < 2 && row < params.rows)
+        params.scales.at(row, tile.head) = lane % 4 ? scales.y : scales.x;
       factors = {inverse_of(scales.x), inverse_of(scales.y)};
     }
     u32 words[HEAD_DIM / 8];

@@ -10,7 +10,9 @@ namespace ctaflow {
 struct Output {
   Rows rows;
 
-  __device__ void store(u32 row, u32 column, const Floats &values) const { rows.at(row, column) = narrow(values); }
+  __device__ void store(u32 row, u32 column, const Floats &values) const {
+    rows.at(row, column) = narrow(values);
+  }
 };
 
 #else
@@ -34,7 +36,8 @@ struct Output {
         largest = fmaxf(largest, __shfl_xor_sync(0xffffu << (lane_id() & THREADS), largest, distance));
       const float scale = largest * (1 / FP8_LARGEST);
       if (column % THREADS == 0) scales[u64(row) * scales_pitch + column / THREADS] = scale;
-      if (column % THREADS == 0 && transposed) transposed[u64(column / THREADS) * transposed_pitch + row] = scale;
+      if (column % THREADS == 0 && transposed)
+        transposed[u64(column / THREADS) * transposed_pitch + row] = scale;
       factor = inverse_of(scale);
     }
     const float *x = values.at;

@@ -17,7 +17,8 @@ __device__ float apply(float x) {
 }
 
 template <Function fn, bool gated>
-__device__ void pointwise(Output target, Rows source, Rows addend, const Floats *bias, u32 rows, u32 columns) {
+__device__ void pointwise(Output target, Rows source, Rows addend, const Floats *bias, u32 rows,
+                          u32 columns) {
   // Division is slow, so a thread divides for its first vector and steps from there to the others.
   u64 first = u64(blockIdx.x) * blockDim.x * UNROLL + threadIdx.x;
   u32 row[UNROLL] = {u32(first / columns)}, column[UNROLL] = {u32(first % columns)};

@@ -26,7 +26,8 @@ class BlockScales {
   // For the lane's two rows, in this half of the tile.
   __device__ float2 product(int k, int half) const {
     const float own = half ? b.y : b.x;
-    return {own * __shfl_sync(ALL_LANES, a.x, k % GROUP, GROUP), own * __shfl_sync(ALL_LANES, a.y, k % GROUP, GROUP)};
+    return {own * __shfl_sync(ALL_LANES, a.x, k % GROUP, GROUP),
+            own * __shfl_sync(ALL_LANES, a.y, k % GROUP, GROUP)};
   }
 
  private:
@@ -40,7 +41,8 @@ class BlockScales {
 
   __device__ void load_a(int first, float2 &scales, int &existing) const {
     existing = params.num_k_blocks;
-    if (HAS_UPSTREAM && ready) existing = __reduce_min_sync(ALL_LANES, int(ready->load_acquire() - earlier_k_blocks));
+    if (HAS_UPSTREAM && ready)
+      existing = __reduce_min_sync(ALL_LANES, int(ready->load_acquire() - earlier_k_blocks));
     const int k = min(first + int(lane_id() % GROUP), params.num_k_blocks - 1), last = params.fusion.rows - 1;
     // From L2, as L1 may still have what an earlier layer left at this address.
     scales.x = __ldcg(&params.scales.of_a.at(min(row, last), k));

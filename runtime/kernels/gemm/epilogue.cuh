@@ -23,8 +23,8 @@ constexpr int UP_OFFSET = GATED ? OUTPUT_N / 2 : 0;
 // What a vector with a value for each row of B has for SIZE values of an accumulator that starts at this
 // column. `up` is for the up projection.
 template <int SIZE>
-__device__ inline void load_by_column(float *values, const float *vector, const GemmParams &params, int column,
-                                      bool up = false) {
+__device__ inline void load_by_column(float *values, const float *vector, const GemmParams &params,
+                                      int column, bool up = false) {
   const int own = column + lane_id() % 4 * 2;
   const float *first = vector + (up ? params.columns : 0) + own;
 #pragma unroll

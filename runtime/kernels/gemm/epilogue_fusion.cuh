@@ -31,8 +31,8 @@ __device__ inline float folded_norm_scale(const Fusion &fusion, int row) {
 
 // Combines each value with what the vector has for its row of B.
 template <class Combine>
-__device__ inline void apply_by_column(float (&accum)[ROW_VALUES], const float *vector, const GemmParams &params,
-                                       int left, Combine combine) {
+__device__ inline void apply_by_column(float (&accum)[ROW_VALUES], const float *vector,
+                                       const GemmParams &params, int left, Combine combine) {
 #pragma unroll
   for (int i = 0; i < ROW_VALUES; i += 4) {
     float own[4];
@@ -96,7 +96,8 @@ __device__ inline void add_residual(float *accum, u32 boxes, int top) {
 #pragma unroll
   for (int column = 0; column < RESIDUAL_COLUMNS; column += 16) {
     u32 words[4];
-    ldmatrix_x4(words, boxes + column / BF16_BOX_COLUMNS * A_BYTES + fragment_offset(top, column % BF16_BOX_COLUMNS));
+    const u32 box = boxes + column / BF16_BOX_COLUMNS * A_BYTES;
+    ldmatrix_x4(words, box + fragment_offset(top, column % BF16_BOX_COLUMNS));
     for (int i = 0; i < 4; i++) {
       accum[column / 2 + 2 * i] += __uint_as_float(words[i] << 16);
       accum[column / 2 + 2 * i + 1] += __uint_as_float(words[i] & 0xffff0000);
@@ -111,7 +112,8 @@ __device__ inline void store_by_block(const FloatRows (&targets)[TARGETS], float
                                       const GemmParams &params, int row, int column) {
   const int own = row + lane_id() % 4 * 8;
   if (lane_id() % 4 >= 2 || own >= params.fusion.rows || column >= params.columns) return;
-  for (const FloatRows &target : targets) target.at(own, column / SCALE_BLOCK) = own == row ? values.x : values.y;
+  for (const FloatRows &target : targets)
+    target.at(own, column / SCALE_BLOCK) = own == row ? values.x : values.y;
 }
 
 __device__ inline void store_square_sums(const float (&accum)[ROW_VALUES], const GemmParams &params, int row,
@@ -124,8 +126,8 @@ __device__ inline void store_square_sums(const float (&accum)[ROW_VALUES], const
 }
 
 // The FP8 subtile that starts at this column of the output, as `Epilogue::copy_to_smem` takes it.
-__device__ inline void activate_and_quantise(u32 *words, const float *accum, const GemmParams &params, int row,
-                                             int column) {
+__device__ inline void activate_and_quantise(u32 *words, const float *accum, const GemmParams &params,
+                                             int row, int column) {
   constexpr int SIZE = FP8_SUBTILE_N / 2;
   float values[SIZE];
 #pragma unroll

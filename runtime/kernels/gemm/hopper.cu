@@ -33,7 +33,7 @@ constexpr int FIRST_DEFERRED = NUM_SUBTILES - DEFERRED_SUBTILES;
 constexpr bool BIAS_FIRST = HAS_BIAS && !INPUT_SQUARES && DTYPE != Dtype::fp8;
 
 static_assert(!PINGPONG || RESIDUAL_STAGES <= 1, "a warpgroup waits for one stage of residual in its turn");
-static_assert(!BLOCK_SCALED || (NUM_MMAS == 1 && !DEFERRED_SUBTILES), "the partial product needs the registers");
+static_assert(!BLOCK_SCALED || (NUM_MMAS == 1 && !DEFERRED_SUBTILES), "a partial product needs registers");
 static_assert(FIRST_DEFERRED >= 0, "more subtiles are deferred than a tile has");
 static_assert(!PINGPONG || !DEFERRED_SUBTILES, "only cooperative warpgroups defer subtiles");
 static_assert(ACCUM_SIZE <= 128 && NUM_MMAS * ACCUM_SIZE <= 192, "the accumulator doesn't fit in registers");
@@ -47,7 +47,8 @@ __device__ inline void wgmma(float *accum, u64 desc_a, u64 desc_b, int accumulat
 
 // `top` is the warpgroup's first row of the MMA's first operand, and `left` its first of the second.
 template <int SIZE>
-__device__ inline void mma_k_block(float (&accum)[NUM_MMAS][SIZE], u32 k_block, int top, int left, bool clear) {
+__device__ inline void mma_k_block(float (&accum)[NUM_MMAS][SIZE], u32 k_block, int top, int left,
+                                   bool clear) {
   constexpr int MMA_STRIDE = (SWAP_AB ? 2 : 1) * MMA_M * ROW_BYTES;
   const u32 a = k_block, b = k_block + A_BYTES;
   const u64 desc_a = make_gmma_desc((SWAP_AB ? b : a) + top * ROW_BYTES);
@@ -264,7 +265,8 @@ class ConsumerWarpgroup {
       const float *subtile = SWAP_AB ? accum[i / SUBTILES_M] + i % SUBTILES_M * Epilogue::VALUES
                                      : accum[i / SUBTILES_N] + subtile_column(i % SUBTILES_N) / 2;
       const float *subtile_up = subtile + (SWAP_AB ? ACCUM_SIZE : UP_OFFSET);
-      const int row = lane_row(origin, i / SUBTILES_N), column = origin.column + subtile_column(i % SUBTILES_N);
+      const int row = lane_row(origin, i / SUBTILES_N);
+      const int column = origin.column + subtile_column(i % SUBTILES_N);
       if (is_quantised(i % SUBTILES_N)) activate_and_quantise(packed, subtile, params, row, column);
       else Epilogue::activate_and_pack(packed, subtile, subtile_up, i % SUBTILES_N);
       // A full k-block means that the next tile can start. If not, deferring would only delay the signal.
