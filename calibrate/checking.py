@@ -13,7 +13,7 @@ from ctaflow.calibrate.parts import trial_of
 from ctaflow.calibrate.results import CheckedRow, Errors, Progress
 from ctaflow.sim.hardware.records import Accuracy
 from ctaflow.sim.inputs.files import located
-from ctaflow.sim.planner.evidence import Kind, evidence, kind_of
+from ctaflow.sim.planner.evidence import Kind, evidence, experts_kind, kind_of
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.search import best_trial
 
@@ -66,7 +66,9 @@ def accuracy_records(simulated: Sequence[CheckedRow], analytic: Sequence[Checked
 def _by_kind(rows: Sequence[CheckedRow]) -> dict[Kind, list[CheckedRow]]:
     by_kind = defaultdict(list)
     for row in rows:
-        if not row.part:
+        if row.part == "experts":
+            by_kind[experts_kind(row.case)].append(row)
+        elif not row.part:
             by_kind[kind_of(row.case)].append(row)
     return by_kind
 
@@ -76,10 +78,11 @@ def _band(kind: Kind, by_kind: dict[Kind, list[CheckedRow]]) -> float:
 
     Until then the fitted rows count too, since unseen ones will hardly do better.
     """
-    on_link = [other for other in by_kind if other.link == kind.link]
+    alike = [other for other in by_kind if _kernel_family(other) == _kernel_family(kind)]
+    on_link = [other for other in alike if other.link == kind.link]
     in_scope = [other for other in on_link if other.is_decoder == kind.is_decoder]
     with_kernel = [other for other in in_scope if other.kernel == kind.kernel]
-    alone = [other for other in by_kind if other.link == "none" != kind.link]
+    alone = [other for other in alike if other.link == "none" != kind.link]
     band = 0.0
     for pool in ([kind], with_kernel, in_scope, on_link, on_link + alone):
         rows = [row for other in pool for row in by_kind[other]]
@@ -91,6 +94,11 @@ def _band(kind: Kind, by_kind: dict[Kind, list[CheckedRow]]) -> float:
     if len(held_out) < _FEWEST_ROWS:  # The band that these cases had before still stands.
         band = max(band, *(row.band or 0.0 for row in by_kind[kind]))
     return round(band, 4)
+
+
+def _kernel_family(kind: Kind) -> str:
+    """Rows of experts and of narrow types are far noisier than the rest, so no pool mixes them."""
+    return "experts" if kind.scope == "experts" else "bf16" if kind.dtype == "bf16" else "narrow"
 
 
 def _covering(rows: Sequence[CheckedRow]) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctaflow.calibrate import observations, solver
-from ctaflow.calibrate.measurements import Measurements
+from ctaflow.calibrate.measurements import MeasuredCase, Measurements
 from ctaflow.calibrate.results import FittedParameter, Progress
 from ctaflow.calibrate.rows import ClockRow, MicroRow, SustainRow
 from ctaflow.calibrate.solver import Observation, Solution
@@ -56,7 +56,7 @@ def fit(
 
     `near` is an earlier result. The search starts there, which saves time, but only `base` draws the values.
     """
-    batches = observations.case_batches(rows.cases)
+    batches = observations.case_batches([row for row in rows.cases if row.is_plain])
     seen = [
         *(batch.observation() for batch in batches),
         *observations.clock_observations(base, rows.of_kind(ClockRow)),
@@ -77,8 +77,26 @@ def fit(
     main = _fit_stage(_applied(base, first), other_keys, seen, meet_simulator, near)
     # The link's latency and the gap between launches, on which NCCL's times rest, may have moved.
     parameters = (*main, *_fit_stage(_applied(base, main), nccl_keys, nccl))
+    # Narrow operands and experts have noisy rows and parameters of their own, and must not bend the rest.
+    for section, has_experts in (("narrow.", False), ("grouped_gemm.", True)):
+        own = [row for row in rows.cases if not row.is_plain and row.case.workload.has_experts == has_experts]
+        parameters += _fit_section(
+            _applied(base, parameters), [k for k in keys if k.startswith(section)], own
+        )
     found = {parameter.key for parameter in parameters}
     return Fit(_applied(base, parameters), parameters, tuple(key for key in keys if key not in found))
+
+
+def _fit_section(
+    base: System, keys: Sequence[str], rows: Sequence[MeasuredCase]
+) -> tuple[FittedParameter, ...]:
+    batches = observations.case_batches(rows)
+
+    def meet_simulator(system: System) -> None:
+        for batch in batches:
+            batch.correct(system)
+
+    return _fit_stage(base, keys, [batch.observation() for batch in batches], meet_simulator)
 
 
 def _fit_stage(

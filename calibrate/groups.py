@@ -31,6 +31,8 @@ class Group(NamedTuple):
 HOPPER_GEMM = Group("cuBLAS GEMM, H100 and H200", 0.035)
 BLACKWELL_GEMM = Group("GEMM, B200", 0.07)
 OWN_GEMM = Group("Our kernels on one whole GPU")
+NARROW_GEMM = Group("FP8 and FP4 GEMMs, with quantising", 0.07)
+EXPERTS = Group("Serving engines' layers of experts", 0.15)
 ATTENTION = Group("cuDNN's attention")
 LAYERS = Group("Decoder layers, the vendor's libraries", 0.025)
 OWN_LAYERS = Group("Decoder layers, our kernels or partitions", 0.04)
@@ -48,7 +50,17 @@ COLLECTIVE_GEMM = Group("A GEMM and its collective")
 FUSED_GEMM = Group("Other kernels: a GEMM fused with its collective", judged=False)
 ENGINE_ATTENTION = Group("Other kernels: serving engines' attention", judged=False)
 GROUPS = (
-    *(HOPPER_GEMM, BLACKWELL_GEMM, OWN_GEMM, ATTENTION, LAYERS, OWN_LAYERS, DEVICE_SHARE),
+    *(
+        HOPPER_GEMM,
+        BLACKWELL_GEMM,
+        NARROW_GEMM,
+        OWN_GEMM,
+        EXPERTS,
+        ATTENTION,
+        LAYERS,
+        OWN_LAYERS,
+        DEVICE_SHARE,
+    ),
     *(PROTOTYPE_PARTITIONS, PLANNED_PARTITIONS, BLOCK_PARTITIONS, OTHER_PARTITIONS, HOST_LINK),
     *(SEVERAL_H100S, SEVERAL_GPUS, ASYNC_TP, PREFILL, COLLECTIVE_GEMM),
     *(FUSED_GEMM, ENGINE_ATTENTION),
@@ -59,6 +71,8 @@ def group_of(row: MeasuredCase) -> Group:
     """For a row whose settings are filled in."""
     if row.part == "attention":
         return ENGINE_ATTENTION if row.other_kernel else ATTENTION
+    if row.part == "experts":
+        return EXPERTS
     if row.part:
         return FUSED_GEMM if row.other_kernel else COLLECTIVE_GEMM
     kind = kind_of(row.case)
@@ -70,6 +84,8 @@ def group_of(row: MeasuredCase) -> Group:
     match kind.link:
         case "none" if kind.kernel != "cublas":
             return OWN_GEMM
+        case "none" if not row.is_plain:
+            return NARROW_GEMM
         case "none":
             return HOPPER_GEMM if row.case.system.gpu.architecture == "hopper" else BLACKWELL_GEMM
         case "partitions" if row.case.workload.norm != "none":

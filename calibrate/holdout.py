@@ -2,7 +2,7 @@
 
 import zlib
 
-from ctaflow.sim.graph.decoder_spec import GroupedHeads
+from ctaflow.sim.graph.decoder_spec import ExpertMlp, GroupedHeads
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.records import MeasuredRange
 
@@ -41,8 +41,10 @@ def was_fitted(workload: Workload, latency_us: float, seen: MeasuredRange | None
 
 
 def _heads_of(workload: Workload) -> str:
-    """As `32/8x128`, for 32 heads of 128 values that share 8 keys."""
+    """As `32/8x128`, for 32 heads of 128 values that share 8 keys. A model with experts is named by those."""
     assert workload.decoder is not None
+    if isinstance(mlp := workload.decoder.layers[-1].mlp, ExpertMlp):
+        return f"{mlp.top_k}/{mlp.experts} of {workload.decoder.hidden}"
     attention = workload.decoder.layers[0].attention
     if isinstance(attention, GroupedHeads):
         return f"{attention.heads}/{attention.kv_heads}x{attention.head_dim}"

@@ -2,17 +2,20 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
 from ctaflow.calibrate.formulas import FORMULAS
-from ctaflow.calibrate.parts import Part, attention_layer
-from ctaflow.calibrate.rows import AttentionRow, ClockRow, CollectiveGemmRow, MicroRow, SustainRow
+from ctaflow.calibrate.parts import Part, attention_layer, experts_layer
+from ctaflow.calibrate.rows import AttentionRow, ClockRow, CollectiveGemmRow, ExpertsRow, MicroRow, SustainRow
 from ctaflow.sim.case import Case
-from ctaflow.sim.errors import InputError, check_choice
+from ctaflow.sim.errors import InputError, check_choice, check_count
+from ctaflow.sim.graph.decoder_spec import ExpertMlp
+from ctaflow.sim.graph.experts import Routing
+from ctaflow.sim.graph.tensors import WIDTH_STEP, Dtype
 from ctaflow.sim.hardware.kernels import KernelKind
 from ctaflow.sim.hardware.records import Machine
 from ctaflow.sim.inputs import typed, values
@@ -39,13 +42,22 @@ _TELLING_COLUMNS: dict[str, type[Row]] = {
 _PART_COLUMNS = {
     AttentionRow: {"heads", "kv_heads", "head_dim"},
     CollectiveGemmRow: {"pattern", "m", "n", "k"},
+    ExpertsRow: {"hidden", "expert_width", "top_k"},
 }
 """Beside `model` or `dims`, these are only a user's labels in a case table."""
+_ROUTINGS: dict[str, Routing] = {
+    "even": "even",
+    "balanced": "even",
+    "skewed": "skewed",
+    "power_law_1.2": "skewed",
+}
 _CHOICES = {
     "benchmark": tuple(FORMULAS),
     "op": get_args(CollectiveKind),
     "kernel": get_args(KernelKind),
     "pattern": ("ag_gemm", "gemm_rs"),
+    "routing": tuple(_ROUTINGS),
+    "dtype": get_args(Dtype),
 }
 _SERIAL = ("unfused", "flux-no-overlap")
 """The implementations of a GEMM with a collective that run one after the other."""
@@ -68,6 +80,11 @@ class MeasuredCase:
     @property
     def gpu(self) -> str:
         return self.case.system.gpu.model
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has neither narrow operands nor experts, which have parameters of their own."""
+        return self.case.workload.dtype == "bf16" and not self.case.workload.has_experts
 
 
 @dataclass
@@ -148,7 +165,7 @@ def measured_cases(rows: Sequence[CaseRow], notes: list[str]) -> list[MeasuredCa
 
 
 def read_parts(path: Path, system: str | None) -> list[MeasuredCase]:
-    """The rows of a table of attention, or of GEMMs with a collective. Any other file has none."""
+    """The rows of a table of attention, experts, or GEMMs with a collective. Other files have none."""
     words = set(re.findall(r"\w+", "\n".join(read_text(path).lower().splitlines()[:_HEADER_LINES])))
     for kind, columns in _PART_COLUMNS.items():
         if columns <= words and not words & {"model", "dims"}:
@@ -156,11 +173,17 @@ def read_parts(path: Path, system: str | None) -> list[MeasuredCase]:
     return []
 
 
-def _part_case(row: AttentionRow | CollectiveGemmRow, where: str, system: str | None) -> MeasuredCase:
+def _part_case(
+    row: AttentionRow | CollectiveGemmRow | ExpertsRow, where: str, system: str | None
+) -> MeasuredCase:
+    if isinstance(row, ExpertsRow) and row.gpu:
+        system = f"hgx-{row.gpu}"
     cells = {"system": row.system or system, "set": row.set, "duty": row.duty}
     with located(where):
         if not cells["system"]:
             raise InputError("the row names no system. Add that column, or give --system")
+        if isinstance(row, ExpertsRow):
+            return MeasuredCase(_experts_case(row, cells), row.latency_us, row.source, where, "experts")
         if isinstance(row, CollectiveGemmRow):
             fused = row.implementation not in _SERIAL
             cells |= {"dims": f"{row.k}-{row.n}", "io": "sharded", "strategy": "tp_async" if fused else "tp"}
@@ -173,6 +196,24 @@ def _part_case(row: AttentionRow | CollectiveGemmRow, where: str, system: str | 
         layer = attention_layer(row.tokens, row.heads, row.kv_heads, row.head_dim, row.window or None)
         case = replace(case_from_cells({**cells, "devices": 1, "strategy": "single"}), workload=layer)
     return MeasuredCase(case, row.latency_us, row.source, where, "attention", row.implementation != "cudnn")
+
+
+def _experts_case(row: ExpertsRow, cells: Mapping[str, object]) -> Case:
+    """Its experts have the width of one rank's shard, and are dealt out to `ep` devices."""
+    check_count("top_k", row.top_k, row.experts)
+    check_count("ep", row.ep, row.experts)
+    if row.expert_width % (row.tp * WIDTH_STEP):
+        raise InputError(f"expert_width / tp must be a multiple of {WIDTH_STEP}")
+    mlp = ExpertMlp(
+        experts=row.experts, top_k=row.top_k, width=row.expert_width // row.tp, activation="swiglu"
+    )
+    layer = experts_layer(row.tokens, row.hidden, mlp)
+    layer = replace(layer, dtype=cast(Dtype, row.dtype), routing=_ROUTINGS[row.routing])
+    case = case_from_cells(
+        {**cells, "devices": 1, "strategy": "tp", "expert_split": "expert", "repeats": row.repeats}
+    )
+    system = case.system.varied({"node.gpus": max(case.system.node.gpus, row.ep)})
+    return replace(case, workload=layer, system=system, devices=row.ep)
 
 
 def _files(paths: Iterable[PathLike]) -> Iterator[Path]:

@@ -28,6 +28,8 @@ from ctaflow.sim.strategies import make_plan
 CASE_NOISE = 0.03
 STEADY_NOISE = 0.015
 """Of one whole GPU, or of a decoder on several. These repeat best, and most predictions rest on them."""
+ENGINE_NOISE = 0.06
+"""Of serving engines' narrow GEMMs and experts, whose kernels change from shape to shape."""
 CLOCK_NOISE = 0.02
 MICRO_NOISE = 0.05
 COLLECTIVE_NOISE = 0.08
@@ -48,6 +50,8 @@ class CaseBatch:
             case.devices == 1 or case.workload.decoder or case.as_device is not None
         )
         noise = STEADY_NOISE if steady else CASE_NOISE
+        if not self.rows[0].is_plain and case.timing.duty == "looped":
+            noise = ENGINE_NOISE
         measured_us = np.array([row.latency_us for row in self.rows])
         return Observation(measured_us, lambda system: self._analytic_us(system) * self.correction, noise)
 

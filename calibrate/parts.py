@@ -1,4 +1,4 @@
-"""Rows that time part of a workload: attention alone, or one GEMM with its collective.
+"""Rows that time part of a workload: attention or experts alone, or one GEMM with its collective.
 
 Each is predicted by those operations of the whole plan, so it tests the very costs that predictions use.
 """
@@ -11,7 +11,8 @@ from ctaflow.sim import analytic, des
 from ctaflow.sim.arrays import Quantity
 from ctaflow.sim.case import Case
 from ctaflow.sim.graph.attention import Attention
-from ctaflow.sim.graph.decoder_spec import Decoder, DecoderLayer, DenseMlp, GroupedHeads
+from ctaflow.sim.graph.decoder_spec import Decoder, DecoderLayer, DenseMlp, ExpertMlp, GroupedHeads
+from ctaflow.sim.graph.experts import Experts
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.ops.operation import Operation
@@ -20,7 +21,7 @@ from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.strategies import make_plan
 
-Part = Literal["attention", "ag_gemm", "gemm_rs"]
+Part = Literal["attention", "experts", "ag_gemm", "gemm_rs"]
 """`ag_gemm` gathers the rows ahead of a GEMM that is sharded by columns. `gemm_rs` scatters the sums of one
 that is sharded along K."""
 
@@ -54,14 +55,28 @@ def attention_layer(tokens: int, heads: int, kv_heads: int, head_dim: int, windo
     attention = GroupedHeads(
         heads=heads, kv_heads=kv_heads, head_dim=head_dim, rope=None, scale=head_dim**-0.5, window=window
     )
-    layers = (DecoderLayer(attention, DenseMlp(width=hidden, activation="none")),)
-    decoder = Decoder(family="", hidden=hidden, vocabulary=hidden, tied=True, layers=layers, epsilon=1e-5)
+    return _one_layer(tokens, hidden, DecoderLayer(attention, DenseMlp(width=hidden, activation="none")))
+
+
+def experts_layer(tokens: int, hidden: int, experts: ExpertMlp) -> Workload:
+    """A decoder layer with such experts. Its attention never counts."""
+    attention = GroupedHeads(heads=1, kv_heads=1, head_dim=128, rope=None, scale=1.0)
+    return _one_layer(tokens, hidden, DecoderLayer(attention, experts))
+
+
+def _one_layer(tokens: int, hidden: int, layer: DecoderLayer) -> Workload:
+    decoder = Decoder(family="", hidden=hidden, vocabulary=hidden, tied=True, layers=(layer,), epsilon=1e-5)
     return Workload(tokens, (hidden,) * 3, scope="layer", decoder=decoder)
 
 
 def _attention(case: Case) -> Plan:
     plan = make_plan(case)
     return _only(plan, [op for op in plan.operations.values() if op.node(Attention)])
+
+
+def _experts(case: Case) -> Plan:
+    plan = make_plan(case)
+    return _only(plan, [next(op for op in plan.operations.values() if op.node(Experts))])
 
 
 def _gather_and_gemm(case: Case) -> Plan:
@@ -97,6 +112,7 @@ def _only(plan: Plan, operations: list[Operation]) -> Plan:
 
 _PLANS: Mapping[Part, Callable[[Case], Plan]] = {
     "attention": _attention,
+    "experts": _experts,
     "ag_gemm": _gather_and_gemm,
     "gemm_rs": _gemm_and_scatter,
 }

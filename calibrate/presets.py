@@ -29,11 +29,11 @@ _BELOW_THE_NOISE = ("link.latency_us", "launch.copy_us")
 """Published runs on several GPUs would fill these with their harness's overhead."""
 _LINK_RATES = ("link.store_efficiency", "link.copy_efficiency")
 _BLACKWELL_KEYS = (
-    *("cublas.", "cudnn.", "collectives.", "launch.run_us", "launch.gap_us"),
+    *("cublas.", "cudnn.", "narrow.", "grouped_gemm.", "collectives.", "launch.run_us", "launch.gap_us"),
     *("gpu.hbm_efficiency", "gpu.l2_bytes_per_cycle", "gpu.overlap_sharpness"),
     *("power.cycle_nj", "power.tensor_nj", "power.score_pj"),
 )
-"""Its published rows are looped GEMMs and attention. Left free, the rest would bend to suit those."""
+"""Its published rows are GEMMs, attention and experts. Left free, the rest would bend to suit those."""
 
 
 def rebuild_presets(

@@ -65,8 +65,9 @@ def validated(fitted: Calibration, cases: Sequence[MeasuredCase], progress: Prog
     system = fitted.system
     if not (rows := tuple(check_rows(on_system(system, cases), "des", progress))):
         return fitted
-    whole = [MeasuredCase(row.case, row.measured_us) for row in rows if not row.part]
-    if records := accuracy_records(rows, tuple(check_rows(whole, "analytic", progress))):
+    resolved = (replace(given, case=row.case) for given, row in zip(cases, rows, strict=True))
+    recorded = [row for row in resolved if row.part in (None, "experts")]
+    if records := accuracy_records(rows, tuple(check_rows(recorded, "analytic", progress))):
         # Rows on several GPUs of another model are the nearest evidence for links that weren't measured.
         known = [r for r in system.validation if r.gpu.endswith(system.gpu.model) or r.link in LINKED]
         if changed_keys(system):

@@ -37,7 +37,7 @@ class CheckedRow:
     held_out: bool
     """False if the row was among those that the system was fitted to."""
     part: str | None = None
-    """If only a part of the case was timed: `attention`, `ag_gemm` or `gemm_rs`."""
+    """If only a part of the case was timed: `attention`, `experts`, `ag_gemm` or `gemm_rs`."""
     band: float | None = None
     """That of the case's prediction."""
 

@@ -82,6 +82,28 @@ class CollectiveGemmRow(PartRow):
     k: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExpertsRow(PartRow):
+    """The busiest rank's share of a gated layer of experts, without its communication."""
+
+    gpu: str = ""
+    """Stands for its HGX preset, if the row names no system."""
+    dtype: str = "bf16"
+    hidden: int
+    expert_width: int
+    experts: int
+    top_k: int
+    tp: int = 1
+    """Ranks that share each expert's width."""
+    ep: int = 1
+    """Ranks that the experts are dealt out to."""
+    routing: str = "balanced"
+    tokens: int
+    duty: str = "looped"
+    repeats: int = 6
+    """As NVIDIA's aiconfigurator times them, which is too few for the power limit to settle."""
+
+
 def clock_gemm(system: System, sms: int, band: int, kernel: KernelKind) -> Case:
     """The case behind a `ClockRow`."""
     settings = Settings("pipeline", split="layers", kernel=kernel, tile=PLAIN_TILE, band=band, release="band")

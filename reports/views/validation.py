@@ -20,6 +20,7 @@ from ctaflow.sim.inputs.cells import cells_from_case
 _WORST_ROWS = 10
 _PARTS = {
     "attention": "only the attention of",
+    "experts": "only the experts of",
     "ag_gemm": "an all-gather and the GEMM of",
     "gemm_rs": "a reduce-scatter and the GEMM of",
 }

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, LimitError, check_choice, check_count, store_count
 from ctaflow.sim.graph.decoder import decoder_graph
-from ctaflow.sim.graph.decoder_spec import Decoder, ExpertMlp
+from ctaflow.sim.graph.decoder_spec import Decoder, ExpertMlp, LatentHeads
 from ctaflow.sim.graph.elementwise import GATED, ActivationKind, NormKind
 from ctaflow.sim.graph.experts import Routing
 from ctaflow.sim.graph.graph import Graph
@@ -138,6 +138,10 @@ class Workload:
         """Whether any layer of its decoder has."""
         layers = self.decoder.layers if self.decoder else ()
         return any(isinstance(layer.mlp, ExpertMlp) for layer in layers)
+
+    @property
+    def has_latent_attention(self) -> bool:
+        return self.decoder is not None and isinstance(self.decoder.layers[0].attention, LatentHeads)
 
     @property
     def graph(self) -> Graph:

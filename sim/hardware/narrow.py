@@ -8,19 +8,24 @@ from ctaflow.sim.hardware.parameters import parameter
 @dataclass(frozen=True, kw_only=True)
 class Narrow:
     efficiency: float = parameter(
-        "",
-        "The share of a BF16 main loop's efficiency that one on narrow operands keeps",
-        0.9,
-        low=0.01,
-        high=1,
+        "", "The share of a BF16 main loop's efficiency that one in FP8 keeps", 0.9, low=0.01, high=1
     )
-    block_efficiency: float = parameter(
-        "", "The same with FP32 scales for blocks of 128", 0.8, low=0.01, high=1
-    )
+    block_efficiency: float = parameter("", "The same with scales for blocks of 128", 0.8, low=0.01, high=1)
+    fp4_efficiency: float = parameter("", "The same in FP4", 0.6, low=0.01, high=1)
     energy_ratio: float = parameter(
         "",
         "The energy of a cycle of tensor cores on narrow operands, over that on BF16",
         1.0,
         low=0.1,
+        high=10,
+    )
+    launch_us: float = parameter(
+        "µs", "What scales add to the start of a library's GEMM", 1.5, better="lower"
+    )
+    row_scale_passes: float = parameter(
+        "",
+        "Passes that a kernel which only quantises to fp8 takes, to find each row's scale first",
+        2.0,
+        low=1,
         high=10,
     )

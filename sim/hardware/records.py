@@ -38,6 +38,8 @@ class Accuracy:
     """`cublas`, or the kind of our kernel."""
     devices: int
     scope: str = "mlp"
+    """A workload's, or `experts` for rows that time those alone."""
+    dtype: str = "bf16"
     rows: int
     mean: float
     worst: float

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from ctaflow.sim.arrays import Quantity, ceil_div, larger
+from ctaflow.sim.arrays import Quantity, ceil_div, larger, smaller
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.experts import Experts, Router
-from ctaflow.sim.graph.tensors import BF16
+from ctaflow.sim.graph.tensors import BF16, FP8_BLOCK, ElementType
 from ctaflow.sim.hardware.kernels import PLAIN_TILE
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.cublas import gemm_work
 from ctaflow.sim.ops.elementwise import moving_work
-from ctaflow.sim.ops.narrow import energy_ratio
+from ctaflow.sim.ops.narrow import energy_ratio, relative_efficiency
 from ctaflow.sim.ops.operation import Kernel, Site
 from ctaflow.sim.ops.routing import Routed, routed
 from ctaflow.sim.ops.sequence import in_turn
@@ -41,14 +42,17 @@ class ExpertsKernel(Kernel):
     pattern = required = (Experts,)
 
     def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
-        node = self.anchor(Experts)
+        node, kernel = self.anchor(Experts), site.system.grouped_gemm
         load, (*ups, down) = routed(node, rows.size), node.matrices
         hidden, inner = (span.size for span in down.spans[1:])
         narrow, wide = node.dtype.itemsize, BF16.itemsize
+        passes = kernel.passes if node.dtype == BF16 else kernel.narrow_passes
+        foreign_share = kernel.foreign_share if node.dtype == BF16 else kernel.narrow_foreign_share
+        copies = load.rows + foreign_share * (rows.size * node.mlp.top_k - load.rows)
 
         def moving(row_bytes: Quantity, copy_bytes: Quantity) -> Work:
             """So many bytes for each token, and for each of its copies."""
-            moved_bytes = rows.size * row_bytes + load.rows * copy_bytes
+            moved_bytes = rows.size * row_bytes + copies * copy_bytes * passes
             return moving_work(site.system, moved_bytes, site.device.sms, contention=contention)
 
         work = in_turn(
@@ -59,20 +63,35 @@ class ExpertsKernel(Kernel):
             self._grouped_gemm(site, load, hidden, inner),
             moving((1 + node.adds_shared) * hidden * wide, hidden * wide),
         )
-        return replace(work, fixed_us=site.system.grouped_gemm.launch_us)
+        return replace(work, fixed_us=kernel.launch_us)
 
     def _grouped_gemm(self, site: Site, load: Routed, n: int, k: int) -> Work:
-        system, dtype, sms = site.system, self.anchor(Experts).dtype, site.device.sms
-        kernel, flop_per_cycle = system.grouped_gemm, system.gpu.peak_flop_per_cycle(dtype.itemsize)
-        efficiency = kernel.efficiency if dtype == BF16 else kernel.narrow_efficiency
-        tile_m, tile_n, _ = PLAIN_TILE
-        tiles = load.tile_rows * n / tile_n
-        tile_cycles = 2 * tile_m * tile_n * k / flop_per_cycle / efficiency + kernel.epilogue_cycles
+        system, gpu, dtype, sms = site.system, site.system.gpu, self.anchor(Experts).dtype, site.device.sms
+        kernel, flop_per_cycle = system.grouped_gemm, gpu.peak_flop_per_cycle(dtype.itemsize)
+        epilogue_cycles = kernel.epilogue_cycles if dtype == BF16 else kernel.narrow_epilogue_cycles
+        tile_m, tile_n = load.tile_m, PLAIN_TILE.n
+        tiles, loaded_bytes = load.tile_rows * n / tile_n, (tile_m + tile_n) * k * dtype.itemsize
+        tensor_cycles = 2 * tile_m * tile_n * k / flop_per_cycle / _efficiency(system, dtype)
+        tile_cycles = larger(tensor_cycles, loaded_bytes / gpu.feed_bytes_per_cycle)
+        tile_cycles = tile_cycles + epilogue_cycles * tile_m / PLAIN_TILE.m
         output_bytes = load.rows * n * BF16.itemsize
+        weight_bytes = load.active * n * k * dtype.itemsize
+        # An expert's first row of tiles waits for cold weights, and its later ones can't make up for that.
+        cold_cycles = (
+            kernel.exposed_share * weight_bytes / gpu.hbm_bytes_per_us * system.power.top_clock_ghz * 1e3
+        )
         return Work(
-            cycles=larger(ceil_div(tiles, sms), 1) * tile_cycles,
+            cycles=larger(ceil_div(tiles, sms), 1) * tile_cycles + cold_cycles,
             sms=sms,
             tensor_cycles=2 * load.rows * n * k / flop_per_cycle * energy_ratio(system, dtype),
-            l2_bytes=tiles * (tile_m + tile_n) * k * dtype.itemsize * system.cublas.l2_share + output_bytes,
-            hbm_bytes=(load.active * n + load.rows) * k * dtype.itemsize + output_bytes,
+            l2_bytes=tiles * loaded_bytes * system.cublas.l2_share + output_bytes,
+            hbm_bytes=weight_bytes + load.rows * k * dtype.itemsize + output_bytes,
         )
+
+
+def _efficiency(system: System, dtype: ElementType) -> Quantity:
+    """Of the narrow types only `fp8_block` was measured. The others differ from it as dense GEMMs do."""
+    if dtype == BF16:
+        return system.grouped_gemm.efficiency
+    ratio = relative_efficiency(system, dtype) / relative_efficiency(system, FP8_BLOCK)
+    return smaller(system.grouped_gemm.narrow_efficiency * ratio, 1.0)

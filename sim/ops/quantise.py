@@ -1,9 +1,14 @@
 """Quantising as a kernel of its own, where the one before it can't take that on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ctaflow.sim.arrays import Quantity
+from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.quantise import Quantise
+from ctaflow.sim.graph.tensors import FP8
+from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.elementwise import StreamingKernel
+from ctaflow.sim.ops.operation import Site
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,3 +18,9 @@ class QuantiseKernel(StreamingKernel):
     @property
     def math_passes(self) -> float:
         return 0.0
+
+    def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
+        """In `fp8` it is a serving engine's kernel, which must see a whole row before it can scale any."""
+        work = super().work(site, rows, contention)
+        passes = site.system.narrow.row_scale_passes if self.targets[0].buffer.dtype == FP8 else 1.0
+        return replace(work, cycles=work.cycles * passes, hbm_bytes=work.hbm_bytes * passes)

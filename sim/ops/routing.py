@@ -12,7 +12,8 @@ import numpy as np
 from ctaflow.sim.arrays import Quantity, ceil_div, larger, smaller
 from ctaflow.sim.graph.experts import Experts
 
-TILE_ROWS = 128
+_TILE_HEIGHTS = (16, 128)
+"""The least and the most. Kernels take the power of two that holds an expert's mean rows."""
 _EXPONENT = 1.2
 """If skewed, the likelihood that an expert has x rows, from one to all, falls as x to this power."""
 _CAPPING_ROUNDS = 4
@@ -23,6 +24,7 @@ class Routed(NamedTuple):
     """Over its experts. A token counts once for each that it goes to."""
     active: Quantity
     """Its experts that get any."""
+    tile_m: Quantity
     tile_rows: Quantity
     """Rows of tiles. Each expert starts a new one."""
 
@@ -34,7 +36,8 @@ def routed(node: Experts, tokens: Quantity) -> Routed:
         return skewed(experts, top_k, own, tokens)
     each = tokens * top_k / experts
     active = larger(own * smaller(each, 1.0), 1.0)
-    return Routed(own * each, active, active * ceil_div(each, TILE_ROWS))
+    tile_m = _tile_height(each)
+    return Routed(own * each, active, tile_m, active * ceil_div(each, tile_m))
 
 
 def reach(node: Experts, tokens: Quantity) -> Quantity:
@@ -43,12 +46,15 @@ def reach(node: Experts, tokens: Quantity) -> Quantity:
     return 1 - larger(1 - routed(node, tokens).rows / (tokens * top_k), 0.0) ** top_k
 
 
+def _tile_height(mean_rows: Quantity) -> Quantity:
+    return 2 ** np.ceil(np.log2(np.clip(mean_rows, *_TILE_HEIGHTS)))
+
+
 def _skewed(experts: int, top_k: int, own: int, tokens: Quantity) -> Routed:
     most, power = np.asarray(tokens, float)[..., None], 1 - _EXPONENT
     rows = (1 + (np.arange(experts) + 0.5) / experts * (most**power - 1)) ** (1 / power)
-    for _ in range(
-        _CAPPING_ROUNDS
-    ):  # No token goes to an expert twice, so what is cut off goes to the others.
+    # No token goes to an expert twice, so what is cut off goes to the others.
+    for _ in range(_CAPPING_ROUNDS):
         rows = np.minimum(rows * most * top_k / rows.sum(-1, keepdims=True), most)
 
     # Experts are dealt to shards at random. The busiest has the largest of so many draws, or the top expert.
@@ -56,9 +62,11 @@ def _skewed(experts: int, top_k: int, own: int, tokens: Quantity) -> Routed:
     deviations = NormalDist().inv_cdf((shards - 0.375) / (shards + 0.25))
     excess = np.maximum(deviations * rows.std(-1) * own**0.5, (rows.max(-1) - mean) * (1 - 1 / shards))
     excess = np.minimum(excess, tokens * min(own, top_k) - own * mean)
-    tile_rows = np.where(rows < 1, rows, np.ceil(rows / TILE_ROWS)).mean(-1) * own + excess / TILE_ROWS
+    tile_m = _tile_height(mean)
+    tiles_each = np.where(rows < 1, rows, np.ceil(rows / np.asarray(tile_m)[..., None]))
+    tile_rows = tiles_each.mean(-1) * own + excess / tile_m
     active = np.minimum(rows, 1).mean(-1) * own
-    return Routed(own * mean + excess, np.maximum(active, 1), np.maximum(tile_rows, 1))
+    return Routed(own * mean + excess, np.maximum(active, 1), tile_m, np.maximum(tile_rows, 1))
 
 
 _cached_skewed = lru_cache(maxsize=4096)(_skewed)

@@ -43,6 +43,7 @@ class Kind(NamedTuple):
     strategy: str
     devices: int
     scope: str = "mlp"
+    dtype: str = "bf16"
 
     @property
     def is_decoder(self) -> bool:
@@ -63,8 +64,11 @@ class Kind(NamedTuple):
         return places.get(self.link, f"{self.devices} {gpu}s with {self.link} links")
 
     def __str__(self) -> str:
+        if self.scope == "experts":
+            return f"serving engines' experts in {self.dtype.upper()} on {self.place}"
+        narrow = f" in {self.dtype.upper()}" if self.dtype != "bf16" else ""
         workloads = f"{_WORKLOADS.get(self.scope, self.scope)} under " if self.is_decoder else ""
-        return f"{workloads}{self.strategy} ({self.kernel_name}) on {self.place}"
+        return f"{workloads}{self.strategy} ({self.kernel_name}){narrow} on {self.place}"
 
 
 def kind_of(case: Case) -> Kind:
@@ -73,16 +77,23 @@ def kind_of(case: Case) -> Kind:
     kernel = (settings.kernel or "tuned") if settings.tile else "cublas"
     if settings.strategy == "single" and case.layout in ("native", "first"):
         case = replace(case, devices=1)  # The others stand idle.
-    return Kind(_link(case), gpu, kernel, str(settings.strategy), case.devices, case.workload.scope)
+    scope, dtype = case.workload.scope, case.workload.dtype
+    return Kind(_link(case), gpu, kernel, str(settings.strategy), case.devices, scope, dtype)
+
+
+def experts_kind(case: Case) -> Kind:
+    """Of rows that time the case's experts alone, which are the same kernels under every strategy."""
+    return Kind("none", case.system.gpu.model, "grouped", "single", 1, "experts", case.workload.dtype)
 
 
 def record_kind(record: Accuracy) -> Kind:
-    return Kind(record.link, record.gpu, record.kernel, record.strategy, record.devices, record.scope)
+    return Kind(*(getattr(record, name) for name in Kind._fields))
 
 
 def evidence(case: Case, engine: str = "des") -> Evidence:
     """For a case whose settings are filled in."""
-    kind, validation = kind_of(case), case.system.validation
+    kind = kind_of(case)
+    validation = [record for record in case.system.validation if record.scope != "experts"]
     records = _nearest(kind, validation)
     gaps = list(_gaps(case))
     matched = bool(records) and record_kind(records[0]) == kind
@@ -90,6 +101,10 @@ def evidence(case: Case, engine: str = "des") -> Evidence:
         gaps.insert(0, f"no measured rows of {kind} to check it against")
     if gaps:
         records += _footing(kind, validation)
+    if case.workload.has_experts:
+        records += _nearest(
+            experts_kind(case), [each for each in case.system.validation if each.scope == "experts"]
+        )
     band_of = {record: record.band if engine == "des" else record.analytic_band for record in records}
     widest = max(band_of, key=band_of.__getitem__, default=None)
 
@@ -154,7 +169,7 @@ def _nearest(kind: Kind, records: Sequence[Accuracy]) -> tuple[Accuracy, ...]:
 def _footing(kind: Kind, records: Sequence[Accuracy]) -> tuple[Accuracy, ...]:
     """What was never measured is known no better than its GPU's GEMMs, its MLP or its kernel elsewhere."""
     return (
-        *_nearest(Kind("none", kind.gpu, "cublas", "single", 1), records),
+        *_nearest(Kind("none", kind.gpu, "cublas", "single", 1, dtype=kind.dtype), records),
         *_nearest(kind._replace(scope="mlp"), records),
         *(record for record in records if record.kernel == kind.kernel != "cublas"),
     )
@@ -169,12 +184,13 @@ def _measured_and_modelled(kind: Kind, records: Sequence[Accuracy]) -> list[str]
     def likeness(each: Kind) -> tuple[int, ...]:
         whole_gpus = kind.link in LINKED and each.link in (*LINKED, SHARE)
         same = (each.is_decoder == kind.is_decoder, each.link == kind.link, each.strategy == kind.strategy)
-        return (*same, whole_gpus, -abs(each.devices - kind.devices))
+        return (*same, whole_gpus, -abs(each.devices - kind.devices), each.dtype == kind.dtype)
 
     near = max(own, key=likeness)
     same_place = near.devices == kind.devices and near.link in (kind.link, SHARE)
     added = {
         "attention and the rest of a layer": kind.is_decoder and not near.is_decoder,
+        f"operands in {kind.dtype.upper()}": kind.dtype != near.dtype,
         "the embedding and the logits": kind.scope == "model" != near.scope,
         "the links": kind.link != near.link and kind.link in (*LINKED, "host"),
         f"the schedule of {kind.strategy}": kind.strategy != near.strategy,
@@ -188,8 +204,10 @@ def _measured_and_modelled(kind: Kind, records: Sequence[Accuracy]) -> list[str]
 
 def _gaps(case: Case) -> Iterator[str]:
     """What sets a case apart from every measured row, whatever its kind."""
-    if case.workload.dtype != "bf16":
-        yield f"nothing was measured in {case.workload.dtype.upper()}"
+    if case.workload.has_experts:
+        yield "experts were measured only apart from their layers"
+    if case.workload.has_latent_attention:
+        yield "latent attention was never measured"
     if case.workload.kernels:
         yield "the time of a user's kernel is taken as given"
     if case.timing.launch == "served" and (case.workload.scope != "model" or _link(case) not in LINKED):
