@@ -1,5 +1,6 @@
 """Types and functions for formulas that take a number or a NumPy array alike."""
 
+from collections.abc import Hashable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,6 +29,11 @@ def smaller(first: Quantity, second: Quantity) -> Quantity:
     if type(first) is np.ndarray or type(second) is np.ndarray:
         return np.minimum(first, second)
     return first if first <= second else second
+
+
+def as_key(value: Quantity) -> Hashable:
+    """For a dictionary, which can't take an array."""
+    return value.tobytes() if type(value) is np.ndarray else value  # type: ignore[no-any-return]
 
 
 def softly_larger(first: Quantity, second: Quantity, sharpness: Quantity) -> Quantity:

@@ -57,15 +57,13 @@ class Share(NamedTuple):
 
     def meets(self, other: "Share") -> bool:
         """Whether they may have rows in common, at some token count."""
-        return self.parts != other.parts or self._span.meets(other._span)
+        return self.parts != other.parts or -self.length < self.first - other.first < other.length
 
     def covers(self, other: "Share") -> bool:
         """Whether it has all of the other's rows, at every token count."""
-        return self == ALL_ROWS or (self.parts == other.parts and self._span.covers(other._span))
-
-    @property
-    def _span(self) -> Span:
-        return Span(self.first, self.first + self.length)
+        if self.parts != other.parts:
+            return self == ALL_ROWS
+        return 0 <= other.first - self.first <= self.length - other.length
 
 
 ALL_ROWS = Share()

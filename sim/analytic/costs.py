@@ -1,10 +1,11 @@
 """The time and the energy of one launch: a roofline, and the bytes that its links must carry."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from ctaflow.sim.analytic.links import Sending
 from ctaflow.sim.analytic.terms import Levels
-from ctaflow.sim.arrays import Floats, Quantity, larger
+from ctaflow.sim.arrays import Floats, Quantity, as_key, larger
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.hardware.link import exposed_bytes
 from ctaflow.sim.hardware.roofline import elapsed
@@ -45,6 +46,18 @@ class Costs:
             if name in plan.tiled or isinstance(op, Kernel)
         }
         """By the operations that compute."""
+
+    def likeness(self, op: Operation) -> Hashable:
+        """The same for equal shards of some nodes that meet equal conditions. They are worked out once."""
+        gpu, name = self.plan.devices[op.device].gpu, op.name
+        conditions = self.system.node.speed(gpu), self.busy_sms.get(gpu), *self.sending.get(name, ())
+        return (
+            tuple(node.name for node in op.nodes) or name,
+            tuple(region.row_bytes for region in (*op.sources, *op.targets)),
+            (op.sent_row_bytes, self.held_sms.get(name), self.overlaps.get(name)),
+            self.plan.site(op, self.system)[2:],
+            *map(as_key, conditions),
+        )
 
     def contention(self, op: Operation, sms: int) -> Quantity:
         return larger(self.busy_sms.get(self.plan.devices[op.device].gpu, 0) / sms, 1.0)

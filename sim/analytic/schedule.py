@@ -1,7 +1,7 @@
 """Walks a Plan's phases: a launch starts once the host, its stream and its inputs let it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from ctaflow.sim.analytic.costs import Cost, Costs
 from ctaflow.sim.analytic.links import sending_in
 from ctaflow.sim.analytic.waves import Progress, Waves, band_cost, marks_of, progress
-from ctaflow.sim.arrays import Floats, Quantity, ceil_div, choose, larger, smaller
+from ctaflow.sim.arrays import Floats, Quantity, as_key, ceil_div, choose, larger, smaller
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.collective import Collective
 from ctaflow.sim.ops.operation import Copy, Kernel, Operation, for_kind
@@ -50,8 +50,10 @@ class Schedule:
         self.launches: dict[str, list[tuple[Quantity, Floats, Quantity]]] = defaultdict(list)
         """For each operation, counts of like launches, each with their time and slack."""
         self._sm_time: dict[int, Quantity] = defaultdict(float)
-        self._known: dict[tuple[str, int, int], Cost] = {}
+        self._event = costs.levels(launches=costs.system.launch.event_us)
         self._events: dict[str, Quantity] = {}
+        self._likes: dict[str, Hashable] = {}
+        self._known: dict[Hashable, Any] = {}
 
     @property
     def totals(self) -> Totals:
@@ -61,7 +63,7 @@ class Schedule:
         """Kernels that share a GPU slow one another by their mean load, which takes a first pass to find."""
         costs, devices = self._costs, self.plan.devices
         costs.sending = sending_in(phase, self.plan, costs.system)
-        costs.overlaps = _overlaps_in(phase, self.plan)
+        costs.overlaps = self.plan.overlaps_in(phase)
         held = {
             (op.device, op.stream): sms for op in phase.operations if (sms := costs.held_sms.get(op.name))
         }
@@ -85,7 +87,8 @@ class Schedule:
 
     def _run(self, phase: Phase) -> None:
         self._ends |= {op.name: (phase.chunk_rows, []) for op in phase.operations}
-        self._events |= {op.name: self._event(op) for op in phase.operations}
+        self._events = {op.name: self._event * self.plan.waits_across_streams(op) for op in phase.operations}
+        self._likes, self._known = {op.name: self._costs.likeness(op) for op in phase.operations}, {}
         if phase.chunk_rows:
             self._run_chunks(phase.operations, phase.chunk_rows)
             return
@@ -100,13 +103,16 @@ class Schedule:
 
     def _run_stage(self, op: Tiled, marks: Span, reached: dict[str, Progress]) -> None:
         costs, system = self._costs, self._costs.system
-        waves = Waves(costs, op, _some(op.share.rows(costs.tokens)))
-        launching = costs.levels(launches=system.launch.gap_us + op.parameters(system).start_us)
-        start, producers = self._start(op) + launching, [reached[n] for n in self.plan.producers[op.name]]
-        reached[op.name] = progress(costs, waves, marks, start, producers)
-        total = waves.total()
-        self._charge(op, total, 1, reduce(np.maximum, (each.done[0] for each in producers), start))
-        self._finish(op, reached[op.name].done[-1])
+        start = self._start(op) + costs.levels(launches=system.launch.gap_us + op.parameters(system).start_us)
+        # Of producers that keep the same pace, the one with the first columns is needed soonest.
+        producers = sorted(map(self.plan.tiled.__getitem__, self.plan.producers[op.name]), key=_left_edge)
+        feeds = {reached[p.name]: _left_edge(p) - op.sources[0].columns.start for p in reversed(producers)}
+        if (key := (self._likes[op.name], op.share, as_key(start), *feeds.items())) not in self._known:
+            waves = Waves(costs, op, _some(op.share.rows(costs.tokens)))
+            self._known[key] = progress(costs, waves, marks, start, feeds)
+        own = reached[op.name] = self._known[key]
+        self._charge(op, own.waves.total, 1, reduce(np.maximum, (each.done[0] for each in feeds), start))
+        self._finish(op, own.done[-1])
 
     def _run_chunks(self, operations: Sequence[Operation], size: int) -> None:
         """The first chunk and the last two are scheduled. Those between only keep their streams busy."""
@@ -145,9 +151,10 @@ class Schedule:
         """Chunks with as many rows and FLOP cost the same. A copy's targets may each take other rows."""
         if isinstance(size := rows.size, np.ndarray) or type(op) is Copy:
             return for_kind(_COSTS, op)(self._costs, op, rows)
-        if (key := (op.name, size, op.flop(rows))) not in self._known:
+        if (key := (self._likes[op.name], size, op.flop(rows))) not in self._known:
             self._known[key] = for_kind(_COSTS, op)(self._costs, op, rows)
-        return self._known[key]
+        cost: Cost = self._known[key]
+        return cost
 
     def _start(self, op: Operation, runs: Quantity = 1) -> Floats:
         self._issued = self._issued + runs
@@ -158,11 +165,6 @@ class Schedule:
             times.append(ends[len(own) if chunk_rows and other_rows == chunk_rows else -1])
         start: Floats = reduce(np.maximum, times, self._issued * self._issue) + self._events[op.name]
         return start
-
-    def _event(self, op: Operation) -> Quantity:
-        others = (self.plan.operations[name] for name in self.plan.after[op.name])
-        crosses = any(o.stream != op.stream or set(o.devices).isdisjoint(op.devices) for o in others)
-        return self._costs.levels(launches=self._costs.system.launch.event_us) if crosses else 0.0
 
     def _charge(self, op: Operation, cost: Cost, times: Quantity, start: Floats | None = None) -> None:
         self.launches[op.name].append((times, cost.time + self._events[op.name], cost.slack))
@@ -184,18 +186,8 @@ class Schedule:
             self._free[device, op.stream] = np.maximum(self._free[device, op.stream], end)
 
 
-def _overlaps_in(phase: Phase, plan: Plan) -> dict[str, tuple[bool, bool]]:
-    """A chunk's first launch follows the last of the chunk before."""
-    streams: dict[Stream, list[Operation]] = defaultdict(list)
-    for op in phase.operations if phase.chunk_rows else ():
-        for device in op.devices:
-            streams[device, op.stream].append(op)
-    overlaps: dict[str, tuple[bool, bool]] = {}
-    for ops in streams.values():
-        tiled = [op.name in plan.tiled for op in ops]
-        early = [tiled[i] and tiled[i - 1] and plan.may_overlap(op) for i, op in enumerate(ops)]
-        overlaps |= {op.name: (early[i], early[(i + 1) % len(ops)]) for i, op in enumerate(ops)}
-    return overlaps
+def _left_edge(op: Tiled) -> int:
+    return int(op.columns.start)
 
 
 def _any(values: Quantity) -> bool:

@@ -6,9 +6,9 @@ The maximum lies at the first rows if a stage is slower than what feeds it, and 
 So a few marks at both ends stand for all rows. Arrays here have an axis of marks ahead of the levels.
 """
 
-from collections.abc import Sequence
-from functools import reduce
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -84,6 +84,7 @@ class Waves:
         time: Floats = earlier * self._period + np.minimum(rest, sms) * per_tile + (last_wave + busy)
         return time
 
+    @cached_property
     def total(self) -> Cost:
         earlier = ceil_div(self.tiles, self.op.sms) - 1
         return Cost(
@@ -106,7 +107,7 @@ class Waves:
 def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
     """Of one launch on a band of rows. If the next overlaps it, that fills its part-empty last wave."""
     waves, kernel = Waves(costs, op, rows), op.parameters(costs.system)
-    cost, (is_early, is_filled) = waves.total(), costs.overlaps[op.name]
+    cost, (is_early, is_filled) = waves.total, costs.overlaps[op.name]
     starting_us = kernel.relaunch_us if is_early else costs.system.launch.gap_us + kernel.start_us
     time = cost.time + costs.levels(launches=starting_us)
     if not is_filled:
@@ -115,19 +116,21 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
     return cost._replace(time=time - cost.work + alone, work=work, slack=alone - work)
 
 
-class Progress(NamedTuple):
+@dataclass(eq=False)
+class Progress:
     waves: Waves
     done: Floats
     """For each mark."""
 
 
 def progress(
-    costs: Costs, waves: Waves, marks: Span, start: Floats, producers: Sequence[Progress]
+    costs: Costs, waves: Waves, marks: Span, start: Floats, producers: Mapping[Progress, int]
 ) -> Progress:
+    """Each producer comes with the first column of the input that it makes."""
     first, past = waves.tiles_around(marks)
     if not producers:
         return Progress(waves, start + waves.time(past, waves.tiles))
-    arrival = reduce(np.maximum, (_arrival(costs, waves, marks, each) for each in producers))
+    arrival = reduce(np.maximum, (_arrival(costs, waves, marks, *each) for each in producers.items()))
     # A wave holds no more of the later tiles than a wave of its producers has released.
     released = (
         max(each.waves.wave_rows for each in producers) // waves.op.tile_shape[0] * waves.op.grid_columns
@@ -140,27 +143,27 @@ def progress(
     return Progress(waves, np.maximum(np.stack(done), start + waves.time(past, past)))
 
 
-def _arrival(costs: Costs, consumer: Waves, marks: Span, fed_by: Progress) -> Floats:
+def _arrival(costs: Costs, consumer: Waves, marks: Span, fed_by: Progress, column: int) -> Floats:
     """When the consumer could start on each mark's rows and never wait for this producer again."""
-    op, (producer, done) = consumer.op, fed_by
+    op, producer, done = consumer.op, fed_by.waves, fed_by.done
     steps = producer.op.handover(costs.system, op, producer.sending.latency_us)
     delay = costs.levels(fences=steps.visibility_us + steps.prologue_us * (op.kernel != "classical"))
     if ahead := op.rows_ahead(costs.plan.workload.tokens):  # Those rows come at the producer's mean pace.
         done = done + (done[-1] - done) * np.minimum(ahead / np.maximum(costs.tokens - marks.stop, 1), 1)
     if op.starts_by_ranges:
-        done = done - _head_start(producer, consumer, marks)
+        done = done - _head_start(producer, consumer, marks, column)
     arrival: Floats = done + delay
     return arrival
 
 
-def _head_start(producer: Waves, consumer: Waves, marks: Span) -> Floats:
+def _head_start(producer: Waves, consumer: Waves, marks: Span, column: int) -> Floats:
     """By K ranges, a consumer needs each of the producer's waves only once it has used the columns before."""
     source, columns, sms = consumer.op.sources[0].columns, producer.op.columns, producer.op.sms
     past = producer.tiles_around(marks).stop
     first, last_wave = (np.floor((past - 1) / size) * size for size in (producer.band_tiles, sms))
     # The first wave on these rows, the last but one and the last, along a further axis.
     tile = np.maximum(first, np.stack([first, last_wave - sms, last_wave]))
-    before = columns.start - source.start + columns.size * (tile - first) / (past - first)
+    before = column + columns.size * (tile - first) / (past - first)
     lead = producer.time(past, producer.tiles) - producer.time(tile + 1, producer.tiles)
     head: Floats = (lead + before / source.size * consumer.full.time).min(axis=0)
     return head

@@ -36,14 +36,14 @@ class Region(NamedTuple):
 
     def meets(self, other: "Region") -> bool:
         return (
-            self.buffer == other.buffer
+            self.share.meets(other.share)
             and self.columns.meets(other.columns)
-            and self.share.meets(other.share)
+            and self.buffer == other.buffer
         )
 
     def covers(self, other: "Region") -> bool:
         return (
-            self.buffer == other.buffer
+            self.share.covers(other.share)
             and self.columns.covers(other.columns)
-            and self.share.covers(other.share)
+            and self.buffer == other.buffer
         )

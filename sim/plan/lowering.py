@@ -85,13 +85,15 @@ class _Lowering:
     ) -> None:
         written: dict[str, list[Region]] = {name: [] for name in group.needs}
         made = {name: {task.shard.device: task.writes[name] for task in tasks} for name in group.needs}
+        # Partial sums stay in their own buffers, and nothing is sent that its reader computes too.
+        wanted = {
+            name: [(need, _is_made_there(need, made[name])) for need in needs if not group.is_partial]
+            for name, needs in group.needs.items()
+        }
         for task, read in zip(tasks, sources, strict=True):
             targets: list[Region] = []
-            for name, needs in group.needs.items():
-                # Partial sums stay in their own buffers, and nothing is sent that its reader computes too.
-                needs = [
-                    need for need in needs if not (group.is_partial or _is_made_there(need, task, made[name]))
-                ]
+            for name, readers in wanted.items():
+                needs = [need for need, is_made in readers if not is_made or need.device == task.shard.device]
                 regions = _targets(section, group, task.writes[name], needs)
                 written[name] += regions
                 targets += regions
@@ -156,14 +158,9 @@ class _Lowering:
             self.builder.add(kind(**fields))  # type: ignore[arg-type]
 
 
-def _is_made_there(need: Region, task: Task, others: Mapping[int, Region]) -> bool:
-    made = others.get(need.device)
-    return (
-        need.device != task.shard.device
-        and made is not None
-        and made.columns.covers(need.columns)
-        and made.share.covers(need.share)
-    )
+def _is_made_there(need: Region, by_device: Mapping[int, Region]) -> bool:
+    made = by_device.get(need.device)
+    return made is not None and made.columns.covers(need.columns) and made.share.covers(need.share)
 
 
 def _targets(section: Section, group: Group, own: Region, needs: Sequence[Region]) -> list[Region]:

@@ -1,6 +1,7 @@
 """A Plan: the operations of one request, where they run, and what each waits for."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -183,6 +184,24 @@ class Plan:
         return all(
             o.name not in self.tiled and op.device in o.devices and o.stream == op.stream for o in others
         )
+
+    def overlaps_in(self, phase: Phase) -> dict[str, tuple[bool, bool]]:
+        """For a later chunk: whether each launch overlaps the last on its stream, and the next does it."""
+        streams: dict[tuple[int, str], list[Operation]] = defaultdict(list)
+        for op in phase.operations if phase.chunk_rows else ():
+            for device in op.devices:
+                streams[device, op.stream].append(op)
+        overlaps: dict[str, tuple[bool, bool]] = {}
+        for ops in streams.values():
+            tiled = [op.name in self.tiled for op in ops]
+            early = [tiled[i] and tiled[i - 1] and self.may_overlap(op) for i, op in enumerate(ops)]
+            overlaps |= {op.name: (early[i], early[(i + 1) % len(ops)]) for i, op in enumerate(ops)}
+        return overlaps
+
+    def waits_across_streams(self, op: Operation) -> bool:
+        """Whether it needs an event for some of what it waits for."""
+        others = (self.operations[name] for name in self.after[op.name])
+        return any(o.stream != op.stream or set(o.devices).isdisjoint(op.devices) for o in others)
 
     def check_size(self) -> None:
         for what, count, limit in (

@@ -32,7 +32,9 @@ def replicated(case: Case) -> Case:
 
 def no_room_to_replicate(case: Case) -> str | None:
     """Why an engine could not hold the whole decoder on every device, if that is so."""
-    needed_gb = Trial(replicated(replace(case, workload=case.workload.whole_model()))).gpu_bytes / 1e9
+    # The last device holds the whole cache, as one alone would. Partitions share their GPU's memory.
+    fullest = replace(case, devices=case.devices if case.sms else 1, as_device=None)
+    needed_gb = Trial(replicated(replace(fullest, workload=case.workload.whole_model()))).gpu_bytes / 1e9
     memory_gb = case.system.gpu.memory_gb
     if needed_gb <= _USABLE_MEMORY * memory_gb:
         return None
