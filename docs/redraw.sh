@@ -28,7 +28,15 @@ record tutorial_run predict "${tutorial[@]:1}" --strategy pipeline --split inter
 
 study prefill
 study prefill_interleaving
+python - > prefill_interleaving_ms.txt <<'END'
+import csv
+
+for row in csv.DictReader(open("prefill_interleaving.csv")):
+    if row["model"] == "llama-3.1-70b" and row["strategy"] in ("tp_overlap", "microbatch", "pipeline"):
+        print(row["strategy"], row["split"], row["tokens"], round(float(row["predicted_us"]) / 1e3))
+END
 study prefill_link
+record b200 compare --model llama-3.1-70b --scope model --tokens 8k --system hgx-b200 --devices 8 --engine analytic
 record overlap compare --model llama-3.1-70b --scope model --tokens 8k --system hgx-h100 --devices 4 --duty looped \
     --engine analytic
 
