@@ -128,7 +128,7 @@ def _with_published_kernel_speed(system: System) -> System:
     """Our kernel has never run on a B200, so it gets the speed of published ones of the same design."""
 
     def gemm_us(settings: Settings, varied: System) -> float:
-        return latency_us(Case(Workload(4096, (4096, 4096)), varied, devices=1, settings=settings))
+        return latency_us(Case(Workload(8192, (8192, 8192)), varied, devices=1, settings=settings))
 
     wanted_us = gemm_us(Settings("single"), system) / 0.9
     origin = Provenance(
