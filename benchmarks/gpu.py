@@ -15,7 +15,7 @@ from statistics import geometric_mean
 
 from gpu_harness import Bench, Cells, Figure, run_rows
 
-from ctaflow.calibrate.holdout import was_fitted
+from ctaflow.calibrate.holdout import is_held_out
 from ctaflow.runtime.launchers.stages import StageOptions
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.ops.tiled import Tiled
@@ -104,7 +104,7 @@ def planner(bench: Bench) -> Iterator[Figure]:
         rivals = [case for case in sweep[:2] if case.settings != pick.settings]
         pick_us, *rivals_us = bench.time([pick, *rivals])
         ratios.append(_report(pick, pick_us, "best swept", min(pick_us, *rivals_us)))
-        if not was_fitted(pick.workload, pick.system):
+        if is_held_out(pick.workload):
             unseen.append(ratios[-1])
     yield Figure(
         f"Planner's pick over the sweep's best, geometric mean of {len(ratios)}", geometric_mean(ratios), 1.03

@@ -112,14 +112,14 @@ def run_rows(description: str, rows: Mapping[str, Callable[[Bench], Iterable[Fig
     if unknown := set(options.rows) - set(rows):
         parser.error(f"there is no row {unknown.pop()!r}")
     bench, figures = Bench(detect_preset(), options.samples, options.every, options.table), []
+    print(f"{get_driver().gpus()[0].name}, medians of {options.samples} rested runs")
     for name in options.rows or rows:
-        print(rows[name].__doc__)
-        figures += rows[name](bench)
+        print(f"\n{rows[name].__doc__}")
+        for figure in rows[name](bench):
+            verdict = "met" if figure.ratio <= figure.target else "MISSED"
+            print(f"{figure.what:66}{figure.ratio:7.3f}   target {figure.target:.2f}   {verdict}", flush=True)
+            figures.append(figure)
         bench.save()
-    print(f"\n{get_driver().gpus()[0].name}, medians of {options.samples} rested runs")
-    for figure in figures:
-        verdict = "met" if figure.ratio <= figure.target else "MISSED"
-        print(f"{figure.what:66}{figure.ratio:7.3f}   target {figure.target:.2f}   {verdict}")
     return int(any(figure.ratio > figure.target for figure in figures))
 
 

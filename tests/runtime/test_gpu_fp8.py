@@ -110,7 +110,9 @@ def test_a_checkpoint_with_block_scales_through_every_strategy(qwen, strategy, d
     for tokens in (TOKENS, 130):
         ids = torch.randint(2000, (1, tokens), generator=torch.Generator().manual_seed(0)).cuda()
         ours, theirs, logits = model(ids), quantising(ids), exact(ids).logits[0, -1]
-        assert (ours.logits - logits).norm() < 1.5 * (theirs.logits[0, -1] - logits).norm()
         first = theirs.past_key_values.layers[0]
-        for got, wanted in ((ours.keys[0], first.keys[0]), (ours.values[0], first.values[0])):
-            assert (got - wanted).norm() < 0.02 * wanted.norm()
+        pairs = (ours.keys[0], first.keys[0]), (ours.values[0], first.values[0])
+        cache_errors = [float((got - wanted).norm() / wanted.norm()) for got, wanted in pairs]
+        logits_ratio = float((ours.logits - logits).norm() / (theirs.logits[0, -1] - logits).norm())
+        print(f"{tokens} tokens: {logits_ratio=:.3f} {cache_errors=}")
+        assert logits_ratio < 1.5 and max(cache_errors) < 0.02

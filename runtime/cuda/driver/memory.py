@@ -1,6 +1,7 @@
 """Memory on GPUs and pinned on the host, and copies between them."""
 
 import ctypes
+import gc
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -18,7 +19,8 @@ class MemoryCalls(StreamCalls):
         """Uninitialised memory on a GPU. Peers that have access can reach it."""
         with self.on(gpu):
             status, address = self._cu.cuMemAlloc(max(size, 1))
-            if status:  # Arrays that CuPy has let go of may be what fills the GPU.
+            if status:  # Cases and arrays that nobody holds any more may be what fills the GPU.
+                gc.collect()
                 self.cupy.get_default_memory_pool().free_all_blocks()
                 status, address = self._cu.cuMemAlloc(max(size, 1))
         if status.name == OUT_OF_MEMORY:
