@@ -3,15 +3,13 @@
 Run `python benchmarks/cpu.py`. It exits with 1 if a ratio is past its target.
 """
 
-import os
-import shutil
 import subprocess
 import sys
 import time
 import tracemalloc
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import simpy
@@ -22,28 +20,45 @@ from ctaflow.sim import predict_array
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.des import simulate
 from ctaflow.sim.graph.workload import Workload
-from ctaflow.sim.hardware.kernels import PLAIN_TILE
+from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind
+from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.inputs.profiles import load_system
+from ctaflow.sim.planner import latency_us
 from ctaflow.sim.strategies import make_plan
 
-ROUNDS = 5
+ROUNDS = 3
 TOKENS = 16384
 TIMEOUTS = 300_000
 ARRAY_CASES = 10_000
+LLAMA_70B = "--model llama-3.1-70b --scope model --tokens 8192"
+COMMANDS = {
+    "compare, the paper's MLP": ("", 5),
+    "compare, Llama 70B on 8 GPUs": (f"{LLAMA_70B} --system hgx-h200 --devices 8", 40),
+    "The same with --engine analytic": (f"{LLAMA_70B} --system hgx-h200 --devices 8 --engine analytic", 8),
+    "The same on 72 GPUs, simulated": (f"{LLAMA_70B} --system gb200-nvl72 --devices 72", 30),
+}
+"""Options, and the target over importing SciPy and SimPy."""
+RING = {"model": "llama-3.1-70b", "scope": "layer", "system": "gb200-nvl72", "strategy": "pipeline"}
+RING_SIZES = {"tokens": 4096, "blocks": 8, "devices": 4}
+TENFOLD_TARGET = 13
 
 
-def paper_case(tokens: int) -> Case:
-    """Eight layers of 8192 x 8192 on eight B200."""
-    settings = Settings("pipeline", split="layers", kernel="plain", tile=PLAIN_TILE, band=4, release="row")
-    return Case(Workload(tokens, (8192,) * 9), load_system("paper-b200"), devices=8, settings=settings)
+class Row(NamedTuple):
+    name: str
+    unit: str
+    measured: float
+    baseline: float
+    target: float
+
+
+def paper_case(tokens: int, kernel: KernelKind = "tuned") -> Case:
+    """Eight layers of 8192 x 8192 on eight GPUs."""
+    settings = Settings("pipeline", split="layers", kernel=kernel, tile=PLAIN_TILE, band=4, release="row")
+    return Case(Workload(tokens, (8192,) * 9), load_system("hgx-h200"), devices=8, settings=settings)
 
 
 def simulate_case(case: Case) -> None:
     simulate(make_plan(case), case.system, case.timing)
-
-
-def estimate_many(case: Case) -> None:
-    predict_array(case, tokens=np.arange(1, ARRAY_CASES + 1) * 8)
 
 
 def bare_timeouts() -> None:
@@ -56,8 +71,8 @@ def bare_timeouts() -> None:
     env.run()
 
 
-def command(*words: str) -> Callable[[], object]:
-    return partial(subprocess.run, words, check=True, capture_output=True)
+def python(*words: str) -> Callable[[], object]:
+    return partial(subprocess.run, (sys.executable, *words), check=True, capture_output=True)
 
 
 def best_seconds(*jobs: Callable[[], object], clock: Callable[[], float] = time.process_time) -> list[float]:
@@ -71,53 +86,58 @@ def best_seconds(*jobs: Callable[[], object], clock: Callable[[], float] = time.
     return best
 
 
-def peak_mb(case: Case) -> float:
+def peak_mb(job: Callable[[], object]) -> float:
     tracemalloc.start()
-    simulate_case(case)
+    job()
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak_bytes / 1e6
 
 
-def main() -> int:
-    case, tenfold = paper_case(TOKENS), paper_case(10 * TOKENS)
-    ctas = make_plan(case).ctas
-    timeouts_s, simulation_s, tenfold_s, arrays_s = best_seconds(
+def engines() -> Iterator[Row]:
+    tuned, plain = paper_case(TOKENS), paper_case(TOKENS, "plain")
+    timeouts_s, tuned_s, plain_s, arrays_s = best_seconds(
         bare_timeouts,
-        partial(simulate_case, case),
-        partial(simulate_case, tenfold),
-        partial(estimate_many, case),
+        partial(simulate_case, tuned),
+        partial(simulate_case, plain),
+        partial(predict_array, tuned, tokens=np.arange(1, ARRAY_CASES + 1) * 8),
     )
-    search_path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    compare_s, import_s = best_seconds(
-        command(shutil.which("ctaflow", path=search_path) or "ctaflow", "compare"),
-        command(sys.executable, "-c", "import scipy.optimize, simpy"),
-        clock=time.perf_counter,
-    )
-    rows = [
-        (
-            f"A CTA of {ctas:,}, to a bare timeout",
-            "µs",
-            simulation_s / ctas * 1e6,
-            timeouts_s / TIMEOUTS * 1e6,
-            30,
-        ),
-        ("Ten times the tokens: time", "s", tenfold_s, simulation_s, 13),
-        ("Ten times the tokens: memory", "MB", peak_mb(tenfold), peak_mb(case), 13),
-        (f"{ARRAY_CASES:,} analytical cases, to one simulation", "s", arrays_s, simulation_s, 1),
-        ("ctaflow compare, to importing SciPy and SimPy", "s", compare_s, import_s, 5),
-    ]
+    for case, seconds in ((tuned, tuned_s), (plain, plain_s)):
+        name = f"A CTA of the {case.settings.kernel} kernel, to a bare timeout"
+        yield Row(name, "µs", seconds / make_plan(case).ctas * 1e6, timeouts_s / TIMEOUTS * 1e6, 30)
+    yield Row(f"{ARRAY_CASES:,} analytical cases, to one simulation", "s", arrays_s, tuned_s, 1)
+
+
+def growth() -> Iterator[Row]:
+    """Of one simulation of an MLP, and of planning and simulating a decoder."""
+    mlps = (partial(simulate_case, paper_case(tokens)) for tokens in (TOKENS, 10 * TOKENS))
+    yield from _tenfold("An MLP, ten times the tokens", *mlps)
+    for name, size in RING_SIZES.items():
+        cases = (case_from_cells(RING | RING_SIZES | {name: value}) for value in (size, 10 * size))
+        yield from _tenfold(f"A decoder, ten times the {name}", *(partial(latency_us, c) for c in cases))
+
+
+def _tenfold(name: str, small: Callable[[], object], large: Callable[[], object]) -> Iterator[Row]:
+    large_s, small_s = best_seconds(large, small)
+    yield Row(f"{name}: time", "s", large_s, small_s, TENFOLD_TARGET)
+    yield Row(f"{name}: memory", "MB", peak_mb(large), peak_mb(small), TENFOLD_TARGET)
+
+
+def commands() -> Iterator[Row]:
+    jobs = (python("-m", "ctaflow.cli", "compare", *options.split()) for options, _ in COMMANDS.values())
+    import_s, *times_s = best_seconds(python("-c", "import scipy.optimize, simpy"), *jobs, clock=time.perf_counter)
+    for (name, (_, target)), seconds in zip(COMMANDS.items(), times_s, strict=True):
+        yield Row(name, "s", seconds, import_s, target)
+
+
+def main() -> int:
+    rows = [*engines(), *growth(), *commands()]
     table = Table("Benchmark", "Measured", "Baseline", "Ratio", "Target")
     for name, unit, measured, baseline, target in rows:
-        table.add_row(
-            name,
-            f"{measured:.3g} {unit}",
-            f"{baseline:.3g} {unit}",
-            f"{measured / baseline:.2f}",
-            f"{target}",
-        )
+        times = (f"{value:.3g} {unit}" for value in (measured, baseline))
+        table.add_row(name, *times, f"{measured / baseline:.2f}", f"{target}")
     Console().print(table)
-    return int(any(measured > target * baseline for _, _, measured, baseline, target in rows))
+    return int(any(row.measured > row.target * row.baseline for row in rows))
 
 
 if __name__ == "__main__":
