@@ -125,7 +125,9 @@ def _tenfold(name: str, small: Callable[[], object], large: Callable[[], object]
 
 def commands() -> Iterator[Row]:
     jobs = (python("-m", "ctaflow.cli", "compare", *options.split()) for options, _ in COMMANDS.values())
-    import_s, *times_s = best_seconds(python("-c", "import scipy.optimize, simpy"), *jobs, clock=time.perf_counter)
+    import_s, *times_s = best_seconds(
+        python("-c", "import scipy.optimize, simpy"), *jobs, clock=time.perf_counter
+    )
     for (name, (_, target)), seconds in zip(COMMANDS.items(), times_s, strict=True):
         yield Row(name, "s", seconds, import_s, target)
 

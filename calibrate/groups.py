@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ctaflow.calibrate.measurements import MeasuredCase
-from ctaflow.calibrate.results import CheckedRow, Errors, GroupReport
+from ctaflow.calibrate.results import DEFAULT_TOLERANCE, CheckedRow, Errors, GroupReport
 from ctaflow.sim.case import Settings
 from ctaflow.sim.planner.evidence import LINKED, SHARE, kind_of
 
@@ -32,6 +32,7 @@ HOPPER_GEMM = Group("cuBLAS GEMM, H100 and H200", 0.035)
 BLACKWELL_GEMM = Group("GEMM, B200", 0.07)
 OWN_GEMM = Group("Our kernels on one whole GPU")
 NARROW_GEMM = Group("FP8 and FP4 GEMMs, with quantising", 0.07)
+OWN_NARROW = Group("FP8 in this runtime", 0.04)
 EXPERTS = Group("Serving engines' layers of experts", 0.15)
 ATTENTION = Group("cuDNN's attention")
 LAYERS = Group("Decoder layers, the vendor's libraries", 0.025)
@@ -50,17 +51,8 @@ COLLECTIVE_GEMM = Group("A GEMM and its collective")
 FUSED_GEMM = Group("Other kernels: a GEMM fused with its collective", judged=False)
 ENGINE_ATTENTION = Group("Other kernels: serving engines' attention", judged=False)
 GROUPS = (
-    *(
-        HOPPER_GEMM,
-        BLACKWELL_GEMM,
-        NARROW_GEMM,
-        OWN_GEMM,
-        EXPERTS,
-        ATTENTION,
-        LAYERS,
-        OWN_LAYERS,
-        DEVICE_SHARE,
-    ),
+    *(HOPPER_GEMM, BLACKWELL_GEMM, NARROW_GEMM, OWN_GEMM, OWN_NARROW, EXPERTS, ATTENTION),
+    *(LAYERS, OWN_LAYERS, DEVICE_SHARE),
     *(PROTOTYPE_PARTITIONS, PLANNED_PARTITIONS, BLOCK_PARTITIONS, OTHER_PARTITIONS, HOST_LINK),
     *(SEVERAL_H100S, SEVERAL_GPUS, ASYNC_TP, PREFILL, COLLECTIVE_GEMM),
     *(FUSED_GEMM, ENGINE_ATTENTION),
@@ -76,6 +68,8 @@ def group_of(row: MeasuredCase) -> Group:
     if row.part:
         return FUSED_GEMM if row.other_kernel else COLLECTIVE_GEMM
     kind = kind_of(row.case)
+    if not row.is_plain and row.source in (PLANNED, SWEPT):
+        return OWN_NARROW
     if kind.link == SHARE:
         return DEVICE_SHARE
     if kind.scope != "mlp":
@@ -100,7 +94,7 @@ def group_of(row: MeasuredCase) -> Group:
     return SEVERAL_H100S if kind.gpu == "h100" else SEVERAL_GPUS
 
 
-def report_groups(rows: Sequence[CheckedRow], tolerance: float) -> Iterator[GroupReport]:
+def report_groups(rows: Sequence[CheckedRow], tolerance: float | None = None) -> Iterator[GroupReport]:
     """The figures of each group that has rows."""
     for group in GROUPS:
         if members := [row for row in rows if row.group == group.name]:
@@ -112,7 +106,7 @@ def report_groups(rows: Sequence[CheckedRow], tolerance: float) -> Iterator[Grou
                 pick_loss=_errors(list(pick_losses(held_out))),
                 target=group.target,
                 pick_target=group.pick_target,
-                tolerance=tolerance,
+                tolerance=tolerance or max(DEFAULT_TOLERANCE, group.target or 0),
                 judged=group.judged,
             )
 

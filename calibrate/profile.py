@@ -8,7 +8,7 @@ from ctaflow.calibrate.fitting import fit
 from ctaflow.calibrate.groups import report_groups
 from ctaflow.calibrate.holdout import checksum_of, is_held_out, shape_of
 from ctaflow.calibrate.measurements import MeasuredCase, Measurements
-from ctaflow.calibrate.results import DEFAULT_TOLERANCE, Calibration, Progress, Validation
+from ctaflow.calibrate.results import Calibration, Progress, Validation
 from ctaflow.calibrate.solver import is_far
 from ctaflow.calibrate.wiring import on_system
 from ctaflow.sim.hardware.records import Accuracy, Machine, MeasuredRange
@@ -73,7 +73,7 @@ def validated(fitted: Calibration, cases: Sequence[MeasuredCase], progress: Prog
         if changed_keys(system):
             known = borrowed(known, system)
         system = as_validated(replace(system, validation=_merged(records, known)))
-    groups = tuple(report_groups(rows, DEFAULT_TOLERANCE))
+    groups = tuple(report_groups(rows))
     # The bands that the rows were checked with are the base's, and no longer hold.
     rows = tuple(replace(row, band=None) for row in rows)
     validation = Validation(engine="des", origin="the calibration's rows", rows=rows, groups=groups)

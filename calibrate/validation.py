@@ -7,7 +7,7 @@ from ctaflow.calibrate.checking import check_rows
 from ctaflow.calibrate.groups import report_groups
 from ctaflow.calibrate.measurements import SHIPPED, MeasuredCase, measured_cases, read_parts, read_shipped
 from ctaflow.calibrate.overlay import overlay
-from ctaflow.calibrate.results import DEFAULT_TOLERANCE, Progress, Validation, no_progress
+from ctaflow.calibrate.results import Progress, Validation, no_progress
 from ctaflow.calibrate.trace_tables import load_trace
 from ctaflow.calibrate.wiring import on_system
 from ctaflow.sim.case import Case
@@ -25,17 +25,18 @@ def validate(
     system: System | None = None,
     engine: Engine = "des",
     live: bool = False,
-    tolerance: float = DEFAULT_TOLERANCE,
+    tolerance: float | None = None,
     progress: Progress | None = None,
 ) -> Validation:
     """Compares predictions with a case table's `latency_us`, by default with the shipped measurements.
 
     With `live`, the cases are measured on this machine instead, by default a sample of a calibration's.
     `system` replaces that of every row, and of the shipped rows it selects those of its GPU.
-    The result has `passed` if no group's mean error is past `tolerance`.
+    The result has `passed` if no group's mean error is past `tolerance`: by default 10%, or the group's
+    target where that is more.
     """
     check_choice("engine", engine, get_args(Engine))
-    if not 0 < tolerance < float("inf"):
+    if tolerance is not None and not 0 < tolerance < float("inf"):
         raise InputError(f"tolerance must be a share above zero, such as 0.05, not {tolerance!r}")
     progress = progress or no_progress
     notes: list[str] = []

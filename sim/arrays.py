@@ -33,7 +33,7 @@ def smaller(first: Quantity, second: Quantity) -> Quantity:
 
 def as_key(value: Quantity) -> Hashable:
     """For a dictionary, which can't take an array."""
-    return value.tobytes() if type(value) is np.ndarray else value  # type: ignore[no-any-return]
+    return value.tobytes() if type(value) is np.ndarray else value
 
 
 def softly_larger(first: Quantity, second: Quantity, sharpness: Quantity) -> Quantity:

@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from functools import lru_cache
 from graphlib import TopologicalSorter
 
 import numpy as np
@@ -10,9 +11,14 @@ from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.node import evaluate
 
 
+@lru_cache(maxsize=256)
+def _normal(name, shape):
+    return np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape)
+
+
 def random_weights(weight):
     """The same values however a weight is cut."""
-    normal = np.random.default_rng(zlib.crc32(weight.name.encode())).standard_normal(weight.shape)
+    normal = _normal(weight.name, weight.shape)
     if weight.kind == "quantisation":
         return 0.5 + abs(normal[weight.slices]) / 2
     return normal[weight.slices] / (weight.shape[-1] ** 0.5 if len(weight.shape) > 1 else 1)

@@ -92,7 +92,11 @@ class Costs:
         sending = self.sending[op.name]
         transfers = sum(op.sent_rows(target, rows, self.tokens).size > 0 for target in op.targets)
         starting_us = transfers * (self.system.launch.copy_us + sending.latency_us)
-        return Cost(self.levels.transfer(op, starting_us + (transfers > 0) * rows.size * sending.row_us))
+        moving_us = (transfers > 0) * rows.size * sending.row_us
+        if op.is_strided and (site := self.plan.site(op, self.system)).device.partition:
+            byte_us = op.byte_work(site).cycles / self.system.power.top_clock_ghz / 1e3
+            moving_us = larger(moving_us, transfers * rows.size * op.targets[0].row_bytes * byte_us)
+        return Cost(self.levels.transfer(op, starting_us + moving_us))
 
     def collective(self, op: Collective, rows: Span) -> Cost:
         system, site = self.system, self.plan.site(op, self.system)

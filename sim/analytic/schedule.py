@@ -15,7 +15,7 @@ from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.collective import Collective
 from ctaflow.sim.ops.operation import Copy, Kernel, Operation, for_kind
 from ctaflow.sim.ops.tiled import Tiled
-from ctaflow.sim.plan.plan import Phase, Plan
+from ctaflow.sim.plan.plan import Phase
 
 Stream = tuple[int, str]
 

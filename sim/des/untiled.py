@@ -8,7 +8,6 @@ from ctaflow.sim.des.critical_path import Milestone
 from ctaflow.sim.des.world import Process, World
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.hardware.link import exposed_bytes
-from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.collective import Collective
 from ctaflow.sim.ops.operation import Copy, Kernel
 
@@ -63,8 +62,7 @@ class CopyRunner:
 
     def __init__(self, world: World, op: Copy) -> None:
         self._world, self._op = world, op
-        # Within a GPU, a job of one unit reads and writes one byte, and only HBM holds it back.
-        byte = Work(cycles=0.0, sms=0, hbm_bytes=2.0)
+        byte = op.byte_work(world.plan.site(op, world.system))
         self._local = KernelLane(world.chips[op.device], op.device, op.stream, 0, lambda _: byte)
         self._takes_turns = len(op.targets) > 1 and not world.plan.devices[op.device].partition
 

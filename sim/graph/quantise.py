@@ -101,7 +101,8 @@ def rounded(x: Floats, dtype: ElementType) -> Floats:
 
 def in_blocks(x: Floats, size: int) -> Floats:
     """With a third axis, along each block of a row. Zeros fill the last."""
-    return np.pad(x, ((0, 0), (0, -x.shape[1] % size))).reshape(len(x), -1, size)
+    padded = np.pad(x, ((0, 0), (0, -x.shape[1] % size)))
+    return padded.reshape(len(x), padded.shape[1] // size, size)
 
 
 def _largest(dtype: ElementType) -> float:

@@ -119,6 +119,16 @@ class Copy(Operation):
     def sent_rows(self, target: Region, rows: Span, tokens: Quantity) -> Span:
         return rows.overlap(target.share.rows(tokens))
 
+    @property
+    def is_strided(self) -> bool:
+        """Within one GPU, the driver makes such a copy with a kernel."""
+        return any(region.columns != region.buffer.columns for region in (*self.sources, *self.targets))
+
+    def byte_work(self, site: Site) -> Work:
+        """Of reading and writing one byte within a GPU."""
+        bytes_per_cycle = site.device.sms * site.system.gpu.stream_bytes_per_cycle
+        return Work(cycles=2 * self.is_strided / bytes_per_cycle, sms=0, hbm_bytes=2.0)
+
 
 def for_kind(table: Mapping[type[Operation], T], op: Operation) -> T:
     """An engine's entry for the operation's class, or for the nearest of its bases."""

@@ -36,7 +36,7 @@ class _Lowering:
     def __init__(self, devices: tuple[Device, ...], *, multimem: bool) -> None:
         self._devices, self._multimem = devices, multimem
         self.builder = Builder()
-        self.mover = Mover(self.builder, len(devices), multimem=multimem)
+        self.mover = Mover(self.builder, devices, multimem=multimem)
 
     def add_section(self, section: Section, groups: Sequence[Group]) -> None:
         # NCCL runs its calls in order, so all chunks are fetched in a phase of their own, ahead of any sum.

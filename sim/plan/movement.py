@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ctaflow.sim.geometry import Share, Span
 from ctaflow.sim.graph.elementwise import Add
 from ctaflow.sim.graph.experts import Experts
 from ctaflow.sim.graph.tensors import Axis, Tensor
+from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.ops.all_to_all import AllToAll
 from ctaflow.sim.ops.collective import Collective, CollectiveKind
 from ctaflow.sim.ops.elementwise import SumKernel
@@ -23,7 +25,7 @@ _BY_ROOTS: dict[CollectiveKind, CollectiveKind] = {"all_gather": "broadcast", "r
 
 
 class Mover:
-    def __init__(self, builder: Builder, devices: int, *, multimem: bool) -> None:
+    def __init__(self, builder: Builder, devices: tuple[Device, ...], *, multimem: bool) -> None:
         self._builder, self._devices, self._multimem = builder, devices, multimem
         self.layouts: dict[str, Layout] = {}
         self._copies: dict[str, Layout] = {}
@@ -107,7 +109,7 @@ class Mover:
 
     def _replicate(self, wanted: Layout, for_io: bool) -> bool:
         """Puts a whole copy on every device, if that is what is wanted and one collective can do it."""
-        layout, everywhere = self.layouts[wanted[0].buffer.tensor], range(self._devices)
+        layout, everywhere = self.layouts[wanted[0].buffer.tensor], range(len(self._devices))
         kinds: dict[tuple[Shard, ...], CollectiveKind]
         kinds = {by_rows(everywhere): "all_gather", whole([0]): "broadcast"}
         dense = all(
@@ -187,17 +189,18 @@ class Mover:
                 self._add_copy(source, each, stream, for_io=for_io)
 
     def _add_copy(self, source: Region, targets: Sequence[Region], stream: str, *, for_io: bool) -> None:
-        self._builder.add(
-            Copy(
-                name=f"copy {source.buffer.tensor} from device {source.device}",
-                device=source.device,
-                stream=stream,
-                sources=(source,),
-                targets=tuple(targets),
-                share=source.share,
-                for_io=for_io,
-            )
+        copy = Copy(
+            name=f"copy {source.buffer.tensor} from device {source.device}",
+            device=source.device,
+            stream=stream,
+            sources=(source,),
+            targets=tuple(targets),
+            share=source.share,
+            for_io=for_io,
         )
+        # On a stream of its own, its kernel would wait for SMs behind the next chunk's whole GEMM.
+        needs_sms = copy.is_strided and self._devices[source.device].partition and self._builder.chunked
+        self._builder.add(replace(copy, stream="main") if needs_sms and stream == "copy" else copy)
 
 
 def _is_held(region: Region, held: Sequence[Region]) -> bool:

@@ -70,9 +70,10 @@ def qwen(tmp_path_factory):
     torch.manual_seed(0)
     folder, config = tmp_path_factory.mktemp("qwen"), transformers.Qwen3Config(**QWEN_3)
     with torch.device("cuda"):
-        model = transformers.Qwen3ForCausalLM(config).bfloat16().float().requires_grad_(False)
+        model = transformers.Qwen3ForCausalLM(config).requires_grad_(False)
     tensors = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
     for name, weight in model.named_parameters():
+        weight.copy_(tensors[name])  # Casting the whole model would round its rotary frequencies too.
         if name.endswith("proj.weight"):
             blocks = weight.view(len(weight) // 128, 128, -1, 128)
             blocks *= 2 ** torch.rand_like(blocks[:, :1, :, :1]).mul(2).sub(1)

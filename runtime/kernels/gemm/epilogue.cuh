@@ -31,7 +31,7 @@ __device__ inline void load_by_column(float *values, const float *vector, const 
   for (int i = 0; i < SIZE; i += 4) {
     const bool inside = 2 * i < params.columns - own;
     // NVRTC leaves the members that a vector's initialiser omits undefined.
-    const float2 pair = inside ? __ldg(reinterpret_cast<const float2 *>(first + 2 * i)) : float2{0, 0};
+    const float2 pair = inside ? *reinterpret_cast<const float2 *>(first + 2 * i) : float2{0, 0};
     values[i] = values[i + 2] = pair.x;
     values[i + 1] = values[i + 3] = pair.y;
   }

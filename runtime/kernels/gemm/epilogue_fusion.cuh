@@ -39,6 +39,7 @@ __device__ inline void apply_by_column(float (&accum)[ROW_VALUES], const float *
     const bool up = GATED && i >= UP_OFFSET;
     load_by_column<4>(own, vector, params, left + 2 * (i - up * UP_OFFSET), up);
     for (int j = 0; j < 4; j++) accum[i + j] = combine(accum[i + j], own[j]);
+    if (i % 32 == 28) __syncwarp();  // Or all the loads would be issued at once, and spill.
   }
 }
 

@@ -4,6 +4,7 @@ from ctaflow.runtime.cuda.build import Defines, Source
 from ctaflow.runtime.launchers.stages.gemm import SHARED_BYTES, GemmLayout
 from ctaflow.runtime.launchers.stages.kernel import StageKernel
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.graph.elementwise import Add
 from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.graph.tensors import BF16, ElementType
 from ctaflow.sim.hardware.kernels import shipped_tiles
@@ -40,7 +41,8 @@ def hopper_kernel(op: TiledGemm) -> StageKernel:
 def _deferred_subtiles(layout: GemmLayout) -> int:
     """Cooperative warpgroups hide half the epilogue in the next main loop, if they have the registers."""
     op = layout.op
-    has_registers = op.tile.m == 128 and op.tile.n > 192 and not op.dtype.block
+    scales_take_them = op.dtype.block or (op.dtype != BF16 and op.node(Add))
+    has_registers = op.tile.m == 128 and op.tile.n > 192 and not scales_take_them
     return 2 if op.kernel == "tuned" and has_registers and not op.node(Quantise) else 0
 
 

@@ -123,7 +123,7 @@ def test_a_straggler_sets_the_pace(run):
 
 def test_fp8_halves_compute_and_bytes_once_the_input_is_quantised(run):
     # Four SMs read 2 bytes and write 1 for each of 384 x 1024 values, in 1 µs.
-    values = {"narrow.efficiency": 1.0, "gpu.stream_bytes_per_cycle": 180.0}
+    values = {"narrow.efficiency": 1.0, "narrow.row_scale_passes": 1.0, "gpu.stream_bytes_per_cycle": 180.0}
     assert run(values, workload=Workload(384, (1024,) * 3, dtype="fp8")).latency_us == approx(1 + 22)
 
 
