@@ -36,6 +36,7 @@ for row in csv.DictReader(open("prefill_interleaving.csv")):
         print(row["strategy"], row["split"], row["tokens"], round(float(row["predicted_us"]) / 1e3))
 END
 study prefill_link
+study served_models
 record b200 compare --model llama-3.1-70b --scope model --tokens 8k --system hgx-b200 --devices 8 --engine analytic
 record overlap compare --model llama-3.1-70b --scope model --tokens 8k --system hgx-h100 --devices 4 --duty looped \
     --engine analytic

@@ -16,7 +16,8 @@ from typing import NamedTuple
 from ctaflow.sim.analytic import SAMPLE_LAYERS, Ring
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case
-from ctaflow.sim.graph.decoder_spec import DecoderLayer
+from ctaflow.sim.graph.decoder_spec import DecoderLayer, ExpertMlp
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.plan.estimate import Estimate
 from ctaflow.sim.strategies import make_plan, strategy_of
 from ctaflow.sim.strategies.ring import homes_of
@@ -127,9 +128,15 @@ def sampled_ring(case: Case) -> Ring | None:
         turns[home].append(kinds.setdefault(layer, len(kinds)))
     if case.settings.split == "contiguous":  # So few layers lie alike under both splits.
         case = replace(case, settings=replace(case.settings, split="interleaved"))
-    decoders = (replace(workload.decoder, layers=(layer,)) for layer in kinds)
-    samples = (replace(case, workload=replace(workload, decoder=d, blocks=SAMPLE_LAYERS)) for d in decoders)
+    samples = (replace(case, workload=_sample(workload, layer)) for layer in kinds)
     return Ring(tuple(map(_sample_plan, samples)), tuple(map(tuple, turns.values())), groups)
+
+
+def _sample(workload: Workload, layer: DecoderLayer) -> Workload:
+    assert workload.decoder is not None
+    routing = workload.routing if isinstance(layer.mlp, ExpertMlp) else "even"
+    decoder = replace(workload.decoder, layers=(layer,))
+    return replace(workload, decoder=decoder, blocks=SAMPLE_LAYERS, routing=routing)
 
 
 _sample_plan = lru_cache(maxsize=32)(make_plan)
@@ -142,7 +149,10 @@ def for_simulation(case: Case, idle_share: float, most_layers: int) -> ShortCut:
     """
     layers, groups = case.workload.blocks, ring_size(case)
     is_filled = idle_share * ceil_div(layers, groups) < 1 - idle_share
-    pair = repeated(case, most_layers, 1 if is_filled else _SETTLING_LAYERS)
+    fewest_layers = 1 if is_filled else _SETTLING_LAYERS
+    if case.settings.split == "contiguous":  # A device with one layer hands nothing to itself.
+        fewest_layers = max(fewest_layers, 2 * groups)
+    pair = repeated(case, most_layers, fewest_layers)
     is_uniform = groups > 2 and _pattern(case) == (0, 1) and _are_apart(case)
     if layers <= max(most_layers, _SETTLING_LAYERS) or case.settings.split == "contiguous" or not is_uniform:
         return pair

@@ -19,6 +19,8 @@ from ctaflow.sim.strategies import make_plan
 
 _DEEPENING_BUDGET = 120_000
 """CTAs that the simulator may spend on more layers than the fewest that it needs."""
+_SETTLED_PAIR_LAYERS = 9
+"""With no ring, chunks that overlap have found their pace by the fourth layer. So stacks of 4 and 5 will do."""
 _CTAS_PER_LAUNCH = 8
 """A launch takes about as long to simulate as this many CTAs."""
 _TARGETS_PER_CTA = 4
@@ -133,7 +135,8 @@ class Trial:
     @cached_property
     def _for_simulation(self) -> ShortCut:
         if short_cuts.ring_size(self.case) == 1:
-            return self._shortest
+            affordable = int(_DEEPENING_BUDGET / 3 / self._layer_cost)
+            return short_cuts.repeated(self.case, min(affordable, _SETTLED_PAIR_LAYERS))
         terms_us = self.analytic.rested_terms_us
         idle_share = (terms_us["ramp"] + terms_us["drain"]) / self.analytic.rested_us
         return short_cuts.for_simulation(self.case, idle_share, int(_DEEPENING_BUDGET / self._layer_cost))

@@ -73,9 +73,9 @@ def _of_decoder(contenders: Sequence[Prediction], baseline: Prediction | None) -
         rival = baseline
     if rival:
         yield f"{_use_of_gpus(first, rival)} {_why(first, rival)}"
-    chunked = next((result for result in contenders if result.strategy == "microbatch"), None)
-    if baseline and tiled and chunked and not is_deployed(chunked.case):
-        yield _interleaving_and_tiles(baseline, chunked, tiled)
+    chunked, pipeline = map({each.strategy: each for each in contenders}.get, ("microbatch", "pipeline"))
+    if baseline and pipeline and chunked and not is_deployed(chunked.case):
+        yield _interleaving_and_tiles(baseline, chunked, pipeline)
 
 
 def _loss(tiled: Prediction | None, first: Prediction) -> str:

@@ -146,7 +146,12 @@ def test_a_pair_that_lacks_what_a_plan_needs_is_named(peer, refused, message):
         (StandIn(), make_case(CHAIN, "tp", 2, 33), HardwareError, "cannot be split into 2 x 33"),
         (StandIn(capability=(8, 0)), make_case(CHAIN, "single", 1), HardwareError, "Hopper or Blackwell"),
         (StandIn(), make_case(Workload(2**24), "single", 1), HardwareError, "out of memory"),
-        (StandIn(), make_case(Workload(128, (64, 64), dtype="fp8"), "single", 1), InputError, "predicted but not run"),
+        (
+            StandIn(),
+            make_case(Workload(128, (64, 64), dtype="fp8_block"), "single", 1),
+            InputError,
+            "predicted but not run",
+        ),
     ],
 )
 def test_what_cannot_run_is_refused_before_anything_is_allocated(driver, case, kind, message):

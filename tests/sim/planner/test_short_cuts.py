@@ -118,6 +118,18 @@ def test_the_analytical_short_cut_is_within_6_percent(case):
     assert Trial(case).latency_us("analytic") == pytest.approx(whole.latency_us, rel=0.06)
 
 
+def test_chunks_that_take_some_layers_to_settle_get_them():
+    where = {"io": "first"}
+    case = case_of("qwen2.5-7b", 4096, 8, "tp_overlap", system="hgx-b200", where=where, chunk_rows=1024)
+    assert abs(error(Trial(case))) < 0.01
+
+
+def test_a_ring_of_dense_layers_and_experts_takes_skewed_routing():
+    even = case_of("deepseek-v3", 4096, 8, "microbatch", split="interleaved", **CHUNKS)
+    skewed = replace(even, workload=replace(even.workload, routing="skewed"))
+    assert Trial(skewed).latency_us("analytic") > Trial(even).latency_us("analytic")
+
+
 def main(first, past):
     errors = []
     for seed in range(first, past):
