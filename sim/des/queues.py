@@ -1,6 +1,6 @@
 """The protocol's two structures: a consumer's work queue, and a producer's scoreboard."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from copy import copy
 from functools import partial
@@ -81,19 +81,20 @@ class Scoreboard:
     def __init__(self, edge: InEdge, release: Release, delay_us: float) -> None:
         """`delay_us` runs from when a counter reaches zero until a polling consumer could start."""
         self.producer = edge.producer
-        self.counts: list[int] = edge.counts.tolist()
+        self.counts = Counter(edge.groups.tolist())
         # Views index about as fast as lists, and leave the garbage collector nothing to walk.
         self._offsets, self._groups = edge.offsets.data, edge.groups.data
         self._release, self._delay_us = release, delay_us
-        self._latest = [START] * len(self.counts)
+        self._latest: dict[int, Milestone] = {}
 
     def count(self, tile: int, signalled: Milestone) -> None:
         """Counts ahead of the time of `signalled`, so that only the last tile of a group needs a timer."""
         counts, latest = self.counts, self._latest
         for group in self._groups[self._offsets[tile] : self._offsets[tile + 1]]:
-            counts[group] -= 1
-            if signalled[0] > latest[group][0]:
-                latest[group] = signalled
-            if not counts[group]:
-                self._release(group, (latest[group][0] + self._delay_us, "fences", latest[group]))
-                latest[group] = START
+            left = counts[group] = counts[group] - 1
+            if (last := latest.pop(group, START))[0] < signalled[0]:
+                last = signalled
+            if left:
+                latest[group] = last
+            else:
+                self._release(group, (last[0] + self._delay_us, "fences", last))

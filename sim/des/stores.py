@@ -22,7 +22,8 @@ class TileStores:
         plan, system, tokens = world.plan, world.system, world.plan.workload.tokens
         self._world, self._op = world, op
         rows = op.share.rows(tokens)
-        self.flows = [self._row_flows(top) for top in range(*rows, op.tile_shape[0])]
+        held = [(target.device, target.share.rows(tokens)) for target in op.targets]
+        self.flows = [self._row_flows(top, held) for top in range(*rows, op.tile_shape[0])]
         """For each row of tiles."""
         self.term = "io" if op.for_io else "link"
         self.last_signal = START
@@ -42,11 +43,10 @@ class TileStores:
             )
         )
 
-    def _row_flows(self, top: int) -> tuple[Flow, ...]:
-        op, tokens = self._op, self._world.plan.workload.tokens
-        rows = Span(top, top + op.tile_shape[0])
-        targets = [target.device for target in op.targets if target.share.rows(tokens).overlap(rows).size]
-        return self._world.fabric.flows(op.device, targets, "sm")
+    def _row_flows(self, top: int, held: list[tuple[int, Span]]) -> tuple[Flow, ...]:
+        bottom = top + self._op.tile_shape[0]
+        targets = [device for device, (start, stop) in held if start < bottom and top < stop > start]
+        return self._world.fabric.flows(self._op.device, targets, "sm")
 
     def connect(self, edge: InEdge, consumer: Tiled, release: Release) -> Scoreboard:
         costs = self._op.handover(self._world.system, consumer, self._latency_us)

@@ -25,8 +25,12 @@ class InEdge:
     offsets: Ints
     groups: Ints
     """Producer tile t counts towards `groups[offsets[t]:offsets[t + 1]]`."""
-    counts: Ints
-    """For each group, the number of this producer's tiles that it waits for. It may be zero."""
+    group_count: int
+
+    @property
+    def counts(self) -> Ints:
+        """For each group, the number of this producer's tiles that it waits for. Most may be zero."""
+        return np.bincount(self.groups, minlength=self.group_count)
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class TileDependencies:
 
     @property
     def groups(self) -> int:
-        return len(self.in_edges[0].counts) if self.in_edges else len(self.offsets) - 1
+        return self.in_edges[0].group_count if self.in_edges else len(self.offsets) - 1
 
 
 def tile_dependencies(plan: Plan, op: Tiled, tokens: int) -> TileDependencies:
@@ -125,5 +129,4 @@ def _expand(counts: Ints) -> tuple[Ints, Ints]:
 
 def _in_edge(producer: Tiled, tokens: int, tile: Ints, group: Ints, groups: int) -> InEdge:
     offsets = np.concatenate(([0], np.cumsum(np.bincount(tile, minlength=producer.tile_count(tokens)))))
-    counts = np.bincount(group, minlength=groups)
-    return InEdge(producer.name, offsets, group[np.argsort(tile, kind="stable")], counts)
+    return InEdge(producer.name, offsets, group[np.argsort(tile, kind="stable")], groups)

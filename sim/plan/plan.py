@@ -203,10 +203,12 @@ class Plan:
         others = (self.operations[name] for name in self.after[op.name])
         return any(o.stream != op.stream or set(o.devices).isdisjoint(op.devices) for o in others)
 
-    def check_size(self) -> None:
+    def check_size(self, *others: "Plan") -> None:
+        """The others are simulated for the same answer, and so count towards the same limits."""
+        plans = (self, *others)
         for what, count, limit in (
-            ("launches", self.launch_count, limits.MAX_LAUNCHES),
-            ("CTAs", self.ctas, limits.MAX_CTAS),
+            ("launches", sum(plan.launch_count for plan in plans), limits.MAX_LAUNCHES),
+            ("CTAs", sum(plan.ctas for plan in plans), limits.MAX_CTAS),
         ):
             if count > limit:
                 raise LimitError(

@@ -26,7 +26,8 @@ def predict(
     `progress` is called with the steps that are done and their total.
     """
     check_trace(engine, trace)
-    prediction = explain(best_trial(case, engine, share_of(progress, 0, 90)), engine, trace)
+    trial = best_trial(case, engine, share_of(progress, 0, 90), timed=not trace)
+    prediction = explain(trial, engine, trace)
     share_of(progress, 90, 100)(1, 1)
     unused = [name for name in case.settings.given() if name not in prediction.case.settings.given()]
     notes = [f"{name} has no effect on {prediction.strategy}." for name in unused]

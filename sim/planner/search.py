@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import chain, product
 from math import prod
 from typing import Any, get_args
@@ -16,6 +17,8 @@ from ctaflow.sim.strategies import STRATEGIES, open_options
 
 _ENUMERATE_UP_TO = 400
 """Settings times operations. A larger space is searched by descent."""
+_MANY_DEVICES = 16
+"""On more, an MLP gets one plain descent."""
 _LEADING = ("split", "first_tile")
 """These change what suits all other settings, so each of their values gets a descent of its own."""
 _VALUES_PER_RUNNER_UP = 3
@@ -46,14 +49,15 @@ def latency_us(case: Case, engine: Engine = "des") -> float:
     return best_trial(case, engine).latency_us(engine)
 
 
-def best_trial(case: Case, engine: Engine, progress: Progress = _silent) -> Trial:
+def best_trial(case: Case, engine: Engine, progress: Progress = _silent, *, timed: bool = False) -> Trial:
+    """If `timed`, it is simulated within `progress` even where it has no rival."""
     check_choice("engine", engine, get_args(Engine))
     if case.as_device is not None:  # Its settings are those that suit all devices together.
         whole = best_trial(replace(case, as_device=None), engine, progress).case
         return Trial(replace(whole, as_device=case.as_device))
     if case.settings.strategy is None:
         return ranked_trials(case, engine, progress)[0]
-    return _best_of_each([case], engine, progress)[0]
+    return _best_of_each([case], engine, progress, timed=timed)[0]
 
 
 def ranked_trials(case: Case, engine: Engine, progress: Progress = _silent) -> list[Trial]:
@@ -61,7 +65,7 @@ def ranked_trials(case: Case, engine: Engine, progress: Progress = _silent) -> l
     names = [name for name in STRATEGIES if not omission(case, name)]
     cases = [replace(case, settings=replace(case.settings, strategy=name)) for name in names]
     if case.as_device is None:
-        trials = _best_of_each(cases, engine, progress, to_rank=True)
+        trials = _best_of_each(cases, engine, progress, timed=True)
     else:
         trials = [best_trial(each, engine) for each in cases]
     return sorted(trials, key=lambda trial: (not trial.fits, trial.latency_us(engine)))
@@ -80,7 +84,7 @@ def omission(case: Case, name: str) -> str | None:
 
 
 def _best_of_each(
-    cases: Sequence[Case], engine: Engine, progress: Progress, *, to_rank: bool = False
+    cases: Sequence[Case], engine: Engine, progress: Progress, *, timed: bool = False
 ) -> list[Trial]:
     """All are screened first, so that one that is too large is refused before any is simulated."""
     steps = 0.0
@@ -92,7 +96,7 @@ def _best_of_each(
 
     screened = [_screen(case, lambda share: advance(share / len(cases))) for case in cases]
     finalists = [_finalists(trials) if engine == "des" else [_first_to_fit(trials)] for trials in screened]
-    to_simulate = list(chain(*(own for own in finalists if engine == "des" and (to_rank or len(own) > 1))))
+    to_simulate = list(chain(*(own for own in finalists if engine == "des" and (timed or len(own) > 1))))
     for trial in to_simulate:
         trial.check_size()
     total_cost = sum(trial.simulation_cost for trial in to_simulate)
@@ -123,8 +127,18 @@ def _screen(case: Case, advance: Callable[[float], None]) -> list[Trial]:
     guess = trial(tuple(axis[0] for axis in axes))
     if size == 1:
         return [guess]
-    if size * len(guess.smallest_plan.operations) <= _ENUMERATE_UP_TO:
+    operations = len(guess.smallest_plan.operations)
+    if size * operations <= _ENUMERATE_UP_TO:
         tried = list(product(*axes))
+    elif case.devices > _MANY_DEVICES and not case.workload.decoder:
+        # Every shard sends to every other, so plans are slow to make. One block ranks for a stack.
+        block = replace(case.workload, blocks=1)
+        alone = cache(
+            lambda values: Trial(replace(trial(values).case, workload=block)).latency_us("analytic")
+        )
+        _descend(axes, range(len(axes)), alone, crossing=False)
+        advance(1 - len(trials) / size)
+        return [trials[values] for values in sorted(trials, key=alone)]
     else:
         leading = [index for index, name in enumerate(options) if name in _LEADING]
         for values in product(*(axes[index] for index in leading)):
@@ -137,7 +151,9 @@ def _screen(case: Case, advance: Callable[[float], None]) -> list[Trial]:
     return list({trials[values].case.settings: trials[values] for values in sorted(tried, key=rank)}.values())
 
 
-def _descend(axes: list[Values], order: range, rank: Callable[[Values], float]) -> None:
+def _descend(
+    axes: list[Values], order: range, rank: Callable[[Values], float], *, crossing: bool = True
+) -> None:
     """Varies one setting at a time and then crosses the best values of each, until neither helps."""
     best, previous = tuple(axis[0] for axis in axes), None
     while best != previous:
@@ -147,7 +163,7 @@ def _descend(axes: list[Values], order: range, rank: Callable[[Values], float]) 
             line = sorted(((*best[:index], value, *best[index + 1 :]) for value in axis), key=rank)
             best = min(best, line[0], key=rank)
             shortlists[index] = tuple(each[index] for each in line[: 1 + len(axis) // _VALUES_PER_RUNNER_UP])
-        best = min(best, *product(*shortlists), key=rank)
+        best = min(best, *product(*shortlists), key=rank) if crossing else best
 
 
 def _first_to_fit(screened: list[Trial]) -> Trial:

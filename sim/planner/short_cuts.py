@@ -142,6 +142,11 @@ def _sample(workload: Workload, layer: DecoderLayer) -> Workload:
 _sample_plan = lru_cache(maxsize=32)(make_plan)
 
 
+def without_ring(case: Case, most_layers: int) -> ShortCut:
+    """Chunks and devices that run ahead take some layers to find their pace, and later ones add nothing."""
+    return repeated(case, min(most_layers // 3, (2 * _SETTLING_LAYERS + 3) * _pattern(case)[1]))
+
+
 def for_simulation(case: Case, idle_share: float, most_layers: int) -> ShortCut:
     """It simulates more than so many layers only where no fewer would do.
 
@@ -150,11 +155,14 @@ def for_simulation(case: Case, idle_share: float, most_layers: int) -> ShortCut:
     layers, groups = case.workload.blocks, ring_size(case)
     is_filled = idle_share * ceil_div(layers, groups) < 1 - idle_share
     fewest_layers = 1 if is_filled else _SETTLING_LAYERS
-    if case.settings.split == "contiguous":  # A device with one layer hands nothing to itself.
+    if case.settings.split == "contiguous" and 2 * most_layers >= groups:
+        # A device with one layer hands nothing to itself, which matters where layers are small.
         fewest_layers = max(fewest_layers, 2 * groups)
     pair = repeated(case, most_layers, fewest_layers)
     is_uniform = groups > 2 and _pattern(case) == (0, 1) and _are_apart(case)
     if layers <= max(most_layers, _SETTLING_LAYERS) or case.settings.split == "contiguous" or not is_uniform:
+        return pair
+    if groups < pair.stacks[0].layers and sum(stack.layers for stack in pair.stacks) <= most_layers:
         return pair
     if is_filled:
         return _interleaved(case, 2, 3 if idle_share < _TRIFLING_HOPS else min(groups, _WIDE_RING, layers))

@@ -19,8 +19,6 @@ from ctaflow.sim.strategies import make_plan
 
 _DEEPENING_BUDGET = 120_000
 """CTAs that the simulator may spend on more layers than the fewest that it needs."""
-_SETTLED_PAIR_LAYERS = 9
-"""With no ring, chunks that overlap have found their pace by the fourth layer. So stacks of 4 and 5 will do."""
 _CTAS_PER_LAUNCH = 8
 """A launch takes about as long to simulate as this many CTAs."""
 _TARGETS_PER_CTA = 4
@@ -90,8 +88,8 @@ class Trial:
 
     def check_size(self) -> None:
         """Refuses what is too large to simulate."""
-        for stack in self._for_simulation.stacks:
-            self._plan(stack).check_size()
+        first, *others = map(self._plan, self._for_simulation.stacks)
+        first.check_size(*others)
 
     @property
     def simulation_cost(self) -> float:
@@ -134,12 +132,12 @@ class Trial:
 
     @cached_property
     def _for_simulation(self) -> ShortCut:
+        most_layers = int(_DEEPENING_BUDGET / self._layer_cost)
         if short_cuts.ring_size(self.case) == 1:
-            affordable = int(_DEEPENING_BUDGET / 3 / self._layer_cost)
-            return short_cuts.repeated(self.case, min(affordable, _SETTLED_PAIR_LAYERS))
+            return short_cuts.without_ring(self.case, most_layers)
         terms_us = self.analytic.rested_terms_us
         idle_share = (terms_us["ramp"] + terms_us["drain"]) / self.analytic.rested_us
-        return short_cuts.for_simulation(self.case, idle_share, int(_DEEPENING_BUDGET / self._layer_cost))
+        return short_cuts.for_simulation(self.case, idle_share, most_layers)
 
     @cached_property
     def _layer_cost(self) -> float:
