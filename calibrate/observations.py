@@ -27,9 +27,11 @@ from ctaflow.sim.strategies import make_plan
 
 CASE_NOISE = 0.03
 STEADY_NOISE = 0.015
-"""Of one whole GPU, or of a decoder on several. These repeat best, and most predictions rest on them."""
+"""Of a GEMM on one whole GPU, which repeats better."""
+DECODER_NOISE = 0.0075
+"""Of a decoder on whole GPUs. Its many kernels average out, and most predictions rest on such rows."""
 ENGINE_NOISE = 0.06
-"""Of serving engines' narrow GEMMs and experts, whose kernels change from shape to shape."""
+"""Of libraries' narrow GEMMs and experts, whose kernels change with the shape and the library."""
 CLOCK_NOISE = 0.02
 MICRO_NOISE = 0.05
 COLLECTIVE_NOISE = 0.08
@@ -45,14 +47,7 @@ class CaseBatch:
         self.correction: Floats = np.ones((len(rows), 1))
 
     def observation(self) -> Observation:
-        case = self.rows[0].case
-        steady = case.sms is None and (
-            case.devices == 1 or case.workload.decoder or case.as_device is not None
-        )
-        noise = STEADY_NOISE if steady else CASE_NOISE
-        if not self.rows[0].is_plain and case.timing.duty == "looped":
-            noise = ENGINE_NOISE
-        measured_us = np.array([row.latency_us for row in self.rows])
+        measured_us, noise = np.array([row.latency_us for row in self.rows]), _noise(self.rows[0])
         return Observation(measured_us, lambda system: self._analytic_us(system) * self.correction, noise)
 
     def correct(self, system: System) -> None:
@@ -65,6 +60,17 @@ class CaseBatch:
 
     def _analytic_us(self, system: System) -> Quantity:
         return self._first.analyse(as_wired(system, self.rows[0].case), tokens=self.tokens).latency_us
+
+
+def _noise(row: MeasuredCase) -> float:
+    case = row.case
+    if not row.is_plain and case.settings.tile is None:
+        return ENGINE_NOISE
+    if case.sms is None and case.workload.decoder and not row.part:
+        return DECODER_NOISE
+    return (
+        STEADY_NOISE if case.sms is None and (case.devices == 1 or case.as_device is not None) else CASE_NOISE
+    )
 
 
 def case_batches(rows: Sequence[MeasuredCase]) -> list[CaseBatch]:

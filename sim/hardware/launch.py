@@ -19,6 +19,13 @@ class Launches:
     gap_us: float = parameter("µs", "From when a launch may start until it runs", 1.8, better="lower")
     event_us: float = parameter("µs", "What waiting for another stream adds to that", 1.5, better="lower")
     copy_us: float = parameter("µs", "Starting a copy engine on one transfer", 3.0, better="lower")
+    strided_copy_efficiency: float = parameter(
+        "",
+        "The share of a streaming kernel's rate that a strided copy within a GPU reaches",
+        0.3,
+        low=0.01,
+        high=1,
+    )
     small_kernel_us: float = parameter(
         "µs", "An element-wise kernel with next to no data", 1.2, better="lower"
     )

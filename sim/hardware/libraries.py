@@ -25,7 +25,14 @@ class Cublas:
         "", "The share of weights that load no faster than from HBM, even if they fit in L2", 0.6, high=1
     )
     drift: float = parameter(
-        "", "How far CTAs get out of step on a partition, as a share of a tile", 0.04, high=1
+        "", "How far CTAs get out of step on a quarter of a GPU, as a share of a tile", 0.02, high=1
+    )
+    lines_in_step: float = parameter(
+        "",
+        "Rows or columns of tiles that stay in step on a partition, and so share loads",
+        1.5,
+        low=1,
+        high=8,
     )
     launch_us: float = parameter("µs", "What its kernel adds to a launch", 0.6, better="lower")
     split_us: float = parameter("µs", "Launching the kernel that sums the parts of a split K", 2.4)

@@ -13,8 +13,9 @@ from ctaflow.sim.ops.cublas_tiling import K_STEP, PAIR, CublasTiling, pick_tilin
 from ctaflow.sim.ops.narrow import energy_ratio, relative_efficiency
 from ctaflow.sim.ops.operation import Kernel, Site
 
-_QUEUED_BAND = 4
-"""Tile rows that its queue walks together."""
+_BAND = 4
+"""Lines of tiles that a whole GPU walks together."""
+_LATER_ROUNDS_ON_A_QUARTER = 3
 _FP32_BYTES = 4
 
 
@@ -101,17 +102,32 @@ def _hbm_bytes(
     contention: Quantity,
     cold: bool,
 ) -> Quantity:
+    """CTAs walk the grid along the side on which they pair up, a few lines of tiles at a time."""
     gpu, cublas, (m, n, k) = system.gpu, system.cublas, shape
     rows, columns = ceil_div(m, tiling.m), ceil_div(n, tiling.n)
     input_bytes, weight_bytes = m / rows * k * element_bytes, n / columns * k * element_bytes
-    band = smaller(choose(tiling.tiles > 2 * gpu.sms, _QUEUED_BAND, PAIR), rows)
-    walk = Walk(rows, columns, band, sms, input_bytes, weight_bytes, m * n * BF16.itemsize / (rows * columns))
+
+    def as_walked(of_input: Quantity, of_weights: Quantity) -> tuple[Quantity, Quantity]:
+        swap = tiling.pairs_share_weights
+        return choose(swap, of_weights, of_input), choose(swap, of_input, of_weights)
+
+    (lines, length), (shared_bytes, own_bytes) = (
+        as_walked(rows, columns),
+        as_walked(input_bytes, weight_bytes),
+    )
+    band = smaller(choose(sms < gpu.sms, cublas.lines_in_step, _BAND), lines)
+    output_bytes = m * n * BF16.itemsize / (rows * columns)
+    walk = Walk(lines, length, band, sms, shared_bytes, own_bytes, output_bytes)
     traffic = tile_traffic(gpu, walk, contention=contention)
 
-    # On a partition, CTAs start one by one as SMs come free. Only a pair stays in step, so the others of a
-    # band find its weights in L2 only if they are not too far behind.
-    in_step = smaller(choose(tiling.pairs_share_weights, PAIR, 1), band)
-    lag_bytes = cublas.drift * contention * walk.in_flight * (input_bytes + weight_bytes) * (sms < gpu.sms)
-    reread_bytes = weight_bytes * (1 / in_step - 1 / band) * gpu.miss_share(lag_bytes)
-    first_bytes = larger(traffic.weight_bytes, (1.0 if cold else cublas.cold_share) * weight_bytes / rows)
-    return rows * columns * (traffic.input_bytes + first_bytes + reread_bytes + traffic.output_bytes)
+    # On a partition, clusters start one by one as SMs come free, and get further out of step with each
+    # round. A cluster then finds its line's operand in L2 only if it is not too far behind the others.
+    later_rounds = larger(smaller(tiling.tiles, gpu.sms) / sms - 1, 0.0)
+    drift = cublas.drift * (later_rounds / _LATER_ROUNDS_ON_A_QUARTER) ** 2
+    lag_bytes = drift * contention * walk.in_flight * (input_bytes + weight_bytes)
+    rereads = larger(1 / tiling.cluster - 1 / smaller(walk.in_flight / band, length), 0.0)
+    reread_bytes = shared_bytes * rereads * gpu.miss_share(lag_bytes)
+
+    input_read, weights_read = as_walked(traffic.input_bytes + reread_bytes, traffic.weight_bytes)
+    weights_read = larger(weights_read, (1.0 if cold else cublas.cold_share) * weight_bytes / rows)
+    return rows * columns * (input_read + weights_read + traffic.output_bytes)

@@ -40,11 +40,8 @@ class CublasTiling(NamedTuple):
     tiles: Quantity
     """With the splits, and with those that only fill up a pair."""
     cluster: Quantity
-
-    @property
-    def pairs_share_weights(self) -> Quantity:
-        """A pair shares the larger of its operands."""
-        return self.n > self.m
+    pairs_share_weights: Quantity
+    """Or else the input. Pairs lie along the side that wastes fewer tiles, or share the larger operand."""
 
 
 def pick_tiling(
@@ -69,9 +66,12 @@ def _pick(m: Quantity, n: Quantity, k: Quantity, architecture: Architecture, sms
     tile_m, tile_n = menu[:, best].astype(np.int64)
     splits_by_tile = np.broadcast_to(costs.splits, costs.cycles.shape)
     splits = np.take_along_axis(splits_by_tile, best[..., None], -1)[..., 0]
-    tiles = _paired(np.ceil(m / tile_m), np.ceil(n / tile_n)) * splits
+    rows, columns = np.ceil(m / tile_m), np.ceil(n / tile_n)
+    tiles = _paired(rows, columns) * splits
+    waste_over_other_side = rows % PAIR * columns - columns % PAIR * rows
+    share_weights = np.where(waste_over_other_side == 0, tile_n > tile_m, waste_over_other_side < 0)
     cluster = np.where(tiles > sms * _WIDE_CLUSTER_SHARE, PAIR, np.where(m > tile_m, 8, 4))
-    return CublasTiling(tile_m, tile_n, splits.astype(np.int64), tiles, cluster)
+    return CublasTiling(tile_m, tile_n, splits.astype(np.int64), tiles, cluster, share_weights)
 
 
 def _paired(rows: Quantity, columns: Quantity) -> Quantity:

@@ -15,5 +15,11 @@ def relative_efficiency(system: System, dtype: ElementType) -> Quantity:
     }[dtype]
 
 
+def own_scale_cycles(system: System, dtype: ElementType) -> Quantity:
+    """For each k-block. Where we have no kernel yet, it is taken to be as good as the libraries'."""
+    has_kernel = dtype == FP8_BLOCK and system.gpu.architecture == "hopper"
+    return system.narrow.own_scale_cycles if has_kernel else 0.0
+
+
 def energy_ratio(system: System, dtype: ElementType) -> Quantity:
     return 1.0 if dtype == BF16 else system.narrow.energy_ratio

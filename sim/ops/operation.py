@@ -126,7 +126,8 @@ class Copy(Operation):
 
     def byte_work(self, site: Site) -> Work:
         """Of reading and writing one byte within a GPU."""
-        bytes_per_cycle = site.device.sms * site.system.gpu.stream_bytes_per_cycle
+        gpu, launch = site.system.gpu, site.system.launch
+        bytes_per_cycle = site.device.sms * gpu.stream_bytes_per_cycle * launch.strided_copy_efficiency
         return Work(cycles=2 * self.is_strided / bytes_per_cycle, sms=0, hbm_bytes=2.0)
 
 

@@ -137,3 +137,10 @@ def test_tp_overlap_is_never_slower_than_tp_and_gains_on_long_prompts(io, device
     for tokens in (100, 1024, 4096):
         assert latency_us(tokens, "tp_overlap") <= latency_us(tokens, "tp")
     assert latency_us(16384, "tp_overlap") < (0.9 if devices == 8 else 1) * latency_us(16384, "tp")
+
+
+def test_plans_simulated_for_one_answer_share_the_limit():
+    plan = plan_of(Workload(2**22, (8192,) * 3), "pipeline", **TILING)
+    plan.check_size()
+    with pytest.raises(LimitError, match=f"{2 * plan.ctas:,} CTAs"):
+        plan.check_size(plan)
