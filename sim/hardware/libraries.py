@@ -27,6 +27,9 @@ class Cublas:
     drift: float = parameter(
         "", "How far CTAs get out of step on a quarter of a GPU, as a share of a tile", 0.02, high=1
     )
+    first_drift: float = parameter(
+        "", "The same for CTAs that start together, as on a whole GPU", 0.004, better="lower"
+    )
     lines_in_step: float = parameter(
         "",
         "Rows or columns of tiles that stay in step on a partition, and so share loads",

@@ -120,10 +120,10 @@ def _hbm_bytes(
     walk = Walk(lines, length, band, sms, shared_bytes, own_bytes, output_bytes)
     traffic = tile_traffic(gpu, walk, contention=contention)
 
-    # On a partition, clusters start one by one as SMs come free, and get further out of step with each
-    # round. A cluster then finds its line's operand in L2 only if it is not too far behind the others.
+    # Clusters are never quite in step. On a partition they start one by one as SMs come free, and get
+    # further apart with each round. One finds its line's operand in L2 only if it is not too far behind.
     later_rounds = larger(smaller(tiling.tiles, gpu.sms) / sms - 1, 0.0)
-    drift = cublas.drift * (later_rounds / _LATER_ROUNDS_ON_A_QUARTER) ** 2
+    drift = cublas.first_drift + cublas.drift * (later_rounds / _LATER_ROUNDS_ON_A_QUARTER) ** 2
     lag_bytes = drift * contention * walk.in_flight * (input_bytes + weight_bytes)
     rereads = larger(1 / tiling.cluster - 1 / smaller(walk.in_flight / band, length), 0.0)
     reread_bytes = shared_bytes * rereads * gpu.miss_share(lag_bytes)
