@@ -13,7 +13,7 @@ from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.collective import Collective
 from ctaflow.sim.ops.operation import Copy, Kernel, Operation
-from ctaflow.sim.plan.plan import Plan
+from ctaflow.sim.plan.plan import Overlap, Plan
 
 
 class Cost(NamedTuple):
@@ -38,8 +38,7 @@ class Costs:
         self.busy_sms: dict[int, Quantity] = {}
         """On each GPU that several kernels share: the mean over the phase."""
         self.sending: dict[str, Sending] = {}
-        self.overlaps: dict[str, tuple[bool, bool]] = {}
-        """Whether each launch overlaps the one before it on its stream, and whether the next one does."""
+        self.overlaps: dict[str, Overlap] = {}
         self.held_sms = {
             name: plan.tiled[name].sms if name in plan.tiled else plan.devices[op.device].sms
             for name, op in plan.operations.items()

@@ -45,7 +45,8 @@ def ring_totals(ring: Ring, schedules: Sequence[Schedule]) -> Totals:
     """From the schedules of its samples."""
     size = len(ring.samples[0].devices) // ring.groups
     second, third = range(size, 2 * size), range(2 * size, 3 * size)
-    handing_on, keeping = ([_layer(each, group) for each in schedules] for group in (second, third))
+    handing_on = [_layer(each, second, ends_turn=True) for each in schedules]
+    keeping = [_layer(each, third, ends_turn=False) for each in schedules]
     hop, lap = {}, {}
     for turn in {*ring.turns, (0,)}:
         layers = [*(keeping[kind] for kind in turn[:-1]), handing_on[turn[-1]]]
@@ -74,7 +75,8 @@ def ring_totals(ring: Ring, schedules: Sequence[Schedule]) -> Totals:
     return totals
 
 
-def _layer(schedule: Schedule, group: range) -> _Layer:
+def _layer(schedule: Schedule, group: range, *, ends_turn: bool) -> _Layer:
+    """Within a turn the next layer's launches wait behind it, so there is no slack to win back."""
     plan, zero = schedule.plan, 0 * schedule.end
     busy: dict[Stream, Floats] = defaultdict(lambda: zero)
     free: dict[Stream, Floats] = defaultdict(lambda: zero)
@@ -87,7 +89,7 @@ def _layer(schedule: Schedule, group: range) -> _Layer:
             start = reduce(np.maximum, [*awaited, *(free[stream] for stream in streams)])
             longest = reduce(np.maximum, (time * (count > 0) for count, time, _ in launches), zero)
             ends[op.name] = start + longest
-            total = sum(count * (time - slack) for count, time, slack in launches)
+            total = sum(count * (time - ends_turn * slack) for count, time, slack in launches)
             for stream in streams:
                 free[stream], busy[stream] = ends[op.name], busy[stream] + total
     return _Layer(reduce(np.maximum, ends.values(), zero), busy)

@@ -119,8 +119,7 @@ class Schedule:
         tokens = self._costs.tokens
         count = ceil_div(tokens, size)
         between = Span(size, larger(count - 2, 1) * size)
-        for op in operations:
-            self._launch(op, Span(0, size))
+        self._run_chunk(operations, Span(0, size))
         middle = (between.start + between.stop - size) // 2
         for op in operations if _any(between.size) else ():
             rows = op.share.rows(tokens)
@@ -133,19 +132,26 @@ class Schedule:
                     cost.time - cost.slack + self._events[op.name]
                 )
         for index in (count - 2, count - 1):
-            for op in operations:
-                self._launch(op, Span(larger(index, 1) * size, (index + 1) * size))
+            self._run_chunk(operations, Span(larger(index, 1) * size, (index + 1) * size))
 
-    def _launch(self, op: Operation, chunk: Span) -> None:
+    def _run_chunk(self, operations: Sequence[Operation], chunk: Span) -> None:
+        slacks = [self._launch(op, chunk) for op in operations]
+        for op, slack in zip(operations, slacks, strict=True):
+            if op.name in self.plan.tiled:
+                self._free[op.device, op.stream] = self._free[op.device, op.stream] - slack
+
+    def _launch(self, op: Operation, chunk: Span) -> Quantity:
+        """Returns its slack."""
         rows = op.share.rows(self._costs.tokens).overlap(chunk)
         ends, runs = self._ends[op.name][1], rows.size > 0
         skipped = ends[-1] if ends else self._costs.levels.zero
         if not _any(runs):
             ends.append(skipped)
-            return
+            return 0.0
         cost, start = self._cost(op, _some(rows)), self._start(op, runs)
         self._charge(op, cost, runs, start)
         self._finish(op, choose(runs, start + cost.time, skipped))
+        return runs * cost.slack
 
     def _cost(self, op: Operation, rows: Span) -> Cost:
         """Chunks with as many rows and FLOP cost the same. A copy's targets may each take other rows."""

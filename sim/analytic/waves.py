@@ -105,15 +105,17 @@ class Waves:
 
 
 def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
-    """Of one launch on a band of rows. If the next overlaps it, that fills its part-empty last wave."""
+    """Of one launch on a band. The band's later launches hold SMs as they wait, and the next gets the rest."""
     waves, kernel = Waves(costs, op, rows), op.parameters(costs.system)
-    cost, (is_early, is_filled) = waves.total, costs.overlaps[op.name]
-    starting_us = kernel.relaunch_us if is_early else costs.system.launch.gap_us + kernel.start_us
+    cost, overlap = waves.total, costs.overlaps[op.name]
+    starting_us = kernel.relaunch_us if overlap.is_early else costs.system.launch.gap_us + kernel.start_us
     time = cost.time + costs.levels(launches=starting_us)
-    if not is_filled:
+    if not overlap.is_filled:
         return cost._replace(time=time)
-    work, alone = (waves.full.time * larger(waves.tiles / op.sms, least) for least in (0, 1))
-    return cost._replace(time=time - cost.work + alone, work=work, slack=alone - work)
+    alone = waves.full.time * larger(waves.tiles / op.sms, 1)
+    held = smaller(overlap.ctas_per_row * op.grid_rows(rows) * op.tile_shape[0] / op.sms, 1)
+    time = time - cost.work + alone
+    return cost._replace(time=time, work=held * alone, slack=(1 - held) * time)
 
 
 @dataclass(eq=False)

@@ -1,6 +1,7 @@
 """A Plan: the operations of one request, where they run, and what each waits for."""
 
 from bisect import bisect_left
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,15 @@ from ctaflow.sim.hardware.system import System
 from ctaflow.sim.ops.operation import Operation, Site
 from ctaflow.sim.ops.regions import Buffer, Region
 from ctaflow.sim.ops.tiled import Tiled
+
+
+class Overlap(NamedTuple):
+    is_early: bool
+    """Whether a launch starts on the SMs that the last one on its stream leaves free."""
+    is_filled: bool
+    """Whether the next one does so in turn."""
+    ctas_per_row: float
+    """Of it and of its chunk's later launches there. Infinite if the next chunk can't start beside them."""
 
 
 class Phase(NamedTuple):
@@ -185,17 +195,21 @@ class Plan:
             o.name not in self.tiled and op.device in o.devices and o.stream == op.stream for o in others
         )
 
-    def overlaps_in(self, phase: Phase) -> dict[str, tuple[bool, bool]]:
-        """For a later chunk: whether each launch overlaps the last on its stream, and the next does it."""
+    def overlaps_in(self, phase: Phase) -> dict[str, Overlap]:
+        """Of each launch of a later chunk."""
         streams: dict[tuple[int, str], list[Operation]] = defaultdict(list)
         for op in phase.operations if phase.chunk_rows else ():
             for device in op.devices:
                 streams[device, op.stream].append(op)
-        overlaps: dict[str, tuple[bool, bool]] = {}
+        overlaps: dict[str, Overlap] = {}
         for ops in streams.values():
-            tiled = [op.name in self.tiled for op in ops]
-            early = [tiled[i] and tiled[i - 1] and self.may_overlap(op) for i, op in enumerate(ops)]
-            overlaps |= {op.name: (early[i], early[(i + 1) % len(ops)]) for i, op in enumerate(ops)}
+            tiled = [self.tiled.get(op.name) for op in ops]
+            early = [bool(tiled[i] and tiled[i - 1]) and self.may_overlap(op) for i, op in enumerate(ops)]
+            ctas = 0.0
+            for i, op in reversed(list(enumerate(tiled))):
+                is_filled = early[(i + 1) % len(ops)]
+                ctas += op.grid_columns / op.tile_shape[0] if op and is_filled else math.inf
+                overlaps[ops[i].name] = Overlap(early[i], is_filled, ctas)
         return overlaps
 
     def waits_across_streams(self, op: Operation) -> bool:
