@@ -27,6 +27,8 @@ _MARGIN = 0.08
 """Only settings this close to the screen's best are simulated, as the two models seldom differ more."""
 _SIMULATION_BUDGET = 40_000
 """CTAs for each strategy. Large cases get fewer simulations, and their ramps matter less."""
+_BANDED_BUDGET, _BANDED_FINALISTS = 450_000, 3
+"""For a decoder's bands of tiles. The analytical model misses how their waves interlock, by a few percent."""
 _STEPS = 1000
 """Of progress: half to screen the settings, and half to confirm the best."""
 
@@ -178,10 +180,13 @@ def _first_to_fit(screened: list[Trial]) -> Trial:
 def _finalists(screened: list[Trial]) -> list[Trial]:
     first = _first_to_fit(screened)
     finalists, spent = [first], first.simulation_cost
-    for trial in screened[screened.index(first) + 1 :]:
+    rivals, budget = screened[screened.index(first) + 1 :], _SIMULATION_BUDGET
+    if first.case.workload.decoder and first.case.settings.tile:
+        rivals, budget = rivals[: _BANDED_FINALISTS - 1], _BANDED_BUDGET
+    for trial in rivals:
         spent += trial.simulation_cost
         close = trial.latency_us("analytic") <= first.latency_us("analytic") * (1 + _MARGIN)
-        if spent > _SIMULATION_BUDGET or not close:
+        if spent > budget or not close:
             break
         if trial.fits == first.fits:
             finalists.append(trial)
