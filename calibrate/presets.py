@@ -120,6 +120,8 @@ def _is_known(system: System, key: str, rows: Measurements) -> bool:
     times_links = any(row.benchmark.startswith("peer_") for row in rows.of_kind(MicroRow))
     if times_links and key in (*_BELOW_THE_NOISE, *_LINK_RATES):
         return False
+    if key == "narrow.energy_ratio" and system.gpu.architecture == "hopper":
+        return True  # Its rows leave that open by half, and a wild value would mislead Blackwell's fit too.
     origin = system.provenance.get(key, Provenance())
     return key in _BELOW_THE_NOISE or (origin.origin == "measured" and origin.uncertainty is None)
 

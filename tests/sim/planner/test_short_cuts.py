@@ -113,9 +113,10 @@ def test_the_simulators_short_cut_is_within_1_percent(case, no_deepening):
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_the_analytical_short_cut_is_within_6_percent(case):
+def test_the_analytical_short_cut_is_within_7_percent(case):
+    """A sample's residual has a kernel of its own, which contiguous layers fuse. Tiny layers show that."""
     whole = estimate(make_plan(case), case.system, case.timing)
-    assert Trial(case).latency_us("analytic") == pytest.approx(whole.latency_us, rel=0.06)
+    assert Trial(case).latency_us("analytic") == pytest.approx(whole.latency_us, rel=0.07)
 
 
 def test_chunks_that_take_some_layers_to_settle_get_them():
