@@ -105,7 +105,7 @@ class Waves:
 
 
 def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
-    """Of one launch on a band. The band's later launches hold SMs as they wait, and the next gets the rest."""
+    """Of one launch on a band. Its later launches hold SMs as they wait, and the next band gets the rest."""
     waves, kernel = Waves(costs, op, rows), op.parameters(costs.system)
     cost, overlap = waves.total, costs.overlaps[op.name]
     starting_us = kernel.relaunch_us if overlap.is_early else costs.system.launch.gap_us + kernel.start_us

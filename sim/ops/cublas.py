@@ -33,7 +33,7 @@ class CublasGemm(Kernel):
         )
         if not site.host_readers:
             return work
-        tiling = pick_tiling(m, n, k, system.gpu.architecture, system.gpu.sms)
+        tiling = pick_tiling(m, n, k, system.gpu.architecture, system.gpu.sms, narrow=dtype != BF16)
         loads = ceil_div(n, tiling.n * choose(tiling.pairs_share_weights, 1, PAIR))
         return replace(work, cycles=larger(work.cycles, site.host_read_cycles(loads * m * source.row_bytes)))
 
@@ -51,7 +51,7 @@ def gemm_work(
 ) -> Work:
     """An m x k input times n x k weights on `sms` SMs. `contention` is the GPU's busy SMs over those."""
     gpu, cublas, element_bytes = system.gpu, system.cublas, dtype.itemsize
-    tiling = pick_tiling(m, n, k, gpu.architecture, gpu.sms)
+    tiling = pick_tiling(m, n, k, gpu.architecture, gpu.sms, narrow=dtype != BF16)
     # A partition takes SMs from several GPCs, and no cluster spans two of those.
     usable_sms = choose((tiling.cluster > PAIR) & (sms < gpu.sms), larger(sms - tiling.cluster, 1), sms)
     ctas = smaller(tiling.tiles, gpu.sms)

@@ -6,13 +6,15 @@ parameter that a fit would change, just as cuBLAS knows nothing of them.
 """
 
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.sim.arrays import Quantity
 from ctaflow.sim.hardware.kernels import Architecture
+
+_Family = Architecture | Literal["narrow"]
 
 K_STEP = 64
 PAIR = 2
@@ -45,23 +47,28 @@ class CublasTiling(NamedTuple):
 
 
 def pick_tiling(
-    m: Quantity, n: Quantity, k: Quantity, architecture: Architecture, sms: Quantity
+    m: Quantity, n: Quantity, k: Quantity, architecture: Architecture, sms: Quantity, *, narrow: bool = False
 ) -> CublasTiling:
-    """`sms` are those of the whole GPU: cuBLAS picks the same on a partition."""
+    """`sms` are those of the whole GPU: cuBLAS picks the same on a partition.
+
+    Kernels for `narrow` operands were not observed. Their times fit best with few tiles, and K never split.
+    """
+    family = "narrow" if narrow else architecture
     if any(isinstance(value, np.ndarray) for value in (m, n, k, sms)):
-        return _pick(m, n, k, architecture, sms)
-    return _pick_one(m, n, k, architecture, sms)
+        return _pick(m, n, k, family, sms)
+    return _pick_one(m, n, k, family, sms)
 
 
 @lru_cache(maxsize=4096)
-def _pick_one(m: int, n: int, k: int, architecture: Architecture, sms: int) -> CublasTiling:
-    return CublasTiling(*map(int, _pick(m, n, k, architecture, sms)))
+def _pick_one(m: int, n: int, k: int, family: _Family, sms: int) -> CublasTiling:
+    return CublasTiling(*map(int, _pick(m, n, k, family, sms)))
 
 
-def _pick(m: Quantity, n: Quantity, k: Quantity, architecture: Architecture, sms: Quantity) -> CublasTiling:
+def _pick(m: Quantity, n: Quantity, k: Quantity, family: _Family, sms: Quantity) -> CublasTiling:
     # Single precision doubles the speed, and its error is far below the differences between tiles.
-    menu = _menu(architecture)
-    costs = _costs(*(np.asarray(value, np.float32)[..., None] for value in (m, n, k, sms)), *menu)
+    menu = _menu(family)
+    sizes = (np.asarray(value, np.float32)[..., None] for value in (m, n, k, sms))
+    costs = _costs(family != "narrow", *sizes, *menu)
     best = costs.cycles.argmin(-1)
     tile_m, tile_n = menu[:, best].astype(np.int64)
     splits_by_tile = np.broadcast_to(costs.splits, costs.cycles.shape)
@@ -85,7 +92,7 @@ class _Costs(NamedTuple):
 
 
 def _costs(
-    m: Quantity, n: Quantity, k: Quantity, sms: Quantity, tile_m: Quantity, tile_n: Quantity
+    may_split: bool, m: Quantity, n: Quantity, k: Quantity, sms: Quantity, tile_m: Quantity, tile_n: Quantity
 ) -> _Costs:
     """For each tile of the menu. K is split as far as one wave allows, or not at all."""
     waves = _paired(np.ceil(m / tile_m), np.ceil(n / tile_n)) / sms
@@ -99,7 +106,7 @@ def _costs(
         return np.ceil(waves) * (steps * step_cycles + _EPILOGUE_STEPS * tensor_cycles) + loading
 
     whole_cycles = cycles(1)
-    if waves.min() > 1 / 2:
+    if not may_split or waves.min() > 1 / 2:
         return _Costs(whole_cycles, 1)
     splits = np.maximum(np.floor(1 / waves + 1e-4), 1)
     split_cycles = cycles(splits) + splits * (m * n * _CYCLES_A_PARTIAL_RESULT)
@@ -107,9 +114,11 @@ def _costs(
 
 
 @cache
-def _menu(architecture: Architecture) -> NDArray[np.float32]:
+def _menu(family: _Family) -> NDArray[np.float32]:
     """Rows of m and of n. One side is a multiple of 64, the rows of a tensor-core instruction."""
-    if architecture == "blackwell":
+    if family == "narrow":
+        shapes = {(64, 64), (64, 128), (128, 64), (128, 128), (128, 256), (256, 128)}
+    elif family == "blackwell":
         # Not observed: the shapes of one tcgen05 instruction.
         shapes = {(m, n) for n in (64, 128) for m in range(16, 257, 16)}
     else:

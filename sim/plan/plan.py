@@ -1,7 +1,7 @@
 """A Plan: the operations of one request, where they run, and what each waits for."""
 
-from bisect import bisect_left
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -206,9 +206,9 @@ class Plan:
             tiled = [self.tiled.get(op.name) for op in ops]
             early = [bool(tiled[i] and tiled[i - 1]) and self.may_overlap(op) for i, op in enumerate(ops)]
             ctas = 0.0
-            for i, op in reversed(list(enumerate(tiled))):
+            for i, own in reversed(list(enumerate(tiled))):
                 is_filled = early[(i + 1) % len(ops)]
-                ctas += op.grid_columns / op.tile_shape[0] if op and is_filled else math.inf
+                ctas += own.grid_columns / own.tile_shape[0] if own and is_filled else math.inf
                 overlaps[ops[i].name] = Overlap(early[i], is_filled, ctas)
         return overlaps
 

@@ -97,3 +97,21 @@ def test_a_notebook_shows_names_as_text():
     page = predict(Case(workload, H200, settings=Settings("tp")))._repr_html_()
     assert "<td>tp</td>" in page
     assert "&lt;script&gt;" in page
+
+
+def test_more_sms_help_a_short_case_only_with_more_of_l2_and_the_link():
+    system, block = (
+        load_system("hgx-h200"),
+        Workload(1024, (2048, 8192, 2048), "gelu", norm="rms", residual=True),
+    )
+
+    def gain(system):
+        case = Case(block, system, devices=4, io="replicated", settings=Settings("hybrid"))
+        return (
+            1
+            - predict(replace(case, system=system.varied({"gpu.sms": 264}))).latency_us
+            / predict(case).latency_us
+        )
+
+    ample = {key: 100 * system[key] for key in ("gpu.l2_bytes_per_cycle", "link.one_direction_gb_s")}
+    assert gain(system) < 0.03 < gain(system.varied(ample))
