@@ -70,7 +70,8 @@ def _terms_and_energy(
     for stream, work in totals.work.items():
         # Of streams that are about as busy, the last, so that a trifle doesn't turn ramp into drain.
         busier = work[-1] >= ABOUT_AS_SLOW * steady[-1]
-        steady, lead = np.where(busier, work, steady), np.where(busier, totals.first_start[stream], lead)
+        start = totals.first_start.get(stream, levels.zero)
+        steady, lead = np.where(busier, work, steady), np.where(busier, start, lead)
     once_us = system.launch.once_us(len(schedules[0].plan.devices), timing, tokens)
     terms = named(*np.broadcast_arrays(totals.end + levels(launches=once_us), steady, lead))
     return [*terms.values(), reduce(np.maximum, totals.energy_uj.values())]

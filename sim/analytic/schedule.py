@@ -31,6 +31,7 @@ class Totals(NamedTuple):
     end: Floats
     work: dict[Stream, Quantity]
     first_start: dict[Stream, Floats]
+    """It lacks a stream that works only on chunks that aren't scheduled."""
     energy_uj: dict[int, Quantity]
     """By GPU."""
 

@@ -1,6 +1,6 @@
 """The analytical model against the simulator, over a seeded spread of cases.
 
-As a script, with a range of seeds, it prints the table in docs/analytical-model.md.
+As a script, with a range of seeds, it prints the figures in docs/analytical-model.md.
 """
 
 import random
@@ -129,6 +129,12 @@ def test_k_ranges_arrive_with_the_bursts_that_carry_them(system, workload, tile,
     )
     case = Case(workload, preset(system), devices=2, settings=settings)
     assert error(case, make_plan(case)) < 0.03
+
+
+def test_a_stream_may_work_on_the_middle_chunks_alone():
+    workload, settings = Workload(4096, (2048,) * 3, bias=True), Settings("tp_overlap", chunk_rows=256)
+    case = Case(workload, preset("hgx-h200"), devices=4, io="sharded", settings=settings)
+    assert error(case, make_plan(case)) < 0.1
 
 
 def test_terms_are_named_and_nothing_beats_the_floor():
