@@ -3,7 +3,10 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+import numpy as np
+
 from ctaflow.sim.analytic.links import Sending
+from ctaflow.sim.analytic.sharing import shared_row_us
 from ctaflow.sim.analytic.terms import Levels
 from ctaflow.sim.arrays import Floats, Quantity, as_key, larger
 from ctaflow.sim.geometry import Span
@@ -38,6 +41,7 @@ class Costs:
         self.busy_sms: dict[int, Quantity] = {}
         """On each GPU that several kernels share: the mean over the phase."""
         self.sending: dict[str, Sending] = {}
+        self.shared_row_us = shared_row_us(plan, system)
         self.overlaps: dict[str, Overlap] = {}
         self.held_sms = {
             name: plan.tiled[name].sms if name in plan.tiled else plan.devices[op.device].sms
@@ -60,6 +64,12 @@ class Costs:
 
     def contention(self, op: Operation, sms: int) -> Quantity:
         return larger(self.busy_sms.get(self.plan.devices[op.device].gpu, 0) / sms, 1.0)
+
+    def on_shared_ports(self, op: Operation, rows: Quantity, alone: Floats) -> Floats:
+        """Its time for so many rows, if ports that other streams use too take longer than it does alone."""
+        if op.name not in self.shared_row_us:
+            return alone
+        return np.maximum(alone, self.levels.transfer(op, rows * self.shared_row_us[op.name]))
 
     def computing(self, op: Operation, work: Work, contention: Quantity, count: Quantity = 1) -> Cost:
         """`count` of this work side by side, on a GPU that does `contention` times as much in all."""

@@ -11,6 +11,9 @@ from ctaflow.sim.ops.operation import Copy, Operation
 from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.plan import Phase, Plan
 
+COPY_ENGINE = -1
+"""It serves one target at a time, so it counts as one more port, whose source is this."""
+
 
 class Sending(NamedTuple):
     row_us: Quantity = 0.0
@@ -27,7 +30,7 @@ def sending_in(phase: Phase, plan: Plan, system: System) -> dict[str, Sending]:
     loads: dict[tuple[str, int, Port], Quantity] = defaultdict(float)
     senders = []
     for op in (op for op in phase.operations if len(op.devices) == 1):
-        ports, latency_us = _port_us(op, phase, plan, system)
+        ports, latency_us = port_us(op, phase, plan, system)
         if ports:
             tensor = op.sources[0].buffer.tensor if isinstance(op, Copy) else op.targets[0].buffer.tensor
             turn = turns[tensor, op.device] = turns[tensor, op.device] + 1
@@ -40,9 +43,7 @@ def sending_in(phase: Phase, plan: Plan, system: System) -> dict[str, Sending]:
     }
 
 
-def _port_us(
-    op: Operation, phase: Phase, plan: Plan, system: System
-) -> tuple[dict[Port, Quantity], Quantity]:
+def port_us(op: Operation, phase: Phase, plan: Plan, system: System) -> tuple[dict[Port, Quantity], Quantity]:
     """How long a mean row fills each port, and the latency of its links."""
     link, source, copies = system.link, plan.devices[op.device], isinstance(op, Copy)
     multicast = link.multicasts and not copies and not source.partition
@@ -65,8 +66,7 @@ def _port_us(
             continue
         share = min(target.share.fraction / op.share.fraction, 1)
         in_order = share < 1 and at_once <= share  # Such rows reach one shard at a time.
-        # A copy engine serves one target at a time, as if it were one more port.
-        for port in (*ports, *[(-1 - op.device, None)] * copies):
+        for port in (*ports, *[(COPY_ENGINE, op.device)] * copies):
             if in_order:
                 times_us[port] = target.row_bytes / rate * (1 - share)
             else:

@@ -19,6 +19,9 @@ from ctaflow.sim.plan.plan import Phase
 
 Stream = tuple[int, str]
 
+LOAD_EXPONENT = 0.85  # Chosen to agree with the simulator.
+"""A kernel is mostly there when the others are, so it meets more than their mean load."""
+
 _COSTS: Mapping[type[Operation], Callable[[Costs, Any, Span], Cost]] = {
     Kernel: Costs.kernel,
     Tiled: band_cost,
@@ -74,11 +77,18 @@ class Schedule:
         if any(sms < costs.busy_sms[devices[device].gpu] for (device, _), sms in held.items()):
             trial = self._fork()
             trial._run(phase)
-            span_us = larger(trial.end[-1] - self.end[-1], 1e-9)
             for gpu, sms in costs.busy_sms.items():
-                # A kernel is mostly there when the others are, so it meets more than the mean load.
-                costs.busy_sms[gpu] = sms * smaller(trial._sm_time[gpu] / span_us / sms, 1) ** (2 / 3)
+                mean = smaller(trial._sm_time[gpu] / trial._span_us(gpu), sms)
+                full = smaller(sms, sum(each.sms for each in devices if each.gpu == gpu))
+                costs.busy_sms[gpu] = larger(full * (mean / full) ** LOAD_EXPONENT, mean)
         self._run(phase)
+
+    def _span_us(self, gpu: int) -> Quantity:
+        """From the start of its first kernel to the end of its last."""
+        streams = [each for each in self.first_start if self.plan.devices[each[0]].gpu == gpu]
+        start = reduce(np.minimum, (self.first_start[each] for each in streams), self.end)
+        end = reduce(np.maximum, (self._free[each] for each in streams), start)
+        return larger(end[-1] - start[-1], 1e-9)
 
     def _fork(self) -> "Schedule":
         fork = Schedule(self._costs, self._issue[-1])
@@ -111,7 +121,10 @@ class Schedule:
         if (key := (self._likes[op.name], op.share, as_key(start), *feeds.items())) not in self._known:
             waves = Waves(costs, op, _some(op.share.rows(costs.tokens)))
             self._known[key] = progress(costs, waves, marks, start, feeds)
-        own = reached[op.name] = self._known[key]
+        own = self._known[key]
+        if op.name in costs.shared_row_us:
+            own = Progress(own.waves, start + costs.on_shared_ports(op, marks.stop, own.done - start))
+        reached[op.name] = own
         self._charge(op, own.waves.total, 1, reduce(np.maximum, (each.done[0] for each in feeds), start))
         self._finish(op, own.done[-1])
 
@@ -123,15 +136,17 @@ class Schedule:
         self._run_chunk(operations, Span(0, size))
         middle = (between.start + between.stop - size) // 2
         for op in operations if _any(between.size) else ():
-            rows = op.share.rows(tokens)
-            times = rows.overlap(between).size / size
-            cost = self._cost(op, Span(middle, middle + size))
+            rows = op.share.rows(tokens).overlap(between)
+            times = (rows.size > 0) * (ceil_div(rows.stop, size) - rows.start // size)
+            mean = _some(Span(middle, middle + rows.size // larger(times, 1)))
+            cost = self._cost(op, mean)
+            period = self._costs.on_shared_ports(
+                op, mean.size, cost.time - cost.slack + self._events[op.name]
+            )
             self._issued = self._issued + times
             self._charge(op, cost, times)
             for device in op.devices:
-                self._free[device, op.stream] = self._free[device, op.stream] + times * (
-                    cost.time - cost.slack + self._events[op.name]
-                )
+                self._free[device, op.stream] = self._free[device, op.stream] + times * period
         for index in (count - 2, count - 1):
             self._run_chunk(operations, Span(larger(index, 1) * size, (index + 1) * size))
 
@@ -144,14 +159,15 @@ class Schedule:
     def _launch(self, op: Operation, chunk: Span) -> Quantity:
         """Returns its slack."""
         rows = op.share.rows(self._costs.tokens).overlap(chunk)
-        ends, runs = self._ends[op.name][1], rows.size > 0
+        (chunk_rows, ends), runs = self._ends[op.name], rows.size > 0
         skipped = ends[-1] if ends else self._costs.levels.zero
         if not _any(runs):
             ends.append(skipped)
             return 0.0
         cost, start = self._cost(op, _some(rows)), self._start(op, runs)
         self._charge(op, cost, runs, start)
-        self._finish(op, choose(runs, start + cost.time, skipped))
+        time = cost.time if chunk_rows else self._costs.on_shared_ports(op, rows.size, cost.time)
+        self._finish(op, choose(runs, start + time, skipped))
         return runs * cost.slack
 
     def _cost(self, op: Operation, rows: Span) -> Cost:

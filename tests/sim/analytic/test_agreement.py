@@ -137,6 +137,19 @@ def test_a_stream_may_work_on_the_middle_chunks_alone():
     assert error(case, make_plan(case)) < 0.1
 
 
+def test_a_pipeline_shares_its_port_with_the_copy_of_its_residual():
+    workload = Workload(16384, (4096,) * 3, norm="rms", residual=True)
+    settings = Settings("pipeline", split="layers", kernel="plain", band=1, release="row")
+    case = Case(workload, preset("hgx-h200"), devices=8, settings=settings)
+    assert error(case, make_plan(case)) < 0.1
+
+
+def test_a_chunk_that_straddles_two_shards_is_gathered_twice():
+    workload, settings = Workload(3296, (2560, 6920, 2560), "gelu"), Settings("tp_overlap", chunk_rows=384)
+    case = Case(workload, preset("hgx-b200"), devices=8, io="sharded", settings=settings)
+    assert error(case, make_plan(case)) < 0.15
+
+
 def test_terms_are_named_and_nothing_beats_the_floor():
     for seed in range(CASES):
         case, plan = drawn(seed)
