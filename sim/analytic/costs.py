@@ -77,7 +77,7 @@ class Costs:
         spent = elapsed(self.system, work, copies=count * contention, gpu=gpu)
         time = self.levels(compute=spent.compute_us, lost_clock=spent.lost_clock_us, waiting=spent.waiting_us)
         # A cycle's own energy is shared among all that run in it.
-        own_sms = work.sms * count
+        own_sms = self.held_sms[op.name] if isinstance(op, Kernel) else work.sms * count
         share = own_sms / larger(self.busy_sms.get(gpu, 0), own_sms * contention)
         cycles = share * work.cycles * spent.total_us / (spent.compute_us + spent.lost_clock_us)
         return Cost(time, time, power.energy_uj(count * power.work_nj(work), cycles))

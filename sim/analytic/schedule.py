@@ -78,15 +78,15 @@ class Schedule:
             trial = self._fork()
             trial._run(phase)
             for gpu, sms in costs.busy_sms.items():
-                mean = smaller(trial._sm_time[gpu] / trial._span_us(gpu), sms)
+                streams = [stream for stream in held if devices[stream[0]].gpu == gpu]
+                mean = smaller(trial._sm_time[gpu] / trial._span_us(streams), sms)
                 full = smaller(sms, sum(each.sms for each in devices if each.gpu == gpu))
                 costs.busy_sms[gpu] = larger(full * (mean / full) ** LOAD_EXPONENT, mean)
         self._run(phase)
 
-    def _span_us(self, gpu: int) -> Quantity:
-        """From the start of its first kernel to the end of its last."""
-        streams = [each for each in self.first_start if self.plan.devices[each[0]].gpu == gpu]
-        start = reduce(np.minimum, (self.first_start[each] for each in streams), self.end)
+    def _span_us(self, streams: Sequence[Stream]) -> Quantity:
+        """From the start of their first kernel to the end of their last."""
+        start = reduce(np.minimum, (self.first_start.get(each, self.end) for each in streams))
         end = reduce(np.maximum, (self._free[each] for each in streams), start)
         return larger(end[-1] - start[-1], 1e-9)
 
@@ -198,7 +198,8 @@ class Schedule:
             if op.name in self._costs.held_sms:
                 self.work[stream] = self.work[stream] + times * cost.work
                 if start is not None:
-                    self.first_start.setdefault(stream, start)
+                    first = choose(times > 0, start, np.inf)
+                    self.first_start[stream] = np.minimum(self.first_start.get(stream, first), first)
             elif op.stream != "main":
                 self._free[device, "main"] = self._free[device, "main"] + times * cost.blocks
 

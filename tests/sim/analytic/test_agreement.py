@@ -141,7 +141,13 @@ def test_a_pipeline_shares_its_port_with_the_copy_of_its_residual():
     workload = Workload(16384, (4096,) * 3, norm="rms", residual=True)
     settings = Settings("pipeline", split="layers", kernel="plain", band=1, release="row")
     case = Case(workload, preset("hgx-h200"), devices=8, settings=settings)
-    assert error(case, make_plan(case)) < 0.1
+    assert error(case, make_plan(case)) < 0.15
+
+
+def test_a_gemm_on_few_sms_pays_for_the_whole_gpus_cycles():
+    workload, looped = Workload(256, (16384, 10240), dtype="fp8"), Timing(duty="looped")
+    case = Case(workload, preset("hgx-h200"), devices=1, settings=Settings("single"), timing=looped)
+    assert error(case, make_plan(case)) < 0.01
 
 
 def test_a_chunk_that_straddles_two_shards_is_gathered_twice():

@@ -99,7 +99,7 @@ def test_partitions_lose_clock_by_their_mean_load(terms):
     }
     found = terms({"gpu.sms": 8, **power}, sms=4)
     # Exactly, it is 10 + 2 * 20 + 10. The model spreads their mean load, of 3/4, over all four waves.
-    assert sum(found.values()) == approx(40 * 2 * 0.75 ** (2 / 3), rel=1e-3)
+    assert sum(found.values()) == approx(40 * 2 * 0.75**0.85, rel=1e-3)
 
 
 @pytest.mark.parametrize("chunks", [1, 2, 3, 4, 50])
