@@ -94,6 +94,8 @@ def evidence(case: Case, engine: str = "des") -> Evidence:
     """For a case whose settings are filled in."""
     kind = kind_of(case)
     validation = [record for record in case.system.validation if record.scope != "experts"]
+    if kind.dtype == "bf16":  # Errors of quantising say nothing of it.
+        validation = [record for record in validation if record.dtype == "bf16"]
     records = _nearest(kind, validation)
     gaps = list(_gaps(case))
     matched = bool(records) and record_kind(records[0]) == kind

@@ -106,3 +106,10 @@ def test_a_share_vouches_for_itself_and_leaves_the_links_to_the_model():
     whole = evidence(layers(system=system))
     assert not whole.validated
     assert "on one H200 that runs its share of 8. Modelled: the links, each GPU's waits" in whole.summary
+
+
+def test_errors_of_fp8_rows_do_not_widen_the_band_of_bf16():
+    quantised = replace(record("h200", "none", "single", "tuned", 1, 0.3), dtype="fp8")
+    system = replace(SYSTEM, validation=(*SYSTEM.validation, quantised))
+    unmeasured = replace(PIPELINE, devices=4)
+    assert evidence(replace(unmeasured, system=system)).band == evidence(unmeasured).band
