@@ -99,12 +99,13 @@ class Costs:
     def copy(self, op: Copy, rows: Span) -> Cost:
         """To each target in turn."""
         sending = self.sending[op.name]
-        transfers = sum(op.sent_rows(target, rows, self.tokens).size > 0 for target in op.targets)
+        sent = [op.sent_rows(target, rows, self.tokens).size for target in op.targets]
+        transfers = sum(count > 0 for count in sent)
         starting_us = transfers * (self.system.launch.copy_us + sending.latency_us)
         moving_us = (transfers > 0) * rows.size * sending.row_us
         if op.is_strided and (site := self.plan.site(op, self.system)).device.partition:
             byte_us = op.byte_work(site).cycles / self.system.power.top_clock_ghz / 1e3
-            moving_us = larger(moving_us, transfers * rows.size * op.targets[0].row_bytes * byte_us)
+            moving_us = larger(moving_us, sum(sent) * op.targets[0].row_bytes * byte_us)
         return Cost(self.levels.transfer(op, starting_us + moving_us))
 
     def collective(self, op: Collective, rows: Span) -> Cost:
