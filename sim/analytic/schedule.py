@@ -198,7 +198,7 @@ class Schedule:
             if op.name in self._costs.held_sms:
                 self.work[stream] = self.work[stream] + times * cost.work
                 if start is not None:
-                    first = choose(times > 0, start, np.inf)
+                    first: Floats = choose(times > 0, start, np.inf)
                     self.first_start[stream] = np.minimum(self.first_start.get(stream, first), first)
             elif op.stream != "main":
                 self._free[device, "main"] = self._free[device, "main"] + times * cost.blocks
