@@ -19,8 +19,7 @@ from ctaflow.sim.plan.plan import Plan
 
 
 def lower(workload: Workload, devices: tuple[Device, ...], placement: Placement) -> Plan:
-    # A serving engine has its own all-reduce for the switch. Tests of one MLP, as the paper's, call NCCL.
-    lowering, graph = _Lowering(devices, multimem=workload.scope != "mlp"), workload.graph
+    lowering, graph = _Lowering(devices, is_decoder=workload.scope != "mlp"), workload.graph
     inputs, layouts = (
         tuple(region_of(graph.input, shard) for shard in placement.inputs),
         lowering.mover.layouts,
@@ -33,22 +32,27 @@ def lower(workload: Workload, devices: tuple[Device, ...], placement: Placement)
 
 
 class _Lowering:
-    def __init__(self, devices: tuple[Device, ...], *, multimem: bool) -> None:
-        self._devices, self._multimem = devices, multimem
+    def __init__(self, devices: tuple[Device, ...], *, is_decoder: bool) -> None:
+        self._devices, self._is_decoder = devices, is_decoder
         self.builder = Builder()
-        self.mover = Mover(self.builder, devices, multimem=multimem)
+        # A serving engine has its own all-reduce for the switch. Tests of one MLP, as the paper's, call NCCL.
+        self.mover = Mover(self.builder, devices, multimem=is_decoder)
 
     def add_section(self, section: Section, groups: Sequence[Group]) -> None:
         # NCCL runs its calls in order, so all chunks are fetched in a phase of their own, ahead of any sum.
         fetches_ahead = section.transport in ("collective", "rooted") or not section.chunk_rows
         self.builder.begin_phase(None if section.transport == "collective" else section.chunk_rows)
+        # On the stream of later layers' residuals, a chunk of the first would wait for the chunk before it
+        # to come round the ring.
+        is_first_lap = self._is_decoder and section.takes_input and not fetches_ahead
+        given = set(self.mover.layouts) if is_first_lap else set()
         for group, following in zip(groups, [*groups[1:], None], strict=True):
             tasks, first = group.tasks or list(self._beside_input(group)), group is groups[0]
             experts = tasks[0].nodes[0]
             if section.transport == "all_to_all" and isinstance(experts, Experts) and experts.is_partial:
                 self._add_dispatched(section, group, experts)
                 continue
-            sources = self._fetch(tasks, section, for_io=section.takes_input and first)
+            sources = self._fetch(tasks, section, given, for_io=section.takes_input and first)
             if fetches_ahead and first:
                 self.builder.begin_phase(section.chunk_rows)
             if group.placed.with_sum:
@@ -71,11 +75,13 @@ class _Lowering:
         for region in self.mover.layouts[tensor.name]:
             yield Task(group.nodes, Shard(region.device, region.share, ((tensor.axis, region.columns),)))
 
-    def _fetch(self, tasks: Sequence[Task], section: Section, *, for_io: bool) -> list[Layout]:
+    def _fetch(
+        self, tasks: Sequence[Task], section: Section, given: set[str], *, for_io: bool
+    ) -> list[Layout]:
         """The sources of each task. Each kind of transfer has a stream, so that it waits for no other."""
         fetched = []
         for position, name in enumerate(tasks[0].reads):
-            stream = "residual" if position else "input" if for_io else "copy"
+            stream = "input" if name in given else "residual" if position else "input" if for_io else "copy"
             needs = [task.reads[name] for task in tasks]
             fetched.append(self.mover.bring(needs, stream, self._transport(section), for_io=for_io))
         return list(zip(*fetched, strict=True))
@@ -132,7 +138,7 @@ class _Lowering:
                 nodes=group.nodes,
                 kind="all_reduce",
                 ranks=ranks,
-                multimem=self._multimem,
+                multimem=self._is_decoder,
             )
         )
         for layout in written:
