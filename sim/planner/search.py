@@ -182,7 +182,8 @@ def _finalists(screened: list[Trial]) -> list[Trial]:
     finalists, spent = [first], first.simulation_cost
     rivals, budget = screened[screened.index(first) + 1 :], _SIMULATION_BUDGET
     if first.case.workload.decoder and first.case.settings.tile:
-        rivals, budget = rivals[: _BANDED_FINALISTS - 1], _BANDED_BUDGET
+        # On partitions it also misses the clock that a ramp's idle devices leave to the others.
+        rivals, budget = rivals[: _BANDED_FINALISTS - 1], _BANDED_BUDGET * (2 if first.case.sms else 1)
     for trial in rivals:
         spent += trial.simulation_cost
         close = trial.latency_us("analytic") <= first.latency_us("analytic") * (1 + _MARGIN)

@@ -26,6 +26,9 @@ _SETTLING_LAYERS = 6
 """Bands that enter a ring together hinder one another, so the first hops are up to a tenth slower."""
 _WIDE_RING = 8
 """Groups. Past this, going twice round the ring takes too many layers."""
+_LAP_LAYERS = 6
+"""In the two stacks that give a lap, on a ring of two."""
+_TOLERANCE = 0.005
 _TRIFLING_HOPS = 0.1
 """Where hops are less than this share of the latency, the first can stand for all."""
 
@@ -144,6 +147,8 @@ _sample_plan = lru_cache(maxsize=32)(make_plan)
 
 def without_ring(case: Case, most_layers: int) -> ShortCut:
     """Chunks and devices that run ahead take some layers to find their pace, and later ones add nothing."""
+    if case.workload.blocks <= most_layers and _may_drift(case):
+        return ShortCut(case.workload.blocks, 1)
     return repeated(case, min(most_layers // 3, (2 * _SETTLING_LAYERS + 3) * _pattern(case)[1]))
 
 
@@ -165,7 +170,8 @@ def for_simulation(case: Case, idle_share: float, most_layers: int) -> ShortCut:
     if groups < pair.stacks[0].layers and sum(stack.layers for stack in pair.stacks) <= most_layers:
         return pair
     if is_filled:
-        return _interleaved(case, 2, 3 if idle_share < _TRIFLING_HOPS else min(groups, _WIDE_RING, layers))
+        longer = max(3, most_layers - _LAP_LAYERS) if idle_share < _TRIFLING_HOPS else layers
+        return _interleaved(case, 2, min(longer, groups, _WIDE_RING, layers))
     if groups <= _WIDE_RING:
         return pair
     longer = min(max(most_layers // 2, _SETTLING_LAYERS), groups, layers)
@@ -187,10 +193,34 @@ def repeated(case: Case, most_layers: int = 0, fewest_layers: int = 1) -> ShortC
     return Repeated(layers, groups, shorter, period) if 2 * shorter + period < layers else whole
 
 
+def past_overtaking(pair: Repeated, run: Run, most_layers: int) -> ShortCut:
+    """A device that is dealt the slower layers may become the last to finish only after several laps.
+
+    So this deepens the pair until a quicker model, `run`, gets the same from it as from the whole.
+    """
+    whole = ShortCut(pair.layers, pair.groups)
+    whole_us = whole.estimate(run).rested_us
+    while abs(pair.estimate(run).rested_us / whole_us - 1) > _TOLERANCE:
+        deeper = replace(pair, shorter=pair.shorter + pair.period)
+        layers = sum(stack.layers for stack in deeper.stacks)
+        if min(layers, pair.layers) > most_layers:
+            break
+        if layers >= pair.layers:
+            return whole
+        pair = deeper
+    return pair
+
+
 def _are_apart(case: Case) -> bool:
     """Whether all groups of devices are alike, and share neither a GPU nor the host's time."""
     shares = case.sms is not None or case.timing.launch == "eager"
     return not shares and case.system.node.straggler_speed == 1 and case.as_device is None
+
+
+def _may_drift(case: Case) -> bool:
+    """Whether a decoder's devices differ, or slow one another, so that their pace changes for many layers."""
+    has_uneven_shards, has_stages = case.devices.bit_count() > 1, case.settings.split is not None
+    return bool(case.workload.decoder) and (has_uneven_shards or has_stages or not _are_apart(case))
 
 
 def _interleaved(case: Case, shorter: int, longer: int) -> Interleaved:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from ctaflow.sim import analytic, des
 from ctaflow.sim.analytic import Ring
@@ -19,6 +19,8 @@ from ctaflow.sim.strategies import make_plan
 
 _DEEPENING_BUDGET = 120_000
 """CTAs that the simulator may spend on more layers than the fewest that it needs."""
+_OVERTAKING_BUDGET = 1_000_000
+"""The same, where the analytical model shows that fewer layers would be wrong."""
 _CTAS_PER_LAUNCH = 8
 """A launch takes about as long to simulate as this many CTAs."""
 _TARGETS_PER_CTA = 4
@@ -137,7 +139,11 @@ class Trial:
             return short_cuts.without_ring(self.case, most_layers)
         terms_us = self.analytic.rested_terms_us
         idle_share = (terms_us["ramp"] + terms_us["drain"]) / self.analytic.rested_us
-        return short_cuts.for_simulation(self.case, idle_share, most_layers)
+        cut = short_cuts.for_simulation(self.case, idle_share, most_layers)
+        if isinstance(cut, Repeated) and self._ring and len(self._ring.samples) > 1:
+            analyse = cache(lambda stack: Trial(stack.of(self.case)).analytic)
+            return short_cuts.past_overtaking(cut, analyse, int(_OVERTAKING_BUDGET / self._layer_cost))
+        return cut
 
     @cached_property
     def _layer_cost(self) -> float:

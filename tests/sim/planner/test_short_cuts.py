@@ -125,6 +125,39 @@ def test_chunks_that_take_some_layers_to_settle_get_them():
     assert abs(error(Trial(case))) < 0.01
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        case_of("qwen2.5-7b", 16384, 4, "context", where={"sms": 32, "io": "sharded"}),
+        case_of("llama-3.1-8b", 8192, 5, "tp_async"),
+    ],
+    ids=["partitions", "uneven heads"],
+)
+def test_devices_that_drift_are_simulated_to_the_end(case):
+    assert Trial(case).is_simulated_whole
+
+
+def test_a_device_with_all_the_global_layers_sets_the_pace():
+    case = case_of(
+        "gemma-3-27b",
+        16384,
+        6,
+        "microbatch",
+        split="interleaved",
+        chunk_rows=384,
+        handoff="copy",
+        where={"io": "first"},
+    )
+    whole = simulate(make_plan(case), case.system, case.timing)
+    assert Trial(case).latency_us("des") == pytest.approx(whole.latency_us, rel=0.01)
+
+
+def test_a_sharded_input_does_not_hold_up_the_first_lap():
+    native = small(2048, 12, "pipeline", split="layers", layers=3, tile=PLAIN_TILE, band=1)
+    sharded = replace(native, io="sharded")
+    assert Trial(sharded).latency_us("des") < 1.15 * Trial(native).latency_us("des")
+
+
 def test_a_ring_of_dense_layers_and_experts_takes_skewed_routing():
     even = case_of("deepseek-v3", 4096, 8, "microbatch", split="interleaved", **CHUNKS)
     skewed = replace(even, workload=replace(even.workload, routing="skewed"))
