@@ -53,6 +53,7 @@ class _Lowering:
                 self._add_dispatched(section, group, experts)
                 continue
             sources = self._fetch(tasks, section, given, for_io=section.takes_input and first)
+            given -= {tensor.name for node in group.nodes for tensor in node.outputs}
             if fetches_ahead and first:
                 self.builder.begin_phase(section.chunk_rows)
             if group.placed.with_sum:

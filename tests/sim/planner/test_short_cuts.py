@@ -152,8 +152,15 @@ def test_a_device_with_all_the_global_layers_sets_the_pace():
     assert Trial(case).latency_us("des") == pytest.approx(whole.latency_us, rel=0.01)
 
 
-def test_a_sharded_input_does_not_hold_up_the_first_lap():
-    native = small(2048, 12, "pipeline", split="layers", layers=3, tile=PLAIN_TILE, band=1)
+@pytest.mark.parametrize(
+    "native",
+    [
+        small(2048, 12, "pipeline", split="layers", layers=3, tile=PLAIN_TILE, band=1),
+        small(8192, 16, "hybrid", split="interleaved", groups=4, layers=4, tile=PLAIN_TILE, band=6),
+    ],
+    ids=["stages", "groups"],
+)
+def test_a_sharded_input_does_not_hold_up_the_first_lap(native):
     sharded = replace(native, io="sharded")
     assert Trial(sharded).latency_us("des") < 1.15 * Trial(native).latency_us("des")
 
