@@ -20,6 +20,7 @@ from ctaflow.sim.graph.decoder_spec import DecoderLayer, ExpertMlp
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.plan.estimate import Estimate
 from ctaflow.sim.strategies import make_plan, strategy_of
+from ctaflow.sim.strategies.context import CONTEXT
 from ctaflow.sim.strategies.ring import homes_of
 
 _SETTLING_LAYERS = 6
@@ -28,6 +29,8 @@ _WIDE_RING = 8
 """Groups. Past this, going twice round the ring takes too many layers."""
 _LAP_LAYERS = 6
 """In the two stacks that give a lap, on a ring of two."""
+_SPREADING_EFFORT = 3
+"""Times the usual layers. A short stack is up to a third too slow where devices spread out."""
 _TOLERANCE = 0.005
 _TRIFLING_HOPS = 0.1
 """Where hops are less than this share of the latency, the first can stand for all."""
@@ -147,8 +150,11 @@ _sample_plan = lru_cache(maxsize=32)(make_plan)
 
 def without_ring(case: Case, most_layers: int) -> ShortCut:
     """Chunks and devices that run ahead take some layers to find their pace, and later ones add nothing."""
-    if case.workload.blocks <= most_layers and _may_drift(case):
-        return ShortCut(case.workload.blocks, 1)
+    whole = ShortCut(case.workload.blocks, 1)
+    if whole.layers <= most_layers and _may_drift(case):
+        return whole
+    if whole.layers <= _SPREADING_EFFORT * most_layers and _spreads_out(case):
+        return whole
     return repeated(case, min(most_layers // 3, (2 * _SETTLING_LAYERS + 3) * _pattern(case)[1]))
 
 
@@ -221,6 +227,13 @@ def _may_drift(case: Case) -> bool:
     """Whether a decoder's devices differ, or slow one another, so that their pace changes for many layers."""
     has_uneven_shards, has_stages = case.devices.bit_count() > 1, case.settings.split is not None
     return bool(case.workload.decoder) and (has_uneven_shards or has_stages or not _are_apart(case))
+
+
+def _spreads_out(case: Case) -> bool:
+    """Whether many devices send keys and values onward. The first run ahead, which frees the links."""
+    return (
+        bool(case.workload.decoder) and case.settings.strategy == CONTEXT.name and case.devices > _WIDE_RING
+    )
 
 
 def _interleaved(case: Case, shorter: int, longer: int) -> Interleaved:

@@ -130,8 +130,9 @@ def test_chunks_that_take_some_layers_to_settle_get_them():
     [
         case_of("qwen2.5-7b", 16384, 4, "context", where={"sms": 32, "io": "sharded"}),
         case_of("llama-3.1-8b", 8192, 5, "tp_async"),
+        case_of("llama-3.1-70b", 8192, 16, "context", system="gb200-nvl72"),
     ],
-    ids=["partitions", "uneven heads"],
+    ids=["partitions", "uneven heads", "keys sent onward"],
 )
 def test_devices_that_drift_are_simulated_to_the_end(case):
     assert Trial(case).is_simulated_whole
