@@ -82,7 +82,8 @@ class _Lowering:
         """The sources of each task. Each kind of transfer has a stream, so that it waits for no other."""
         fetched = []
         for position, name in enumerate(tasks[0].reads):
-            stream = "input" if name in given else "residual" if position else "input" if for_io else "copy"
+            is_input = name in given or (for_io and position == 0)
+            stream = "input" if is_input else "residual" if position else "copy"
             needs = [task.reads[name] for task in tasks]
             fetched.append(self.mover.bring(needs, stream, self._transport(section), for_io=for_io))
         return list(zip(*fetched, strict=True))

@@ -31,7 +31,8 @@ _LAP_LAYERS = 6
 """In the two stacks that give a lap, on a ring of two."""
 _SPREADING_EFFORT = 3
 """Times the usual layers. A short stack is up to a third too slow where devices spread out."""
-_TOLERANCE = 0.005
+_OVERTAKING_TOLERANCE = 0.005
+"""A pair of stacks is deep enough once it is this close to the whole, as a share of the latency."""
 _TRIFLING_HOPS = 0.1
 """Where hops are less than this share of the latency, the first can stand for all."""
 
@@ -206,7 +207,7 @@ def past_overtaking(pair: Repeated, run: Run, most_layers: int) -> ShortCut:
     """
     whole = ShortCut(pair.layers, pair.groups)
     whole_us = whole.estimate(run).rested_us
-    while abs(pair.estimate(run).rested_us / whole_us - 1) > _TOLERANCE:
+    while abs(pair.estimate(run).rested_us / whole_us - 1) > _OVERTAKING_TOLERANCE:
         deeper = replace(pair, shorter=pair.shorter + pair.period)
         layers = sum(stack.layers for stack in deeper.stacks)
         if min(layers, pair.layers) > most_layers:
