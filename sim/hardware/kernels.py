@@ -78,8 +78,16 @@ class AttentionKernel:
 PLAIN_TILE = Tile(128, 256, 64)
 HALF_TILE = Tile(128, 128, 64)
 
-# Widths in small steps let a GEMM of a few waves fill its last one. The largest tiles spend the least energy.
-_HOPPER_WIDTHS = {128: (256, 240, 224, 192, 160, 144, 128, 80), 256: (192, 160), 192: (256, 96), 64: (128,)}
+# Sides in small steps let a GEMM of a few waves fill its last one. The largest tiles spend the least energy.
+_HOPPER_WIDTHS = {
+    128: (256, 240, 224, 192, 160, 144, 128, 80),
+    256: (192, 160),
+    192: (256, 96),
+    176: (256,),
+    160: (256,),
+    144: (256,),
+    64: (128,),
+}
 
 _TUNED_TILES: dict[Architecture, tuple[Tile, ...]] = {
     "hopper": tuple(Tile(m, n, 64) for m, widths in _HOPPER_WIDTHS.items() for n in widths),

@@ -16,7 +16,7 @@ from ctaflow.sim.graph.linear import Bias, Linear
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.graph.tensors import FP8_BLOCK, ElementType
-from ctaflow.sim.hardware.kernels import PLAIN_TILE, Tile, cluster_size, is_ping_pong, runs_alone
+from ctaflow.sim.hardware.kernels import HALF_TILE, PLAIN_TILE, Tile, cluster_size, is_ping_pong, runs_alone
 from ctaflow.sim.hardware.reuse import Walk, tile_traffic
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
@@ -65,7 +65,9 @@ class TiledGemm(Tiled):
     @classmethod
     def configured(cls, tiling: Tiling, sms: int, shares_device: bool, **fields: Any) -> Self:
         tile, n = tiling.tile, next(node for node in fields["nodes"] if node.contracts).outputs[0].width
-        waves = ceil_div(tiling.rows, tile.m) * ceil_div(n, tile.n) / sms
+        half = tile._replace(n=HALF_TILE.n)
+        tile = half if tiling.may_halve and _waves(tiling.rows, n, half, sms) <= 1 else tile
+        waves = _waves(tiling.rows, n, tile, sms)
         # Lone CTAs would break up the pairs of a stage beside them.
         alone = not shares_device and runs_alone(tile, waves)
         cluster = 1 if alone else min(cluster_size(tiling.architecture, tiling.kernel), sms)
@@ -164,6 +166,7 @@ class TiledGemm(Tiled):
 
         But a second cluster that reads them in the same wave may then miss too, which pays only if a third is
         kept. Likewise, marked rows that L2 has little room for would be gone before their last reader.
+        Large weights that one cluster reads once are all marked, which leaves L2 to the rows.
         """
         l2_bytes = l2_bytes_per_sm * self.sms
         wave_rows = larger(self.walked_band(fed), self.sms / self.grid_columns)
@@ -171,9 +174,12 @@ class TiledGemm(Tiled):
         room_bytes = _USABLE_L2_SHARE * l2_bytes - wave_bytes
         kept_bytes = larger(room_bytes, _LEAST_KEPT_SHARE * l2_bytes)
         readers = wave_rows / self.cluster
-        pays = choose(3 * kept_bytes >= self.n * self.k * self.itemsize, readers <= 2, readers <= 1)
+        weight_bytes = self.n * self.k * self.itemsize
+        pays = choose(3 * kept_bytes >= weight_bytes, readers <= 2, readers <= 1)
         marks = pays & (self.grid_rows(rows) > wave_rows) & (self.kernel == "tuned")
-        return Eviction(choose(marks, kept_bytes, math.inf), marks & (room_bytes >= kept_bytes))
+        streams = (self.grid_rows(rows) <= self.cluster) & (weight_bytes > _LEAST_KEPT_SHARE * l2_bytes)
+        unless_kept = choose(streams & (self.kernel == "tuned"), 0.0, math.inf)
+        return Eviction(choose(marks, kept_bytes, unless_kept), marks & (room_bytes >= kept_bytes))
 
     def epilogue_cycles(self, system: System) -> Quantity:
         return 0.0 if self._is_ping_pong(system) else self._writing_cycles(system)
@@ -239,6 +245,10 @@ class TiledGemm(Tiled):
         hbm_load = smaller(wave_bytes / wave_us / system.gpu.hbm_bytes_per_us, 1.0)
         waves = walk.rows * walk.columns / walk.sms
         return kernel.drift * hbm_load * waves / (waves + kernel.drift_waves)
+
+
+def _waves(rows: int, n: int, tile: Tile, sms: int) -> float:
+    return float(ceil_div(rows, tile.m) * ceil_div(n, tile.n) / sms)
 
 
 def largest_gemm(operations: Iterable[Operation]) -> TiledGemm | None:

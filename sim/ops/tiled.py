@@ -32,6 +32,8 @@ class Tiling(NamedTuple):
     """In one launch, at the most."""
     fuses_layers: bool = False
     """Whether attention is our own kernel's, and GEMMs' epilogues take rotations, residuals and norms."""
+    may_halve: bool = False
+    """Whether a GEMM takes tiles of half the width where those still fit in one wave."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from ctaflow.sim.graph.tensors import WIDTH_STEP
 from ctaflow.sim.hardware.kernels import block_tiles
 from ctaflow.sim.ops.attention import BLOCK, HEAD_DIMS
 from ctaflow.sim.ops.tiled import Tiling
+from ctaflow.sim.strategies.ring import Projection
 from ctaflow.sim.strategies.strategy import Options, needs_wide_gate
 from ctaflow.sim.strategies.tiled_chain import tiling
 
@@ -35,11 +36,18 @@ def fuses_layers(case: Case, nodes: Sequence[Node]) -> bool:
     )
 
 
-def band_tiling(case: Case, fused: bool, leads: bool) -> Tiling:
-    """`leads` is for the first layer of a pair."""
-    own = tiling(case, first=leads)
+def band_tiling(case: Case, fused: bool, projection: Projection) -> Tiling:
+    """SMs that attention's projections leave idle can only wait, as the next launches all depend on them.
+
+    Those that the down projection leaves take the next band's tiles.
+    """
+    own = tiling(case, first=projection in ("qkv", "up"))
     return own._replace(
-        release="band", k_ranges=True, rows=min(band_rows(case), own.rows), fuses_layers=fused
+        release="band",
+        k_ranges=True,
+        rows=min(band_rows(case), own.rows),
+        fuses_layers=fused,
+        may_halve=projection in ("qkv", "output"),
     )
 
 

@@ -14,11 +14,13 @@ from ctaflow.sim.graph.node import Node
 from ctaflow.sim.plan.placement import Placed, Section, whole
 from ctaflow.sim.strategies.bands import band_options, band_rows, band_tiling, fuses_layers, unfit_for_layers
 from ctaflow.sim.strategies.experts import expert_options, pair_shards
-from ctaflow.sim.strategies.ring import RING_SPLITS, place_ring
+from ctaflow.sim.strategies.ring import RING_SPLITS, Projection, place_ring
 from ctaflow.sim.strategies.splitting import equal_spans
 from ctaflow.sim.strategies.stages import Pair, lead_in, pairs_of
 from ctaflow.sim.strategies.strategy import Options, Strategy, split_options, tiling_options
 from ctaflow.sim.strategies.tiled_chain import place_chain, tile_step, tiling
+
+_PAIRED: tuple[tuple[Projection, Projection], ...] = (("qkv", "output"), ("up", "down"))
 
 
 def place(case: Case, nodes: Sequence[Node]) -> list[Section]:
@@ -35,10 +37,10 @@ def place(case: Case, nodes: Sequence[Node]) -> list[Section]:
 def _place_layer(case: Case, fused: bool, layer: Sequence[Node], devices: range) -> list[Placed]:
     ahead = lead_in(layer)
     placed = [Placed(ahead, whole(devices))] if ahead else []
-    for pair in pairs_of(layer[len(ahead) :]):
+    for pair, (first, summing) in zip(pairs_of(layer[len(ahead) :]), _PAIRED, strict=True):
         shards = pair_shards(case, pair, devices)
-        placed.append(Placed(pair.first, shards, band_tiling(case, fused, leads=True)))
-        placed.append(Placed(pair.summing, shards, band_tiling(case, fused, leads=False)))
+        placed.append(Placed(pair.first, shards, band_tiling(case, fused, first)))
+        placed.append(Placed(pair.summing, shards, band_tiling(case, fused, summing)))
         placed.append(Placed(pair.rest, whole(shard.device for shard in shards)))
     return placed
 

@@ -19,7 +19,7 @@ _MOST_LAYER_CHUNKS = 64
 def place(case: Case, nodes: Sequence[Node]) -> list[Section]:
     settings = case.settings
     if case.workload.scope != "mlp":
-        place_layer = partial(place_stages, case, tiling=lambda leads: None)
+        place_layer = partial(place_stages, case, tiling=lambda projection: None)
         return place_ring(
             case, nodes, stage_groups(case), place_layer, settings.chunk_rows or 1, settings.handoff or "copy"
         )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import dropwhile, groupby, pairwise
+from typing import Literal
 
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case
@@ -22,6 +23,7 @@ _CUT_STEP = 256
 _MOST_STAGES = 4
 """Of a layer: attention, two halves of the gated projection and the down projection are about even."""
 
+Projection = Literal["qkv", "output", "up", "down"]
 PlaceLayer = Callable[[Sequence[Node], range], list[Placed]]
 """Places one layer's nodes on a group of devices."""
 
@@ -87,9 +89,9 @@ def stage_groups(case: Case) -> int:
 
 
 def place_stages(
-    case: Case, layer: Sequence[Node], devices: range, tiling: Callable[[bool], Tiling | None]
+    case: Case, layer: Sequence[Node], devices: range, tiling: Callable[[Projection], Tiling | None]
 ) -> list[Placed]:
-    """A layer on one device, or as stages on several. `tiling` is told whether a stage leads its pair."""
+    """A layer on one device, or as stages on several."""
     # The stages are attention with its norm and residual, the MLP up to its last layer, and that layer.
     middle = _past_residuals(layer)[0]
     output, down = (max(i for i in range(end) if layer[i].contracts) for end in (middle, len(layer)))
@@ -104,10 +106,10 @@ def place_stages(
         for stage, own in zip(stages, pieces, strict=True)
     )
     return [
-        Placed(tuple(layer[:output]), attention, tiling(True)),
-        Placed(tuple(layer[output:middle]), attention, tiling(False)),
-        Placed(tuple(stages[1]), up, tiling(True)),
-        Placed(tuple(stages[2]), last, tiling(False)),
+        Placed(tuple(layer[:output]), attention, tiling("qkv")),
+        Placed(tuple(layer[output:middle]), attention, tiling("output")),
+        Placed(tuple(stages[1]), up, tiling("up")),
+        Placed(tuple(stages[2]), last, tiling("down")),
     ]
 
 

@@ -13,7 +13,7 @@ __device__ inline void store_subtiles(const GemmParams &params, SharedStorage &s
   for (int i = 0; i < NUM_SUBTILES; i++, pipe.advance()) {
     const int epi_m = SWAP_AB ? i % SUBTILES_M : i / SUBTILES_N;
     const int epi_n = SWAP_AB ? i / SUBTILES_M * STORE_WARPS + store_warp : i % SUBTILES_N;
-    const int row = top + epi_m * SUBTILE_M, column = origin.column + subtile_column(epi_n);
+    const int row = top + subtile_row(epi_m), column = origin.column + subtile_column(epi_n);
     const bool narrow = subtile_width(epi_n) < SUBTILE_N;
     const u32 address = smem_address(smem.subtiles[store_warp][pipe.index]);
     smem.epi_full_barriers[store_warp][pipe.index].wait(pipe.phase);

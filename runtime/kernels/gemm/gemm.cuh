@@ -82,7 +82,7 @@ constexpr int WARP_M = 16, WARPS_PER_SUBTILE = SUBTILE_M / WARP_M;
 constexpr int FP8_SUBTILE_N = OUTPUT_N < SCALE_BLOCK ? OUTPUT_N : SCALE_BLOCK;
 constexpr int BF16_SUBTILES_N = STORES_BF16 ? (OUTPUT_N + SUBTILE_N - 1) / SUBTILE_N : 0;
 constexpr int SUBTILES_N = BF16_SUBTILES_N + (QUANTISES ? OUTPUT_N / FP8_SUBTILE_N : 0);
-constexpr int SUBTILES_M = STORE_M / SUBTILE_M;
+constexpr int SUBTILES_M = (STORE_M + SUBTILE_M - 1) / SUBTILE_M;
 constexpr int NUM_SUBTILES = SUBTILES_M * SUBTILES_N / (SWAP_AB ? STORE_WARPS : 1);
 
 // `epi_n` is a subtile's index along N.
@@ -100,11 +100,16 @@ __device__ constexpr int subtile_column(int epi_n) {
   return epi_n < BF16_SUBTILES_N - 1 ? epi_n * SUBTILE_N : OUTPUT_N - LAST_SUBTILE_N;
 }
 
+// Under SWAP_AB the last one along M may overlap too.
+__device__ constexpr int subtile_row(int epi_m) {
+  return STORE_M % SUBTILE_M && epi_m == SUBTILES_M - 1 ? STORE_M - SUBTILE_M : epi_m * SUBTILE_M;
+}
+
 // The scheduler's pipeline has no empty barriers. The other two pipelines bound how far a reader can lag.
 constexpr int SCHEDULER_STAGES = 32;
 
 static_assert(CLUSTER_SIZE == 1 || CLUSTER_SIZE == 2, "a cluster is one CTA or a pair");
-static_assert(STORE_M % SUBTILE_M == 0, "each store warp needs a multiple of 64 rows");
+static_assert(STORE_M % (SWAP_AB ? 16 : SUBTILE_M) == 0, "a store warp's rows must be whole MMAs");
 static_assert(TILE_N % 16 == 0, "each half of B must hold whole groups of 8 rows");
 static_assert(OUTPUT_N >= SUBTILE_N, "a subtile is wider than the tile");
 static_assert(!SWAP_AB || (TILE_N == 256 && !PINGPONG), "each store warp has every other 64 columns");

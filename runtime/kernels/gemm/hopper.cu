@@ -4,8 +4,8 @@
 // Cooperative warpgroups each compute half the rows of every tile. Ping-pong warpgroups each compute every
 // other tile whole, so that the epilogue of one overlaps the main loop of the other.
 //
-// A wgmma has 64 rows, so cooperative warpgroups can't halve 192. Such a tile swaps A and B, and each
-// warpgroup has every other 64 columns.
+// A wgmma has 64 rows, so cooperative warpgroups can only halve a multiple of 128. Any other tile swaps A and
+// B, and each warpgroup has every other 64 columns.
 //
 // Under block scales each k-block's product is scaled before it is added, so the tensor cores can't keep the
 // sum. A warpgroup then multiplies 128 columns at a time, and scales them while the other one multiplies.
@@ -189,28 +189,30 @@ class ConsumerWarpgroup {
     for (; k < params.num_k_blocks; k++) consume_k_block(k);
   }
 
+  // While a warpgroup scales, the other one's multiplies are all that the tensor cores have. So everything
+  // else is done while its own are in flight, the wait for the next k-block too.
   __device__ void block_scaled_mainloop(TileOrigin origin, u32 work_index) {
     const SharedCounter *ready = HAS_UPSTREAM && stage.ranges ? &smem.ready_k_blocks : nullptr;
     BlockScales scales(params, lane_row(origin, 0), origin.column, ready, work_index * params.num_k_blocks);
     if constexpr (!BIAS_FIRST)
       for (float &value : accum[0]) value = 0;
-#pragma unroll 1
-    for (int k = 0; k < params.num_k_blocks; k++, pipe.advance()) {
-      smem.full_barriers[pipe.index].wait(pipe.phase);
+#pragma unroll BlockScales::GROUP
+    for (int k = 0; k < params.num_k_blocks; k++) {
+      const u32 index = pipe.index;
+      pipe.advance();
 #pragma unroll
       for (int first = 0; first < ACCUM_SIZE; first += WGMMA_SIZE) {
         float partial[NUM_MMAS][WGMMA_SIZE];
-        mma_k_block(partial, smem_address(smem.k_blocks[pipe.index]), top, 2 * first, true);
-        if (first == 0) scales.advance(k);
-        const float2 factors[] = {scales.product(k, 0), scales.product(k, 1)};
+        mma_k_block(partial, smem_address(smem.k_blocks[index]), top, 2 * first, true);
+        if (first == 0) {
+          scales.advance(k);
+          if (k + 1 < params.num_k_blocks) smem.full_barriers[pipe.index].wait(pipe.phase);
+        }
         warpgroup_wait<0>();
         warpgroup_fence_operand(partial);
-        if (first + WGMMA_SIZE == ACCUM_SIZE) consumer_release(smem, pipe.index);
+        if (first + WGMMA_SIZE == ACCUM_SIZE) consumer_release(smem, index);
 #pragma unroll
-        for (int i = 0; i < WGMMA_SIZE; i++) {
-          const float2 rows = factors[first + i >= ACCUM_SIZE / 2];
-          accum[0][first + i] += partial[0][i] * (i / 2 % 2 ? rows.y : rows.x);
-        }
+        for (int i = 0; i < WGMMA_SIZE; i++) accum[0][first + i] += partial[0][i] * scales.of(first + i);
       }
     }
   }
@@ -262,7 +264,7 @@ class ConsumerWarpgroup {
     for (int i = 0; i < NUM_SUBTILES; i++) {
       u32 words[Epilogue::WORDS];
       u32 *packed = i < FIRST_DEFERRED ? words : deferred[i - FIRST_DEFERRED];
-      const float *subtile = SWAP_AB ? accum[i / SUBTILES_M] + i % SUBTILES_M * Epilogue::VALUES
+      const float *subtile = SWAP_AB ? accum[i / SUBTILES_M] + subtile_row(i % SUBTILES_M) / 2
                                      : accum[i / SUBTILES_N] + subtile_column(i % SUBTILES_N) / 2;
       const float *subtile_up = subtile + (SWAP_AB ? ACCUM_SIZE : UP_OFFSET);
       const int row = lane_row(origin, i / SUBTILES_N);

@@ -60,7 +60,8 @@ class GemmLayout:
     @property
     def num_stages(self) -> int:
         """The first five hide memory's latency. Past those, room for a whole tile's epilogue gains more."""
-        subtiles = self.op.tile.m // _SUBTILE_M * int(ceil_div(self.op.tile_shape[1], self.subtile_n))
+        rows, columns = self.op.tile_shape
+        subtiles = int(ceil_div(rows, _SUBTILE_M) * ceil_div(columns, self.subtile_n))
         whole_tile = subtiles if self.pingpong else subtiles // _STORE_WARPS
         needed = min(self._stages_beside(_MIN_EPI_STAGES), _NEEDED_STAGES)
         return min(max(needed, self._stages_beside(max(whole_tile, _MIN_EPI_STAGES))), _MAX_STAGES)

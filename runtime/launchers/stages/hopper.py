@@ -4,7 +4,9 @@ from ctaflow.runtime.cuda.build import Defines, Source
 from ctaflow.runtime.launchers.stages.gemm import SHARED_BYTES, GemmLayout
 from ctaflow.runtime.launchers.stages.kernel import StageKernel
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.graph.attention import Rotary
 from ctaflow.sim.graph.elementwise import Add
+from ctaflow.sim.graph.linear import Bias
 from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.graph.tensors import BF16, ElementType
 from ctaflow.sim.hardware.kernels import shipped_tiles
@@ -42,8 +44,9 @@ def _deferred_subtiles(layout: GemmLayout) -> int:
     """Cooperative warpgroups hide half the epilogue in the next main loop, if they have the registers."""
     op = layout.op
     scales_take_them = op.dtype.block or (op.dtype != BF16 and op.node(Add))
-    has_registers = op.tile.m == 128 and op.tile.n > 192 and not scales_take_them
-    return 2 if op.kernel == "tuned" and has_registers and not op.node(Quantise) else 0
+    epilogue_takes_them = op.node(Quantise) or (op.node(Rotary) and op.node(Bias))
+    has_registers = op.tile.m == 128 and op.tile.n > 192 and not (scales_take_them or epilogue_takes_them)
+    return 2 if op.kernel == "tuned" and has_registers else 0
 
 
 def _wgmma_defines(columns: int, dtype: ElementType) -> Defines:
