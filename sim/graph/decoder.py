@@ -15,7 +15,18 @@ from ctaflow.sim.graph.latent import LatentAttention, Latents
 from ctaflow.sim.graph.linear import Bias, Embedding, Linear
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.quantise import Operand, operand
-from ctaflow.sim.graph.tensors import BF16, FP32, INT32, OPERAND_TYPES, Axis, Dtype, ElementType, Part, Tensor
+from ctaflow.sim.graph.tensors import (
+    BF16,
+    FP32,
+    INPUT,
+    INT32,
+    OPERAND_TYPES,
+    Axis,
+    Dtype,
+    ElementType,
+    Part,
+    Tensor,
+)
 
 _EMBEDDING = "model.embed_tokens"
 
@@ -26,7 +37,7 @@ def decoder_graph(decoder: Decoder, layers: int, *, whole: bool, dtype: Dtype, r
     of_experts = OPERAND_TYPES[dtype]
     of_others = BF16 if decoder.only_experts_quantised and dtype == decoder.dtype else of_experts
     hidden = Tensor("hidden", Axis("hidden", decoder.hidden, of_others.step))
-    first = hidden if whole else replace(hidden, name="input")
+    first = hidden if whole else replace(hidden, name=INPUT)
     blocks = tuple(
         tuple(_layer(decoder, index, hidden if index else first, of_others, of_experts, routing))
         for index in range(layers)
@@ -35,7 +46,7 @@ def decoder_graph(decoder: Decoder, layers: int, *, whole: bool, dtype: Dtype, r
         return Graph(blocks)
 
     vocabulary = Axis("vocabulary", decoder.vocabulary)
-    ids, last = Tensor("input", Axis("id", 1), INT32), replace(hidden, name="last token", last_row=True)
+    ids, last = Tensor(INPUT, Axis("id", 1), INT32), replace(hidden, name="last token", last_row=True)
     logits = Tensor(
         "logits", vocabulary, parts=(Part(_EMBEDDING if decoder.tied else "lm_head"),), last_row=True
     )

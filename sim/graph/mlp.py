@@ -9,7 +9,7 @@ from ctaflow.sim.graph.graph import Graph
 from ctaflow.sim.graph.linear import Bias, Linear
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.quantise import operand
-from ctaflow.sim.graph.tensors import Axis, ElementType, Part, Tensor
+from ctaflow.sim.graph.tensors import INPUT, Axis, ElementType, Part, Tensor
 from ctaflow.sim.graph.user import UserKernel, UserNode
 
 
@@ -48,7 +48,7 @@ def mlp_graph(
         if residual:
             yield Add(name=f"residual {index}", inputs=(x, replace(source, axis=x.axis)), outputs=(x,))
 
-    stack = [tuple(block(0, Tensor("input", Axis("input", dims[0], dtype.step))))]
+    stack = [tuple(block(0, Tensor(INPUT, Axis("input", dims[0], dtype.step))))]
     for index in range(1, blocks):
         stack.append(tuple(block(index, stack[-1][-1].outputs[0])))
     return Graph(tuple(stack))

@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.geometry import Span
 
+INPUT = "input"
+"""The name of the tensor that a caller supplies."""
 WIDTH_STEP = 8
 """TMA wants rows to start on 16 bytes, which is eight BF16 values."""
 

@@ -45,7 +45,9 @@ class GemmKernel:
         3.0,
         better="lower",
     )
-    fusion_cycles: float = parameter("cycles", "What a residual or a rotation adds to the epilogue", 2000.0)
+    fusion_cycles: float = parameter(
+        "cycles", "What a residual, a rotation, quantising or fixed scales add to the epilogue", 2000.0
+    )
     busy_fence_us: float = parameter(
         "µs", "What a fence loses to the loads of the SM's next tile", 2.5, better="lower"
     )

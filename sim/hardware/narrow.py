@@ -8,11 +8,11 @@ from ctaflow.sim.hardware.parameters import parameter
 @dataclass(frozen=True, kw_only=True)
 class Narrow:
     efficiency: float = parameter(
-        "", "The share of a BF16 main loop's efficiency that one in FP8 keeps", 0.9, low=0.01, high=1
+        "", "The share of its BF16 main loop's efficiency that a library keeps in FP8", 0.9, low=0.01, high=1
     )
     block_efficiency: float = parameter("", "The same with scales for blocks of 128", 0.8, low=0.01, high=1)
     own_scale_cycles: float = parameter(
-        "cycles", "What those scales add to each k-block of our Hopper kernel", 250.0, better="lower"
+        "cycles", "What those scales add to each k-block of our Hopper kernel", 110.0, better="lower"
     )
     fp4_efficiency: float = parameter("", "The same in FP4", 0.6, low=0.01, high=1)
     energy_ratio: float = parameter(

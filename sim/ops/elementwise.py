@@ -9,6 +9,7 @@ from ctaflow.sim.graph.attention import Rotary
 from ctaflow.sim.graph.elementwise import Activation, ActivationKind, Add, Norm
 from ctaflow.sim.graph.linear import Bias, Embedding
 from ctaflow.sim.graph.quantise import Quantise
+from ctaflow.sim.graph.tensors import INPUT
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.operation import Kernel, Operation, Site
@@ -32,7 +33,8 @@ class StreamingKernel(Kernel):
         work = moving_work(site.system, moved_bytes, site.device.sms, contention=contention)
         math_cycles = self.math_passes * moved_bytes / (work.sms * site.system.gpu.math_bytes_per_cycle)
         host_cycles = site.host_read_cycles(rows.size * self.sources[0].row_bytes)
-        handed_bytes = _HANDED_L2_SHARE * site.system.gpu.l2_mb * 1e6 / contention
+        is_first = self.sources[0].buffer.tensor == INPUT
+        handed_bytes = 0.0 if is_first else _HANDED_L2_SHARE * site.system.gpu.l2_mb * 1e6 / contention
         return replace(
             work,
             cycles=larger(work.cycles, larger(math_cycles, host_cycles)),

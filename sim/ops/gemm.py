@@ -15,13 +15,13 @@ from ctaflow.sim.graph.folding import FoldedNorm, SquareSums
 from ctaflow.sim.graph.linear import Bias, Linear
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.quantise import Quantise
-from ctaflow.sim.graph.tensors import FP8_BLOCK, ElementType
+from ctaflow.sim.graph.tensors import FP8, FP8_BLOCK, ElementType
 from ctaflow.sim.hardware.kernels import HALF_TILE, PLAIN_TILE, Tile, cluster_size, is_ping_pong, runs_alone
 from ctaflow.sim.hardware.reuse import Walk, tile_traffic
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.elementwise import activation_of
-from ctaflow.sim.ops.narrow import energy_ratio, own_scale_cycles, relative_efficiency
+from ctaflow.sim.ops.narrow import energy_ratio, own_loop_cycles
 from ctaflow.sim.ops.operation import Operation, Site
 from ctaflow.sim.ops.tiled import Tiled, Tiling
 
@@ -135,8 +135,7 @@ class TiledGemm(Tiled):
         loaded_bytes = own_bytes + gpu.multicast_share * (panel_bytes - own_bytes)
         l2_cycles = loaded_bytes * walk.in_flight * contention / gpu.l2_bytes_per_cycle
         feed_cycles = softly_larger(panel_bytes / gpu.feed_bytes_per_cycle, l2_cycles, _FEED_SHARPNESS)
-        efficiency = kernel.efficiency * relative_efficiency(system, self.dtype)
-        cycles = tensor_cycles / efficiency + self.k_blocks * own_scale_cycles(system, self.dtype)
+        cycles = own_loop_cycles(system, self.dtype, tensor_cycles / kernel.efficiency, self.k_blocks)
         cycles = larger(larger(cycles, smem_bytes / gpu.smem_bytes_per_cycle), feed_cycles)
 
         drift = self._drift(system, walk, contention, cycles)
@@ -209,9 +208,8 @@ class TiledGemm(Tiled):
     def _writing_cycles(self, system: System) -> Quantity:
         kernel = self.parameters(system)
         activation = 0.0 if self.activation in ("none", "relu") else kernel.activation_cycles
-        fusion = kernel.fusion_cycles * (
-            bool(self.node(Rotary) or self.node(Add)) + bool(self.node(Quantise))
-        )
+        passes = (self.node(Rotary) or self.node(Add), self.node(Quantise), self.dtype == FP8)
+        fusion = kernel.fusion_cycles * sum(map(bool, passes))
         # Large tiles and block scales leave no registers to park results in, so they get the plain epilogue.
         is_exposed = self.tile.m * self.tile.n > _PLAIN_AREA or self.dtype == FP8_BLOCK
         writing = (system.plain if is_exposed else kernel).epilogue_cycles

@@ -15,10 +15,11 @@ def relative_efficiency(system: System, dtype: ElementType) -> Quantity:
     }[dtype]
 
 
-def own_scale_cycles(system: System, dtype: ElementType) -> Quantity:
-    """For each k-block. Where we have no kernel yet, it is taken to be as good as the libraries'."""
-    has_kernel = dtype == FP8_BLOCK and system.gpu.architecture == "hopper"
-    return system.narrow.own_scale_cycles if has_kernel else 0.0
+def own_loop_cycles(system: System, dtype: ElementType, unscaled_cycles: Quantity, k_blocks: int) -> Quantity:
+    """Of our kernel. Where we have none yet, it is taken to lose as much as the libraries' do."""
+    if system.gpu.architecture != "hopper":
+        return unscaled_cycles / relative_efficiency(system, dtype)
+    return unscaled_cycles + k_blocks * (system.narrow.own_scale_cycles if dtype == FP8_BLOCK else 0.0)
 
 
 def energy_ratio(system: System, dtype: ElementType) -> Quantity:

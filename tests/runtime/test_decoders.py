@@ -69,12 +69,12 @@ def test_a_device_holds_its_weights_once_however_many_shares_use_them():
     ("parts", "settings"),
     [
         (QWEN, {"tile": HALF_TILE}),
-        ({"head_dim": 128, "hidden": 512, "output_bias": True}, {"split": "balanced"}),
+        ({"head_dim": 128, "hidden": 512, "output_bias": True}, {"split": "balanced", "sms": 8}),
     ],
 )
 def test_our_kernels_get_arguments_of_the_size_that_they_declare(parts, settings):
     driver = StandIn(2)
-    _, executor = load(driver, make_case(small_decoder(**parts), "pipeline", band=1, **settings), None)
+    _, executor = load(driver, make_case(small_decoder(**parts), "pipeline", band=3, **settings), None)
     driver.launches.clear()
     steps = [step for step in executor.bind(300).steps if step.launch.operation.name in executor.plan.tiled]
     packed = [sizes for name, sizes, _ in driver.launches if name.startswith("hopper")]

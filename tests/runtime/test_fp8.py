@@ -46,8 +46,8 @@ def test_one_gemm_of_cublaslt_is_exact_but_for_rounding(dtype):
 @each_type
 @pytest.mark.parametrize("tile", block_tiles(1), ids=str)
 def test_our_kernels_build_cleanly_for_the_arguments_that_they_get(tile, dtype):
-    driver, workload = StandIn(2), narrow_decoder(dtype, 300, layers=1, head_norm=True)
-    _, executor = load(driver, make_case(workload, "pipeline", 1, band=1, tile=tile), None)
+    driver, workload = StandIn(2), narrow_decoder(dtype, 300, layers=1, hidden=512, head_norm=True)
+    _, executor = load(driver, make_case(workload, "pipeline", 1, 8, band=3, tile=tile), None)
     driver.launches.clear()
     steps = [step for step in executor.bind(300).steps if step.launch.operation.name in executor.plan.tiled]
     packed = [sizes for name, sizes, _ in driver.launches if name.startswith("hopper")]

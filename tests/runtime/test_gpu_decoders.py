@@ -173,6 +173,14 @@ def test_every_split_and_tile_of_a_pipeline(checkpoint, split, tile):
     assert made.worst_ratio(made.model("pipeline", 4, DELAYS, split=split, tile=tile, band=1)) < 2
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_attentions_projections_in_wide_tiles(checkpoint, family):
+    made = checkpoint(family)
+    model = made.model("pipeline", 8, split="interleaved", tile=PLAIN_TILE, band=5)
+    assert not any(str(HALF_TILE) in kernel.name for kernel in model._executor.stages.kernels.values())
+    assert made.worst_ratio(model) < 2
+
+
 @pytest.mark.parametrize("strategy", ["pipeline", "hybrid"])
 def test_a_plan_for_blackwell_calls_cudnn_band_by_band(checkpoint, strategy):
     made = checkpoint("Llama")

@@ -61,6 +61,12 @@ def test_layers_with_fixed_scales(strategy):
     assert checked(case_on(workload, strategy, 2)).correct
 
 
+@each_type
+def test_layers_in_wide_tiles(dtype):
+    workload = small_decoder(TOKENS, hidden=512, width=1024, head_dim=128, head_norm=True, dtype=dtype)
+    assert checked(case_on(workload, "pipeline", 8, split="interleaved", band=5)).correct
+
+
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
     """A folder as Qwen 3 publishes them, its model in FP32, and one that also quantises activations."""

@@ -73,7 +73,7 @@ class TestOnGpu:
             ragged.assert_right(tokens)
 
     @pytest.mark.parametrize(
-        "first_tile", [(128, 128, 64), (64, 128, 64), (256, 160, 64), (128, 80, 64)], ids=str
+        "first_tile", [(128, 128, 64), (64, 128, 64), (256, 160, 64), (128, 80, 64), (176, 256, 64)], ids=str
     )
     def test_layers_with_tiles_of_their_own(self, rig, pipeline_plan, first_tile):
         """Their K ranges end within k-blocks, are more than a warp, and may take several tiles each."""

@@ -90,7 +90,20 @@ def test_a_bands_rows_take_their_room_from_the_weights_and_leave_first_if_they_f
         approx(kept_mb * 1e6, rel=1e-3),
         drops_source,
     )
-    assert op.eviction(Span(0, 256), False, l2_mb * 1e6 / 64) == (np.inf, False)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "rows", "width", "kept_bytes"),
+    [
+        ("tuned", 256, 8192, 0),
+        ("tuned", 384, 8192, np.inf),
+        ("tuned", 256, 1024, np.inf),
+        ("plain", 128, 8192, np.inf),
+    ],
+)
+def test_large_weights_that_one_cluster_reads_once_only_pass_through_l2(kernel, rows, width, kept_bytes):
+    op = replace(lone_gemm(kernel=kernel, width=width)[1], sms=64, band=4)
+    assert op.eviction(Span(0, rows), False, 1e6) == (kept_bytes, False)
 
 
 def test_ping_pong_warpgroups_move_the_epilogue_into_the_handover():

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ctaflow.sim import load_model
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError, LimitError
 from ctaflow.sim.graph.workload import Workload
@@ -30,6 +31,16 @@ def pieces(plan):
     return [
         (int(node.name.split()[1]), device, node.outputs[0].part_columns[0].size) for device, node in layers
     ]
+
+
+@pytest.mark.parametrize(
+    ("band", "widths"), [(2, [128, 128, 256, 256]), (4, [256, 128, 256, 256]), (6, [256, 256, 256, 256])]
+)
+def test_attentions_projections_take_half_tiles_if_those_fit_in_one_wave(band, widths):
+    """Of 132 SMs. A row of tiles has 48 half tiles of the first, and 32 of the second."""
+    workload = load_model("llama-3.1-8b", 2048, scope="layer")
+    plan = plan_of(workload, "pipeline", split="interleaved", tile=(128, 256, 64), band=band)
+    assert [op.tile.n for op in of_type(plan, TiledGemm)[:4]] == widths
 
 
 def test_balanced_stages_give_a_quarter_of_the_gated_layer_to_the_second_device():
