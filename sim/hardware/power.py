@@ -72,7 +72,8 @@ class Power:
 
         At full load a GPU slows by `burst_ratio`. GPUs that wait for one another go as the slowest does.
         """
-        load = energy_uj / larger(rested_us, 1e-9) / (self.limit_w * self.burst_ratio)
+        # Energy that was extended from a few layers on idle partitions can be more than any clock allows.
+        load = smaller(energy_uj / larger(rested_us, 1e-9) / (self.limit_w * self.burst_ratio), 1.0)
         slowdown = (
             self.burst_ratio * load ** (1 / self.clock_exponent) * (1 + self.spread * _highest_of(gpus))
         )

@@ -20,6 +20,7 @@ from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.strategies import candidates, make_plan
 
+POWER = Power(limit_w=500, reserve_j=5, burst_ratio=1.25)
 SYSTEM = System(name="defaults")
 WALK = Walk(rows=64, columns=32, band=8, sms=64, input_bytes=2e6, weight_bytes=4e6, output_bytes=0.0)
 NO_L2, VAST_L2 = Gpu(l2_mb=1e-3), Gpu(l2_mb=1e9)
@@ -163,6 +164,7 @@ def test_the_clock_is_power_over_the_energy_of_a_cycle():
         (Timing(), 600e3, 0),
         (Timing(duty="looped"), 600e3, 200),
         (Timing(duty="looped"), 400e3, 0),
+        (Timing(duty="looped"), 900e3, 250),
         # Each run spends 0.1 J of the reserve of 5 J.
         (Timing(duty="looped", repeats=25), 600e3, 0),
         (Timing(duty="looped", repeats=99), 600e3, 100),
@@ -170,13 +172,11 @@ def test_the_clock_is_power_over_the_energy_of_a_cycle():
     ],
 )
 def test_the_slow_limit_comes_on_when_the_reserve_is_spent(timing, energy_uj, added_us):
-    assert Power(limit_w=500, reserve_j=5).throttled_us(timing, 1000.0, energy_uj) == approx(added_us)
+    assert POWER.throttled_us(timing, 1000.0, energy_uj) == approx(added_us)
 
 
 def test_one_long_run_spends_the_reserve_by_itself():
-    assert Power(limit_w=500, reserve_j=5).throttled_us(Timing(), 1e6, 600e6) == approx(
-        (600e6 - 5e6) / 500 - 1e6
-    )
+    assert POWER.throttled_us(Timing(), 1e6, 600e6) == approx((600e6 - 5e6) / 500 - 1e6)
 
 
 @pytest.mark.parametrize(("buffer_kb", "exposed"), [(0, 10e3), (1, 10e3 - 2 * 2e3), (100, 2e3)])
