@@ -45,6 +45,7 @@ def compare(
     engine: EngineOption = None,
     measure: Annotated[bool, switch("--measure", "Also run every strategy on this machine's GPUs.")] = False,
     trace: TraceOption = None,
+    jobs: JobsOption = None,
 ) -> None:
     """Rank every strategy at its best setting, and say why the winner wins. By default, the paper's case.
 
@@ -58,6 +59,7 @@ def compare(
             engine=options.read_engine(engine),
             trace=_traces(trace, outputs, engine),
             progress=partial(progress, _COMPARING),
+            jobs=options.read_count("jobs", jobs),
         )
         measurements = (
             measure_comparison(comparison, progress=partial(progress, "Measuring")) if measure else None

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import BrokenExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -64,16 +63,11 @@ def _outcomes(cases: Sequence[Case], engine: Engine, jobs: int | None) -> Genera
 
 
 def _on_cores(cases: Sequence[Case], engine: Engine, jobs: int | None, chunk: int) -> Iterator[Outcome]:
-    import loky
-
-    with processes(jobs or loky.cpu_count()) as executor:
-        try:
-            # Not `executor.map`: on Ctrl-C it cancels its futures, and loky then prints a traceback.
-            chunks = (cases[start : start + chunk] for start in range(0, len(cases), chunk))
-            for future in [executor.submit(_chunk_outcomes, each, engine) for each in chunks]:
-                yield from future.result()
-        except BrokenExecutor:
-            raise CtaflowError("a worker process died, perhaps for lack of memory. Try --jobs 1") from None
+    with processes(jobs) as executor:
+        # Not `executor.map`: on Ctrl-C it cancels its futures, and loky then prints a traceback.
+        chunks = (cases[start : start + chunk] for start in range(0, len(cases), chunk))
+        for future in [executor.submit(_chunk_outcomes, each, engine) for each in chunks]:
+            yield from future.result()
 
 
 def _chunk_outcomes(cases: Sequence[Case], engine: Engine) -> list[Outcome]:

@@ -19,9 +19,8 @@ from ctaflow.sim.errors import InputError, check_choice, check_count
 from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.inputs.collisions import Destination, writing
 from ctaflow.sim.inputs.files import PathLike, as_path
+from ctaflow.sim.limits import MAX_JOBS
 from ctaflow.sim.planner.results import Engine
-
-MAX_JOBS = 1024
 
 
 class Sweep(StudyResults):

@@ -22,3 +22,4 @@ MAX_LINES = 2**20
 """In any of those files: as many as a spreadsheet has rows."""
 MAX_TABLE_COLUMNS = 1_000
 MAX_TABLE_CELLS = 20_000_000
+MAX_JOBS = 1024

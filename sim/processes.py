@@ -5,19 +5,26 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Executor
+from concurrent.futures import BrokenExecutor, Executor
 from contextlib import contextmanager
 from functools import partial
 
+from ctaflow.sim.errors import CtaflowError
+
 
 @contextmanager
-def processes(jobs: int) -> Iterator[Executor]:
-    """loky's workers, unlike the standard library's, don't run the caller's script again as they start."""
+def processes(jobs: int | None) -> Iterator[Executor]:
+    """So many, or one a core.
+
+    loky's workers, unlike the standard library's, don't run the caller's script again as they start.
+    """
     import loky
 
     executor = loky.ProcessPoolExecutor(jobs, initializer=partial(_follow, os.getpid()))
     try:
         yield executor
+    except BrokenExecutor:
+        raise CtaflowError("a worker process died, perhaps for lack of memory. Try --jobs 1") from None
     finally:
         executor.shutdown(kill_workers=True)
 

@@ -64,13 +64,18 @@ def best_trial(case: Case, engine: Engine, progress: Progress = _silent, *, time
 
 def ranked_trials(case: Case, engine: Engine, progress: Progress = _silent) -> list[Trial]:
     """The best of each strategy that is worth comparing: fastest first, and any that doesn't fit last."""
-    names = [name for name in STRATEGIES if not omission(case, name)]
-    cases = [replace(case, settings=replace(case.settings, strategy=name)) for name in names]
+    cases = rival_cases(case)
     if case.as_device is None:
         trials = _best_of_each(cases, engine, progress, timed=True)
     else:
         trials = [best_trial(each, engine) for each in cases]
     return sorted(trials, key=lambda trial: (not trial.fits, trial.latency_us(engine)))
+
+
+def rival_cases(case: Case) -> list[Case]:
+    """The case under each strategy that is worth comparing."""
+    names = [name for name in STRATEGIES if not omission(case, name)]
+    return [replace(case, settings=replace(case.settings, strategy=name)) for name in names]
 
 
 def omissions(case: Case) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """How a prediction moves with the hardware's parameters. All variations go through one call on arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -47,14 +47,17 @@ def binding(trial: Trial) -> dict[str, float]:
     return {changes[index][0]: float(costs[index]) for index in order if costs[index] >= _SMALLEST_BINDING}
 
 
-def upsets(ranked: Sequence[Trial], engine: Engine) -> tuple[str, ...]:
-    """The changes of one assumed parameter under which the first is no longer the fastest."""
-    changes = _doubts(ranked[0].case.system)
-    winners = np.argmin([trial.latency_us(engine) * _ratios(trial, changes) for trial in ranked], axis=0)
+def doubted_us(trial: Trial, engine: Engine) -> Floats:
+    """Its latency under each change of one assumed parameter."""
+    return trial.latency_us(engine) * _ratios(trial, _doubts(trial.case.system))
+
+
+def upsets(system: System, ranked: Mapping[str, Floats]) -> tuple[str, ...]:
+    """The changes under which the first is no longer the fastest, from each strategy's `doubted_us`."""
+    names, winners = list(ranked), np.argmin(list(ranked.values()), axis=0)
     return tuple(
-        f"{ranked[winner].case.settings.strategy} wins if {key} is {DOUBT:.0%} "
-        f"{'higher' if factor > 1 else 'lower'}"
-        for (key, factor), winner in zip(changes, winners, strict=True)
+        f"{names[winner]} wins if {key} is {DOUBT:.0%} {'higher' if factor > 1 else 'lower'}"
+        for (key, factor), winner in zip(_doubts(system), winners, strict=True)
         if winner
     )
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from ctaflow.sim import Case, Settings, Workload, compare, load_model, load_system, predict
+from ctaflow.sim.errors import LimitError
 from ctaflow.sim.planner.deployment import is_deployed
 from ctaflow.sim.planner.search import omissions
 from ctaflow.sim.planner.verdict import verdict
@@ -133,3 +134,21 @@ def test_progress_rises_to_its_total(ask):
     case = Case(Workload(512, (1024,) * 3), H200, settings=SETTINGS)
     ask(case, engine="analytic", progress=lambda *step: seen.append(step))
     assert seen == sorted(seen) and len(set(seen)) > 5 and seen[-1] == (100, 100)
+
+
+def test_several_processes_give_the_same_comparison_as_one():
+    """The link is so slow that the baseline is contiguous micro-batching, which needs a search of its own."""
+    system = load_system("hgx-h200", {"link.one_direction_gb_s": 20, "gpu.memory_gb": 2.5})
+    case, steps = Case(MODEL, system, settings=SETTINGS), []
+    one, two = compare(case), compare(case, jobs=2, progress=lambda done, _: steps.append(done))
+    assert one.baseline.case.settings.split == "contiguous" and one.baseline not in one.results
+    assert (two.verdict, two.upsets, two.notes) == (one.verdict, one.upsets, one.notes)
+    for ours, theirs in zip((two.baseline, *two.results), (one.baseline, *one.results), strict=True):
+        assert (ours.case, ours.terms_us, ours.levers) == (theirs.case, theirs.terms_us, theirs.levers)
+    assert steps == sorted(steps) and len(set(steps)) > len(one.results)
+
+
+def test_a_workers_refusal_reaches_the_caller():
+    case = Case(load_model("llama-3.1-70b", 2**20, scope="model"), H200, settings=SETTINGS, devices=4)
+    with pytest.raises(LimitError, match="past the limit"):
+        compare(case, jobs=2)
