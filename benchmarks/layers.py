@@ -20,6 +20,7 @@ from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.plan.plan import Phase, Plan
+from ctaflow.sim.planner.search import omission
 from ctaflow.sim.strategies import make_plan
 
 LLAMA_8B: Cells = {"model": "llama-3.1-8b", "scope": "layer", "blocks": 4, "devices": 1}
@@ -55,7 +56,9 @@ def rings(bench: Bench) -> Iterator[Figure]:
     names = ("pipeline", *RIVALS)
     picks = bench.picks([ring | {"strategy": name} for ring in RINGS[:: bench.every] for name in names])
     for first in range(0, len(picks), len(names)):
-        ours, *rivals = picks[first : first + len(names)]
+        ours, *others = picks[first : first + len(names)]
+        # Partitions share one GPU's memory, which may not hold a replica of the weights for each.
+        rivals = [case for case in others if not omission(case, str(case.settings.strategy))]
         baseline = replace(ours, devices=1, sms=None, settings=Settings("single"))
         ours_us, baseline_us = bench.time([ours, baseline])
         over_whole.append(_report(ours, ours_us, "whole GPU", baseline_us))
