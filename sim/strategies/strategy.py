@@ -48,7 +48,10 @@ def tiling_options(case: Case) -> Options:
     """The shipped tiles, and bands of no more tile rows than there are."""
     kernel = case.settings.kernel or "tuned"
     shipped = shipped_tiles(case.system.gpu.architecture, kernel, case.workload.graph.operand_type.itemsize)
-    tiles = [case.settings.tile] if case.settings.tile else shipped
+    # Other heights fill a lone GEMM's last wave, but shared memory holds only three of their k-blocks. Where
+    # a chain keeps HBM busy, that makes them up to 11% slower than the models say.
+    searched = [tile for tile in shipped if case.devices == 1 or tile.m % 64 == 0]
+    tiles = [case.settings.tile] if case.settings.tile else searched
     rows = ceil_div(case.workload.tokens, min(tile.m for tile in tiles))
     bands = tuple(dict.fromkeys(min(band, rows) for band in _BANDS))
     return {
