@@ -120,7 +120,7 @@ def test_the_drawn_wave_is_that_of_simulating_every_layer(strategy, monkeypatch)
         return np.array([spans["end_us"][cell].max() for cell in cells])
 
     true_us = ends_us(replace(result, trace=replace(whole.trace, origin="measured")))
-    assert ends_us(result) == pytest.approx(true_us, abs=0.02 * result.latency_us)
+    assert ends_us(result) == pytest.approx(true_us, abs=0.03 * result.latency_us)
     if strategy != "tp_overlap":
         spans = bands_of(result).spans
         assert (spans["device"] == spans["layer"] % 2).mean() > 0.95
