@@ -48,8 +48,8 @@ def tiling_options(case: Case) -> Options:
     """The shipped tiles, and bands of no more tile rows than there are."""
     kernel = case.settings.kernel or "tuned"
     shipped = shipped_tiles(case.system.gpu.architecture, kernel, case.workload.graph.operand_type.itemsize)
-    # Other heights fill a lone GEMM's last wave, but shared memory holds only three of their k-blocks. Where
-    # a chain keeps HBM busy, that makes them up to 11% slower than the models say.
+    # Heights between the multiples of 64 fill a lone GEMM's last wave. In chains they measured up to 11%
+    # slower than the models say, likely as shared memory holds only three of their k-blocks.
     searched = [tile for tile in shipped if case.devices == 1 or tile.m % 64 == 0]
     tiles = [case.settings.tile] if case.settings.tile else searched
     rows = ceil_div(case.workload.tokens, min(tile.m for tile in tiles))
