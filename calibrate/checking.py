@@ -13,7 +13,8 @@ from ctaflow.calibrate.parts import trial_of
 from ctaflow.calibrate.results import CheckedRow, Errors, Progress
 from ctaflow.sim.hardware.records import Accuracy
 from ctaflow.sim.inputs.files import located
-from ctaflow.sim.planner.evidence import Kind, evidence, experts_kind, kind_of
+from ctaflow.sim.planner.evidence import evidence
+from ctaflow.sim.planner.evidence.kinds import Kind, experts_kind, kind_of
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.search import best_trial
 

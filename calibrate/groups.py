@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ctaflow.calibrate.measurements import MeasuredCase
 from ctaflow.calibrate.results import DEFAULT_TOLERANCE, CheckedRow, Errors, GroupReport
 from ctaflow.sim.case import Settings
-from ctaflow.sim.planner.evidence import LINKED, SHARE, kind_of
+from ctaflow.sim.planner.evidence.kinds import LINKED, SHARE, kind_of
 
 PROTOTYPE = "probe"
 """The `source` of rows that the project's prototype measured, with the plain kernel."""
@@ -18,7 +18,7 @@ SWEPT = "ctaflow-sweep"
 """That of its rows at other settings."""
 
 
-class Group(NamedTuple):
+class RowGroup(NamedTuple):
     """A kind of row, with the mean error and the mean loss of a pick that the project aims for."""
 
     name: str
@@ -28,28 +28,28 @@ class Group(NamedTuple):
     """False for kernels that the models don't describe, whose errors are only shown."""
 
 
-HOPPER_GEMM = Group("cuBLAS GEMM, H100 and H200", 0.035)
-BLACKWELL_GEMM = Group("GEMM, B200", 0.07)
-OWN_GEMM = Group("Our kernels on one whole GPU")
-NARROW_GEMM = Group("FP8 and FP4 GEMMs, with quantising", 0.07)
-OWN_NARROW = Group("FP8 in this runtime", 0.04)
-EXPERTS = Group("Serving engines' layers of experts", 0.15)
-ATTENTION = Group("cuDNN's attention")
-LAYERS = Group("Decoder layers, the vendor's libraries", 0.025)
-OWN_LAYERS = Group("Decoder layers, our kernels or partitions", 0.04)
-DEVICE_SHARE = Group("One GPU's share of several", 0.04)
-PROTOTYPE_PARTITIONS = Group("Partitions, the prototype", 0.06, 0.02)
-PLANNED_PARTITIONS = Group("Partitions, this runtime at the planner's settings", 0.04)
-BLOCK_PARTITIONS = Group("Partitions, blocks with a norm", 0.06)
-OTHER_PARTITIONS = Group("Partitions, other rows")
-HOST_LINK = Group("Partitions, through host memory")
-SEVERAL_H100S = Group("Several H100s", 0.04, 0.03)
-SEVERAL_GPUS = Group("Several GPUs of other kinds")
-ASYNC_TP = Group("Async TP on several GPUs", 0.07)
-PREFILL = Group("Decoders on several GPUs", 0.05, 0.02)
-COLLECTIVE_GEMM = Group("A GEMM and its collective")
-FUSED_GEMM = Group("Other kernels: a GEMM fused with its collective", judged=False)
-ENGINE_ATTENTION = Group("Other kernels: serving engines' attention", judged=False)
+HOPPER_GEMM = RowGroup("cuBLAS GEMM, H100 and H200", 0.035)
+BLACKWELL_GEMM = RowGroup("GEMM, B200", 0.07)
+OWN_GEMM = RowGroup("Our kernels on one whole GPU")
+NARROW_GEMM = RowGroup("FP8 and FP4 GEMMs, with quantising", 0.07)
+OWN_NARROW = RowGroup("FP8 in this runtime", 0.04)
+EXPERTS = RowGroup("Serving engines' layers of experts", 0.15)
+ATTENTION = RowGroup("cuDNN's attention")
+LAYERS = RowGroup("Decoder layers, the vendor's libraries", 0.025)
+OWN_LAYERS = RowGroup("Decoder layers, our kernels or partitions", 0.04)
+DEVICE_SHARE = RowGroup("One GPU's share of several", 0.04)
+PROTOTYPE_PARTITIONS = RowGroup("Partitions, the prototype", 0.06, 0.02)
+PLANNED_PARTITIONS = RowGroup("Partitions, this runtime at the planner's settings", 0.04)
+BLOCK_PARTITIONS = RowGroup("Partitions, blocks with a norm", 0.06)
+OTHER_PARTITIONS = RowGroup("Partitions, other rows")
+HOST_LINK = RowGroup("Partitions, through host memory")
+SEVERAL_H100S = RowGroup("Several H100s", 0.04, 0.03)
+SEVERAL_GPUS = RowGroup("Several GPUs of other kinds")
+ASYNC_TP = RowGroup("Async TP on several GPUs", 0.07)
+PREFILL = RowGroup("Decoders on several GPUs", 0.05, 0.02)
+COLLECTIVE_GEMM = RowGroup("A GEMM and its collective")
+FUSED_GEMM = RowGroup("Other kernels: a GEMM fused with its collective", judged=False)
+ENGINE_ATTENTION = RowGroup("Other kernels: serving engines' attention", judged=False)
 GROUPS = (
     *(HOPPER_GEMM, BLACKWELL_GEMM, NARROW_GEMM, OWN_GEMM, OWN_NARROW, EXPERTS, ATTENTION),
     *(LAYERS, OWN_LAYERS, DEVICE_SHARE),
@@ -59,7 +59,7 @@ GROUPS = (
 )
 
 
-def group_of(row: MeasuredCase) -> Group:
+def group_of(row: MeasuredCase) -> RowGroup:
     """For a row whose settings are filled in."""
     if row.part == "attention":
         return ENGINE_ATTENTION if row.other_kernel else ATTENTION

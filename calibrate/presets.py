@@ -22,7 +22,7 @@ from ctaflow.sim.inputs.files import PathLike, as_path, read_text
 from ctaflow.sim.inputs.profile_files import parse_profile
 from ctaflow.sim.inputs.profiles import PRESET_FOLDER, load_system, save_profile
 from ctaflow.sim.planner import latency_us
-from ctaflow.sim.planner.evidence import as_validated
+from ctaflow.sim.planner.evidence.changes import as_validated
 
 DATASHEETS = SHIPPED / "datasheets"
 _BELOW_THE_NOISE = ("link.latency_us", "launch.copy_us")

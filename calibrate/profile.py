@@ -15,7 +15,8 @@ from ctaflow.sim.hardware.records import Accuracy, Machine, MeasuredRange
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.files import located
 from ctaflow.sim.planner import resolve
-from ctaflow.sim.planner.evidence import LINKED, as_validated, changed_keys, record_kind
+from ctaflow.sim.planner.evidence.changes import as_validated, changed_keys
+from ctaflow.sim.planner.evidence.kinds import LINKED, record_kind
 
 _FEWEST_FITTED_SHAPES = 2
 _SUSPECT_FACTOR = 4.0

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ctaflow.calibrate.node import all_reduce, sensors
 from ctaflow.calibrate.node.exercises import Checker, Exercise, Products, Stores
-from ctaflow.calibrate.node.machine import Health, Load, NodeGpu, Reading
+from ctaflow.calibrate.node.machine import GpuLoad, Health, NodeGpu, Reading
 from ctaflow.calibrate.node.sustain import Runner
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import GpuInfo, Stream
@@ -73,7 +73,7 @@ class CudaNode:
     def reaches(self, sender: NodeGpu, receiver: NodeGpu) -> bool:
         return self._driver.peer(_index(sender), _index(receiver)).access
 
-    def sustain(self, loads: Sequence[Load], seconds: float) -> list[Reading]:
+    def sustain(self, loads: Sequence[GpuLoad], seconds: float) -> list[Reading]:
         runners, readings = self._prepare(loads)
         with collection_paused():
             end = time.monotonic() + seconds
@@ -87,13 +87,13 @@ class CudaNode:
             _NEVER_FREED.append(runners)
         return [readings[load] for load in loads]
 
-    def _sense(self, load: Load) -> Reading:
+    def _sense(self, load: GpuLoad) -> Reading:
         """What NVML shows of the part while its load still runs."""
         if load.kind == "compute":
             return Reading(condition=sensors.condition(self._seen[_index(load.gpus[0])]))
         return Reading(pcie=sensors.pcie_link(load.gpus[0]) if load.kind == "host link" else None)
 
-    def _prepare(self, loads: Sequence[Load]) -> tuple[dict[Load, Runner], dict[Load, Reading]]:
+    def _prepare(self, loads: Sequence[GpuLoad]) -> tuple[dict[GpuLoad, Runner], dict[GpuLoad, Reading]]:
         """Allocates and loads everything before any load starts, as both wait for running kernels."""
         runners, readings = {}, {}
         streams_taken: Counter[int] = Counter()
@@ -114,7 +114,7 @@ class CudaNode:
                 readings[load] = _failed(error)
         return runners, readings
 
-    def _exercise(self, load: Load, writer: Checker, checker: Checker) -> Exercise:
+    def _exercise(self, load: GpuLoad, writer: Checker, checker: Checker) -> Exercise:
         driver, gpu = self._driver, checker.stream.gpu
         if load.kind == "compute":
             return Products(checker)

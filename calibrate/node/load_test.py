@@ -7,7 +7,7 @@ from itertools import permutations
 from ctaflow.calibrate.node.blame import LINK_TOTALS
 from ctaflow.calibrate.node.expected import HOST_LINK_FLOOR_GB_S, link_total_gb_s, preset_rate
 from ctaflow.calibrate.node.judging import Sample, Standard, judge, judge_bits
-from ctaflow.calibrate.node.machine import Diagnostics, Load, LoadKind, NodeGpu, NodeUnderTest, Reading
+from ctaflow.calibrate.node.machine import Diagnostics, GpuLoad, LoadKind, NodeGpu, NodeUnderTest, Reading
 from ctaflow.calibrate.node.report import Check, Mode
 from ctaflow.calibrate.results import Progress, no_progress
 from ctaflow.sim.hardware.system import System
@@ -38,8 +38,8 @@ class LoadTest:
         self.seconds, self.tolerance = seconds, tolerance
         self.progress = progress or no_progress
         self.left_out = {gpu: f"{gpu.label} is busy: {why}" for gpu in gpus if (why := machine.busy(gpu))}
-        self.loads: dict[LoadKind, list[Load]] = {
-            kind: [Load(kind, ends) for ends in permutations(gpus, 2 if kind == "link" else 1)]
+        self.loads: dict[LoadKind, list[GpuLoad]] = {
+            kind: [GpuLoad(kind, ends) for ends in permutations(gpus, 2 if kind == "link" else 1)]
             for kind in _SHARE_ALONE
         }
         self.has_faulted = False
@@ -103,7 +103,7 @@ class LoadTest:
         outcome, detail = judge_bits(reading) or ("pass", "it started, and every sum was right")
         return Check(part="NCCL", subject="all-reduce", gpus=(), outcome=outcome, detail=detail)
 
-    def _sample(self, step: str, loads: Sequence[Load], seconds: float) -> list[Sample]:
+    def _sample(self, step: str, loads: Sequence[GpuLoad], seconds: float) -> list[Sample]:
         self.progress(step, self.steps_done, self.steps)
         self.steps_done += 1
         readings = {load: reading for load in loads if (reading := self._obstacle(load))}
@@ -114,7 +114,7 @@ class LoadTest:
         self._note_faults(readings, [load for load in ready if readings[load].fault])
         return [Sample(load.subject, load.gpus, readings[load]) for load in loads]
 
-    def _note_faults(self, readings: dict[Load, Reading], faulted: Sequence[Load]) -> None:
+    def _note_faults(self, readings: dict[GpuLoad, Reading], faulted: Sequence[GpuLoad]) -> None:
         """One fault can leave CUDA unusable on every GPU of the process, so later ones prove nothing."""
         for load in faulted:
             self.left_out |= dict.fromkeys(load.gpus, f"{load.kind} of {load.subject} faulted")
@@ -122,7 +122,7 @@ class LoadTest:
                 readings[load] = Reading(skipped=f"{readings[load].fault}, perhaps from an earlier fault")
         self.has_faulted |= bool(faulted)
 
-    def _obstacle(self, load: Load) -> Reading | None:
+    def _obstacle(self, load: GpuLoad) -> Reading | None:
         for gpu in load.gpus:
             if gpu in self.left_out:
                 return Reading(skipped=self.left_out[gpu])

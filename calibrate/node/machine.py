@@ -31,7 +31,7 @@ class NodeGpu:
 
 
 @dataclass(frozen=True)
-class Load:
+class GpuLoad:
     """Work that keeps one part busy and checks every bit of its result."""
 
     kind: LoadKind
@@ -123,7 +123,7 @@ class NodeUnderTest(Protocol):
     def reaches(self, sender: NodeGpu, receiver: NodeGpu) -> bool:
         """Whether one may write to the other's memory."""
 
-    def sustain(self, loads: Sequence[Load], seconds: float) -> list[Reading]:
+    def sustain(self, loads: Sequence[GpuLoad], seconds: float) -> list[Reading]:
         """Runs all the loads at once for that long."""
 
 

@@ -12,7 +12,7 @@ from ctaflow.sim.hardware.parameters import Provenance, Spec
 from ctaflow.sim.hardware.records import Machine
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.models.config import SHIPPED_MODELS
-from ctaflow.sim.planner.evidence import changed_keys
+from ctaflow.sim.planner.evidence.changes import changed_keys
 
 
 def system_report(system: System) -> Report:

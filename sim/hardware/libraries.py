@@ -7,7 +7,7 @@ from ctaflow.sim.hardware.parameters import parameter
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cublas:
+class CublasCosts:
     """The costs of cuBLAS's kernels. `cublas_tiling` says which of them runs."""
 
     efficiency: float = parameter(
@@ -45,7 +45,7 @@ class Cublas:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cudnn(AttentionKernel):
+class CudnnCosts(AttentionKernel):
     padding_share: float = parameter(
         "",
         "What its kernel with a padding mask takes longer, as a chunk on earlier keys needs it",

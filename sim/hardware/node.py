@@ -8,7 +8,7 @@ from ctaflow.sim.hardware.parameters import parameter
 
 
 @dataclass(frozen=True, kw_only=True)
-class Node:
+class GpuNode:
     gpus: int = parameter("", "GPUs that can reach one another's memory", 8, low=1, high=limits.MAX_DEVICES)
     straggler_gpu: int = parameter("", "The GPU that may be slow, from 0", 0, high=limits.MAX_DEVICES - 1)
     straggler_speed: float = parameter(

@@ -11,10 +11,10 @@ from ctaflow.sim.hardware.experts import GroupedGemm
 from ctaflow.sim.hardware.gpu import Gpu
 from ctaflow.sim.hardware.kernels import TUNED, AttentionKernel, GemmKernel
 from ctaflow.sim.hardware.launch import Launches
-from ctaflow.sim.hardware.libraries import Collectives, Cublas, Cudnn
+from ctaflow.sim.hardware.libraries import Collectives, CublasCosts, CudnnCosts
 from ctaflow.sim.hardware.link import Link
 from ctaflow.sim.hardware.narrow import Narrow
-from ctaflow.sim.hardware.node import Node
+from ctaflow.sim.hardware.node import GpuNode
 from ctaflow.sim.hardware.parameters import Provenance, Spec
 from ctaflow.sim.hardware.power import Power
 from ctaflow.sim.hardware.protocol import Protocol
@@ -32,15 +32,15 @@ class System:
 
     gpu: Gpu = field(default_factory=Gpu)
     power: Power = field(default_factory=Power)
-    node: Node = field(default_factory=Node)
+    node: GpuNode = field(default_factory=GpuNode)
     link: Link = field(default_factory=Link)
     launch: Launches = field(default_factory=Launches)
     protocol: Protocol = field(default_factory=Protocol)
     tuned: GemmKernel = TUNED
     plain: GemmKernel = field(default_factory=GemmKernel)
     attention: AttentionKernel = field(default_factory=AttentionKernel)
-    cudnn: Cudnn = field(default_factory=Cudnn)
-    cublas: Cublas = field(default_factory=Cublas)
+    cudnn: CudnnCosts = field(default_factory=CudnnCosts)
+    cublas: CublasCosts = field(default_factory=CublasCosts)
     collectives: Collectives = field(default_factory=Collectives)
     narrow: Narrow = field(default_factory=Narrow)
     grouped_gemm: GroupedGemm = field(default_factory=GroupedGemm)

@@ -104,7 +104,7 @@ def _cells(header: list[str], words: list[str]) -> dict[str, str]:
 _Count = Annotated[int, msgspec.Meta(ge=1, le=10**6)]
 
 
-class _Device(msgspec.Struct):
+class _LoggedDevice(msgspec.Struct):
     rank: int
     group: int = 0
     hostname: str = ""
@@ -114,7 +114,7 @@ class _Device(msgspec.Struct):
 class _Config(msgspec.Struct):
     nthreads: _Count = 1
     ngpus: _Count = 1
-    devices: list[_Device] = []
+    devices: list[_LoggedDevice] = []
 
 
 class _Result(msgspec.Struct):

@@ -8,7 +8,7 @@ import numpy as np
 from ctaflow.sim.arrays import Floats
 from ctaflow.sim.hardware.parameters import Provenance
 from ctaflow.sim.hardware.system import System
-from ctaflow.sim.planner.evidence import changed_keys
+from ctaflow.sim.planner.evidence.changes import changed_keys
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.trial import Trial
 

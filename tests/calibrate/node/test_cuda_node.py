@@ -11,7 +11,7 @@ import pytest
 
 from ctaflow.calibrate.node import accept_node, cuda_node, exercises, sustain
 from ctaflow.calibrate.node.cuda_node import CudaNode
-from ctaflow.calibrate.node.machine import Load, Reading
+from ctaflow.calibrate.node.machine import GpuLoad, Reading
 from ctaflow.calibrate.node.sustain import Runner
 from ctaflow.runtime.cuda.build import Source, build
 from ctaflow.runtime.cuda.driver import get_driver
@@ -77,7 +77,7 @@ def test_an_error_from_cuda_is_a_fault(monkeypatch):
 
 def read_on_first_gpu(kind):
     machine = CudaNode()
-    (reading,) = machine.sustain([Load(kind, (machine.gpus()[0],))], 0.05)
+    (reading,) = machine.sustain([GpuLoad(kind, (machine.gpus()[0],))], 0.05)
     return reading
 
 
@@ -151,7 +151,7 @@ def test_on_four_gpus_each_link_is_written_by_its_sender_and_checked_by_its_rece
 
     monkeypatch.setattr(driver, "launch", launch)
     machine = CudaNode()
-    loads = [Load("link", ends) for ends in itertools.permutations(machine.gpus()[:4], 2)]
+    loads = [GpuLoad("link", ends) for ends in itertools.permutations(machine.gpus()[:4], 2)]
     readings = machine.sustain(loads, 0)
     assert all(reading.rate > 0 and not reading.fault for reading in readings)
     writes = {(sender, home, batch) for name, sender, home, batch in launches if name == "write"}
@@ -171,7 +171,7 @@ def test_the_host_link_of_one_gpu_is_tested_without_opening_another(monkeypatch)
     monkeypatch.setattr(cuda_node, "start_driver", lambda: driver)
     monkeypatch.setattr(cuda_node, "_HOST_BUFFER_BYTES", 64)
     machine = CudaNode()
-    (reading,) = machine.sustain([Load("host link", (machine.gpus()[2],))], 0)
+    (reading,) = machine.sustain([GpuLoad("host link", (machine.gpus()[2],))], 0)
     assert reading.rate > 0 and ("pin", 2) in driver.calls
     assert {gpu for name, gpu in driver.calls if name in ("pin", "allocate", "load")} == {2, None}
 
