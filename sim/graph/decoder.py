@@ -32,15 +32,15 @@ _EMBEDDING = "model.embed_tokens"
 
 
 @lru_cache(maxsize=64)
-def decoder_graph(decoder: Decoder, layers: int, *, whole: bool, dtype: Dtype, routing: Routing) -> Graph:
-    """Its first `layers`. If `whole`, they run from token ids to the last token's logits, in BF16."""
+def decoder_graph(decoder: Decoder, layers: range, *, whole: bool, dtype: Dtype, routing: Routing) -> Graph:
+    """The layers with these numbers. If `whole`, they run from token ids to the last token's BF16 logits."""
     of_experts = OPERAND_TYPES[dtype]
     of_others = BF16 if decoder.only_experts_quantised and dtype == decoder.dtype else of_experts
     hidden = Tensor("hidden", Axis("hidden", decoder.hidden, of_others.step))
     first = hidden if whole else replace(hidden, name=INPUT)
     blocks = tuple(
-        tuple(_layer(decoder, index, hidden if index else first, of_others, of_experts, routing))
-        for index in range(layers)
+        tuple(_layer(decoder, index, first if index == layers[0] else hidden, of_others, of_experts, routing))
+        for index in layers
     )
     if not whole:
         return Graph(blocks)

@@ -1,5 +1,6 @@
 """A decoder's architecture, as its config states it."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from ctaflow.sim.graph.elementwise import ActivationKind
@@ -83,6 +84,17 @@ class DecoderLayer:
     attention: GroupedHeads | LatentHeads
     mlp: DenseMlp | ExpertMlp
 
+    @property
+    def kind(self) -> str:
+        """Names what sets this layer apart from others of its model, as in "full attention and experts"."""
+        attention = "latent attention"
+        if isinstance(heads := self.attention, GroupedHeads):
+            attention = "full attention"
+            if heads.window:
+                attention = f"{'chunked' if heads.chunked else 'sliding-window'} attention"
+            attention += "" if heads.rope else " without RoPE"
+        return f"{attention} and {'experts' if isinstance(self.mlp, ExpertMlp) else 'a dense MLP'}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
@@ -95,6 +107,8 @@ class Decoder:
     """Whether the logits use the embedding's weights."""
     layers: tuple[DecoderLayer, ...]
     epsilon: float
+    max_tokens: int | None = None
+    """The longest prompt that the config allows, with its RoPE scaling. None if the config doesn't say."""
     post_norms: bool = False
     """Whether attention's and the MLP's outputs get a norm too, ahead of the residual, as in Gemma."""
     dtype: Dtype = "bf16"
@@ -102,3 +116,8 @@ class Decoder:
     only_experts_quantised: bool = False
     predicted_only: tuple[str, ...] = ()
     """Parts that take no time to speak of but that a run would have to compute, as "logit soft-capping"."""
+
+    @property
+    def commonest_layer(self) -> int:
+        """The index of the first layer of the commonest kind. A tie goes to the kind that comes first."""
+        return self.layers.index(Counter(self.layers).most_common(1)[0][0])

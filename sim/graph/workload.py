@@ -1,5 +1,7 @@
 """A Workload: what a user asks to have computed, and on how many tokens."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import pairwise
 from typing import Literal, get_args
@@ -7,7 +9,7 @@ from typing import Literal, get_args
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, LimitError, check_choice, check_count, store_count
 from ctaflow.sim.graph.decoder import decoder_graph
-from ctaflow.sim.graph.decoder_spec import Decoder, ExpertMlp, LatentHeads
+from ctaflow.sim.graph.decoder_spec import Decoder, DecoderLayer, ExpertMlp, LatentHeads
 from ctaflow.sim.graph.elementwise import GATED, ActivationKind, NormKind
 from ctaflow.sim.graph.experts import Routing
 from ctaflow.sim.graph.graph import Graph
@@ -55,7 +57,7 @@ class Workload:
     kernels: tuple[UserKernel, ...] = ()
     model: str | None = None
     """The config, folder or hub name that the shapes were read from."""
-    notes: tuple[str, ...] = ()
+    config_notes: tuple[str, ...] = ()
     """What a reader of a result must know about how the shapes were read."""
     scope: Scope = "mlp"
     """Under `layer` and `model`, the blocks are layers of `decoder`, and `dims` only describes their MLP."""
@@ -129,6 +131,50 @@ class Workload:
         )
 
     @property
+    def layer_indices(self) -> range:
+        """The numbers of the decoder's layers that are computed. Past its last layer they start over.
+
+        Under the scope `layer` they start at the commonest kind, or as close to it as leaves room for all.
+        """
+        first = 0
+        if self.decoder and self.scope == "layer":
+            first = min(self.decoder.commonest_layer, max(len(self.decoder.layers) - self.blocks, 0))
+        return range(first, first + self.blocks)
+
+    @property
+    def decoder_layers(self) -> tuple[DecoderLayer, ...]:
+        """The decoder's layers that are computed, in order. An MLP has none."""
+        layers = self.decoder.layers if self.decoder else ()
+        return tuple(layers[index % len(layers)] for index in self.layer_indices) if layers else ()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What a reader of a result must know: how the config was read, and then `caveats`."""
+        return (*self.config_notes, *self.caveats)
+
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        """The notes that depend on `tokens` and `blocks`, and so can't be written when the config is read."""
+        return tuple(self._caveats(self.decoder)) if self.decoder else ()
+
+    def _caveats(self, decoder: Decoder) -> Iterator[str]:
+        if decoder.max_tokens and self.tokens > decoder.max_tokens:
+            yield (
+                f"The prompt is longer than the {decoder.max_tokens:,} tokens that the model's config "
+                "allows. It is timed all the same, but an engine would refuse it."
+            )
+        total, in_model = len(decoder.layers), Counter(layer.kind for layer in decoder.layers)
+        if len(in_model) == 1 or self.blocks == total:
+            return
+        timed, indices = Counter(layer.kind for layer in self.decoder_layers), self.layer_indices
+        if self.blocks > 1:
+            which = f"Layers {indices[0]} to {indices[-1]} are timed: {_tally(timed)}"
+        else:
+            commonest = ", the commonest kind" if indices[0] == decoder.commonest_layer else ""
+            which = f"Layer {indices[0]} is timed, which has {next(iter(timed))}{commonest}"
+        yield f"{which}. The model's {total} layers are {_tally(in_model)}."
+
+    @property
     def element_bytes(self) -> float:
         """Of the layers' operands."""
         return OPERAND_TYPES[self.dtype].itemsize
@@ -148,7 +194,7 @@ class Workload:
         if self.decoder:
             whole = self.scope == "model"
             return decoder_graph(
-                self.decoder, self.blocks, whole=whole, dtype=self.dtype, routing=self.routing
+                self.decoder, self.layer_indices, whole=whole, dtype=self.dtype, routing=self.routing
             )
         return mlp_graph(
             self.dims,
@@ -169,3 +215,7 @@ class Workload:
     @property
     def flop(self) -> int:
         return int(self.graph.flop(self.tokens))
+
+
+def _tally(kinds: Counter[str]) -> str:
+    return ", ".join(f"{count} with {kind}" for kind, count in kinds.most_common())

@@ -83,6 +83,7 @@ def _notes(trial: Trial, engine: Engine) -> Iterator[str]:
         yield "repeats has no effect on a rested prediction; use duty looped."
     if case.timing.launch_us is not None and case.timing.launch == "queued":
         yield "launch_us has no effect on queued launches; use launch eager."
+    yield from case.workload.caveats
     if reason := why_not_run(case):
         yield reason
     if note := misfit_note(trial):

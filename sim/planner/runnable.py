@@ -1,7 +1,6 @@
 """What the models predict but the runtime has no kernels for."""
 
 from collections.abc import Iterator
-from itertools import cycle, islice
 
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
@@ -40,7 +39,7 @@ def _predicted_only(case: Case) -> Iterator[str]:
     workload = case.workload
     if workload.dtype != "bf16":
         yield from _narrow_parts(case)
-    for layer in islice(cycle(workload.decoder.layers), workload.blocks) if workload.decoder else ():
+    for layer in workload.decoder_layers:
         if isinstance(layer.mlp, ExpertMlp):
             yield "experts"
         if isinstance(layer.attention, LatentHeads):

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import cycle, islice
 from math import lcm
 from typing import NamedTuple
 
@@ -128,7 +127,7 @@ def sampled_ring(case: Case) -> Ring | None:
     groups, workload = ring_size(case), case.workload
     if not (workload.decoder and _are_apart(case) and groups >= SAMPLE_LAYERS < workload.blocks):
         return None
-    layers = list(islice(cycle(workload.decoder.layers), workload.blocks))
+    layers = workload.decoder_layers
     kinds: dict[DecoderLayer, int] = {}
     turns: dict[tuple[int, int], list[int]] = defaultdict(list)
     for layer, home in zip(layers, homes_of(case, len(layers), groups), strict=True):
@@ -193,6 +192,8 @@ def repeated(case: Case, most_layers: int = 0, fewest_layers: int = 1) -> ShortC
     is_contiguous = case.settings.split == "contiguous" and groups > 1
     if layers <= most_layers or (is_contiguous and (lead, pattern) != (0, 1)):
         return whole
+    if lead and case.workload.scope == "layer":  # A shorter stack would start past the leading layers.
+        return whole
     # Some devices have no layer in a short stack, and so no share to time, nor a hop to the next.
     least = max(lead + fewest_layers, groups if is_contiguous or case.as_device is not None else 1)
     depths = range(least + (layers - least) % period, layers, period)
@@ -251,9 +252,8 @@ def _interleaved(case: Case, shorter: int, longer: int) -> Interleaved:
 
 def _pattern(case: Case) -> tuple[int, int]:
     """How many layers lead, and after how many the others repeat."""
-    if not (decoder := case.workload.decoder):
+    if not (layers := case.workload.decoder_layers):
         return 0, 1
     count = case.workload.blocks
-    layers = list(islice(cycle(decoder.layers), count))
     patterns = ((lead, total - lead) for total in range(1, count + 1) for lead in range(total))
     return next((i, p) for i, p in patterns if layers[i : count - p] == layers[i + p :])

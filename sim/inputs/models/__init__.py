@@ -45,7 +45,7 @@ def load_model(
         dtype=decoder.dtype,
         published_dtype=decoder.dtype,
         model=name,
-        notes=notes,
+        config_notes=notes,
         scope=scope,
         decoder=decoder,
     )

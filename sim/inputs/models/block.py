@@ -64,7 +64,7 @@ class _Reader:
             bias=bias,
             norm=family.norm,
             residual=True,
-            notes=(read, *self.notes),
+            config_notes=(read, *self.notes),
             one_expert=self._has_experts(),
             published_dtype=published,
         )

@@ -23,7 +23,7 @@ from ctaflow.sim.inputs.models import experts, families, own_formats
 from ctaflow.sim.inputs.models.config import ConfigFile, read_config
 from ctaflow.sim.inputs.models.decoder_families import DECODER_FAMILIES, DecoderFamily, Experts
 from ctaflow.sim.inputs.models.quantisation import read_quantisation
-from ctaflow.sim.inputs.models.rope import read_rope
+from ctaflow.sim.inputs.models.rope import longest_prompt, read_rope
 from ctaflow.sim.inputs.models.settings import ModelSettings
 from ctaflow.sim.inputs.models.unmodelled import unmodelled_part, why_unknown
 
@@ -89,6 +89,7 @@ class _Reader:
             tied=self._is_tied(),
             layers=tuple(DecoderLayer(self._attention(layer), self._mlp(layer)) for layer in range(count)),
             epsilon=settings.number("rms_norm_eps"),
+            max_tokens=longest_prompt(settings, self.family),
             post_norms=self.family.post_norms,
             predicted_only=self._predicted_only(),
         )

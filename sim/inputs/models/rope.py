@@ -40,19 +40,9 @@ class _Scaling:
 def read_rope(settings: ModelSettings, family: DecoderFamily, head_dim: int, layer_type: str) -> Rope:
     """From `rope_theta` and `rope_scaling`, or from the `rope_parameters` of transformers 5."""
     is_local = family.has_local_rope and layer_type == "sliding_attention"
-    key = "rope_scaling" if settings.file.settings.get("rope_scaling") and not is_local else "rope_parameters"
-    table = settings.get(key) or {}
-    if isinstance(table, dict) and table.keys() & {"full_attention", "sliding_attention"}:
-        table = table.get(layer_type) or {}
-    elif is_local:
-        table = {}
-    if not isinstance(table, dict):
-        with settings.file.at(key):
-            raise InputError(f"{key} must be a table, not {values.shown(table)}")
+    key, table, kind = _scaling_table(settings, family, layer_type)
     theta = table.get("rope_theta") or settings.number("rope_local_base_freq" if is_local else "rope_theta")
     share = table.get("partial_rotary_factor") or settings.get("partial_rotary_factor") or 1
-    kind = values.tidy(table.get("rope_type") or table.get("type") or "default")
-    kind = family.rope_names.get(kind, kind)
     context, original = math.inf, None
     if kind != "default":
         context = settings.number("max_position_embeddings")
@@ -68,6 +58,44 @@ def read_rope(settings: ModelSettings, family: DecoderFamily, head_dim: int, lay
             raise InputError(f"rope_theta must be more than 1, not {theta:g}")
         original_context = values.count(_ORIGINAL, original) if original else context
         return _SCALINGS[kind](_Scaling(table, theta, turning // 2, context, original_context))
+
+
+def longest_prompt(settings: ModelSettings, family: DecoderFamily) -> int | None:
+    """The most tokens that the config allows, or None if it doesn't say.
+
+    Some configs count their RoPE scaling in `max_position_embeddings`, and others leave it to be multiplied
+    in, as vLLM does. Llama 3's scaling, LongRoPE and Gemma 3's linear scaling are always counted already.
+    """
+    file, key = settings.file, "max_position_embeddings"
+    stated = file.settings.get(key, family.defaults.get(key) if file.nested_in else None)
+    if not stated:
+        return None
+    table_key, table, kind = _scaling_table(settings, family, "full_attention")
+    with file.at(key):
+        limit = values.count(key, stated)
+    if kind not in ("linear", "dynamic", "yarn") or family.has_local_rope:
+        return limit
+    with file.at(table_key):
+        original = values.count(_ORIGINAL, table.get(_ORIGINAL) or limit)
+        return max(limit, int(original * positive("RoPE's factor", table.get("factor") or 1)))
+
+
+def _scaling_table(
+    settings: ModelSettings, family: DecoderFamily, layer_type: str
+) -> tuple[str, Mapping[str, Any], str]:
+    """Returns the key that holds this type of layer's RoPE settings, those settings, and their scaling."""
+    is_local = family.has_local_rope and layer_type == "sliding_attention"
+    key = "rope_scaling" if settings.file.settings.get("rope_scaling") and not is_local else "rope_parameters"
+    table = settings.get(key) or {}
+    if isinstance(table, dict) and table.keys() & {"full_attention", "sliding_attention"}:
+        table = table.get(layer_type) or {}
+    elif is_local:
+        table = {}
+    if not isinstance(table, dict):
+        with settings.file.at(key):
+            raise InputError(f"{key} must be a table, not {values.shown(table)}")
+    kind = values.tidy(table.get("rope_type") or table.get("type") or "default")
+    return key, table, family.rope_names.get(kind, kind)
 
 
 def _rope(frequencies: Floats, magnitude: float = 1.0, longest: float | None = None) -> Rope:

@@ -1,5 +1,6 @@
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -157,7 +158,7 @@ OWN_FORMATS = {
 @pytest.mark.parametrize("name", OWN_FORMATS)
 def test_a_makers_own_format_gives_the_same_decoder(decoder_of, name):
     decoder, notes = decoder_of(OWN_FORMATS[name])
-    assert decoder == shipped(name)
+    assert decoder == replace(shipped(name), max_tokens=None), "these formats state no longest prompt"
     assert "speak of experts" not in " ".join(notes)
 
 

@@ -93,7 +93,7 @@ def test_arrays_give_what_single_cases_give():
 
 
 def test_a_notebook_shows_names_as_text():
-    workload = replace(SMALL, notes=("<script>alert(1)</script>",))
+    workload = replace(SMALL, config_notes=("<script>alert(1)</script>",))
     page = predict(Case(workload, H200, settings=Settings("tp")))._repr_html_()
     assert "<td>tp</td>" in page
     assert "&lt;script&gt;" in page
