@@ -1,7 +1,5 @@
 """Reading text as editors and spreadsheets save it, and writing files that are never half there."""
 
-import json
-import math
 import os
 import re
 import shutil
@@ -18,6 +16,8 @@ from ctaflow.sim.inputs.collisions import check_input
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+_ENCODINGS = ("utf-8", "windows-1252", "latin-1")
+"""These are tried in order on a file with no byte-order mark. Latin-1 has the 5 bytes that 1252 lacks."""
 _DEBRIS = re.compile(r"\ufeff|\x1b\[[\d;]{0,20}m|^```\w{0,10}$", re.MULTILINE)
 """What joining files, or copying from a terminal or a web page, leaves in them."""
 _PACKED_FORMATS = {
@@ -49,8 +49,8 @@ def exists(path: PathLike) -> bool:
 
 
 def read_text(path: PathLike, *, max_bytes: int = limits.MAX_FILE_BYTES) -> str:
-    """A file's text, in any common encoding, with `\\n` for line ends. `-` is standard input."""
-    from charset_normalizer import from_bytes  # slow to import, and most commands read no file
+    """A file's text, in any documented encoding, with `\\n` for line ends. `-` is standard input."""
+    from bs4 import UnicodeDammit  # It is slow to import, and most commands read no file of the user's.
 
     check_input(as_path(path))
     with (
@@ -63,12 +63,11 @@ def read_text(path: PathLike, *, max_bytes: int = limits.MAX_FILE_BYTES) -> str:
     for magic, what in _PACKED_FORMATS.items():
         if data.startswith(magic):
             raise InputError(f"{path}: this is not text but {what}")
-    # The library's own ranking judges text as prose, and so misreads UTF-8 that has colour codes or boxes.
-    likeliest = [json.detect_encoding(data).replace("-", "_").removesuffix("_sig"), "cp1252", "latin_1"]
-    readings = from_bytes(data, cp_isolation=likeliest, threshold=math.inf, preemptive_behaviour=False)
-    decoded = min(readings, key=lambda reading: likeliest.index(reading.encoding))
-    if "\0" in (text := str(decoded).rstrip("\x1a\0")):  # A crash can leave zeros at the end of a text file.
-        raise InputError(f"{path}: this is not text, or its encoding is damaged; save it as UTF-8")
+    decoded = data and UnicodeDammit(data, user_encodings=list(_ENCODINGS)).unicode_markup
+    if "\0" in (text := (decoded or "").rstrip("\x1a\0")):  # A crash can leave zeros at the end of a file.
+        raise InputError(
+            f"{path}: this is not text, or it is UTF-16 or UTF-32 with no byte-order mark; save it as UTF-8"
+        )
     text = re.sub(r"\r\r\n|\r\n?", "\n", text)
     if text.count("\n") > limits.MAX_LINES:
         raise LimitError(f"{path} is past the limit of {limits.MAX_LINES:,} lines; split it")

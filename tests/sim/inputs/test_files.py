@@ -9,15 +9,23 @@ from ctaflow.sim.errors import InputError, LimitError
 from ctaflow.sim.inputs.files import check_writable, read_text, write_atomically
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_any_common_encoding(write, encoding):
     assert read_text(write("5 µs\r\nZoë\r".encode(encoding))) == "5 µs\nZoë\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
 @pytest.mark.parametrize("text", ["name\nŁódź → 測定\n", "a,b\nЮля,€\n"])
-def test_wide_encodings_need_no_byte_order_mark(write, encoding, text):
-    assert read_text(write(text.encode(encoding))) == text
+def test_wide_encodings_need_a_byte_order_mark(write, encoding, text):
+    assert read_text(write(f"\ufeff{text}".encode(encoding))) == text
+    with pytest.raises(InputError, match="no byte-order mark; save it as UTF-8"):
+        read_text(write(text.encode(encoding)))
+
+
+@pytest.mark.parametrize("text", ["año", "tokens,año\n8,€5 “ñandú”\n", "é", "µs", "Größe", "", "naïve café"])
+def test_windows_1252_is_never_taken_for_another_encoding(write, caplog, text):
+    assert read_text(write(text.encode("cp1252"))) == text
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("start", ["", "\x1b[32m"])
