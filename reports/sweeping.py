@@ -45,7 +45,8 @@ def sweep(
 ) -> Sweep:
     """Runs the study in a TOML file, and writes a row to the CSV `out` as each point ends.
 
-    `out` defaults to the study's name, in the working folder; the rows that it has are not run again.
+    `out` defaults to the study's name, in the working folder; the rows that it has are not run again,
+    and the columns and rows that its user has added are kept.
     `engine` replaces the study's. `jobs` is the number of processes, by default one a core. `dask` is a
     scheduler's address, or "local". `progress` is called with the points that are done and their total.
     """
@@ -61,17 +62,15 @@ def sweep(
         check_count("jobs", jobs, MAX_JOBS)
     show_progress = progress or (lambda done, total: None)
     with locked_store(csv, study) as store:
-        outcomes = store.resume()
-        resumed = len(outcomes)
+        store.synchronise()
+        resumed = len(store.outcomes)
         show_progress(resumed, study.size)
-        with closing(_run(study, outcomes, jobs, dask)) as results:
+        with closing(_run(study, dict(store.outcomes), jobs, dask)) as results:
             for point, outcome in results:
                 store.append(point, outcome)
-                outcomes[point] = outcome
-                show_progress(len(outcomes), study.size)
-        store.rewrite(outcomes)
-    ordered = {point: outcomes[point] for point in study.points()}
-    return Sweep(study=study, outcomes=ordered, csv=csv, resumed=resumed, backup=store.backup)
+                show_progress(len(store.outcomes), study.size)
+        store.synchronise()
+    return Sweep(study=study, outcomes=store.outcomes, csv=csv, resumed=resumed, backup=store.backup)
 
 
 def _run(

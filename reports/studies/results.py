@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ctaflow.reports.studies.findings import Contest, Crossover, contests, crossovers
 from ctaflow.reports.studies.outcome import Outcome
-from ctaflow.reports.studies.store import row_inputs
 from ctaflow.reports.studies.study import Point, Study
 
 
@@ -27,7 +26,7 @@ class StudyResults:
     def rows(self) -> list[dict[str, object]]:
         """One for each point, with its results and numeric axes as numbers: ready for a data frame."""
         return [
-            {**row_inputs(self.study, point), **outcome.cells(), **self._numbers(point)}
+            {**self.study.row_inputs(point), **outcome.cells(), **self._numbers(point)}
             for point, outcome in self.outcomes.items()
         ]
 

@@ -110,3 +110,8 @@ class Study:
 
     def cells_at(self, point: Point) -> dict[str, str]:
         return {**self.cells, **{name: cell for level in point for name, cell in level.cells.items()}}
+
+    def row_inputs(self, point: Point) -> dict[str, str]:
+        """Returns the cells that say which point a row is: the labels of its levels, and its case."""
+        labels = {axis.name: level.label for axis, level in zip(self.axes, point, strict=True)}
+        return labels | self.cells_at(point)

@@ -85,7 +85,9 @@ def _facts(sweep: StudyResults) -> Facts:
     study = sweep.study
     bands = sorted({outcome.band for outcome in sweep.outcomes.values() if outcome.status == "ok"})
     resumed = f", {sweep.resumed:,} of them from an earlier run" if sweep.resumed else ""
-    set_aside = f"some didn't belong to this study; they are in {sweep.backup}" if sweep.backup else ""
+    set_aside = (
+        f"some no longer hold for this study; the old file is now {sweep.backup}" if sweep.backup else ""
+    )
     facts = {
         "Fixed": assignments((name, words.shortened(cell, 60)) for name, cell in study.cells.items()),
         "Varied": "; ".join(map(_describe_axis, study.axes)),

@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Literal
 
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, LimitError
@@ -220,13 +221,16 @@ def _unguarded(cell: str) -> str:
 
 def csv_line(cells: Iterable[object]) -> str:
     """One record with its line end, safe for a spreadsheet."""
-    safe = [safe_cell(cell) for cell in cells]
+    return delimited_line([safe_cell(cell) for cell in cells], ",")
+
+
+def delimited_line(cells: Sequence[str], delimiter: str) -> str:
+    """Returns one record with its line end. The cells are quoted where need be, and otherwise unchanged."""
     # Where the list separator is a semicolon, a spreadsheet would start a new cell, and a formula, after one.
-    splits = any(re.search(r"[;\t]\s*[=+\-@]", cell) for cell in safe)
+    splits = any(re.search(r"[;\t]\s*[=+\-@]", cell) for cell in cells)
     line = io.StringIO()
-    csv.writer(line, lineterminator="\n", quoting=csv.QUOTE_ALL if splits else csv.QUOTE_MINIMAL).writerow(
-        safe
-    )
+    quoting: Literal[0, 1] = csv.QUOTE_ALL if splits else csv.QUOTE_MINIMAL
+    csv.writer(line, delimiter=delimiter, lineterminator="\n", quoting=quoting).writerow(cells)
     return line.getvalue()
 
 

@@ -99,12 +99,12 @@ def test_a_killed_sweep_holds_its_file_until_then_and_resumes_with_nothing_lost(
     assert CSV.read_bytes() == Path("whole.csv").read_bytes()
 
 
-@pytest.mark.parametrize("lost", [1, 10, 60])
-def test_a_row_that_was_cut_short_is_run_again(study_file, lost):
+@pytest.mark.parametrize(("lost", "resumed"), [(1, 12), (2, 11), (10, 11), (60, 11)])
+def test_a_row_that_lost_more_than_its_line_end_is_run_again(study_file, lost, resumed):
     sweep(study_file(), jobs=1)
     whole = CSV.read_bytes()
     CSV.write_bytes(whole[:-lost])
-    assert sweep(study_file(), jobs=1).resumed == 11 and CSV.read_bytes() == whole
+    assert sweep(study_file(), jobs=1).resumed == resumed and CSV.read_bytes() == whole
 
 
 def test_a_changed_study_keeps_the_rows_that_hold_and_sets_the_others_aside(study_file):
