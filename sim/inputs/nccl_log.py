@@ -101,7 +101,11 @@ def _times(run: PrintedRun, file_name: str) -> tuple[CollectiveTime, ...]:
 
 
 def _operation(run: PrintedRun, row: Mapping[str, str], file_name: str) -> str:
-    """Busbw is algbw times a factor, which checks the ranks and tells a collective that isn't named."""
+    """Returns the collective that a run timed, given its largest row. Raises InputError if that is in doubt.
+
+    nccl-tests prints busbw as algbw times a factor of the collective and the number of ranks. That factor
+    checks the count of ranks, and narrows down a collective that the output doesn't name.
+    """
     algbw, busbw = values.number("algbw", row["algbw"]), values.number("busbw", row["busbw"])
     if not run.ranks or (run.ranks == 1 and not run.devices and busbw):
         raise InputError(f"the number of ranks is unknown. {_KEEP_DEVICES}")
@@ -113,27 +117,42 @@ def _operation(run: PrintedRun, row: Mapping[str, str], file_name: str) -> str:
     factors = dict(zip(_OPERATIONS, (2 * share, share, share, share, 1, 1), strict=True))
     fitting = [op for op in factors if math.isclose(busbw, algbw * factors[op], rel_tol=0.02, abs_tol=0.02)]
     if run.program:
-        if (op := _op_named_in(run.program)) is None:
+        if (op := next(iter(_ops_named_in(run.program)), None)) is None:
             raise InputError(f"it times {run.program}, which is none of {', '.join(_OPERATIONS)}")
         if op not in fitting:
             raise InputError(f"its rates fit no {op} of {run.ranks} ranks. {_KEEP_DEVICES}")
         return op
-    if row.get("redop", "none") not in ("none", ""):
-        likely = ["all_reduce", "reduce_scatter", "sendrecv"]
-    elif row.get("redop") == "" and "root" not in row:  # in those versions, an all-gather has no such column
-        likely = ["alltoall", "all_gather", "sendrecv"]
-    else:
-        likely = ["all_gather", "alltoall", "sendrecv", "broadcast"]
-    likely = [op for op in likely if op in fitting]
-    if (named := _op_named_in(file_name)) in likely:
-        return str(named)
-    if not likely or likely[0] == "sendrecv" or row.get("root", "") not in ("", "-1"):
+    possible = [op for op in _ops_that_print(row) if op in fitting]
+    if len(named := [op for op in _ops_named_in(file_name) if op in possible]) == 1:
+        return named[0]
+    # A real sendrecv prints a reduction, and leaves its in-place result unchecked.
+    if row.get("redop", "none") in ("none", "") or row.get("in-place #wrong") == "0":
+        possible = [op for op in possible if op != "sendrecv"]
+    if len(possible) == 1:
+        return possible[0]
+    if not possible:
         raise InputError(
-            f"its rates fit no all-reduce, all-gather or reduce-scatter of {run.ranks} ranks. "
+            f"its columns and rates fit none of {', '.join(_OPERATIONS)} on {run.ranks} ranks. "
             f"{_KEEP_DEVICES}, and name the file after its collective"
         )
-    return likely[0]
+    raise InputError(
+        f"it doesn't name its collective, and its columns and rates fit {' and '.join(possible)} alike. Put "
+        f"the collective in the file's name, as in {possible[0]}.log, or a line such as "
+        f"'# {possible[0]}_perf' above the run"
+    )
 
 
-def _op_named_in(text: str) -> str | None:
-    return next((op for op in _OPERATIONS if values.fold(op) in values.fold(text)), None)
+def _ops_that_print(row: Mapping[str, str]) -> tuple[str, ...]:
+    """Returns the collectives for which nccl-tests prints the reduction and the root that `row` has."""
+    if row.get("root", "") not in ("", "-1"):
+        return ("broadcast",) if row.get("redop", "") in ("none", "") else ()
+    if row.get("redop", "none") not in ("none", ""):
+        return "all_reduce", "reduce_scatter", "sendrecv"
+    if row.get("redop") == "" and "root" not in row:
+        # In versions with these columns, an all-gather and a sendrecv have no column for the reduction.
+        return ("alltoall",)
+    return "all_gather", "alltoall", "sendrecv"
+
+
+def _ops_named_in(text: str) -> list[str]:
+    return [op for op in _OPERATIONS if values.fold(op) in values.fold(text)]

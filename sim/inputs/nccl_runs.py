@@ -37,7 +37,7 @@ class PrintedRun:
     devices: dict[int, tuple[str, str]] = field(default_factory=dict)
     """The host and the GPU's name, by rank."""
     rows: dict[str, dict[str, str]] = field(default_factory=dict)
-    """The out-of-place cells under their names in the text's header, by place, such as `line 15`."""
+    """Each row's cells under their names in the text's header, by the row's place, such as `line 15`."""
 
     @property
     def hosts(self) -> int:
@@ -92,12 +92,13 @@ def _without_prefix(line: str, prefix: str) -> str:
 
 
 def _cells(header: list[str], words: list[str]) -> dict[str, str]:
+    """Names a row's words. The in-place columns repeat the header's names, so theirs get a prefix."""
     cells: dict[str, str] = {}
     for name in header:
-        if name in cells or not words:  # the in-place columns repeat the names
+        if not words:
             break
         is_blank = name in _MAY_BE_BLANK and not _MAY_BE_BLANK[name].fullmatch(words[0])
-        cells[name] = "" if is_blank else words.pop(0)
+        cells[f"in-place {name}" if name in cells else name] = "" if is_blank else words.pop(0)
     return cells
 
 

@@ -26,6 +26,13 @@ ROWS = tuple(
     for size, time_us in ((134217728, 564.5), (268435456, 1052.6))
 )
 GATHER = LOG.replace("sum", "none").replace("416.07", "208.04").replace("446.27", "223.13")
+TWO_RANKS = (
+    LOG.replace(DEVICES, "".join(DEVICES.splitlines(keepends=True)[:2]))
+    .replace("nGpus 8", "nGpus 2")
+    .replace("416.07", "237.76")
+    .replace("446.27", "255.01")
+)
+UNCHECKED_IN_PLACE = TWO_RANKS.replace("      0\n", "    N/A\n")
 
 
 def test_a_log_however_it_was_saved(write, resave):
@@ -50,21 +57,57 @@ def test_other_layouts(write, text):
 @pytest.mark.parametrize(
     ("text", "name", "op"),
     [
-        (GATHER, "a.log", "all_gather"),
+        (TWO_RANKS, "a.log", "all_reduce"),
+        (UNCHECKED_IN_PLACE, "send-recv.log", "sendrecv"),
+        (GATHER, "AllGather.log", "all_gather"),
         (GATHER.replace("none", "sum"), "all_reduce.log", "reduce_scatter"),
         (GATHER, "alltoall.log", "alltoall"),
         (f"# Collective test starting: alltoall_perf\n{GATHER}", "a.log", "alltoall"),
     ],
-    ids=["by rates", "rates over the file's name", "by the file's name", "by the log"],
+    ids=[
+        "by the in-place check",
+        "sendrecv",
+        "all-gather",
+        "rates over the file's name",
+        "by the file's name",
+        "by the log",
+    ],
 )
 def test_the_collective_is_told(write, text, name, op):
     assert {row.op for row in read_nccl_log(write(text, name)).rows} == {op}
 
 
+@pytest.mark.parametrize(
+    ("text", "name", "ops"),
+    [
+        (GATHER, "job.log", "all_gather and alltoall"),
+        (GATHER.replace("      0\n", "    N/A\n"), "job.log", "all_gather and alltoall"),
+        (GATHER.replace("none", ""), "job.log", "all_gather and alltoall"),
+        (GATHER, "all_gather_and_alltoall.log", "all_gather and alltoall"),
+        (GATHER, "all_reduce.log", "all_gather and alltoall"),
+        (UNCHECKED_IN_PLACE, "job.log", "all_reduce and sendrecv"),
+    ],
+    ids=["checked in place", "unchecked", "blank redop", "two names", "a name that can't be", "two ranks"],
+)
+def test_an_unnamed_collective_that_the_numbers_leave_open_is_refused_with_the_way_out(
+    write, text, name, ops
+):
+    with pytest.raises(InputError, match=f"doesn't name its collective.* {ops} alike") as refusal:
+        read_nccl_log(write(text, name))
+    file_name, line = re.search(r"as in (\S+), or a line such as '(.*)'", str(refusal.value)).groups()
+    for path in (write(text, file_name), write(f"{line}\n{text}", name)):
+        assert {row.op for row in read_nccl_log(path).rows} == {ops.split()[0]}
+
+
+def test_an_ambiguous_run_among_others_is_skipped_with_a_note(write):
+    log = read_nccl_log(write(LOG + GATHER))
+    assert log.rows == ROWS
+    assert "doesn't name its collective" in log.notes[0]
+
+
 def test_runs_in_a_row_stay_apart(write):
-    assert [row.op for row in read_nccl_log(write(LOG + GATHER)).rows] == ["all_reduce"] * 2 + [
-        "all_gather"
-    ] * 2
+    rows = read_nccl_log(write(LOG + GATHER, "all_gather.log")).rows
+    assert [row.op for row in rows] == ["all_reduce"] * 2 + ["all_gather"] * 2
 
 
 @pytest.mark.parametrize("damage", ["lab-1:77 NCCL INFO\n", "564.5 237.76 416.07 12", "nan 0 0 0"])
@@ -127,7 +170,7 @@ OLD_ALLTOALL = GATHER.replace("root", "").replace("-1  ", "").replace("#wrong", 
     ids=["redop, unchecked", "redop, checked", "redop beside a root", "root", "wrong values"],
 )
 def test_a_blank_column_shifts_no_other(write, text, op):
-    rows = read_nccl_log(write(text)).rows
+    rows = read_nccl_log(write(text, "all_gather.log" if op == "all_gather" else "job.log")).rows
     assert [(row.op, row.latency_us) for row in rows] == [(op, 564.5), (op, 1052.6)]
 
 
@@ -189,7 +232,7 @@ def test_a_run_that_cannot_be_used_is_refused_alone_and_skipped_among_others(wri
 
 def test_a_command_between_runs_names_the_next(write):
     text = f"{NAMED}# Collective test concluded: all_reduce_perf\n{GATHER}$ ./alltoall_perf -g 8\n{GATHER}"
-    assert [run.rows[0].op for run in read_nccl_log(write(text)).runs] == [
+    assert [run.rows[0].op for run in read_nccl_log(write(text, "all_gather.log")).runs] == [
         "all_reduce",
         "all_gather",
         "alltoall",
