@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ctaflow.calibrate.fitting import fittable
+from ctaflow.calibrate.links import LINK_KEYS
 from ctaflow.calibrate.measurements import Measurements, as_paths, read_measurements
 from ctaflow.calibrate.profile import fit_system, validated
 from ctaflow.calibrate.results import Calibration, Progress, no_progress
@@ -53,10 +54,12 @@ def calibrate(
         notes.append(f"The fit started from {base.name}. Choose another with --system.")
     rows = without_unsuited_runs(base, _rows_for(base, rows))
     keys = [key for key in fittable(base) if key not in user_overrides(base)]
+    link_keys = [key for key in LINK_KEYS if key not in user_overrides(base)]
     described = replace(
         base, name=profile.stem, description=f"Fitted, from {base.name}", profile=str(profile)
     )
-    result = validated(fit_system(described, rows, keys, progress), rows.cases, progress)
+    fitted = fit_system(described, rows, keys, progress, link_keys=link_keys)
+    result = validated(fitted, rows.cases, progress)
     save_profile(result.system, profile)
     return replace(result, profile=profile, raw_rows=folder, notes=(*notes, *result.notes))
 

@@ -10,7 +10,7 @@ from ctaflow.calibrate.measurements import MeasuredCase, Measurements
 from ctaflow.calibrate.results import FittedParameter, Progress
 from ctaflow.calibrate.rows import ClockRow, MicroRow, SustainRow
 from ctaflow.calibrate.solver import Observation, Solution
-from ctaflow.sim.hardware.parameters import Provenance
+from ctaflow.sim.hardware.parameters import Origin, Provenance
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import typed
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
@@ -23,7 +23,10 @@ GIVEN = (
     *("tuned.store_buffer_kb", "plain.store_buffer_kb"),
     *("protocol.hardware_signal_us", "protocol.sentinel_bytes_per_cycle"),
 )
-"""Never fitted: what a datasheet or a kernel's source states, and what only a what-if changes."""
+"""This fit leaves alone what a datasheet or a kernel's source states, and what only a what-if changes.
+
+The links' rate has a fit of its own, in `links`.
+"""
 
 _HEADLINE = ("power.top_clock_ghz", "gpu.hbm_efficiency")
 _FAR = 0.1
@@ -74,17 +77,17 @@ def fit(
     nccl_keys = [key for key in keys if nccl and key.startswith("collectives.")]
     first = _fit_stage(base, nccl_keys, nccl)
     other_keys = [key for key in keys if key not in nccl_keys]
-    main = _fit_stage(_applied(base, first), other_keys, seen, meet_simulator, near)
+    main = _fit_stage(with_fitted(base, first), other_keys, seen, meet_simulator, near)
     # The link's latency and the gap between launches, on which NCCL's times rest, may have moved.
-    parameters = (*main, *_fit_stage(_applied(base, main), nccl_keys, nccl))
+    parameters = (*main, *_fit_stage(with_fitted(base, main), nccl_keys, nccl))
     # Narrow operands and experts have noisy rows and parameters of their own, and must not bend the rest.
     for section, has_experts in (("narrow.", False), ("grouped_gemm.", True)):
         own = [row for row in rows.cases if not row.is_plain and row.case.workload.has_experts == has_experts]
         parameters += _fit_section(
-            _applied(base, parameters), [k for k in keys if k.startswith(section)], own
+            with_fitted(base, parameters), [k for k in keys if k.startswith(section)], own
         )
     found = {parameter.key for parameter in parameters}
-    return Fit(_applied(base, parameters), parameters, tuple(key for key in keys if key not in found))
+    return Fit(with_fitted(base, parameters), parameters, tuple(key for key in keys if key not in found))
 
 
 def _fit_section(
@@ -154,18 +157,24 @@ def _described(base: System, solution: Solution, seen: Sequence[Observation]) ->
     direct = np.concatenate([np.full(len(each.measured), each.direct) for each in seen])
     information = solution.jacobian**2
     measured = information[direct].sum(axis=0) > _MOSTLY * information.sum(axis=0)
-    specs = dict(base.specs())
     return [
-        FittedParameter(
-            key=key,
-            unit=specs[key].unit,
-            before=base[key],
-            value=float(f"{value:.{_DIGITS}g}"),
-            uncertainty=float(f"{value * error:.2g}"),
-            origin="measured" if is_measured else "fitted",
-        )
+        described_parameter(base, key, value, error, "measured" if is_measured else "fitted")
         for (key, value), error, is_measured in zip(solution.values.items(), errors, measured, strict=True)
     ]
+
+
+def described_parameter(
+    base: System, key: str, value: float, error: float, origin: Origin
+) -> FittedParameter:
+    """Rounds a fitted value for the profile. `error` is the standard error of the value's logarithm."""
+    return FittedParameter(
+        key=key,
+        unit=typed.parameters()[key].spec.unit,
+        before=base[key],
+        value=float(f"{value:.{_DIGITS}g}"),
+        uncertainty=float(f"{value * error:.2g}"),
+        origin=origin,
+    )
 
 
 def _known_within(base: System, key: str, value: float) -> float:
@@ -180,7 +189,8 @@ def _source(system: System) -> str:
     return f"on {system.gpu.model.upper()}"
 
 
-def _applied(base: System, parameters: Sequence[FittedParameter]) -> System:
+def with_fitted(base: System, parameters: Sequence[FittedParameter]) -> System:
+    """Returns `base` with the fitted values, and with their origins and uncertainties recorded."""
     origins = {each.key: Provenance(each.origin, _source(base), each.uncertainty) for each in parameters}
     system = base.varied({each.key: each.value for each in parameters})
     return replace(system, provenance={**base.provenance, **origins})

@@ -53,7 +53,7 @@ _ROUTINGS: dict[str, Routing] = {
 }
 _CHOICES = {
     "benchmark": tuple(FORMULAS),
-    "op": get_args(CollectiveKind),
+    "op": (*get_args(CollectiveKind), "alltoall", "sendrecv"),
     "kernel": get_args(KernelKind),
     "pattern": ("ag_gemm", "gemm_rs"),
     "routing": tuple(_ROUTINGS),

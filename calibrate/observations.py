@@ -21,7 +21,7 @@ from ctaflow.sim.hardware.roofline import elapsed
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
-from ctaflow.sim.ops.collective import CollectiveKind, multimem_us, nccl_us
+from ctaflow.sim.ops.collective import CollectiveKind, multimem_us, nccl_us, send_receive_us
 from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.strategies import make_plan
 
@@ -36,6 +36,8 @@ CLOCK_NOISE = 0.02
 MICRO_NOISE = 0.05
 COLLECTIVE_NOISE = 0.08
 LARGE_BUFFER_BYTES = 4 * 2**20
+_SENDS_AND_RECEIVES = ("alltoall", "sendrecv")
+"""NCCL runs these without its rings or the switch, so their rows only say how fast the links are."""
 
 
 class CaseBatch:
@@ -120,17 +122,37 @@ def micro_observations(rows: Sequence[MicroRow]) -> Iterator[Observation]:
 
 
 def collective_observations(rows: Sequence[CollectiveTime]) -> Iterator[Observation]:
-    """Plans mostly sum large buffers, so those rows weigh most. Of `multimem` they use only that sum."""
+    """Yields the rows that determine the parameters of NCCL's rings and of the multimem all-reduce.
+
+    Plans mostly all-reduce large buffers, so those rows weigh most.
+    """
     by_kind = defaultdict(list)
     for row in rows:
-        by_kind[row.implementation, cast(CollectiveKind, row.op)].append(
-            (row.ranks, row.bytes, row.latency_us)
-        )
-    for (implementation, kind), table in by_kind.items():
-        ranks, sizes, measured_us = np.array(table).T
-        weight = (2.0 if kind == "all_reduce" else 1.0) * np.where(sizes > LARGE_BUFFER_BYTES, 2.5, 1.0)
-        given = {"ranks": ranks[:, None], "buffer_bytes": sizes[:, None]}
-        if implementation == "nccl":
-            yield Observation(measured_us, partial(nccl_us, kind=kind, **given), COLLECTIVE_NOISE / weight)
-        elif kind == "all_reduce":
-            yield Observation(measured_us, partial(multimem_us, **given), COLLECTIVE_NOISE / weight)
+        if is_modelled(row) and row.op not in _SENDS_AND_RECEIVES:
+            by_kind[row.implementation, row.op].append(row)
+    for (_, op), alike in by_kind.items():
+        is_large = np.array([row.bytes > LARGE_BUFFER_BYTES for row in alike])
+        weight = (2.0 if op == "all_reduce" else 1.0) * np.where(is_large, 2.5, 1.0)
+        yield collective_observation(alike, COLLECTIVE_NOISE / weight)
+
+
+def is_modelled(row: CollectiveTime) -> bool:
+    """Whether the models have a formula for the row. Of the multimem kernels, plans use the all-reduce."""
+    return row.implementation == "nccl" or row.op == "all_reduce"
+
+
+def collective_observation(rows: Sequence[CollectiveTime], noise: Floats) -> Observation:
+    """Pairs rows of one collective and one implementation with the formula for their times."""
+    op, measured_us = rows[0].op, np.array([row.latency_us for row in rows])
+    ranks, sizes = np.array([[row.ranks] for row in rows]), np.array([[float(row.bytes)] for row in rows])
+
+    def predict(system: System) -> Quantity:
+        if rows[0].implementation != "nccl":
+            return multimem_us(system, ranks, sizes)
+        if op == "sendrecv":
+            return send_receive_us(system, 1, sizes)
+        if op == "alltoall":
+            return send_receive_us(system, ranks - 1, sizes * (1 - 1 / ranks))
+        return nccl_us(system, cast(CollectiveKind, op), ranks, sizes)
+
+    return Observation(measured_us, predict, noise)

@@ -7,6 +7,7 @@ from ctaflow.calibrate.checking import ROWS_FOR_A_BAND, accuracy_records, check_
 from ctaflow.calibrate.fitting import fit
 from ctaflow.calibrate.groups import report_groups
 from ctaflow.calibrate.holdout import checksum_of, is_held_out, shape_of
+from ctaflow.calibrate.links import fit_links
 from ctaflow.calibrate.measurements import MeasuredCase, Measurements
 from ctaflow.calibrate.results import Calibration, Progress, Validation
 from ctaflow.calibrate.solver import is_far
@@ -23,11 +24,17 @@ _SUSPECT_FACTOR = 4.0
 
 
 def fit_system(
-    base: System, rows: Measurements, keys: Collection[str], progress: Progress, near: System | None = None
+    base: System,
+    rows: Measurements,
+    keys: Collection[str],
+    progress: Progress,
+    near: System | None = None,
+    link_keys: Collection[str] = (),
 ) -> Calibration:
-    """Fits `keys` to all rows but the held-out shapes. It doesn't validate.
+    """Fits `link_keys` and then `keys` to all rows but the held-out shapes, without validating the result.
 
-    The base's validation still speaks for the result, unless the rows turn out to be of other hardware.
+    The result keeps the base's validation, unless the rows turn out to be of other hardware. `near` is an
+    earlier result to start the search from.
     """
     notes = list(rows.notes)
     # Another implementation's times are better than none, and no more.
@@ -38,24 +45,29 @@ def fit_system(
         training = usable
         notes.append("The cases have too few shapes to hold any out, so their errors are those of the fit.")
     resolved = [_resolved(row) for row in on_system(base, training)]
-    found = fit(base, replace(rows, cases=resolved), keys, progress, near)
+    links = fit_links(base, replace(rows, cases=resolved), link_keys)
+    found = fit(links.system, links.rows, keys, progress, near)
+    # Benchmarks of the links' latency may have refined what `fit_links` found.
+    by_key = {each.key: replace(each, before=base[each.key]) for each in links.parameters + found.parameters}
+    notes += links.notes
     notes += [
         f"{each.key} went from {each.before:g} to {each.value:g}: check that the rows are of this hardware."
         for each in found.parameters
         if not 1 / _SUSPECT_FACTOR < each.value / each.before < _SUSPECT_FACTOR
     ]
-    alike = not changed_keys(base) and not any(is_far(base, p.key, p.value) for p in found.parameters)
+    has_moved = links.parameters or any(is_far(base, each.key, each.value) for each in found.parameters)
+    alike = not changed_keys(base) and not has_moved
     machines = (*(base.machines if alike else ()), *rows.of_kind(Machine))
     system = replace(
         found.system,
         machines=tuple(dict.fromkeys(each for each in machines if each.gpu in (base.gpu.model, ""))),
         measured=_range(rows.cases, training, base.measured, keeps_sizes=alike),
     )
-    changes = {parameter.key: parameter.value for parameter in found.parameters}
+    changes = {key: parameter.value for key, parameter in by_key.items()}
     return Calibration(
         system=as_validated(system) if alike else replace(system, overrides={**base.overrides, **changes}),
-        parameters=found.parameters,
-        undetermined=found.undetermined,
+        parameters=tuple(by_key.values()),
+        undetermined=tuple(key for key in found.undetermined if key not in by_key),
         validation=None,
         notes=tuple(notes),
     )

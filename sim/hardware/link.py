@@ -80,6 +80,10 @@ class Link:
         """The share of a GPU's port that reaches one peer, in a node of this many GPUs."""
         return 1 / larger(gpus - 1, 1) if self.topology == "direct" else 1.0
 
+    def group_share(self, gpus: Quantity, ranks: Quantity) -> Quantity:
+        """Returns the share of a GPU's port that reaches the others of `ranks` ranks, in a node of `gpus`."""
+        return smaller(self.pair_share(gpus) * (ranks - 1), 1)
+
     def route(self, source: Device, target: Device, gpus: Quantity) -> Route | None:
         """Between two different devices of a node of `gpus`. None if they share their memory."""
         if source.gpu != target.gpu:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from ctaflow.sim.arrays import smaller
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.experts import Experts
 from ctaflow.sim.hardware.work import Work
@@ -28,7 +27,7 @@ class AllToAll(Collective):
         if site.device.partition:
             return super().work(site, Span(0, sent_rows * row_bytes / self.ranks[0].row_bytes))
         nccl, link, sent_bytes = system.collectives, system.link, sent_rows * row_bytes * (1 - 1 / ranks)
-        port_share = smaller(link.pair_share(system.node.gpus) * (ranks - 1), 1)
+        port_share = link.group_share(system.node.gpus, ranks)
         return Work(
             cycles=0.0,
             sms=nccl.sms,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from ctaflow.sim.arrays import Quantity, choose, smaller
+from ctaflow.sim.arrays import Quantity, choose
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.elementwise import Add, Norm
 from ctaflow.sim.graph.quantise import Quantise
@@ -114,8 +114,7 @@ def nccl_work(system: System, kind: CollectiveKind, ranks: Quantity, buffer_byte
     nccl, link = system.collectives, system.link
     hop_us = link.loaded_latency_us
     # Over direct links, NCCL runs one ring through each link to another rank.
-    port_share = smaller(link.pair_share(system.node.gpus) * (ranks - 1), 1)
-    port_bytes_per_us = link.available_gb_s * 1e3 * port_share
+    port_bytes_per_us = link.available_gb_s * 1e3 * link.group_share(system.node.gpus, ranks)
 
     steps = (ranks - 1) * (2 if kind == "all_reduce" else 1)
     sent_bytes = buffer_bytes if kind in ("broadcast", "reduce") else buffer_bytes * steps / ranks
@@ -142,6 +141,19 @@ def nccl_us(system: System, kind: CollectiveKind, ranks: Quantity, buffer_bytes:
     """What nccl-tests reports: the time of each of many calls in a row."""
     work = nccl_work(system, kind, ranks, buffer_bytes)
     return system.launch.gap_us + work.fixed_us + work.link_us
+
+
+def send_receive_us(system: System, peers: Quantity, sent_bytes: Quantity) -> Quantity:
+    """Returns the time of a group of NCCL's sends and receives, as nccl-tests reports it.
+
+    Each rank sends `sent_bytes` in all, divided among `peers` other ranks. NCCL's SMs store the data straight
+    into the peers' memory, so it moves at the rate of SM stores. No shipped row measures this.
+    """
+    nccl, link = system.collectives, system.link
+    port_bytes_per_us = link.available_gb_s * 1e3 * link.group_share(system.node.gpus, peers + 1)
+    link_us = sent_bytes / (port_bytes_per_us * link.store_efficiency)
+    wait_us = nccl.multimem_hops * link.loaded_latency_us + _slicing_us(nccl, link_us)
+    return system.launch.gap_us + nccl.start_us + wait_us + link_us
 
 
 def _slicing_us(nccl: Collectives, stream_us: Quantity) -> Quantity:

@@ -113,7 +113,7 @@ def test_one_shape_is_fitted_whole_and_gives_no_band(tmp_path):
     assert not evidence(gemm(load_system(result.profile), *shapes[1])).validated
 
 
-def test_an_nccl_log_changes_only_the_collectives(tmp_path):
+def test_an_nccl_log_changes_only_the_links_and_the_collectives(tmp_path):
     sizes = [2**power for power in range(20, 31)]
     lines = [f"#  Rank {rank} Group 0 Pid 1 on node device {rank} [0x18] NVIDIA H200" for rank in range(8)]
     lines.append("# size count type redop root time algbw busbw #wrong time algbw busbw #wrong")
@@ -127,7 +127,7 @@ def test_an_nccl_log_changes_only_the_collectives(tmp_path):
 
     result = calibrate([log], output=tmp_path / "p.toml")
 
-    assert all(parameter.key.startswith("collectives.") for parameter in result.parameters)
+    assert all(parameter.key.startswith(("link.", "collectives.")) for parameter in result.parameters)
     for size in sizes:
         slower = nccl_us(result.system, "all_reduce", 8, size) / nccl_us(BASE, "all_reduce", 8, size)
         assert slower == pytest.approx(1.4, rel=0.1)
