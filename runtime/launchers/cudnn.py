@@ -1,36 +1,34 @@
-"""cuDNN's causal attention, through its Python front end."""
+"""Launches cuDNN's causal attention through its Python front end.
+
+Each launch gets a cuDNN graph for its exact numbers of queries and keys. One graph with a padding mask could
+serve every chunk of a prompt, but the mask slows attention, and no serving engine pays for it.
+"""
 
 import functools
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import Driver
-from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Memory, Stream
+from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Stream
 from ctaflow.runtime.launchers.launcher import Bind, Call, Context
 from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.attention import Attention
-from ctaflow.sim.ops.attention import BLOCK, CudnnAttention
+from ctaflow.sim.ops.attention import CudnnAttention
 
-_LENGTH_BYTES = 16
-"""cuDNN wants every pointer aligned so, even to one integer."""
-_KEPT_GRAPHS = 256
+_KEPT_GRAPHS = 8192
+"""Enough for every chunk of a long prompt, so that each layer reuses the graphs of the layer before."""
 
 
 class _Shape(NamedTuple):
-    """All that a graph of cuDNN is built for."""
+    """What a cuDNN graph is built for. Each tuple is for the queries, keys, values and output, in order."""
 
     heads: tuple[int, ...]
     rows: tuple[int, ...]
     widths: tuple[int, ...]
     pitches: tuple[int, ...]
-    """Each of these four is for the queries, the keys, the values and the output."""
     scale: float
     window: int | None
-    padded: bool
-    """Whether each launch says how many of the keys' rows it sees."""
 
 
 def load_attention(context: Context, op: CudnnAttention) -> Bind:
@@ -39,36 +37,24 @@ def load_attention(context: Context, op: CudnnAttention) -> Bind:
         raise InputError("attention in fixed chunks can be predicted, but cuDNN has no mask for it")
 
     def bind(call: Call) -> list[Enqueue]:
-        # A graph takes a large part of a second to build, and with a padding mask one serves every chunk.
-        # But it reads whole blocks of keys, and a NaN in one that it masks would still spread.
-        stop, tokens = call.rows.stop, call.tokens
-        padded = call.rows.size < tokens and (stop % BLOCK == 0 or stop == tokens)
         (queries, *_), (output,) = context.views(op, call)
         keys, values = (
-            context.buffers.view(source, Span(0, tokens if padded else stop), tokens)
-            for source in op.sources[1:]
+            context.buffers.view(source, Span(0, call.rows.stop), call.tokens) for source in op.sources[1:]
         )
-        matrices = queries, keys, values, output
-        return [context.library(Cudnn).attention(call.stream, node, matrices, stop if padded else None)]
+        return [context.library(CudnnCalls).attention(call.stream, node, (queries, keys, values, output))]
 
     return bind
 
 
-class Cudnn:
-    """Attention with workspaces of its own, one for each stream and size, as `Cublas` has."""
+class CudnnCalls:
+    """Packs one plan's calls to cuDNN. It owns a workspace for each stream and size, so no call allocates."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._workspace = functools.cache(lambda stream, size: driver.allocate(stream.gpu, size))
-        self._length = functools.cache(
-            lambda gpu, rows: driver.upload(gpu, np.full(_LENGTH_BYTES // 4, rows, np.int32))
-        )
 
-    def attention(
-        self, stream: Stream, node: Attention, matrices: tuple[Matrix, ...], seen: int | None
-    ) -> Enqueue:
-        """The last query lines up with the last of the keys, or of the first `seen`."""
-        driver, queries = self._driver, matrices[0]
+    def attention(self, stream: Stream, node: Attention, matrices: tuple[Matrix, ...]) -> Enqueue:
+        """Packs causal attention on (queries, keys, values, output). The last query sees the last key."""
         shape = _Shape(
             heads=(node.heads, node.kv_heads, node.kv_heads, node.heads),
             rows=tuple(int(matrix.rows) for matrix in matrices),
@@ -76,12 +62,10 @@ class Cudnn:
             pitches=tuple(int(matrix.pitch) for matrix in matrices),
             scale=node.scale,
             window=node.window if node.window and node.window < matrices[1].rows else None,
-            padded=seen is not None,
         )
+        driver = self._driver
         graph, tensors = _graph(driver, stream.gpu, shape)
-        lengths: list[Memory] = [self._length(stream.gpu, rows) for rows in (queries.rows, seen) if seen]
-        addresses = [*(matrix.address for matrix in matrices), *(memory.address for memory in lengths)]
-        given = {tensor.get_uid(): int(address) for tensor, address in zip(tensors, addresses, strict=True)}
+        given = {tensor.get_uid(): int(each.address) for tensor, each in zip(tensors, matrices, strict=True)}
         workspace = self._workspace(stream, graph.get_workspace_size())
         return driver.bind(stream.gpu, graph.execute, given, workspace.address, _handle(driver, stream))
 
@@ -99,9 +83,23 @@ def _handle(driver: Driver, stream: Stream) -> int:
     return handle
 
 
+@functools.cache
+def _kernel_cache(driver: Driver, gpu: int, shape_without_rows: _Shape) -> Any:
+    """Returns the cache through which graphs that differ only in their rows share a compiled kernel."""
+    return driver.library("cudnn").create_kernel_cache()
+
+
+def _sharing(driver: Driver, gpu: int, shape: _Shape) -> dict[str, Any]:
+    """Returns the options that let a later chunk's graph reuse the kernel of an earlier chunk's."""
+    if shape.rows[0] == shape.rows[1]:
+        return {}
+    cache = _kernel_cache(driver, gpu, shape._replace(rows=()))
+    return {"kernel_cache": cache, "is_dynamic_shape_enabled": True}
+
+
 @functools.lru_cache(_KEPT_GRAPHS)
 def _graph(driver: Driver, gpu: int, shape: _Shape) -> tuple[Any, list[Any]]:
-    """With its queries, keys, values and output, and then any lengths of the first two."""
+    """Builds a cuDNN graph, and returns it with its tensors for the queries, keys, values and output."""
     library = driver.library("cudnn")
     types = library.data_type
     *inputs, (dimensions, strides) = (
@@ -116,17 +114,12 @@ def _graph(driver: Driver, gpu: int, shape: _Shape) -> tuple[Any, list[Any]]:
             intermediate_data_type=types.FLOAT,
             compute_data_type=types.FLOAT,
             handle=_handle(driver, home_stream(driver, gpu)),
+            **_sharing(driver, gpu, shape),
         )
         tensors = [graph.tensor(dim=dim, stride=stride) for dim, stride in inputs]
-        lengths = {
-            name: graph.tensor(dim=[1] * 4, stride=[1] * 4, data_type=types.INT32)
-            for name in (("seq_len_q", "seq_len_kv") if shape.padded else ())
-        }
-        square = shape.rows[0] == shape.rows[1] and not shape.padded
+        square = shape.rows[0] == shape.rows[1]
         output, _ = graph.sdpa(
             *tensors,
-            **lengths,
-            use_padding_mask=shape.padded,
             diagonal_alignment=getattr(library.diagonal_alignment, "TOP_LEFT" if square else "BOTTOM_RIGHT"),
             diagonal_band_left_bound=shape.window,
             diagonal_band_right_bound=0,
@@ -141,4 +134,4 @@ def _graph(driver: Driver, gpu: int, shape: _Shape) -> tuple[Any, list[Any]]:
                 f"cuDNN {version(library)} has no attention for {shape.rows[0]} queries on {shape.rows[1]} "
                 f"keys, with heads of {shape.widths[0]}: {error}"
             ) from error
-    return graph, [*tensors, output, *lengths.values()]
+    return graph, [*tensors, output]

@@ -7,12 +7,12 @@ import numpy as np
 
 
 class Cudnn:
-    data_type = SimpleNamespace(BFLOAT16="bf16", FLOAT="fp32", INT32="int32")
+    data_type = SimpleNamespace(BFLOAT16="bf16", FLOAT="fp32")
     diagonal_alignment = SimpleNamespace(TOP_LEFT="top left", BOTTOM_RIGHT="bottom right")
     heur_mode = SimpleNamespace(A="a", FALLBACK="fallback")
 
     def __init__(self, driver):
-        self.driver, self.streams, self.built = driver, [], 0
+        self.driver, self.streams, self.built = driver, [], []
 
     def create_handle(self):
         self.streams.append(None)
@@ -21,6 +21,8 @@ class Cudnn:
     def set_stream(self, handle, stream):
         self.streams[handle] = self.driver._streams[stream]
 
+    create_kernel_cache = object
+
     def pygraph(self, **_):
         return _Graph(self)
 
@@ -28,7 +30,7 @@ class Cudnn:
 class _Tensor:
     _uids = itertools.count(1)
 
-    def __init__(self, dim=None, stride=None, data_type=None):
+    def __init__(self, dim=None, stride=None):
         self.dim, self.stride, self._uid = dim, stride, next(self._uids)
 
     def get_uid(self):
@@ -52,11 +54,12 @@ class _Graph:
         self._library = library
 
     def sdpa(self, q, k, v, **options):
+        assert "use_padding_mask" not in options, "the mask would slow the baselines"
         self._tensors, self._options = (q, k, v, _Tensor()), SimpleNamespace(**options)
         return self._tensors[-1], None
 
     def build(self, _):
-        self._library.built += 1
+        self._library.built.append(tuple(tensor.dim[2] for tensor in self._tensors[:2]))
 
     def get_workspace_size(self):
         return 64
@@ -65,9 +68,6 @@ class _Graph:
         driver, options = self._library.driver, self._options
         assert all(type(address) is int and address % 16 == 0 for address in addresses.values())
         (_, _, rows, _), (_, _, seen, _) = self._tensors[0].dim, self._tensors[1].dim
-        if options.use_padding_mask:
-            lengths = (addresses[tensor.get_uid()] for tensor in (options.seq_len_q, options.seq_len_kv))
-            rows, seen = (int(driver.array(address, 1, 1, dtype=np.int32)[0, 0]) for address in lengths)
         *inputs, output = (
             driver.array(
                 addresses[tensor.get_uid()], count, tensor.dim[1] * tensor.stride[1], tensor.stride[2]

@@ -42,10 +42,10 @@ def test_a_baseline_gives_the_output_and_the_cache_with_no_race(strategy, settin
     assert driver.races() == []
 
 
-def test_one_graph_of_cudnn_serves_all_whole_chunks():
+def test_cudnn_gets_each_chunks_exact_shape_once_for_all_layers():
     driver = StandIn()
     Subject(driver, make_case(small_decoder(512, hidden=72, width=40), "microbatch", 1, chunk_rows=128))
-    assert driver.library("cudnn").built == 1
+    assert driver.library("cudnn").built == [(128, keys) for keys in (128, 256, 384, 512)]
 
 
 def test_nccl_gets_registered_buffers_and_an_urgent_stream():
