@@ -53,6 +53,8 @@ class Measurement:
     """For each GPU in use. Empty where NVML is missing."""
     error: float | None
     """The norm of the difference from a float64 reference, over the reference's; None if unchecked."""
+    check_failure: str | None = None
+    """What stopped the check, if one began and did not end. Such a time must not enter a fit."""
     tolerance: float = TOLERANCE
     """What rounding to BF16 explains, for a chain of this length."""
     kernel: str
@@ -73,7 +75,12 @@ class Measurement:
     @property
     def correct(self) -> bool:
         """False if the check ran and failed, as it does on a NaN."""
-        return self.error is None or self.error < self.tolerance
+        return self.error is None or self.verified
+
+    @property
+    def verified(self) -> bool:
+        """True only if the check ran to its end and passed."""
+        return self.error is not None and self.error < self.tolerance
 
 
 @dataclass(frozen=True, kw_only=True)

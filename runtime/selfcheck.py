@@ -21,6 +21,8 @@ def main() -> None:
         result = measure(
             Case(WORKLOAD, system, devices=1, settings=settings), against_cublas=False, samples=3
         )
+        if result.check_failure:
+            sys.exit(f"with tile {tile} its result could not be checked: {result.check_failure}")
         if not result.correct:
             sys.exit(f"with tile {tile} its result was off by {result.error:.2g} of the reference")
     print(PASSED)

@@ -123,7 +123,7 @@ def _facts(prediction: Prediction, run: Measurement) -> Facts:
 
 def _describe_check(run: Measurement) -> str:
     if run.error is None:
-        return "not checked"
+        return "not checked" if run.check_failure is None else f"NOT CHECKED: {run.check_failure}"
     judgement = "correct" if run.correct else "WRONG"
     return f"{judgement}: error {run.error:.1e} against float64, with a tolerance of {run.tolerance:.1e}"
 
@@ -151,6 +151,7 @@ def _measurement_data(run: Measurement) -> dict[str, object]:
         "error": run.error,
         "tolerance": run.tolerance,
         "correct": run.correct,
+        "check_failure": run.check_failure,
         "spread": run.spread,
         "samples_us": run.samples_us,
         "method": run.method,

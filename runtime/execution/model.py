@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda import tensors
-from ctaflow.runtime.cuda.handles import Matrix, Stream
+from ctaflow.runtime.cuda.handles import Stream
 from ctaflow.runtime.execution.executor import Executor
 from ctaflow.runtime.execution.loading import load_for_calls
 from ctaflow.runtime.execution.pipeline import Pipeline, check_tokens
 from ctaflow.runtime.weights.given import Array
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.tensors import Tensor
 from ctaflow.sim.inputs.files import PathLike
 from ctaflow.sim.ops.regions import Region
@@ -67,12 +68,13 @@ class Model:
         self._executor.write_ids(host)
         self._pipeline.launch(tokens, stream=stream)
         self._pipeline.synchronize()
+        copying = Stream(self._gpu, tensors.handle_of(stream))
 
         def gathered(tensor: Tensor, regions: Iterable[Region]) -> Any:
-            top = tokens - 1 if tensor.last_row else 0
-            array = tensors.empty(self._driver, self._gpu, (tokens - top, tensor.width), like=ids)
+            rows = Span(tokens - 1 if tensor.last_row else 0, tokens)
+            array = tensors.empty(self._driver, self._gpu, (rows.size, tensor.width), like=ids)
             whole = tensors.as_matrix(self._driver, tensor.name, array, self._gpu, tensor.width)
-            self._gather(Stream(self._gpu, tensors.handle_of(stream)), whole, regions, top, tokens)
+            self._executor.buffers.gather(copying, whole, regions, rows, tensor.columns, tokens)
             return array
 
         cache = [
@@ -82,18 +84,8 @@ class Model:
             for tensor in graph.cache
         ]
         logits = gathered(graph.output, plan.outputs)[0]
-        self._driver.wait(
-            Stream(self._gpu, tensors.handle_of(stream))
-        )  # The next call overwrites their source.
+        self._driver.wait(copying)  # The next call overwrites what these copies read.
         return Prefill(logits, tuple(cache[::2]), tuple(cache[1::2]))
-
-    def _gather(
-        self, stream: Stream, whole: Matrix, regions: Iterable[Region], top: int, tokens: int
-    ) -> None:
-        for region in {(each.columns, each.share): each for each in regions}.values():
-            if (rows := region.share.rows(tokens)).size:
-                source = self._executor.buffers.view(region, rows, tokens)
-                self._driver.copy(stream, whole.cut(rows.shifted(-top), region.columns), source)()
 
     def _checked(self, ids: Any) -> NDArray[Any]:
         if isinstance(ids, str | Mapping):

@@ -1,9 +1,9 @@
 """Allocates a Plan's activations, and finds its regions in them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from ctaflow.runtime.cuda.driver import Driver
-from ctaflow.runtime.cuda.handles import Matrix
+from ctaflow.runtime.cuda.handles import Matrix, Stream
 from ctaflow.runtime.launchers import nccl
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.geometry import Span
@@ -50,6 +50,24 @@ class Buffers(Mapping[Buffer, Matrix]):
         buffer = region.buffer
         top, left = buffer.rows.rows(tokens).start, buffer.columns.start
         return self[buffer].cut(rows.shifted(-top), region.columns.shifted(-left))
+
+    def gather(
+        self,
+        stream: Stream,
+        target: Matrix,
+        regions: Iterable[Region],
+        rows: Span,
+        columns: Span,
+        tokens: int,
+    ) -> None:
+        """Enqueues copies to `target` of these rows and columns of a tensor, from the regions holding it."""
+        for region in {(each.columns, each.share): each for each in regions}.values():  # One of any replicas.
+            own_rows, own_columns = region.share.rows(tokens).overlap(rows), region.columns.overlap(columns)
+            if own_rows.size and own_columns.size:
+                source = self.view(region, own_rows, tokens)
+                source = source.cut(columns=own_columns.shifted(-region.columns.start))
+                place = target.cut(own_rows.shifted(-rows.start), own_columns.shifted(-columns.start))
+                self._driver.copy(stream, place, source)()
 
     def poison(self) -> None:
         """Fills everything with NaN, so that a value that is read too early, or never written, shows."""

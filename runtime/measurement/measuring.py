@@ -1,8 +1,9 @@
 """Measures cases: one harness for every strategy."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -20,8 +21,8 @@ from ctaflow.runtime.results import Clocks, Measurement
 from ctaflow.runtime.weights.given import GivenWeights
 from ctaflow.sim import limits
 from ctaflow.sim.case import Case
-from ctaflow.sim.errors import check_count
-from ctaflow.sim.ops.gemm import largest_gemm
+from ctaflow.sim.errors import CtaflowError, StallError, check_count
+from ctaflow.sim.ops.gemm import TiledGemm, largest_gemm
 
 SAMPLES = 7
 _UNSTEADY_SPREAD = 0.10
@@ -66,6 +67,18 @@ def take_turns(subjects: Sequence["Subject"], samples: int | None = None) -> Non
                 subject.sample(last=subject.case.timing.duty == "looped" or turn == samples - 1)
 
 
+def _adding(extra: Callable[[Measurement], Measurement], result: Measurement, otherwise: str) -> Measurement:
+    """Returns the result with an extra, or with the note `otherwise` if the machine can't provide that."""
+    try:
+        return extra(result)
+    except (CtaflowError, MemoryError) as failure:
+        return replace(result, notes=(*result.notes, f"{otherwise}: {_described(failure)}"))
+
+
+def _described(failure: Exception) -> str:
+    return str(failure) if isinstance(failure, CtaflowError) else f"{type(failure).__name__}: {failure}"
+
+
 class Subject:
     """A case that is loaded and warm, and the samples taken of it so far."""
 
@@ -92,6 +105,7 @@ class Subject:
     def result(
         self, *, check: bool = False, against_cublas: bool = False, trace: bool = False
     ) -> Measurement:
+        """Returns the measurement. A failure of the check, the trace or the comparison becomes a note."""
         workload, executor = self.case.workload, self.trial.executor
         low, latency_us, high = np.percentile(self._counted_us, [10, 50, 90]).tolist()
         spread, gemm = (high - low) / latency_us, largest_gemm(executor.plan.operations.values())
@@ -103,7 +117,7 @@ class Subject:
             method=self._method(),
             hardware=self._hardware,
             clocks=self._clocks,
-            error=self.trial.error() if check and not why_unchecked(self.case) else None,
+            error=None,
             tolerance=tolerance(workload),
             kernel="cuBLAS",
             speed_vs_cublas=1.0,
@@ -111,12 +125,29 @@ class Subject:
         )
         if gemm:
             kernel = executor.stages.kernels[gemm.name]
-            speed = speed_vs_cublas(executor.driver, self.case, gemm) if against_cublas else None
-            result = replace(result, kernel=kernel.name, speed_vs_cublas=speed, fallback=self._fallback)
+            result = replace(result, kernel=kernel.name, speed_vs_cublas=None, fallback=self._fallback)
         if trace:
-            traced, cycles = record_trace(executor, gated=self.case.timing.launch == "queued")
-            result = replace(result, trace=traced, tile_cycles=cycles)
-        return result
+            result = _adding(self._traced, result, "no trace was recorded")
+        if gemm and against_cublas:
+            result = _adding(partial(self._compared, gemm), result, "the kernel was not timed beside cuBLAS")
+        return self._checked(result) if check and not why_unchecked(self.case) else result
+
+    def _traced(self, result: Measurement) -> Measurement:
+        trace, cycles = record_trace(self.trial.executor, gated=self.case.timing.launch == "queued")
+        return replace(result, trace=trace, tile_cycles=cycles)
+
+    def _compared(self, gemm: TiledGemm, result: Measurement) -> Measurement:
+        return replace(result, speed_vs_cublas=speed_vs_cublas(self.trial.executor.driver, self.case, gemm))
+
+    def _checked(self, result: Measurement) -> Measurement:
+        try:
+            return replace(result, error=self.trial.error())
+        except StallError as stall:
+            return replace(result, error=math.nan, notes=(*result.notes, f"the checked run stalled: {stall}"))
+        except Exception as failure:  # CuPy's errors and those of a user's `reference` share no other base.
+            reason = _described(failure)
+            notes = (*result.notes, f"the output was not checked: {reason}")
+            return replace(result, check_failure=reason, notes=notes)
 
     @property
     def _fallback(self) -> bool:

@@ -6,7 +6,8 @@ import time
 from ctaflow.runtime.cuda.handles import Enqueue
 from ctaflow.runtime.execution.executor import Executor
 from ctaflow.runtime.execution.runs import Graphs, Run, as_graphs
-from ctaflow.runtime.measurement.checking import fill_input, worst_error
+from ctaflow.runtime.measurement.checking import worst_error
+from ctaflow.runtime.measurement.inputs import fill_input
 from ctaflow.runtime.measurement.timing import Stopwatch
 from ctaflow.sim.hardware.timing import Timing
 

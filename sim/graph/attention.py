@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctaflow.sim.arrays import Floats, Quantity, larger, smaller
+from ctaflow.sim.arrays import Floats, Ints, Quantity, larger, smaller
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.decoder_spec import GroupedHeads, Rope
 from ctaflow.sim.graph.elementwise import rms_normed
 from ctaflow.sim.graph.node import Fetch, Node
 from ctaflow.sim.graph.tensors import Tensor, Weight
 
-_QUERIES_AT_A_TIME = 2048
+_SCORES_AT_A_TIME = 2**24
 """Bounds the memory that the reference's scores take."""
 
 
@@ -31,7 +31,11 @@ class Rotary(Node):
         )
 
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
-        x, width = inputs[0], self.outputs[0].width
+        return self.at_positions(inputs[0], fetch, np.arange(*rows))
+
+    def at_positions(self, x: Floats, fetch: Fetch, rows: Ints) -> Sequence[Floats]:
+        """Returns the keys, values and queries of rows whose positions in the prompt are `rows`."""
+        width = self.outputs[0].width
         key_scale, query_scale = [fetch(weight) for weight in self.weights] or (None, None)
         keys, queries = (
             self._turned(x[:, :width], key_scale, rows),
@@ -39,17 +43,17 @@ class Rotary(Node):
         )
         return [keys, x[:, width : 2 * width], queries]
 
-    def _turned(self, flat: Floats, scale: Floats | None, rows: Span) -> Floats:
+    def _turned(self, flat: Floats, scale: Floats | None, rows: Ints) -> Floats:
         x = flat.reshape(len(flat), -1, self.heads.head_dim)
         if scale is not None:
             x = rms_normed(x, self.epsilon) * scale
         return (turned(x, self.heads.rope, rows) if self.heads.rope else x).reshape(flat.shape)
 
 
-def turned(x: Floats, rope: Rope, rows: Span) -> Floats:
+def turned(x: Floats, rope: Rope, rows: Ints) -> Floats:
     """Its axes are rows, heads and a head's values."""
     half = len(rope.frequencies)
-    angles = np.asarray(np.arange(*rows)[:, None, None] * np.array(rope.frequencies), like=x)
+    angles = np.asarray(rows[:, None, None] * np.array(rope.frequencies), like=x)
     cos, sin = (rope.magnitude * curve(angles).astype(x.dtype) for curve in (np.cos, np.sin))
     low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
     return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
@@ -105,23 +109,30 @@ class Attention(Node):
         return 2 * self.scores(rows) * self.heads * (self.head_dim + self.value_dim)
 
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
+        return [self.at_positions(inputs, np.arange(*rows))]
+
+    def at_positions(self, inputs: Sequence[Floats], rows: Ints) -> Floats:
+        """Returns the result for queries at the rising positions `rows`. Keys and values start at 0."""
         queries, keys, values = (
             x.reshape(len(x), count, -1).transpose(1, 0, 2)
             for x, count in zip(inputs, (self.heads, self.kv_heads, self.kv_heads), strict=True)
         )
-        results = []
-        for top in range(*rows, _QUERIES_AT_A_TIME):
-            row = np.arange(top, min(top + _QUERIES_AT_A_TIME, rows.stop))[:, None]
-            seen, key = slice(int(row[-1, 0]) + 1), np.arange(row[-1, 0] + 1)
-            mask = np.asarray((self.first_key(row) <= key) & (key <= row), like=queries)
+        results, step = [], max(_SCORES_AT_A_TIME // keys.shape[1], 1)
+        for top in range(0, len(rows), step):
+            row = rows[top : top + step, None]
+            seen = slice(int(row[-1, 0]) + 1)
+            first, key, last = (
+                np.asarray(each, like=queries) for each in (self.first_key(row), np.arange(seen.stop), row)
+            )
+            mask = (first <= key) & (key <= last)
             heads = []
-            for head, own in enumerate(queries[:, top - rows.start :][:, : len(row)]):
+            for head, own in enumerate(queries[:, top : top + step]):
                 shared = head * self.kv_heads // self.heads
                 scores = np.where(mask, own @ keys[shared, seen].T * self.scale, -np.inf)
                 weights = np.exp(scores - scores.max(axis=1, keepdims=True))
                 heads.append(weights @ values[shared, seen] / weights.sum(axis=1, keepdims=True))
             results.append(np.concatenate(heads, axis=1))
-        return [np.concatenate(results)]
+        return np.concatenate(results)
 
 
 def _triangle(count: Quantity) -> Quantity:

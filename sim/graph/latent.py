@@ -43,7 +43,7 @@ class Latents(Node):
         latent, key, query = np.split(inputs[0], np.cumsum([self.shape.kv_rank, self.shape.rope_dim]), axis=1)
         pairs = zip(self.weights, (latent, query), strict=False)
         latent, *queries = (rms_normed(x, self.epsilon) * fetch(weight) for weight, x in pairs)
-        return [latent, turned(key[:, None], self.shape.rope, rows)[:, 0], *queries]
+        return [latent, turned(key[:, None], self.shape.rope, np.arange(*rows))[:, 0], *queries]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +87,6 @@ class LatentAttention(Attention):
             np.split(x.reshape(len(x), self.heads, -1), [self.shape.plain_dim], axis=2)
             for x in (flat_queries, expanded)
         )
-        queries = np.dstack([queries, turned(turning, self.shape.rope, rows)])
+        queries = np.dstack([queries, turned(turning, self.shape.rope, np.arange(*rows))])
         keys = np.dstack([keys, np.repeat(shared_key[:, None], self.heads, axis=1)])
         return super().compute([queries, keys, values], fetch, rows)

@@ -249,7 +249,7 @@ from dataclasses import replace
 workload = replace(load_model("llama-3.2-1b", 700, scope="layer"), blocks=6)
 settings = Settings("pipeline", split="interleaved", band=1, tile=(128, 256, 64))
 case = Case(workload, load_system(runtime.detect_preset()), devices=4, sms=32, settings=settings)
-assert runtime.measure(case, samples=1, against_cublas=False).correct
+assert runtime.measure(case, samples=1, against_cublas=False).verified
 print(PASSED)
 """
     assert run_apart(["-c", script], setting, 120) is None
@@ -282,7 +282,7 @@ def test_a_list_of_ids_and_a_state_dict_give_cupy_arrays(checkpoint):
 def test_other_layers_are_checked_and_traced(parts):
     case = make_case(small_decoder(900, layers=3, **parts), "pipeline", 2, 64, system=detect_preset(), band=2)
     result = measure(case, trace=True, samples=1, against_cublas=False)
-    assert result.correct and result.error > 0
+    assert result.verified and result.error > 0
     assert (result.trace.launches["end_us"] > result.trace.launches["start_us"]).all()
 
 

@@ -58,13 +58,13 @@ def test_an_epilogue_quantises_as_the_reference_does(activation, tile, dtype):
 @pytest.mark.parametrize("strategy", ["pipeline", "tp"])
 def test_layers_with_fixed_scales(strategy):
     workload = small_decoder(TOKENS, hidden=512, width=1024, head_dim=128, dtype="fp8")
-    assert checked(case_on(workload, strategy, 2)).correct
+    assert checked(case_on(workload, strategy, 2)).verified
 
 
 @each_type
 def test_layers_in_wide_tiles(dtype):
     workload = small_decoder(TOKENS, hidden=512, width=1024, head_dim=128, head_norm=True, dtype=dtype)
-    assert checked(case_on(workload, "pipeline", 8, split="interleaved", band=5)).correct
+    assert checked(case_on(workload, "pipeline", 8, split="interleaved", band=5)).verified
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +112,7 @@ def test_a_checkpoint_with_block_scales_through_every_strategy(qwen, strategy, d
     """Any rounding tips some FP8 values, and that grows from layer to layer. So the first is held closest."""
     torch, (folder, exact, quantising) = pytest.importorskip("torch"), qwen
     case = case_on(load_model(folder, TOKENS, scope="model"), strategy, devices)
-    assert case.workload.dtype == "fp8_block" and checked(case, folder).correct
+    assert case.workload.dtype == "fp8_block" and checked(case, folder).verified
     model = prepare_model(case, folder)
     for tokens in (TOKENS, 130):
         ids = torch.randint(2000, (1, tokens), generator=torch.Generator().manual_seed(0)).cuda()

@@ -116,7 +116,7 @@ def test_a_trace_holds_every_launch_in_order(strategy):
 def test_a_sweep_fills_in_the_chunk():
     case = Case(BLOCK, load_system(detect_preset()), sms=64, settings=Settings("microbatch", split="layers"))
     best = measure_best(case)
-    assert best.case.settings.chunk_rows and best.case.settings.handoff and best.correct
+    assert best.case.settings.chunk_rows and best.case.settings.handoff and best.verified
 
 
 def test_running_out_of_memory_is_told_and_the_process_goes_on():

@@ -15,7 +15,7 @@ from ctaflow.runtime.cuda.installation import import_cuda
 from ctaflow.runtime.execution.loading import load
 from ctaflow.runtime.machine import preset_for
 from ctaflow.runtime.measurement import trial
-from ctaflow.runtime.measurement.checking import sample_rows
+from ctaflow.runtime.measurement.reference import sample_rows
 from ctaflow.runtime.measurement.tracing import record_trace
 from ctaflow.sim.case import Settings
 from ctaflow.sim.errors import HardwareError

@@ -159,14 +159,14 @@ class TestOnGpu:
         assert find_failure(get_driver().gpus()[0], "mma.sync") is None
 
     def test_this_process_goes_on_after_a_kernel_that_faults_and_one_that_hangs(self, tmp_path):
-        assert measured().correct
+        assert measured().verified
         began = time.monotonic()
         assert "GPU 0 failed" in run_apart(["-c", BAD_KERNEL, "__trap();", str(tmp_path / "trap")], {}, 90)
         enough_to_launch_s = time.monotonic() - began + 2
-        assert measured().correct
+        assert measured().verified
         failure = run_apart(["-c", BAD_KERNEL, SPIN, str(tmp_path / "spin")], {}, enough_to_launch_s)
         assert "had not ended" in failure and (tmp_path / "spin").exists()
-        assert measured().correct
+        assert measured().verified
 
     def test_a_failed_trial_gives_a_right_result_that_is_flagged(self, monkeypatch):
         if get_driver().gpus()[0].capability[0] != 9:
@@ -174,4 +174,4 @@ class TestOnGpu:
         monkeypatch.setitem(choice._NATIVE, 9, "tcgen05")
         with pytest.warns(RuntimeWarning, match="failed its self-check"):
             result = measured()
-        assert result.correct and result.fallback and result.kernel.startswith("mma.sync")
+        assert result.verified and result.fallback and result.kernel.startswith("mma.sync")

@@ -2,7 +2,8 @@
 
 import ctypes
 import gc
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -68,9 +69,17 @@ class MemoryCalls(StreamCalls):
         self._call_on(memory.gpu or 0, "cuMemcpy", array.ctypes.data, memory.address, array.nbytes)
         return array
 
-    def computing_on(self, gpu: int) -> AbstractContextManager[object]:
-        """For CuPy's own kernels. Under `on`, CuPy would count on a context that is gone afterwards."""
-        return self.cupy.cuda.Device(gpu)  # type: ignore[no-any-return]
+    @contextmanager
+    def computing_on(self, gpu: int) -> Iterator[None]:
+        """Makes the GPU current for arithmetic on CuPy arrays, and gives back their memory afterwards.
+
+        `on` would not do: it pops its context, and CuPy would go on assuming that one is current.
+        """
+        with self.cupy.cuda.Device(gpu):
+            try:
+                yield
+            finally:
+                self.cupy.get_default_memory_pool().free_all_blocks()
 
     def as_doubles(self, matrix: Matrix, dtype: Any) -> Any:
         """A dense matrix of BF16 or FP8 as a float64 CuPy array. Call it while `computing_on` its GPU."""
