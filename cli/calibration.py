@@ -7,7 +7,7 @@ import typer
 from ctaflow.cli import options
 from ctaflow.cli.exit_status import FAILED
 from ctaflow.cli.options import EngineOption, SystemOptions, Text, option, output_option, refuse, switch
-from ctaflow.cli.output import Outputs, print_report
+from ctaflow.cli.output import Outputs, RawOption, print_report
 from ctaflow.cli.progress import showing_progress
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.hardware.system import System
@@ -33,9 +33,7 @@ def calibrate(
     output: Annotated[
         Text, output_option("FILE.toml", "The profile to write. Default: profile.toml.")
     ] = None,
-    raw: Annotated[
-        Text, option("FOLDER", "Where measured rows are kept, and resumed from.", "Output")
-    ] = None,
+    raw: RawOption = None,
     presets: Annotated[
         bool, switch("--presets", "Refit the presets, with any rows given, into the folder --output.")
     ] = False,

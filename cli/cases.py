@@ -9,7 +9,7 @@ import typer
 from ctaflow.cli import options
 from ctaflow.cli.exit_status import FAILED
 from ctaflow.cli.options import CaseOptions, EngineOption, JobsOption, Text, option, refuse, switch
-from ctaflow.cli.output import Outputs, TraceOption
+from ctaflow.cli.output import Outputs, RawOption, TraceOption
 from ctaflow.cli.progress import showing_progress
 from ctaflow.cli.tables import print_table
 from ctaflow.reports.batch import measure_rows, predict_rows
@@ -30,6 +30,7 @@ from ctaflow.sim.plan.trace import Trace
 from ctaflow.sim.planner.runnable import check_runnable
 
 if TYPE_CHECKING:
+    from ctaflow.reports.keeping import KeptMeasurements
     from ctaflow.runtime.weights.given import GivenWeights
 
 Read = TypeVar("Read")
@@ -46,6 +47,7 @@ def compare(
     measure: Annotated[bool, switch("--measure", "Also run every strategy on this machine's GPUs.")] = False,
     trace: TraceOption = None,
     jobs: JobsOption = None,
+    raw: RawOption = None,
 ) -> None:
     """Rank every strategy at its best setting, and say why the winner wins. By default, the paper's case.
 
@@ -53,6 +55,7 @@ def compare(
     """
     _check_trace(trace, outputs, engine)
     asked = _on_this_machine(case, case_from_cells) if measure else case_from_cells(case.cells())
+    kept = _kept_measurements(measure, raw)
     with showing_progress(_COMPARING) as progress:
         comparison = planner.compare(
             asked,
@@ -62,7 +65,9 @@ def compare(
             jobs=options.read_count("jobs", jobs),
         )
         measurements = (
-            measure_comparison(comparison, progress=partial(progress, "Measuring")) if measure else None
+            measure_comparison(comparison, kept=kept, progress=partial(progress, "Measuring"))
+            if measure
+            else None
         )
     _write_trace(comparison.results[0].trace, trace, outputs)
     outputs.deliver(comparison_report(comparison, measurements))
@@ -128,10 +133,21 @@ def run(
         weights = _weights(asked, layer, expert, checkpoint)
         measurement = measure_at_best(asked, planner.resolve(asked), weights=weights, trace=traced)
         prediction = planner.predict(measurement.case, engine=model, trace=_traces(None, outputs, engine))
-    _write_trace(measurement.trace, trace, outputs)
-    outputs.deliver(run_report(prediction, measurement))
+    try:
+        _write_trace(measurement.trace, trace, outputs)
+    finally:  # A trace that can't be written must not cost the time.
+        outputs.deliver(run_report(prediction, measurement))
     if not measurement.correct:
         raise typer.Exit(FAILED)
+
+
+def _kept_measurements(measure: bool, raw: Text) -> "KeptMeasurements | None":
+    if not measure:
+        refuse("needs --measure", raw=raw)
+        return None
+    from ctaflow.reports.keeping import KeptMeasurements
+
+    return KeptMeasurements(raw)
 
 
 def _on_this_machine(case: CaseOptions, read: Callable[[dict[str, object]], Read]) -> Read:

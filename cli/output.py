@@ -19,6 +19,7 @@ from ctaflow.sim.inputs.collisions import Destination, writing
 from ctaflow.sim.inputs.files import as_path, check_writable
 
 JsonOption = Annotated[bool, switch("--json", "Print one JSON object and nothing else.", "Output")]
+RawOption = Annotated[Text, option("FOLDER", "Where measured rows are kept, and resumed from.", "Output")]
 TraceOption = Annotated[Text, option("FILE", "Write a Chrome trace, which Perfetto opens.", "Output")]
 
 

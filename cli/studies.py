@@ -9,7 +9,7 @@ from ctaflow import reports
 from ctaflow.cli import options
 from ctaflow.cli.exit_status import FAILED
 from ctaflow.cli.options import EngineOption, JobsOption, SystemOptions, Text, option, output_option, switch
-from ctaflow.cli.output import Outputs
+from ctaflow.cli.output import Outputs, RawOption
 from ctaflow.cli.progress import showing_progress
 
 
@@ -45,12 +45,16 @@ def reproduce(
     outputs: Outputs,
     engine: EngineOption = None,
     measure: Annotated[bool, switch("--measure", "Also run them on the devices at hand.")] = False,
+    raw: RawOption = None,
 ) -> None:
     """Redo the paper's experiments, beside its own numbers."""
+    if not measure:
+        options.refuse("needs --measure", raw=raw)
     with showing_progress("Experiments") as progress:
         result = reports.reproduce(
             engine=options.read_engine(engine),
             measure=measure,
+            raw=raw,
             system=system.load() if system.system or system.set else None,
             progress=partial(progress, "Experiments"),
         )

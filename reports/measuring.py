@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ctaflow.reports import words
@@ -14,18 +15,20 @@ from ctaflow.sim.planner.kernel_speed import BAD_PICK
 from ctaflow.sim.planner.results import Comparison, Prediction
 
 if TYPE_CHECKING:
+    from ctaflow.reports.keeping import KeptMeasurements
     from ctaflow.runtime.results import Measurement
 
 
 @dataclass(frozen=True, eq=False)
 class MeasuredComparison:
-    """What came of running each strategy, by its name."""
+    """The outcome of running each strategy of a comparison. The mappings are by strategy name."""
 
     runs: Mapping[str, Measurement]
     predicted_us: Mapping[str, float]
-    """At the settings that were measured."""
+    """The predicted latency at the settings that were measured, which a sweep may have changed."""
     skipped: Mapping[str, str]
     """Why a strategy couldn't run."""
+    notes: tuple[str, ...] = ()
 
     @property
     def correct(self) -> bool:
@@ -45,7 +48,10 @@ class MeasuredComparison:
         return " ".join([self._winner(), *left_out, *self._weakened()])
 
     def _weakened(self) -> Iterator[str]:
-        """How cuBLAS's clusters fall on a partition differs between GPUs, so only a run shows the worst."""
+        """Yields a warning for each losing baseline on partitions that was far slower than predicted.
+
+        How cuBLAS's clusters fit a partition differs from GPU to GPU, so only a run shows a bad fit.
+        """
         for name, time_us in list(self.counted_us.items())[1:]:
             case, slower = self.runs[name].case, time_us / self.predicted_us[name]
             if case.sms is not None and case.settings.tile is None and slower > BAD_PICK:
@@ -66,45 +72,62 @@ class MeasuredComparison:
 
 
 def objection(run: Measurement) -> str | None:
-    """Why a time says nothing about its strategy, if that is so."""
-    if not run.correct:
-        return "its result was wrong"
-    return "it ran on the fallback kernel, which is slow whatever the strategy" if run.fallback else None
+    """Returns why a time says nothing about its strategy, if that is so. An unchecked time still counts."""
+    return run.unfit_reason if run.fallback or not run.correct else None
 
 
 def measure_at_best(case: Case, planned: Case, **options: Any) -> Measurement:
-    """A pipeline runs as planned. A baseline gets a measured sweep of the settings that `case` leaves open,
-    so that no error of the model can weaken it. `options` are those of `runtime.measure`.
+    """Measures a pipeline as planned, and a baseline at the best of a measured sweep.
+
+    The sweep covers the settings that `case` leaves open, so that no error of the models can weaken a
+    baseline. `options` are those of `runtime.measure`.
     """
-    from ctaflow import runtime  # a comparison that measures nothing never loads it
+    from ctaflow import runtime  # A comparison that measures nothing never loads the runtime.
 
     if planned.settings.tile is not None:
         return runtime.measure(planned, **options)
+    return runtime.measure_best(_to_measure(case, planned), **options)
+
+
+def _to_measure(case: Case, planned: Case) -> Case:
+    """Returns the planned case, less those of a baseline's settings that a measured sweep will choose."""
+    if planned.settings.tile is not None:
+        return planned
     given = case.settings.given().keys() | {"strategy"}
-    kept = {name: getattr(planned.settings, name) for name in given}
-    return runtime.measure_best(replace(planned, settings=Settings(**kept)), **options)
+    return replace(planned, settings=Settings(**{name: getattr(planned.settings, name) for name in given}))
 
 
-def _measure(case: Case, result: Prediction) -> Measurement:
+def _measure(case: Case, result: Prediction, kept: KeptMeasurements | None) -> Measurement:
     if not result.fits:
         raise InputError(f"{result.strategy} does not fit in memory")
-    return measure_at_best(case, result.case)
+    measure = partial(measure_at_best, case, result.case)
+    if kept is None:
+        return measure()
+    planned_freely = case.settings.given().keys() <= {"strategy"}
+    return kept.get(_to_measure(case, result.case), measure, planned=result.case if planned_freely else None)
 
 
 def measure_comparison(
-    comparison: Comparison, *, progress: Callable[[int, int], None] | None = None
+    comparison: Comparison,
+    *,
+    kept: KeptMeasurements | None = None,
+    progress: Callable[[int, int], None] | None = None,
 ) -> MeasuredComparison:
-    """Runs every strategy. One that can't run is skipped with its reason; if none can, that is raised."""
+    """Runs every strategy that `kept` has no measurement of.
+
+    A strategy that can't run is skipped with its reason. If none can, the first one's error is raised.
+    """
     runs, predicted_us, errors = {}, {}, {}
     for done, result in enumerate(comparison.results):
         if progress:
             progress(done, len(comparison.results))
         try:
-            runs[result.strategy] = run = _measure(comparison.case, result)
+            runs[result.strategy] = run = _measure(comparison.case, result, kept)
         except CtaflowError as error:
             errors[result.strategy] = error
         else:
             predicted_us[result.strategy] = latency_us(run.case, result.engine)
     if not runs:
         raise errors[comparison.results[0].strategy]
-    return MeasuredComparison(runs, predicted_us, {name: str(error) for name, error in errors.items()})
+    skipped = {name: str(error) for name, error in errors.items()}
+    return MeasuredComparison(runs, predicted_us, skipped, (kept.note,) if kept else ())

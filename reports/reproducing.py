@@ -7,14 +7,16 @@ from itertools import count
 from typing import get_args
 
 from ctaflow import runtime
+from ctaflow.reports.keeping import KeptMeasurements
 from ctaflow.reports.paper.bench import PAPER_SYSTEM, PaperBench, fitted_band, measure_time, predict_time
 from ctaflow.reports.paper.checks import run_checks
 from ctaflow.reports.paper.experiments import STEPS, run_experiments
 from ctaflow.reports.paper.results import LocalRun, PaperResults
 from ctaflow.reports.report import Report
 from ctaflow.reports.views.paper import reproduction_report
-from ctaflow.sim.errors import check_choice
+from ctaflow.sim.errors import InputError, check_choice
 from ctaflow.sim.hardware.system import System
+from ctaflow.sim.inputs.files import PathLike
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.planner.results import Engine
 
@@ -35,15 +37,21 @@ def reproduce(
     engine: Engine = "des",
     measure: bool = False,
     system: System | None = None,
+    raw: PathLike | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Reproduction:
     """Predicts the paper's experiments on `system`, by default `paper-b200`.
 
     `measure` also runs them on this machine: on its GPUs, or on SM partitions if it has just one.
+    Each measurement is kept in the folder `raw`, by default one in the current folder that is named for
+    this machine, and those that are already there are not taken again.
     `progress` is called with the steps that are done and their total.
     """
     check_choice("engine", engine, get_args(Engine))
+    if raw is not None and not measure:
+        raise InputError("raw is where measurements are kept, so it needs measure")
     here = load_system(runtime.detect_preset()) if measure else None
+    kept = KeptMeasurements(raw) if measure else None
     done, total = count(), STEPS * (3 if measure else 1) + 1
 
     def step() -> None:
@@ -59,19 +67,21 @@ def reproduce(
     predicted = run_experiments(bench, classical, step)
     checks = run_checks(band, engine)
     step()
-    local = _run_here(replace(bench, system=here, gpus=len(runtime.doctor().gpus)), step) if here else None
+    local = None
+    if here and kept:
+        local = _run_here(replace(bench, system=here, gpus=len(runtime.doctor().gpus)), kept, step)
     return Reproduction(
         system=chosen, engine=engine, band=band, predicted=predicted, checks=checks, local=local
     )
 
 
-def _run_here(model: PaperBench, step: Callable[[], None]) -> LocalRun:
+def _run_here(model: PaperBench, kept: KeptMeasurements, step: Callable[[], None]) -> LocalRun:
     notes: list[str] = []
-    machine = replace(model, timer=partial(measure_time, notes=notes))
+    machine = replace(model, timer=partial(measure_time, notes=notes, kept=kept))
     return LocalRun(
         system=model.system,
         partitions=model.gpus == 1,
         measured=run_experiments(machine, machine, step),
         predicted=run_experiments(model, model, step),
-        notes=tuple(dict.fromkeys(notes)),
+        notes=(*dict.fromkeys(notes), kept.note),
     )

@@ -82,6 +82,15 @@ class Measurement:
         """True only if the check ran to its end and passed."""
         return self.error is not None and self.error < self.tolerance
 
+    @property
+    def unfit_reason(self) -> str | None:
+        """Why this time must not enter a fit, or None if it may."""
+        if not self.correct:
+            return "its result was wrong"
+        if self.fallback:
+            return "it ran on the fallback kernel, which is slow whatever the strategy"
+        return self.check_failure and f"its result could not be checked ({self.check_failure})"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:

@@ -15,17 +15,18 @@ from ctaflow.sim.inputs.profiles import load_system, with_overrides
 
 
 def this_machine(driver: Driver, base: System | None) -> System:
-    """`base`, or the nearest preset, with the GPU that the driver reports."""
+    """Returns `base`, or else the nearest preset, with the GPU model and SM count that the driver reports."""
     base, gpu = base or load_system(machine.preset_for(driver)), driver.gpus()[0]
     found = {"gpu.model": machine.model_of(gpu), "gpu.sms": gpu.sms}
     return with_overrides(base, {key: value for key, value in found.items() if base[key] != value})
 
 
-def machine_record(driver: Driver, system: System) -> Machine:
-    """Where and when today's rows are measured."""
+def machine_record(driver: Driver) -> Machine:
+    """Returns the GPU model and count, the driver and today's date, which a folder of raw rows records."""
+    gpus = driver.gpus()
     version, _, cuda = machine.hardware(driver, [0]).driver.removesuffix(")").partition(" (CUDA ")
     today = datetime.datetime.now(datetime.UTC).date().isoformat()
-    return Machine(gpu=system.gpu.model, gpus=len(driver.gpus()), driver=version, cuda=cuda, date=today)
+    return Machine(gpu=machine.model_of(gpus[0]), gpus=len(gpus), driver=version, cuda=cuda, date=today)
 
 
 def linked_gpus(driver: Driver) -> int:
@@ -39,7 +40,7 @@ def noting_refusal(driver: Driver, task: str, notes: list[str]) -> Iterator[None
     """Turns a measurement that this machine can't take into a note. A fault of the GPU is raised."""
     try:
         yield
-    except kernels.FallbackError as error:
+    except kernels.UnfitTimeError as error:
         notes.append(str(error))
     except HardwareError as error:
         try:

@@ -1,28 +1,44 @@
-"""The folder of raw rows. A step's rows are written as it ends, so an interrupted calibration resumes."""
+"""The folder of raw rows. A step's rows are written as it ends, so an interrupted command can resume."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
+import filelock
+
+from ctaflow.runtime.results import Measurement
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.hardware.records import Machine
-from ctaflow.sim.inputs.files import write_atomically
+from ctaflow.sim.inputs.cells import cells_from_case
+from ctaflow.sim.inputs.files import check_writable, write_atomically
 from ctaflow.sim.inputs.tables import csv_text, read_table
 from ctaflow.sim.inputs.values import FORMAT_VERSION
 
 STEP = "x_step"
 """The column that names the step which measured a row."""
+CASES = "cases"
+"""The table of cases that were timed whole."""
+_LOCK_WAIT_S = 60
 
 Cells = Mapping[str, object]
 
 
+def case_row(run: Measurement, source: str) -> Cells:
+    """Returns a measurement as a row of a case table. A time that no fit may use gets a column of its own."""
+    cells, time_us = cells_from_case(run.case), round(run.latency_us, 1)
+    if reason := run.unfit_reason:
+        return {**cells, "latency_us": "", "source": source, "x_took_us": time_us, "x_left_out": reason}
+    return {**cells, "latency_us": time_us, "source": source}
+
+
 class Journal:
-    """The tables in `folder`. One that holds another machine's rows is refused."""
+    """The tables in `folder`. A folder that holds another kind of machine's rows is refused."""
 
     def __init__(self, folder: Path, machine: Machine) -> None:
         self.folder = folder
-        self._tables: dict[str, list[Cells]] = {}
-        if not (earlier := self._rows("machine")):
+        self._steps: dict[str, set[object]] = {}
+        check_writable(self._path(CASES))
+        if not (earlier := self._read("machine")):
             self.add("machine", "machine", [asdict(machine)])
             return
         for name, here in asdict(machine).items():
@@ -33,25 +49,24 @@ class Journal:
                 )
 
     def has(self, table: str, step: str) -> bool:
-        return any(row.get(STEP) == step for row in self._rows(table))
+        if table not in self._steps:
+            self._steps[table] = {row.get(STEP) for row in self._read(table)}
+        return step in self._steps[table]
 
     def add(self, table: str, step: str, rows: Iterable[Cells]) -> None:
-        """All of a step's rows, or after a failure none."""
-        kept = [*self._rows(table), *({**row, "version": FORMAT_VERSION, STEP: step} for row in rows)]
-        columns = sorted(
-            {name: None for row in kept for name in row}, key=lambda name: name in ("version", STEP)
-        )
-        if kept:
+        """Appends all of a step's rows, or after a failure none. What others have added meanwhile stays."""
+        if not (new := [{**row, "version": FORMAT_VERSION, STEP: step} for row in rows]):
+            return
+        with filelock.FileLock(self.folder / ".lock", timeout=_LOCK_WAIT_S):
+            kept = [*self._read(table), *new]
+            names = dict.fromkeys(name for row in kept for name in row)
+            columns = sorted(names, key=lambda name: name in ("version", STEP))
             write_atomically(self._path(table), csv_text(columns, kept))
-        self._tables[table] = kept
+        self._steps[table] = {row.get(STEP) for row in kept}
 
-    def _rows(self, table: str) -> list[Cells]:
-        if table not in self._tables:
-            path = self._path(table)
-            self._tables[table] = (
-                [row.cells for row in read_table(path, [STEP]).rows] if path.exists() else []
-            )
-        return self._tables[table]
+    def _read(self, table: str) -> list[Cells]:
+        path = self._path(table)
+        return [row.cells for row in read_table(path, [STEP]).rows] if path.exists() else []
 
     def _path(self, table: str) -> Path:
         return self.folder / f"{table}.csv"

@@ -10,9 +10,11 @@ from ctaflow.calibrate.rows import ClockRow, MicroRow, SustainRow, clock_gemm, s
 from ctaflow.runtime.measurement.measuring import measure
 from ctaflow.runtime.results import Measurement
 from ctaflow.sim.case import Case, Settings
+from ctaflow.sim.errors import HardwareError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind
 from ctaflow.sim.hardware.system import System
+from ctaflow.sim.inputs.cells import command_line
 from ctaflow.sim.plan.trace import Trace, tiles_of
 
 SAMPLES = 5
@@ -22,27 +24,30 @@ _SUSTAIN_ROWS = 18
 _WAVE_ROWS = 8
 
 
-class FallbackError(Exception):
-    """The portable kernel stood in for ours, so the time says nothing of the machine."""
+class UnfitTimeError(Exception):
+    """A case ran, but its time must not enter a fit. The message is a note for the user."""
 
 
 def timed(case: Case, *, trace: bool = False) -> Measurement:
-    """Measures a case without checking its result. Raises FallbackError if our kernel did not run."""
-    run = measure(case, check=False, against_cublas=False, trace=trace, samples=1 if trace else SAMPLES)
+    """Measures and checks a case. Raises UnfitTimeError unless our own kernels gave the right result."""
+    run = measure(case, check=True, against_cublas=False, trace=trace, samples=1 if trace else SAMPLES)
     if run.fallback:
-        raise FallbackError("Our kernel fell back to the portable one, whose times are left out.")
+        raise UnfitTimeError("Our kernel fell back to the portable one, whose times are left out.")
+    if run.unfit_reason:
+        raise UnfitTimeError(f"A time is left out, as {run.unfit_reason}: {command_line(run.case)}")
     return run
 
 
 def traced(case: Case) -> tuple[Measurement, Trace]:
-    """One run, with the time of every tile."""
+    """Measures one run of a case, and returns it with the trace of its tiles."""
     run = timed(case, trace=True)
-    assert run.trace is not None
+    if run.trace is None:
+        raise HardwareError("; ".join(run.notes))
     return run, run.trace
 
 
 def clock_against_load(system: System, sms: int, band: int) -> Iterator[ClockRow]:
-    """A tile's time and cycles while `sms` SMs are busy."""
+    """Measures a tile's time and its SM cycles, and so the clock, while a GEMM keeps `sms` SMs busy."""
     run, trace = traced(clock_gemm(system, sms, band, "tuned"))
     (cycles,) = run.tile_cycles.values()
     tile_us = float(np.median(trace.ctas["end_us"] - trace.ctas["start_us"]))
@@ -57,7 +62,10 @@ def clock_against_load(system: System, sms: int, band: int) -> Iterator[ClockRow
 
 
 def clock_over_time(system: System) -> Iterator[SustainRow]:
-    """Medians over stretches of the loop that grow longer, as most happens at its start."""
+    """Loops a GEMM from rest, and yields its median latency over stretches of the loop.
+
+    The stretches grow geometrically, because the clock changes most at the start.
+    """
     time.sleep(_COOLING_S)
     samples_us = np.array(timed(sustained_gemm(system, _SUSTAINED_RUNS)).samples_us)
     busy_ms = np.cumsum(samples_us) / 1e3
@@ -72,7 +80,10 @@ def clock_over_time(system: System) -> Iterator[SustainRow]:
 
 
 def protocol_steps(system: System) -> Iterator[MicroRow]:
-    """From pipelines of one wave a stage, in which no tile queues behind another."""
+    """Measures the protocol's store, fence, count and poll.
+
+    Each stage of these pipelines is a single wave, so no tile's times include waiting for an SM.
+    """
     flagging, silent = _one_wave(system, "tuned")
     counting, polling = _one_wave(system, "plain")
     released_us, taken_us = (
@@ -87,7 +98,7 @@ def protocol_steps(system: System) -> Iterator[MicroRow]:
 
 
 def _one_wave(system: System, kernel: KernelKind) -> list[NDArray[np.void]]:
-    """The tiles of a producer, and those of its consumer."""
+    """Traces a two-stage pipeline of one wave, and returns the producer's tiles and the consumer's."""
     settings = Settings("pipeline", split="layers", kernel=kernel, tile=PLAIN_TILE, band=1, release="row")
     workload = Workload(_WAVE_ROWS * PLAIN_TILE.m, (4 * PLAIN_TILE.n,) * 3)
     run, trace = traced(Case(workload, system, devices=2, sms=32, settings=settings))

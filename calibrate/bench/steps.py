@@ -2,14 +2,14 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ctaflow.calibrate.bench import cases, kernels, planning
 from ctaflow.calibrate.bench.detection import linked_gpus, machine_record, noting_refusal
-from ctaflow.calibrate.bench.journal import Cells, Journal
+from ctaflow.calibrate.bench.journal import CASES, Cells, Journal, case_row
 from ctaflow.calibrate.bench.micro import Microbenchmarks
 from ctaflow.calibrate.groups import PLANNED, SWEPT
 from ctaflow.calibrate.results import Progress
@@ -17,7 +17,7 @@ from ctaflow.calibrate.trace_tables import save_trace
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.sim.case import Case
 from ctaflow.sim.hardware.system import System
-from ctaflow.sim.inputs.cells import cells_from_case, command_line
+from ctaflow.sim.inputs.cells import command_line
 
 
 class Benchmark(NamedTuple):
@@ -27,15 +27,15 @@ class Benchmark(NamedTuple):
     """What the progress bar says."""
     table: str
     name: str
-    """The same in every run, and unique within its table."""
+    """Identifies the step when a calibration resumes, so it is stable and unique within its table."""
     measure: Callable[..., Iterable[Cells]]
     case: Case | None = None
-    """If given, `measure` takes it, with its settings filled in."""
+    """The case that the step times, if any. `measure` is called with it, at the planner's settings."""
 
 
 def measure_machine(driver: Driver, system: System, folder: Path, progress: Progress) -> list[str]:
     """Fills `folder` with raw rows, and returns notes on what was resumed or couldn't be measured."""
-    journal = Journal(folder, machine_record(driver, system))
+    journal = Journal(folder, machine_record(driver))
     steps = list(_steps(driver, system))
     pending = [step for step in steps if not journal.has(step.table, step.name)]
     notes = []
@@ -87,8 +87,11 @@ def _step(task: str, table: str, measure: Callable[..., Iterable[Any]], *argumen
 
 def _case_step(case: Case, source: str) -> Benchmark:
     def measure(planned: Case) -> Iterator[Cells]:
-        run = kernels.timed(planned)
-        yield {**cells_from_case(run.case), "latency_us": round(run.latency_us, 1), "source": source}
+        if planned.as_device is not None:
+            # One device's share has no result to check, so its kernels are checked in the whole plan.
+            sms = cases.partition_sms(planned.system, planned.devices)
+            kernels.timed(replace(planned, as_device=None, sms=sms))
+        yield case_row(kernels.timed(planned), source)
 
     name = f"case {zlib.crc32(command_line(case).encode()):08x}"
-    return Benchmark(f"Timing cases: {case.settings.strategy}", "cases", name, measure, case)
+    return Benchmark(f"Timing cases: {case.settings.strategy}", CASES, name, measure, case)

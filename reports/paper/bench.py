@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ctaflow import runtime
 from ctaflow.calibrate.bench.cases import partition_sms
 from ctaflow.calibrate.paper import BANDS, CONSUMER_US, PRODUCER_US, paper_pipeline, stage_ends_us
+from ctaflow.reports.keeping import KeptMeasurements
 from ctaflow.reports.measuring import objection
 from ctaflow.reports.paper import published
 from ctaflow.sim.case import Case, Settings
@@ -38,9 +40,9 @@ class PaperBench:
     system: System
     band: int
     timer: Callable[[Case, bool], Timed]
-    """Given a case, and whether to trace it."""
+    """Returns the time of a case. Its second argument says whether a trace is wanted too."""
     gpus: int
-    """With one, its SM partitions stand in for GPUs."""
+    """How many GPUs there are. If there is only one, its SM partitions stand in for GPUs."""
     _times_us: dict[Case, float] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -55,7 +57,7 @@ class PaperBench:
         return Case(workload, self.system, devices=devices, sms=sms, settings=settings)
 
     def time_us(self, case: Case) -> float:
-        """Experiments have cases in common, and each is timed once."""
+        """Returns a case's latency. A case that several experiments share is timed only once."""
         if case not in self._times_us:
             self._times_us[case] = self.timer(case, False).latency_us
         return self._times_us[case]
@@ -65,27 +67,33 @@ class PaperBench:
 
 
 def fitted_band() -> int:
-    """The band that ends both stages nearest to the paper's times, on the preset as it stands."""
+    """Returns the band height at which the two stages are predicted to end nearest to the paper's times."""
     system = load_system(PAPER_SYSTEM)
     return min(BANDS, key=lambda band: math.dist(stage_ends_us(system, band), (PRODUCER_US, CONSUMER_US)))
 
 
 def predict_time(case: Case, trace: bool, *, engine: Engine) -> Timed:
-    """Only the simulator has a trace to give."""
+    """Predicts a case with `engine`, or with the simulator if a trace is wanted, as only it makes one."""
     trial = best_trial(case, engine)
     estimate = trial.simulate(trace=True) if trace else trial.estimate(engine)
     return Timed(float(estimate.latency_us), estimate.trace)
 
 
-def measure_time(case: Case, trace: bool, *, notes: list[str]) -> Timed:
-    """NaN, and a note, for a case that can't run here or whose time says nothing about its strategy."""
+def measure_time(case: Case, trace: bool, *, notes: list[str], kept: KeptMeasurements | None = None) -> Timed:
+    """Measures and checks a case, unless `kept` has it already.
+
+    A case that can't run here, or whose time says nothing about its strategy, gives NaN and a note.
+    """
+    measure = partial(runtime.measure, case, against_cublas=False, trace=trace)
     try:
-        run = runtime.measure(case, check=case.settings.tile is not None, against_cublas=False, trace=trace)
+        run = kept.get(case, measure, trace=trace) if kept else measure()
     except HardwareError as error:
         notes.append(f"{case.settings.strategy} on {case.devices} devices was not measured: {error}")
         return Timed(math.nan)
     if reason := objection(run):
         notes.append(f"A time of {run.strategy} on {case.devices} devices is left out: {reason}.")
         return Timed(math.nan)
+    if run.unfit_reason:
+        notes.append(f"A time of {run.strategy} on {case.devices} devices is shown, but {run.unfit_reason}.")
     notes.append(f"Measured on {run.hardware}: {run.method}.")
     return Timed(run.latency_us, run.trace)

@@ -61,7 +61,11 @@ def comparison_report(comparison: Comparison, measurements: MeasuredComparison |
             for result in results
         ],
         "verdict": comparison.verdict,
-        **({"measured_verdict": measurements.verdict} if measurements else {}),
+        **(
+            {"measured_verdict": measurements.verdict, "measured_notes": measurements.notes}
+            if measurements
+            else {}
+        ),
         "baseline": comparison.baseline and view.prediction_data(comparison.baseline),
         "ties": comparison.ties,
         "upsets": comparison.upsets,

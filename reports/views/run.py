@@ -83,7 +83,7 @@ def measured_section(results: Sequence[Prediction], measurements: MeasuredCompar
         Paragraph(" ".join([measurements.verdict, *_regret(results[0], measurements)]), "verdict"),
         Table([Column("strategy", "name"), *map(Column, titles)], rows),
         Facts(facts | {"Method": sample.method, "Hardware": str(sample.hardware)}),
-        *map(Paragraph, notes),
+        *map(Paragraph, (*notes, *measurements.notes)),
     ]
     return Section("Measured", blocks)
 

@@ -1,6 +1,7 @@
 """Calibrating a machine: a stand-in for the driver runs the microbenchmarks, and the simulator the cases."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from types import SimpleNamespace
 
@@ -20,6 +21,7 @@ from ctaflow.runtime.cuda import small_kernels
 from ctaflow.runtime.cuda.build import build
 from ctaflow.runtime.cuda.handles import PeerInfo
 from ctaflow.runtime.launchers.stages import choice
+from ctaflow.runtime.results import Measurement
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.graph.workload import Workload
@@ -56,15 +58,24 @@ class Clocked(StandIn):
 def machine(monkeypatch):
     """One GPU, a few of the cases, and small buffers."""
     state = SimpleNamespace(driver=Clocked(), runs=[], slowdown=1.0, fallback=False, interrupt_at=None)
+    state.faults = {}
 
-    def measure(case, *, trace, **_):
+    def measure(case, *, trace, check, **_):
         if len(state.runs) == state.interrupt_at:
             raise KeyboardInterrupt
         state.runs.append(case)
         trial = Trial(candidates(case)[0])
         latency_us = trial.latency_us("analytic") * state.slowdown
         traced = trial.simulate(trace=True).trace if trace else None
-        return SimpleNamespace(
+        faults = state.faults if check and trial.case.settings.tile else {}
+        return Measurement(
+            spread=0,
+            method="",
+            hardware=None,
+            clocks=(),
+            kernel="",
+            speed_vs_cublas=1,
+            **{"error": 1e-3 if check else None} | faults,
             case=trial.case,
             latency_us=latency_us,
             samples_us=np.full(case.timing.repeats or 1, latency_us),
@@ -162,6 +173,42 @@ def test_the_fallback_kernel_leaves_no_row(machine, tmp_path):
     assert {row.case.settings.strategy for row in rows.cases} == {"single"}
     assert not rows.of_kind(ClockRow)
     assert "fence" not in {row.benchmark for row in rows.of_kind(MicroRow)}
+
+
+@pytest.mark.parametrize(
+    ("faults", "reason"),
+    [
+        ({"error": 0.5}, "was wrong"),
+        ({"error": float("nan")}, "was wrong"),
+        ({"error": None, "check_failure": "no memory"}, "could not be checked (no memory)"),
+    ],
+)
+def test_a_wrong_or_unchecked_result_never_enters_the_fit(machine, tmp_path, faults, reason):
+    machine.faults = faults
+    notes = measure_into(tmp_path, machine)
+
+    rows = read_measurements([tmp_path])
+    assert notes and all(reason in note and "ctaflow run --system" in note for note in notes)
+    assert {row.case.settings.strategy for row in rows.cases} == {"single"}
+    assert not rows.of_kind(ClockRow) and not (tmp_path / "trace").exists()
+
+    machine.faults = {}
+    measure_into(tmp_path, machine)
+    assert len(read_measurements([tmp_path]).cases) == 16
+
+
+@pytest.mark.parametrize(("error", "rows"), [(1e-3, 1), (0.5, 0)])
+def test_a_share_enters_the_fit_only_if_its_whole_plan_is_right(machine, monkeypatch, tmp_path, error, rows):
+    share = Case(Workload(256, (512,) * 3), H200, devices=2, as_device=1, settings=Settings("pipeline"))
+    monkeypatch.setattr(cases, "planned_cases", lambda *_: [share])
+    monkeypatch.setattr(kernels, "measure", partial(unless_a_share, kernels.measure))
+    machine.faults = {"error": error}
+    measure_into(tmp_path, machine)
+    assert len(read_measurements([tmp_path]).cases) == rows
+
+
+def unless_a_share(measure, case, *, check, **options):
+    return measure(case, check=check and case.as_device is None, **options)
 
 
 def test_a_step_that_the_machine_refuses_is_named_and_skipped(machine, tmp_path, monkeypatch):

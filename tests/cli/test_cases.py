@@ -12,10 +12,12 @@ import pytest
 
 from ctaflow import runtime
 from ctaflow.cli.options import CaseOptions
-from ctaflow.reports import batch
+from ctaflow.reports import batch, keeping
 from ctaflow.runtime.results import Hardware, Measurement
 from ctaflow.sim.errors import HardwareError, StallError
 from ctaflow.sim.inputs.columns import CASE_COLUMNS
+
+from ..runtime.stand_in import StandIn
 
 LLAMA_8B = Path(__file__).parents[2] / "examples" / "llama_8b.json"
 SMALL = "--system hgx-h200 --tokens 512 --dims 512-1024-512"
@@ -205,6 +207,7 @@ def gpu(monkeypatch):
         )
 
     monkeypatch.setattr(runtime, "detect_preset", lambda: "hgx-h100")
+    monkeypatch.setattr(keeping, "get_driver", lambda: StandIn(2, name="NVIDIA H100"))
     monkeypatch.setattr(runtime, "measure", measure)
     monkeypatch.setattr(runtime, "measure_best", measure)
 
@@ -250,6 +253,13 @@ def test_a_named_system_serves_a_gpu_that_no_preset_describes(ctaflow, gpu, monk
 def test_compare_measures_every_strategy(ctaflow, gpu):
     results = ctaflow(f"compare {SMALL} --engine analytic --measure --json").json["results"]
     assert {result["measured_us"] for result in results} == {128}
+    (folder,) = Path().glob("measured-2x-h100-*.rows")
+    assert len(rows_of((folder / "cases.csv").read_text())) == len(results)
+    assert f"{len(results)} were already there" in " ".join(
+        ctaflow(f"compare {SMALL} --engine analytic --measure").out.split()
+    )
+    assert ctaflow(f"calibrate {folder} --json").json
+    assert "--raw needs --measure" in ctaflow(f"compare {SMALL} --raw rows").err
 
 
 def test_run_with_no_gpu_says_what_is_missing(ctaflow, monkeypatch):
