@@ -76,6 +76,8 @@ class MeasuredCase:
     part: Part | None = None
     other_kernel: bool = False
     """Whether it times another implementation than the one that the models describe."""
+    line: int = 0
+    """Its line in a case table."""
 
     @property
     def gpu(self) -> str:
@@ -161,7 +163,8 @@ def measured_cases(rows: Sequence[CaseRow], notes: list[str]) -> list[MeasuredCa
     """The rows that hold a time. `run --cases` gives none to a wrong result or to the fallback kernel."""
     if blank := [row for row in rows if row.latency_us is None]:
         notes.append(f"Rows with no latency_us are left out: {len(blank)}, from {blank[0].where}.")
-    return [MeasuredCase(row.case, us, row.source, row.where) for row in rows if (us := row.latency_us)]
+    timed = ((row, us) for row in rows if (us := row.latency_us))
+    return [MeasuredCase(row.case, us, row.source, row.where, line=row.line) for row, us in timed]
 
 
 def read_parts(path: Path, system: str | None) -> list[MeasuredCase]:

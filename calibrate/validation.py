@@ -1,5 +1,6 @@
 """`validate`: predictions beside measurements."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import get_args
 
@@ -7,7 +8,7 @@ from ctaflow.calibrate.checking import check_rows
 from ctaflow.calibrate.groups import report_groups
 from ctaflow.calibrate.measurements import SHIPPED, MeasuredCase, measured_cases, read_parts, read_shipped
 from ctaflow.calibrate.overlay import overlay
-from ctaflow.calibrate.results import Progress, Validation, no_progress
+from ctaflow.calibrate.results import CheckedRow, Progress, Validation, no_progress
 from ctaflow.calibrate.trace_tables import load_trace
 from ctaflow.calibrate.wiring import on_system
 from ctaflow.sim.case import Case
@@ -15,7 +16,9 @@ from ctaflow.sim.errors import InputError, check_choice
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.cases import read_cases
 from ctaflow.sim.inputs.files import PathLike, as_path
+from ctaflow.sim.inputs.tables import notes_with_lines
 from ctaflow.sim.plan.trace import Trace
+from ctaflow.sim.planner.prediction import unused_settings, unused_timing
 from ctaflow.sim.planner.results import Engine
 
 
@@ -50,6 +53,8 @@ def validate(
     else:
         origin, rows = str(cases), _table_rows(cases, system, notes)
     checked = tuple(check_rows(rows, engine, progress))
+    if cases is not None and not live:
+        notes += notes_with_lines(_row_notes(rows, checked), len(rows))
     return Validation(
         engine=engine,
         origin=origin,
@@ -58,6 +63,18 @@ def validate(
         overlay=overlay(*traced) if traced else None,
         notes=tuple(notes),
     )
+
+
+def _row_notes(rows: Sequence[MeasuredCase], checked: Sequence[CheckedRow]) -> Iterator[tuple[int, str]]:
+    """Yields the line of a user's row with each note on its model, or on a cell of it that has no effect."""
+    for row, result in zip(rows, checked, strict=True):
+        if not row.part:
+            notes = (
+                *unused_settings(row.case, result.case),
+                *unused_timing(row.case),
+                *row.case.workload.notes,
+            )
+            yield from ((row.line, note) for note in notes)
 
 
 def _shipped_rows(system: System | None) -> list[MeasuredCase]:

@@ -1,8 +1,7 @@
 """Prints a case table again, with a time for each row."""
 
 import sys
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 
 import typer
@@ -15,14 +14,14 @@ from ctaflow.reports.report import json_text
 from ctaflow.reports.views.case import scope_hint
 from ctaflow.reports.words import printable
 from ctaflow.sim.inputs.cases import CaseTable
-from ctaflow.sim.inputs.tables import csv_line, lines_text
+from ctaflow.sim.inputs.tables import csv_line, notes_with_lines
 
 
 def print_table(table: CaseTable, column: str, times: RowTimes, *, json: bool) -> None:
-    """Each row goes out as it ends, so that Ctrl-C loses none. One that failed keeps an empty cell."""
+    """Prints each row as soon as it has its time, so that Ctrl-C loses none. A failed row gets no time."""
     columns = list(dict.fromkeys((*table.columns, column)))
     rows, status = [], 0
-    lines_by_note: dict[str, list[int]] = defaultdict(list)
+    row_notes: list[tuple[int, str]] = []
     print_in_utf8()
     if not json:
         _print_record(columns)
@@ -42,8 +41,8 @@ def print_table(table: CaseTable, column: str, times: RowTimes, *, json: bool) -
                 continue
             hint = filter(None, [scope_hint(row.case.workload)])
             for note in (*row.case.system.notes, *row.case.workload.notes, *hint, *time.notes):
-                lines_by_note[note].append(row.line)
-    notes = [*table.notes, *_with_lines(lines_by_note, len(table.rows))]
+                row_notes.append((row.line, note))
+    notes = [*table.notes, *notes_with_lines(row_notes, len(table.rows))]
     if json:
         print(json_text({"rows": rows, "notes": notes}))
     else:
@@ -54,8 +53,3 @@ def print_table(table: CaseTable, column: str, times: RowTimes, *, json: bool) -
 def _print_record(cells: Sequence[object]) -> None:
     line = csv_line(cells)
     print(printable(line) if sys.stdout.isatty() else line, end="", flush=True)
-
-
-def _with_lines(lines_by_note: Mapping[str, list[int]], rows: int) -> Iterator[str]:
-    for note, lines in lines_by_note.items():
-        yield f"{'Every row' if len(lines) == rows else lines_text(lines).capitalize()}: {note}"

@@ -17,6 +17,7 @@ from ctaflow.sim.inputs.cases import read_cases
 from ctaflow.sim.inputs.files import PathLike
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.plan.trace import Trace
+from ctaflow.sim.planner.prediction import unused_settings
 
 _ONE_IN = 4
 _FEWEST = 4
@@ -52,6 +53,9 @@ def measure_live(
             source = PLANNED if set(case.settings.given()) <= {"strategy"} else SWEPT
             rows.append(MeasuredCase(run.case, run.latency_us, source))
             notes += run.notes
+            if table is not None:
+                on_row = (*unused_settings(case, run.case), *case.workload.caveats)
+                notes += (f"Line {read.rows[done - 1].line}: {note}" for note in on_row)
         progress("Measuring cases", done, len(wanted))
     if not rows:
         raise HardwareError(f"nothing could be measured. {notes[-1]}")

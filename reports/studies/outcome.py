@@ -88,11 +88,6 @@ class Outcome:
         )
 
 
-def evaluate(case: Case, engine: Engine) -> Outcome:
-    """The case at its best settings."""
-    return _outcome(best_trial(case, engine), engine)
-
-
 def evaluate_point(case: Case, engine: Engine, *, named: bool) -> Outcome:
     """With all that a study's report needs. Unless the study `named` the strategy, it may be skipped."""
     strategy = str(case.settings.strategy)

@@ -29,6 +29,7 @@ from ctaflow.reports.views.sweep_hardware import (
 )
 from ctaflow.reports.views.sweep_point import point_section
 from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.inputs.cells import parse_cells, workload_from_cells
 from ctaflow.sim.inputs.models import load_model
 
 _TERMINAL_ROWS = 60
@@ -72,6 +73,7 @@ def sweep_report(sweep: StudyResults) -> Report:
         "resumed": sweep.resumed,
         "failures": sweep.failures,
         "verdict": verdict,
+        "notes": _caveats(sweep),
         "crossovers": [_crossover_data(crossover) for crossover in sweep.crossovers],
         "effects": [_effect_data(effect) for effect in changes],
         "gains": gains.data(),
@@ -169,7 +171,22 @@ def _cautions(sweep: StudyResults) -> list[Block]:
     texts = [f"{count:,} of {len(done):,} predictions are {what}." for what, count in counts.items() if count]
     if sweep.study.scopes == {"mlp"} and _mlps(sweep):
         texts.append('This is the MLP alone. For the time to first token, add scope = "model".')
+    texts += _caveats(sweep)
     return [Paragraph(" ".join(texts), "warning")] if texts else []
+
+
+def _caveats(sweep: StudyResults) -> list[str]:
+    """Returns the notes on the study's decoders, such as that a prompt is longer than a model allows."""
+    points = (sweep.study.cells_at(place) for place in sweep.contests)
+    names = ("model", "scope", "tokens", "blocks")
+    decoders = dict.fromkeys(
+        tuple((name, cells[name]) for name in names if name in cells)
+        for cells in points
+        if cells.get("scope", "mlp") != "mlp"
+    )
+    workloads = (workload_from_cells(parse_cells(dict(cells))) for cells in decoders)
+    notes = (f"{workload.model}: {note}" for workload in workloads for note in workload.caveats)
+    return list(dict.fromkeys(notes))
 
 
 def _origin(sweep: StudyResults) -> str:

@@ -9,23 +9,17 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import typed, values
+from ctaflow.sim.inputs.aliases import ALIASES, DEGREES, aliased_columns, read_aliases
 from ctaflow.sim.inputs.cells import case_from_cells, cell_text, parse_cells
 from ctaflow.sim.inputs.columns import CASE_COLUMNS, NUMERIC_COLUMNS, RESULT_COLUMNS, is_blank
+from ctaflow.sim.inputs.degrees import layout_cells
 from ctaflow.sim.inputs.files import PathLike, as_path, exists, located
+from ctaflow.sim.inputs.footers import footer_lines
 from ctaflow.sim.inputs.profiles import DEFAULT_PRESET, PRESETS
-from ctaflow.sim.inputs.tables import OWN_PREFIX, Table, lines_text, misnamed_column, read_table
+from ctaflow.sim.inputs.tables import Row, Table, is_own, lines_text, notes_with_lines, read_table
+from ctaflow.sim.inputs.unread_columns import check_unread, resemblances
 
 _KNOWN_COLUMNS = (*CASE_COLUMNS, *RESULT_COLUMNS, "version")
-_OTHER_NAMES = {
-    "devices": ("gpus", "numgpus", "ngpus", "numdevices"),
-    "tokens": ("numtokens", "ntokens", "seqlen"),
-    "dims": ("dimensions", "widths"),
-    "activation": ("act",),
-    "chunk_rows": ("chunk", "chunksize"),
-    "groups": ("group",),
-    "system": ("preset", "profile"),
-}
-"""What people call a column when they don't remember its name."""
 
 
 @dataclass(frozen=True)
@@ -74,87 +68,160 @@ def read_cases(
 
     `system`, if given, replaces that of every row.
     """
+    numeric = (*NUMERIC_COLUMNS, *typed.parameters())
+    table = read_table(path, _KNOWN_COLUMNS, numeric=numeric, aliases=ALIASES)
     options = parse_cells(defaults or {})
-    table = read_table(path, _KNOWN_COLUMNS, numeric=(*NUMERIC_COLUMNS, *typed.parameters()))
     with located(table.path):
-        _refuse_other_names(table)
-        used = _case_columns(table.columns)
+        reader = _RowReader(table, options, system)
         if not table.rows:
             raise InputError("the table has a header but no rows")
-    rows = []
-    cases: dict[tuple[str, ...], Case] = {}
-    for row in table.rows:
-        with located(f"{table.path}, line {row.line}"):
+    footers = footer_lines(table.rows, (*reader.used, *reader.aliased))
+    left_out = set(footers)
+    rows = tuple(reader.read(row) for row in table.rows if row.line not in left_out)
+    notes = list(reader.column_notes())
+    if footers:
+        notes.append(f"Totals and footers are no cases, and are left out: {lines_text(footers)}.")
+    if lines := [line for line in table.short_lines if line not in left_out]:
+        notes.append(
+            f"Rows with fewer cells than the header take defaults for the rest: {lines_text(lines)}."
+        )
+    notes += notes_with_lines(reader.row_notes, len(rows))
+    if lines := reader.lines_without_system:
+        notes.append(f"No system is named on {lines_text(lines)}, so it is {DEFAULT_PRESET}. See --system.")
+    return CaseTable(tuple(dict.fromkeys((*table.columns, *options))), rows, tuple(notes))
+
+
+class _RowReader:
+    """Makes the Case of each row, and gathers notes on any cell that doesn't simply go into it."""
+
+    def __init__(self, table: Table, options: Mapping[str, object], system: System | None) -> None:
+        self._table, self._options, self._system = table, options, system
+        self.used = _case_columns(table.columns)
+        self.aliased = aliased_columns(table.columns)
+        if not self.used and not self.aliased:
+            raise InputError(f"no column describes a case. Give some of: {', '.join(CASE_COLUMNS)}")
+        known = (*self.used, *_KNOWN_COLUMNS)
+        self._foreign = [name for name in table.columns if name not in known and not is_own(name)]
+        self._suspects = resemblances(self._foreign)
+        self._aliases_read: set[str] = set()
+        self._cases: dict[tuple[tuple[str, str], ...], Case] = {}
+        self.row_notes: list[tuple[int, str]] = []
+        self.lines_without_system: list[int] = []
+
+    def read(self, row: Row) -> CaseRow:
+        with located(f"{self._table.path}, line {row.line}"):
             if not is_blank(row.cells.get("version")):
                 values.check_version(row.cells["version"])
-            cells = _with_defaults(row.cells, options)
-            if (key := tuple(cells.get(name, "") for name in (*used, *options))) not in cases:
-                read = {name: cells[name] for name in (*used, *options)}
-                cases[key] = case_from_cells(_resolved(read, Path(table.path).parent), system=system)
-        rows.append(CaseRow(cases[key], cells, table.path, row.line))
-    notes = list(_notes(table, used))
-    if system is None and (lines := [row.line for row in rows if is_blank(row.cells.get("system"))]):
-        notes.append(f"No system is named on {lines_text(lines)}, so it is {DEFAULT_PRESET}. See --system.")
-    return CaseTable(tuple(dict.fromkeys((*table.columns, *options))), tuple(rows), tuple(notes))
+            own = {name: row.cells[name] for name in self.used if not is_blank(row.cells[name])}
+            _check_set_once(own)
+            has_system = self._system is not None or "system" in self._options
+            renamed, columns_read = read_aliases(row.cells, self.aliased, has_system=has_system)
+            degrees = {name: int(renamed.pop(name)) for name in DEGREES if name in renamed}
+            layout = layout_cells(degrees, own | renamed, self._options) if degrees else {}
+            stated = own | renamed | layout
+            filled = _from_options(stated, self._options)
+            case = self._case(stated | filled)
+            suspects = {name: like for name, like in self._suspects.items() if name not in columns_read}
+            # A strategy that the degrees imply doesn't settle a column such as `dp_attn`.
+            settled = (*own, *renamed, *layout.keys() - {"strategy"}, *self._given_elsewhere(filled))
+            check_unread(row.cells, suspects, settled, case)
+        self._aliases_read.update(columns_read)
+        notes = [*self._overruled(row, stated)]
+        if degrees:
+            written = ", ".join(f"{name}={cell}" for name, cell in layout.items())
+            notes.append(
+                f"The degrees of parallelism are {f'read as {written}' if layout else 'only labels'}."
+            )
+        self.row_notes += ((row.line, note) for note in notes)
+        if self._system is None and "system" not in stated | filled:
+            self.lines_without_system.append(row.line)
+        # The printed row has the options in its gaps, so that the printed table stands without them.
+        cells = dict.fromkeys(self._options, "") | row.cells | filled
+        return CaseRow(case, cells, self._table.path, row.line)
+
+    def _given_elsewhere(self, filled: Mapping[str, str]) -> Iterator[str]:
+        """Yields the columns that an option settles. An option never overrules what may be a size."""
+        yield from (name for name in ("system", "model", "dims", "strategy") if name in filled)
+        yield from ("system",) if self._system else ()
+
+    def _case(self, cells: dict[str, str]) -> Case:
+        if (key := tuple(cells.items())) not in self._cases:
+            folder = Path(self._table.path).parent
+            self._cases[key] = case_from_cells(_resolved(cells, folder), system=self._system)
+        return self._cases[key]
+
+    def _overruled(self, row: Row, stated: Mapping[str, str]) -> Iterator[str]:
+        """Yields a note on each cell or option that gives way to another."""
+        if "model" in stated and "dims" in stated:
+            yield "Beside dims, the model is only a label."
+        for name in _displaced_options(stated):
+            if name in self._options and name not in stated:
+                yield f"--{name} doesn't apply, as the row gives its widths in another way."
+        if system := self._system:
+            changes = [name for name in stated if name == "set" or "." in name]
+            is_other = stated.get("system", system.name) not in (system.name, system.profile)
+            if replaced := ["system"] * is_other + changes:
+                yield f"{system.name} takes the place of the row's {' and '.join(replaced)}."
+        for column, name in self.aliased.items():
+            alias, own = row.cells[column], row.cells.get(name)
+            if not is_blank(alias) and not is_blank(own) and values.fold(alias) not in values.fold(own):
+                yield f"The column {name} is read, and {column} is only a label."
+
+    def column_notes(self) -> Iterator[str]:
+        read = [name for name in self.aliased if name in self._aliases_read]
+        if renamed := [
+            f"{name} as {self.aliased[name]}" for name in read if self.aliased[name] not in DEGREES
+        ]:
+            yield f"These columns are read under other names: {', '.join(renamed)}."
+        if unread := [name for name in self._foreign if name not in read]:
+            yield f"These columns are kept but not read: {', '.join(unread)}."
 
 
 def _case_columns(names: Sequence[str]) -> list[str]:
-    """Those that describe the case: the known ones, and parameters such as `gpu.sms`."""
+    """Returns the columns that describe the case: ours, and parameters such as `gpu.sms`."""
     sections = tuple({key.partition(".")[0] + "." for key in typed.parameters()})
     used = [name for name in names if name in CASE_COLUMNS or values.tidy(name).startswith(sections)]
     for name in used:
         if name not in CASE_COLUMNS:
             typed.find_parameter(name)
-    if not used:
-        raise InputError(f"no column describes a case. Give some of: {', '.join(CASE_COLUMNS)}")
     return used
 
 
-def _refuse_other_names(table: Table) -> None:
-    """Refuses a column under another name of a missing one, if its first cell would suit that one."""
-    for name in table.columns:
-        meant = next((meant for meant, others in _OTHER_NAMES.items() if values.fold(name) in others), None)
-        if meant is None or meant in table.columns:
-            continue
-        try:
-            CASE_COLUMNS[meant](meant, next((row.cells[name] for row in table.rows if row.cells[name]), ""))
-        except InputError:
-            continue
-        raise misnamed_column(name, meant)
+def _check_set_once(cells: Mapping[str, str]) -> None:
+    for key, value in values.assignments("set", cells.get("set", {})).items():
+        if cells.get(key, value) != value:
+            raise InputError(
+                f"{key} is given twice: as {value} in set, and as {cells[key]} in its own column"
+            )
 
 
-def _with_defaults(cells: dict[str, str], options: Mapping[str, object]) -> dict[str, str]:
-    """The row with options in its gaps, so that the printed table stands without them."""
-    if not options:
-        return cells
-    filled = dict.fromkeys(options, "") | cells
-    has_model, has_dims = (not is_blank(cells.get(name)) for name in ("model", "dims"))
-    unwanted = ("model",) if has_dims else ("dims", "activation") if has_model else ()
-    for name, value in options.items():
-        if is_blank(filled[name]) and name not in unwanted:
-            filled[name] = cell_text(name, value)
-    if "set" in options and not is_blank(cells.get("set")):
-        merged = values.assignments("set", options["set"]) | values.assignments("set", cells["set"])
+def _displaced_options(stated: Mapping[str, str]) -> tuple[str, ...]:
+    """A row that gives its widths one way takes no option that would give them the other way."""
+    return ("model",) if "dims" in stated else ("dims", "activation") if "model" in stated else ()
+
+
+def _from_options(stated: Mapping[str, str], options: Mapping[str, object]) -> dict[str, str]:
+    """Returns the cells that the options add to those that a row states. The two `set`s are merged."""
+    unwanted = _displaced_options(stated)
+    filled = {
+        name: cell_text(name, value) for name, value in options.items() if name not in (*stated, *unwanted)
+    }
+    if "set" in options and "set" in stated:
+        merged = values.assignments("set", options["set"]) | values.assignments("set", stated["set"])
         filled["set"] = cell_text("set", merged)
     return filled
 
 
 def _resolved(cells: dict[str, str], folder: Path) -> dict[str, str]:
-    """With paths taken from the table's folder, if they are found there. Beside dims, a model is a label."""
-    if not is_blank(cells.get("dims")):
+    """Looks for paths in the table's folder first, and drops a model that is only a label beside dims."""
+    if "dims" in cells:
+        if values.fold(scope := cells.get("scope", "mlp")) in ("layer", "model"):
+            raise InputError(
+                f"dims gives an MLP's widths, but under the scope {scope} they are the model's own"
+            )
         cells.pop("model", None)
     for name in ("system", "model"):
-        if (cell := cells.get(name)) and cell not in PRESETS and not is_blank(cell):
+        if (cell := cells.get(name)) and cell not in PRESETS:
             beside = folder / as_path(cell)
             cells[name] = str(beside) if exists(beside) else cell
     return cells
-
-
-def _notes(table: Table, used: Sequence[str]) -> Iterator[str]:
-    known = (*used, *_KNOWN_COLUMNS)
-    if extra := [name for name in table.columns if name not in known and not name.startswith(OWN_PREFIX)]:
-        yield f"These columns are kept but not read: {', '.join(extra)}."
-    if not all(is_blank(row.cells.get("model")) or is_blank(row.cells.get("dims")) for row in table.rows):
-        yield "Where a row has dims, its model is only a label."
-    if lines := table.short_lines:
-        yield f"Rows with fewer cells than the header take defaults for the rest: {lines_text(lines)}."

@@ -25,7 +25,7 @@ def case_from_cells(cells: Mapping[str, object], *, system: System | None = None
     if system is None:
         system = load_system(given.get("system", DEFAULT_PRESET), given.get("set"))
     return Case(
-        _workload(given),
+        workload_from_cells(given),
         system,
         settings=Settings(**_among(given, columns.SETTING_COLUMNS)),
         timing=Timing(**_among(given, columns.TIMING_COLUMNS)),
@@ -54,7 +54,8 @@ def _among(given: Mapping[str, Any], names: Mapping[str, object]) -> dict[str, A
     return {name: given[name] for name in names if name in given}
 
 
-def _workload(given: Mapping[str, Any]) -> Workload:
+def workload_from_cells(given: Mapping[str, Any]) -> Workload:
+    """Returns the Workload for cells that `parse_cells` has typed."""
     fields = _among(given, columns.WORKLOAD_COLUMNS)
     scope = given.get("scope", "mlp")
     if "model" not in given:

@@ -5,6 +5,7 @@ import difflib
 import io
 import operator
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -48,18 +49,21 @@ class Table:
     """Of rows with fewer cells than the header: typed without the last commas, or cut off."""
 
 
-def read_table(path: PathLike, known: Collection[str], *, numeric: Collection[str] = ()) -> Table:
+def read_table(
+    path: PathLike, known: Collection[str], *, numeric: Collection[str] = (), aliases: Collection[str] = ()
+) -> Table:
     """Reads a table whose header names some of `known`. A near miss of one of them is refused.
 
     Where the file has decimal commas or grouped digits, cells of the `numeric` columns are respelt plainly.
+    `aliases` are the `header_key`s of further columns that the caller reads. They keep their spelling.
     """
     text = read_text(path)
-    header_line, delimiter = _find_header(text, str(path), known)
+    header_line, delimiter = _find_header(text, str(path), known, aliases)
     _check_cells(text.count(delimiter), path)
     records = _records(text, str(path), header_line, delimiter)
     _, header = next(records)
     with located(f"{path}, line {header_line}"):
-        names = _column_names(header, known)
+        names = _column_names(header, known, aliases)
     _check_cells(text.count("\n") * len(names), path)  # short rows are filled up
     rows: list[Row] = []
     short_lines = []
@@ -75,7 +79,7 @@ def read_table(path: PathLike, known: Collection[str], *, numeric: Collection[st
             short_lines.append(line)
         rows.append(Row(line, dict(zip(names, (cells + [""] * len(names))[: len(names)], strict=True))))
     columns = _drop_empty_margins(names, header, rows)
-    _respell_numbers(rows, [name for name in columns if name in numeric])
+    _respell_numbers(rows, [name for name in columns if name in numeric or header_key(name) in aliases])
     return Table(str(path), columns, tuple(rows), tuple(short_lines))
 
 
@@ -84,9 +88,9 @@ def _check_cells(cells: int, path: PathLike) -> None:
         raise LimitError(f"{path} is past the limit of {limits.MAX_TABLE_CELLS:,} cells; split it")
 
 
-def _find_header(text: str, path: str, known: Collection[str]) -> tuple[int, str]:
+def _find_header(text: str, path: str, known: Collection[str], aliases: Collection[str]) -> tuple[int, str]:
     """The line and the delimiter that give the most known names, or near misses of them."""
-    folded = {values.fold(name) for name in known}
+    folded = {*map(values.fold, known), *aliases}
     lines = ((number, line) for number, line in enumerate(io.StringIO(text), 1) if line.strip(" \n,;\t|"))
     best, header = 0.0, None
     for number, line in islice(lines, _HEADER_WITHIN_LINES):
@@ -94,7 +98,7 @@ def _find_header(text: str, path: str, known: Collection[str]) -> tuple[int, str
             continue
         for delimiter in _DELIMITERS:
             cells = [cell.strip('" \n')[:80] for cell in line.split(delimiter, 200)]
-            score: float = sum(_header_key(cell) in folded for cell in cells)
+            score: float = sum(header_key(cell) in folded for cell in cells)
             if header is None and not score:
                 score = 0.5 * any(_near_miss(cell, known) for cell in cells)
             if score > best:
@@ -134,36 +138,37 @@ def _is_comment(cells: Sequence[str], width: int) -> bool:
     return cells[0].startswith("#") and (len(cells) < width or not any(cells[1:]))
 
 
-def _header_key(cell: str) -> str:
+def header_key(cell: str) -> str:
     """Also takes a unit as spreadsheets have it: `Latency (µs)` is `latency_us`."""
-    return re.sub(r"[][()]", "", values.fold(cell)).replace("μ", "u")
+    return re.sub(r"[][()#]", "", values.fold(cell)).replace("μ", "u")
 
 
-def _column_names(header: Sequence[str], known: Collection[str]) -> list[str]:
+def _column_names(header: Sequence[str], known: Collection[str], aliases: Collection[str]) -> list[str]:
     by_key = {values.fold(name): name for name in known}
-    given = set(map(_header_key, header))
+    given = set(map(header_key, header))
     absent = [name for key, name in by_key.items() if key not in given]
     names: list[str] = []
     for position, cell in enumerate(header, 1):
-        name = by_key.get(_header_key(cell), cell or f"column_{position}")
-        if name not in known and (meant := _near_miss(cell, absent)):
-            raise misnamed_column(cell, meant)
+        name = by_key.get(header_key(cell), cell or f"column_{position}")
+        if name not in known and header_key(cell) not in aliases and (meant := _near_miss(cell, absent)):
+            raise InputError(
+                f"unknown column {cell!r}. Did you mean {meant!r}? "
+                f"To keep it as a column of your own, call it {OWN_PREFIX + cell!r}"
+            )
         if name in names:
             raise InputError(f"the column {name!r} is given twice")
         names.append(name)
     return names
 
 
-def misnamed_column(name: str, meant: str) -> InputError:
-    return InputError(
-        f"unknown column {name!r}. Did you mean {meant!r}? "
-        f"To keep it as a column of your own, call it {OWN_PREFIX + name!r}"
-    )
+def is_own(column: str) -> bool:
+    """Whether the user has marked a column as one that ctaflow is never to read or question."""
+    return values.tidy(column).startswith(OWN_PREFIX)
 
 
 def _near_miss(cell: str, known: Collection[str]) -> str | None:
-    key = _header_key(cell)
-    if values.tidy(cell).startswith(OWN_PREFIX) or key in _COMMON_WORDS or len(key) > 40:
+    key = header_key(cell)
+    if is_own(cell) or key in _COMMON_WORDS or len(key) > 40:
         return None
     is_time = values.tidy(cell).endswith("_us")  # `kernel_us` is no slip for `kernel`
     by_key = {values.fold(name): name for name in known if name.endswith("_us") or not is_time}
@@ -206,6 +211,15 @@ def lines_text(lines: Sequence[int]) -> str:
     listed = ", ".join(map(str, lines[:_LINES_LISTED]))
     more = f" and {len(lines) - _LINES_LISTED:,} more" if len(lines) > _LINES_LISTED else ""
     return f"{'line' if len(lines) == 1 else 'lines'} {listed}{more}"
+
+
+def notes_with_lines(notes: Iterable[tuple[int, str]], rows: int) -> Iterator[str]:
+    """Gives each distinct note once, after the lines that it is about. The table has this many `rows`."""
+    lines_by_note: dict[str, dict[int, None]] = defaultdict(dict)
+    for line, note in notes:
+        lines_by_note[note][line] = None
+    for note, lines in lines_by_note.items():
+        yield f"{'Every row' if len(lines) == rows else lines_text(list(lines)).capitalize()}: {note}"
 
 
 def safe_cell(value: object) -> str:

@@ -29,9 +29,22 @@ def predict(
     trial = best_trial(case, engine, share_of(progress, 0, 90), timed=not trace)
     prediction = explain(trial, engine, trace)
     share_of(progress, 90, 100)(1, 1)
-    unused = [name for name in case.settings.given() if name not in prediction.case.settings.given()]
-    notes = [f"{name} has no effect on {prediction.strategy}." for name in unused]
-    return replace(prediction, notes=(*prediction.notes, *notes))
+    return replace(prediction, notes=(*prediction.notes, *unused_settings(case, prediction.case)))
+
+
+def unused_settings(asked: Case, planned: Case) -> Iterator[str]:
+    """Yields a note on each setting that was asked for, and that the planned strategy has no use for."""
+    for name in asked.settings.given():
+        if name not in planned.settings.given():
+            yield f"{name} has no effect on {planned.settings.strategy}."
+
+
+def unused_timing(case: Case) -> Iterator[str]:
+    """Yields a note on each part of the timing that was given, and that a prediction has no use for."""
+    if case.timing.repeats is not None and case.timing.duty == "rested":
+        yield "repeats has no effect on a rested prediction; use duty looped."
+    if case.timing.launch_us is not None and case.timing.launch == "queued":
+        yield "launch_us has no effect on queued launches; use launch eager."
 
 
 def share_of(progress: Progress | None, start: int, stop: int) -> Progress:
@@ -72,17 +85,15 @@ def explain(trial: Trial, engine: Engine, trace: bool) -> Prediction:
         at_cublas_speed_us=kernel.latency_at_cublas_speed_us,
         levers=levers(trial),
         binding=binding(trial),
-        notes=tuple(_notes(trial, engine)),
+        notes=tuple(trial_notes(trial, engine)),
         trace=estimate.trace,
     )
 
 
-def _notes(trial: Trial, engine: Engine) -> Iterator[str]:
+def trial_notes(trial: Trial, engine: Engine) -> Iterator[str]:
+    """Yields what the reader of this trial's predicted time must know."""
     case = trial.case
-    if case.timing.repeats is not None and case.timing.duty == "rested":
-        yield "repeats has no effect on a rested prediction; use duty looped."
-    if case.timing.launch_us is not None and case.timing.launch == "queued":
-        yield "launch_us has no effect on queued launches; use launch eager."
+    yield from unused_timing(case)
     yield from case.workload.caveats
     if reason := why_not_run(case):
         yield reason

@@ -157,7 +157,7 @@ class Watched(io.StringIO):
 @pytest.mark.parametrize(
     ("line", "module", "step", "words"),
     [
-        ("predict --cases t.csv", batch, "evaluate", "Rows: 2 of 3"),
+        ("predict --cases t.csv", batch, "best_trial", "Rows: 2 of 3"),
         ("predict", planner, "predict", "Predicting"),
         ("compare", planner, "compare", "Comparing"),
     ],

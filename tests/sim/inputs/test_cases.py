@@ -113,7 +113,10 @@ def test_a_model_and_a_profile_are_found_beside_the_table(write):
     model, labelled = (row.case for row in table.rows)
     assert (model.workload.dims, model.layout, model.system.gpu.sms) == ((64, 256, 64), "replicated", 99)
     assert (labelled.workload.dims, labelled.layout) == ((8, 8), "native")
-    assert "only a label" in table.notes[0]
+    assert table.notes[:2] == (
+        "Line 2: --dims doesn't apply, as the row gives its widths in another way.",
+        "Line 3: Beside dims, the model is only a label.",
+    )
 
 
 def test_a_parameter_is_a_column_too(write):
@@ -136,7 +139,7 @@ def test_a_column_of_the_users_own_is_kept(write, name):
         ("toknes", "tokens"),
         ("dins", "dims"),
         ("stratgy", "strategy"),
-        ("gpus", "devices"),
+        ("gpus_used", "devices"),
         ("group", "groups"),
         ("latency_ms", "latency_us"),
         ("gpu.smss", "gpu.sms"),
@@ -174,7 +177,7 @@ def test_a_fault_is_named_with_its_file_and_line(write, text, message):
 
 
 def test_the_default_system_is_never_taken_in_silence(write):
-    path = write("system,gpu\nhgx-h100,\n,h100\n,h200")
+    path = write("system,tokens\nhgx-h100,8\n,8\n,16")
     assert "lines 3, 4, so it is paper-b200" in read_cases(path).notes[-1]
     assert "paper-b200" not in " ".join(read_cases(path, {"system": "hgx-h200"}).notes)
 
