@@ -4,7 +4,7 @@ import zlib
 
 from ctaflow.sim.graph.decoder_spec import ExpertMlp, GroupedHeads
 from ctaflow.sim.graph.workload import Workload
-from ctaflow.sim.hardware.records import MeasuredRange
+from ctaflow.sim.hardware.records import EVERY_ROW, MeasuredRange
 
 ONE_IN = 3
 
@@ -37,7 +37,7 @@ def was_fitted(workload: Workload, latency_us: float, seen: MeasuredRange | None
     """Whether this very row went into a system's fit, or that of a system that it builds on."""
     if seen is None or shape_of(workload) not in seen.fitted_shapes:
         return False
-    return not seen.fitted_rows or checksum_of(workload, latency_us) in seen.fitted_rows
+    return any(mark in seen.fitted_rows for mark in (checksum_of(workload, latency_us), EVERY_ROW))
 
 
 def _heads_of(workload: Workload) -> str:

@@ -135,8 +135,7 @@ def _range(
     checksums = {checksum_of(row.case.workload, row.latency_us) for row in training}
     if inherited:  # The base's values are where this fit starts, so what they saw is no longer unseen.
         shapes |= set(inherited.fitted_shapes)
-        by_shape_alone = inherited.fitted_shapes and not inherited.fitted_rows
-        checksums = set() if by_shape_alone else checksums | set(inherited.fitted_rows.split())
+        checksums |= set(inherited.fitted_rows.split())
     if inherited and keeps_sizes:
         tokens, widths = [*tokens, *inherited.tokens], [*widths, *inherited.widths]
     return MeasuredRange(

@@ -135,7 +135,7 @@ def _move_added_cells(stale: Iterable[Cells], current: Sequence[Cells]) -> list[
 
 def _describes_case(name: str) -> bool:
     """Whether some study could have written this column among a row's inputs."""
-    return name in CASE_COLUMNS or name == VARIANT or name in typed.parameters()
+    return name in CASE_COLUMNS or name == VARIANT or name in typed.readable_keys()
 
 
 def _added_cells(row: Cells) -> Cells:

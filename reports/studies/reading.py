@@ -25,8 +25,7 @@ _COLUMNS = [name for name in CASE_COLUMNS if name != "set"]
 
 def load_study(path: PathLike) -> Study:
     """Profiles and models that it names are loaded too, to check them."""
-    sections = dict.fromkeys(key.partition(".")[0] for key in typed.parameters())
-    file = read_toml(path, [*_OWN_KEYS, *_COLUMNS, *sections])
+    file = read_toml(path, [*_OWN_KEYS, *_COLUMNS, *typed.readable_sections()])
     with file.at("engine"):
         engine: Any = values.choice("engine", file.data.get("engine", "analytic"), get_args(Engine))
     cells = _cells(file, {key: value for key, value in file.data.items() if key not in _OWN_KEYS})
@@ -103,7 +102,7 @@ def _varied(file: TomlFile, fixed: Mapping[str, str]) -> dict[str, list[Any]]:
         with file.at("axes", key):
             name = _name(key, {**fixed, **varied})
             if isinstance(given, dict):
-                parameter = typed.parameters().get(name)
+                parameter = _parameter(name)
                 whole = parameter.kind is int if parameter else CASE_COLUMNS[name] is values.count
                 given = expand(name, given, whole=whole)
             varied[name] = given if isinstance(given, list) and not _is_one_value(name, given) else [given]
@@ -118,7 +117,7 @@ def _axis(file: TomlFile, name: str, items: list[Any]) -> Axis:
         levels = tuple(
             {level.label: level for level in (_level(file, name, item) for item in items)}.values()
         )
-    parameter = typed.parameters().get(name)
+    parameter = _parameter(name)
     factors = {parameter is not None and level.label.endswith("x") for level in levels}
     if len(factors) > 1 or any(level.number is None for level in levels):  # 2x and 900 have no common scale
         return Axis(name, tuple(Level(level.label, level.cells) for level in levels))
@@ -151,6 +150,11 @@ def _name(key: str, taken: Mapping[str, object]) -> str:
     return name
 
 
+def _parameter(name: str) -> typed.Parameter | None:
+    """Returns None for the name of a case table's column."""
+    return None if name in CASE_COLUMNS else typed.find_parameter(name)
+
+
 def _is_one_value(name: str, value: object) -> bool:
     """Widths and a tile's sides may be written as a list of numbers."""
     return (
@@ -163,7 +167,7 @@ def _is_one_value(name: str, value: object) -> bool:
 def _level(file: TomlFile, name: str, value: object) -> Level:
     if name in ("system", "model"):
         return _source_level(name, str(value).strip(), as_path(file.path).parent)
-    parameter = typed.parameters().get(name)
+    parameter = _parameter(name)
     if parameter is None:
         parsed = CASE_COLUMNS[name](name, value)
     elif parameter.is_numeric and values.tidy(value).endswith("x"):

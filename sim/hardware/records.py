@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+EVERY_ROW = "*"
+"""Among `MeasuredRange.fitted_rows`, this stands for every row of the fitted shapes."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
@@ -22,7 +25,7 @@ class MeasuredRange:
     widths: tuple[int, int]
     fitted_shapes: tuple[str, ...] = ()
     fitted_rows: str = ""
-    """A checksum of each row that the fit saw. A profile without them counts every row of those shapes."""
+    """The checksums of the rows that the fit saw, with spaces between them."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -68,7 +68,7 @@ def read_cases(
 
     `system`, if given, replaces that of every row.
     """
-    numeric = (*NUMERIC_COLUMNS, *typed.parameters())
+    numeric = (*NUMERIC_COLUMNS, *typed.readable_keys())
     table = read_table(path, _KNOWN_COLUMNS, numeric=numeric, aliases=ALIASES)
     options = parse_cells(defaults or {})
     with located(table.path):
@@ -179,7 +179,7 @@ class _RowReader:
 
 def _case_columns(names: Sequence[str]) -> list[str]:
     """Returns the columns that describe the case: ours, and parameters such as `gpu.sms`."""
-    sections = tuple({key.partition(".")[0] + "." for key in typed.parameters()})
+    sections = tuple(f"{section}." for section in typed.readable_sections())
     used = [name for name in names if name in CASE_COLUMNS or values.tidy(name).startswith(sections)]
     for name in used:
         if name not in CASE_COLUMNS:

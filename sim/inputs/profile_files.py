@@ -12,6 +12,7 @@ from ctaflow.sim.errors import InputError
 from ctaflow.sim.hardware.parameters import Provenance
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import typed, values
+from ctaflow.sim.inputs.migrations import migrated_records
 from ctaflow.sim.inputs.toml import TomlFile, parse_toml
 
 _SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in typed.parameters()))
@@ -21,7 +22,6 @@ _RECORDS = {
     if name not in (*_SECTIONS, "profile", "provenance", "overrides")
 }
 """The other fields of System that a profile stores, with their types."""
-_KEYS = ("base", "changed", *_RECORDS, *_SECTIONS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,32 +35,37 @@ class Profile:
     provenance: Mapping[str, Provenance]
     changed: tuple[str, ...]
     """Parameters that were changed after the validation in this file was made."""
+    dropped_notes: tuple[str, ...]
+    """A note for each value that is ignored, because only an earlier release had its parameter."""
 
 
 @lru_cache(maxsize=64)
 def parse_profile(text: str, path: str) -> Profile:
     """Cached by the text, so that a file that was edited is never stale."""
-    file = parse_toml(text, path, _KEYS)
-    records, numbers, provenance = {}, {}, {}
+    file = parse_toml(text, path, ("base", "changed", *_RECORDS, *typed.readable_sections()))
+    records, numbers, provenance, notes = {}, {}, {}, []
     for name in (name for name in _RECORDS if name in file.data):
         with file.at(name):
             records[name] = typed.convert(name, file.data[name], _RECORDS[name])
     for written, entry in _entries(file):
         with file.at(written):
             parameter = typed.find_parameter(written)
+            if parameter.dropped_note:
+                notes.append(parameter.dropped_note)
+                continue
             if parameter.key in numbers:
                 raise InputError(f"{parameter.key} is given twice")
             numbers[parameter.key], provenance[parameter.key] = _read_entry(parameter, entry)
     with file.at("changed"):
         listed = typed.convert("changed", file.data.get("changed", ()), tuple[str, ...])
-        changed = tuple(typed.find_parameter(key).key for key in listed)
+        changed = tuple(each.key for each in map(typed.find_parameter, listed) if not each.dropped_note)
     with file.at("base"):
         base = typed.convert("base", file.data["base"], str) if "base" in file.data else None
-    return Profile(file, base, records, numbers, provenance, changed)
+    return Profile(file, base, migrated_records(records), numbers, provenance, changed, tuple(notes))
 
 
 def _entries(file: TomlFile) -> Iterator[tuple[str, object]]:
-    for section in (name for name in _SECTIONS if name in file.data):
+    for section in (name for name in typed.readable_sections() if name in file.data):
         if not isinstance(table := file.data[section], dict):
             with file.at(section):
                 raise InputError(f"{section} must be a table of parameters, under [{section}]")

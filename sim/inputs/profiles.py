@@ -34,12 +34,16 @@ def load_system(
 def with_overrides(system: System, overrides: Mapping[str, object]) -> System:
     """A copy with other values, checked and recorded. A value may be text, such as `900` or `2x`."""
     changes: dict[str, Any] = {}
+    notes = []
     for key, value in overrides.items():
         parameter = typed.find_parameter(key)
+        if parameter.dropped_note:
+            notes.append(parameter.dropped_note)
+            continue
         if parameter.key in changes:
             raise InputError(f"{parameter.key} is given twice")
         changes[parameter.key] = parameter.read(value, system[parameter.key])
-    return _overridden(system, tuple(changes.items())) if changes else system
+    return _overridden(system, tuple(changes.items()), tuple(notes)) if overrides else system
 
 
 def user_overrides(system: System) -> dict[str, Any]:
@@ -107,6 +111,7 @@ def _assemble(reference: str, lineage: tuple[Profile, ...]) -> System:
         system,
         name=own.records.get("name") or Path(reference).stem,
         description=own.records.get("description", f"Extends {own.base}" if own.base else ""),
+        notes=(*system.notes, *(note for profile in lineage for note in profile.dropped_notes)),
     )
     if reference in PRESETS:
         return system
@@ -137,12 +142,13 @@ def _extended(system: System, profile: Profile) -> System:
 
 
 @lru_cache(maxsize=256)
-def _overridden(system: System, pairs: tuple[tuple[str, Any], ...]) -> System:
+def _overridden(system: System, pairs: tuple[tuple[str, Any], ...], notes: tuple[str, ...]) -> System:
     changes = dict(pairs)
     changed = replace(
         system.varied(changes),
         provenance={**system.provenance, **dict.fromkeys(changes, _SET_BY_USER)},
         overrides={**system.overrides, **changes},
+        notes=(*system.notes, *notes),
     )
     return _with_nominal_notes(changed, changes)
 

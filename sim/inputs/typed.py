@@ -13,14 +13,18 @@ import msgspec
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.hardware.parameters import Spec
 from ctaflow.sim.hardware.system import System
-from ctaflow.sim.inputs import values
+from ctaflow.sim.inputs import migrations, values
 
 
 @dataclass(frozen=True)
 class Parameter:
+    """A parameter of System as files and options give it: its key, its type and its allowed range."""
+
     key: str
     kind: Any
     spec: Spec
+    dropped_note: str = ""
+    """For a parameter that only an earlier release had, the note that says why its value is ignored."""
 
     def read(self, value: object, current: object = None) -> Any:
         """The value, typed and in range. Text such as `2x` is that multiple of `current`."""
@@ -57,10 +61,27 @@ def parameters() -> Mapping[str, Parameter]:
     return result
 
 
+def readable_keys() -> tuple[str, ...]:
+    """Returns every key that a file may give: today's, and those that earlier releases had."""
+    return (*parameters(), *migrations.RENAMED, *migrations.DROPPED)
+
+
+def readable_sections() -> tuple[str, ...]:
+    """Returns the sections of `readable_keys`, such as `gpu`."""
+    return tuple(dict.fromkeys(key.partition(".")[0] for key in readable_keys()))
+
+
 def find_parameter(key: str) -> Parameter:
-    """By its key in any letter case. A name with no section gets the whole key as a suggestion."""
+    """Looks a parameter up by its key, in any letter case, or by a key that an earlier release gave it."""
     if key in parameters():
         return parameters()[key]
+    for old, new in migrations.RENAMED.items():
+        if values.fold(old) == values.fold(key):
+            return find_parameter(new)
+    for old, reason in migrations.DROPPED.items():
+        if values.fold(old) == values.fold(key):
+            spec = Spec("", reason, -math.inf, math.inf, better=None, what_if=True)
+            return Parameter(old, float, spec, f"{old} no longer has any effect: {reason}.")
     if whole := [known for known in parameters() if values.fold(known.partition(".")[2]) == values.fold(key)]:
         raise InputError(f"unknown parameter {key!r}. Did you mean {' or '.join(map(repr, whole))}?")
     try:
