@@ -10,7 +10,7 @@ from pathlib import Path
 import typer
 
 from ctaflow.cli.app import app
-from ctaflow.sim import load_system
+from ctaflow.sim.inputs.typed import readable_keys
 
 PROMISES = Path(__file__).with_name("promises.txt")
 PACKAGES = ("sim", "runtime", "calibrate", "calibrate.node", "reports")
@@ -42,7 +42,7 @@ def surface():
             yield f"{package}.{name}", list(arguments(member)) if called else []
     for name, command in typer.main.get_command(app).commands.items():
         yield name, [flag for option in command.params for flag in option.opts if flag.startswith("-")]
-    yield "profile", [key for key, _ in load_system().specs()]
+    yield "profile", list(readable_keys())
 
 
 def promised():

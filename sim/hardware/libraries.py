@@ -46,12 +46,6 @@ class CublasCosts:
 
 @dataclass(frozen=True, kw_only=True)
 class CudnnCosts(AttentionKernel):
-    padding_share: float = parameter(
-        "",
-        "What its kernel with a padding mask takes longer, as a chunk on earlier keys needs it",
-        0.15,
-        high=4,
-    )
     tail_share: float = parameter(
         "", "The share of its longest tile for which SMs idle at the end", 0.6, high=1
     )

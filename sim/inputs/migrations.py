@@ -12,7 +12,7 @@ from ctaflow.sim.hardware.records import EVERY_ROW
 
 RENAMED: dict[str, str] = {}
 """Today's key for each parameter that had another one in a release."""
-DROPPED: dict[str, str] = {}
+DROPPED: dict[str, str] = {"cudnn.padding_share": "cuDNN's attention now runs without a padding mask"}
 """For each parameter that a release had and the models no longer use, the reason, as a note gives it."""
 
 

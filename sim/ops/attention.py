@@ -69,7 +69,7 @@ def cudnn_work(system: System, node: Attention, rows: Span, sms: Quantity) -> Wo
     evenly_cycles = tiles / sms * mean.cycles + cudnn.tail_share * longest_cycles
     cycles = unequal * evenly_cycles + (1 - unequal) * ceil_div(tiles, sms) * mean.cycles
     return Work(
-        cycles=larger(cycles * (tiles > sms), longest_cycles) * (1 + (rows.start > 0) * cudnn.padding_share),
+        cycles=larger(cycles * (tiles > sms), longest_cycles),
         sms=smaller(tiles, sms),
         fixed_us=cudnn.launch_us,
         **{

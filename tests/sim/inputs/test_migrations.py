@@ -1,4 +1,4 @@
-"""Files keep opening after a parameter is renamed or dropped. The tests make up such changes."""
+"""Files keep opening after a parameter is renamed or dropped. Most of these tests make up such a change."""
 
 import csv
 
@@ -81,3 +81,11 @@ def test_a_profile_that_lists_shapes_but_no_rows_saw_every_row_of_them(write):
     seen = load_system(write(text, "old.toml")).measured
     assert was_fitted(Workload(2, (8, 8)), 12.5, seen)
     assert not was_fitted(Workload(2, (8, 16)), 12.5, seen)
+
+
+def test_the_padding_share_of_the_first_release_is_ignored_and_leaves_the_validation_standing(write):
+    text = profile_text(H200).replace(" cudnn.tail_share=", " cudnn.padding_share=0.16 cudnn.tail_share=")
+    text = text.replace("[cudnn]\n", '[cudnn]\npadding_share = { value = 0.3, origin = "fitted" }\n')
+    system = load_system(write(text, "old.toml"))
+    assert (system.cudnn, system.validation, changed_keys(system)) == (H200.cudnn, H200.validation, [])
+    assert [note.split()[0] for note in system.notes] == ["cudnn.padding_share"]
