@@ -53,6 +53,17 @@ class Code:
 
 
 @dataclass(frozen=True)
+class Heading:
+    """The text above a figure. A figure travels without its caption, so this says all that it needs."""
+
+    title: str
+    subject: str
+    """The workload and the system, each on a line of its own."""
+    origin: str
+    """Whether the numbers are predicted, measured or published."""
+
+
+@dataclass(frozen=True)
 class Chart:
     """A figure that is only drawn when it is wanted, so that printing a report never loads Matplotlib."""
 
@@ -60,8 +71,7 @@ class Chart:
     """The stem of its file."""
     caption: str
     draw: Callable[["Figure"], None]
-    origin: str = ""
-    """Such as "Predicted". It is stamped in a corner, since a figure travels without its caption."""
+    heading: Heading
 
 
 Block: TypeAlias = Paragraph | Facts | Table | Code | Chart

@@ -60,7 +60,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def listed(names: Iterable[str]) -> str:
-    """Such as "a, b and c"."""
+def listed(names: Iterable[str], conjunction: str = "and") -> str:
+    """Joins names as in a sentence, such as "a, b and c"."""
     *others, last = names
-    return f"{', '.join(others)} and {last}" if others else last
+    return f"{', '.join(others)} {conjunction} {last}" if others else last

@@ -11,7 +11,7 @@ import numpy as np
 from ctaflow.calibrate.results import CheckedRow, Overlay, Validation
 from ctaflow.reports.figures.axes import label_log_axis, panel_grid, shared_legend
 from ctaflow.reports.palette import FAINT, INK, MUTED, strategy_colour, tint
-from ctaflow.reports.words import counted
+from ctaflow.reports.words import counted, shortened
 from ctaflow.sim.plan.trace import tiles_of
 
 if TYPE_CHECKING:
@@ -20,23 +20,38 @@ if TYPE_CHECKING:
 
 SHADED_ERROR = 0.1
 _CURVE_POINTS = 600
+_OWN_SOURCES = ("ctaflow", "probe")
+_MOST_SOURCES = 4
 
 
 def draw_parity(figure: Figure, validation: Validation) -> None:
     """Predicted against measured time, with a panel for each group."""
     panels = panel_grid(figure, len(validation.groups), height=3.2)
     for axes, group in zip(panels, validation.groups, strict=True):
-        _draw_group(axes, [row for row in validation.rows if row.group == group.name])
+        rows = [row for row in validation.rows if row.group == group.name]
+        _draw_group(axes, rows)
         axes.set_title(textwrap.fill(group.name, 100 // min(len(panels), 3)))
         if errors := group.held_out or group.fitted:
             kind = "held-out" if group.held_out else "fitted"
             text = f"{errors.mean:.1%} mean error\non {counted(errors.rows, f'{kind} row')}"
             axes.text(0.04, 0.96, text, transform=axes.transAxes, va="top")
+        if credit := _publishers(rows):
+            axes.text(0.98, 0.02, credit, transform=axes.transAxes, ha="right", size=7, color=MUTED)
     if not all(row.held_out for row in validation.rows):
         panels[-1].plot([], [], "o", color=MUTED, markerfacecolor="none", label="hollow: seen by the fit")
     figure.supxlabel("Measured latency (µs)")
     figure.supylabel("Predicted latency (µs)")
     shared_legend(figure)
+
+
+def _publishers(rows: Sequence[CheckedRow]) -> str:
+    """Names the sources of the rows that this project did not measure itself."""
+    others = sorted({row.source for row in rows if row.source and not row.source.startswith(_OWN_SOURCES)})
+    names = [shortened(name, 28) for name in others[:_MOST_SOURCES]] + ["and more"] * (
+        len(others) > _MOST_SOURCES
+    )
+    has_own = any(row.source.startswith(_OWN_SOURCES) for row in rows)
+    return "\n".join([f"{'Partly as' if has_own else 'As'} reported by", *names]) if others else ""
 
 
 def _draw_group(axes: Axes, rows: Sequence[CheckedRow]) -> None:

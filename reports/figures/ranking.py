@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 _BAR = 0.62
 _OUTLIER = 2.0
 """A bar this many times the fastest runs off the chart, where it would squeeze those that matter."""
+_WHISKER: dict[str, Any] = {"color": INK, "linewidth": 1.2, "marker": "|", "markersize": 9}
+_LINES = {True: "-", False: ":"}
+_WHISKER_MEANINGS = {True: "90% error band", False: "Error band of other cases"}
+"""A whisker's line and its legend depend on whether a measured case matches the prediction."""
 
 
 def draw_ranking(figure: Figure, results: Sequence[Prediction], measured_us: Mapping[str, float]) -> None:
@@ -26,12 +30,10 @@ def draw_ranking(figure: Figure, results: Sequence[Prediction], measured_us: Map
     metric = metric_of(results[0].case)
     axes = _bar_axes(figure, results, metric.name)
     reaches_us = {
-        result.strategy: max(
-            result.latency_us * (1 + result.evidence.band), measured_us.get(result.strategy, 0)
-        )
+        result: max(result.latency_us * (1 + result.evidence.band), measured_us.get(result.strategy, 0))
         for result in results
     }
-    widest_us = max(reaches_us[result.strategy] for result in _contenders(results))
+    widest_us = max(reaches_us[result] for result in _contenders(results))
     axes.set_xlim(0, 1.28 * widest_us)
     for row, result in enumerate(results):
         axes.barh(
@@ -41,9 +43,9 @@ def draw_ranking(figure: Figure, results: Sequence[Prediction], measured_us: Map
             color=strategy_colour(result.strategy),
             alpha=1 if result.fits else 0.3,
         )
-        if reaches_us[result.strategy] <= widest_us:
+        if reaches_us[result] <= widest_us:
             _draw_whisker(axes, row, result)
-            place = (reaches_us[result.strategy], row)
+            place = (reaches_us[result], row)
             axes.annotate(_label(result), place, (8, 0), textcoords="offset points", va="center")
         else:
             _label_at_edge(axes, row, _label(result), result.latency_us)
@@ -59,13 +61,14 @@ def draw_ranking(figure: Figure, results: Sequence[Prediction], measured_us: Map
         rows = [row for row, result in enumerate(results) if result.strategy in measured_us]
         times_us = [measured_us[results[row].strategy] for row in rows]
         axes.plot(times_us, rows, "D", color=INK, markerfacecolor="white", markersize=7, label="Measured")
-    figure.legend(loc="outside upper right", ncols=2)
+    for validated in sorted({result.evidence.validated for result in results}, reverse=True):
+        axes.plot([], [], **_WHISKER, linestyle=_LINES[validated], label=_WHISKER_MEANINGS[validated])
+    figure.legend(loc="outside upper right", ncols=4)
 
 
 def _draw_whisker(axes: Axes, row: int, result: Prediction) -> None:
     ends_us = result.latency_us * (1 + np.array([-1, 1]) * result.evidence.band)
-    line = "-" if result.evidence.validated else ":"
-    axes.plot(ends_us, [row, row], color=INK, linewidth=1.2, linestyle=line, marker="|", markersize=9)
+    axes.plot(ends_us, [row, row], **_WHISKER, linestyle=_LINES[result.evidence.validated])
 
 
 def _label(result: Prediction) -> str:
@@ -120,7 +123,7 @@ def _label_at_edge(axes: Axes, row: int, text: str, latency_us: float) -> None:
 
 def _bar_axes(figure: Figure, results: Sequence[Prediction], what: str) -> Axes:
     metric = metric_of(results[0].case)
-    figure.set_size_inches(10, 1.0 + 0.42 * len(results))
+    figure.set_size_inches(10, 1.0 + min(0.42 * len(results), 1.7 + 0.22 * len(results)))
     axes = figure.subplots()
     axes.set_yticks(range(len(results)), [result.strategy for result in results])
     axes.set(xlabel=f"Predicted {what} ({metric.unit})", ylim=(len(results) - 0.4, -0.6))

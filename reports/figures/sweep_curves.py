@@ -17,7 +17,7 @@ from ctaflow.reports.figures.sweep_layout import (
     tick_label,
     ticked,
 )
-from ctaflow.reports.palette import INK, strategy_colour, tint
+from ctaflow.reports.palette import INK, MUTED, strategy_colour, tint
 from ctaflow.reports.studies.gains import Gain
 from ctaflow.reports.studies.study import Axis, Level
 from ctaflow.reports.words import shortened
@@ -76,6 +76,8 @@ def draw_gains(figure: Figure, along: Axis, lines: Mapping[str, Mapping[Level, G
         }
         axes.plot(places, saved, linestyle="-" if along.is_numeric else "none", label=f" {label}", **style)
         axes.plot(places[ties], saved[ties], linestyle="none", markerfacecolor="white", **style)
+    if any(gain.is_tie for line in lines.values() for gain in line.values()):
+        axes.plot([], [], "o", color=MUTED, markerfacecolor="white", label="hollow: within the error band")
     axes.axhline(0, color=INK, linewidth=1)
     axes.set(xlabel=along.title, ylabel="Time saved on the baseline (%); below 0 is a loss")
     axes.grid()

@@ -40,12 +40,12 @@ _METHODS = {
 }
 
 
-def draw_waves(figure: Figure, runs: Sequence[Run], title: str) -> None:
+def draw_waves(figure: Figure, runs: Sequence[Run]) -> None:
     """One run under another, on the same time axis."""
     waves, metric = [bands_of(run) for run in runs], metric_of(runs[0].case)
     lanes = min(runs[0].case.devices, 2 * _LABELLED_DEVICES)
     heights = [0.25 + lanes * (0.29 if wave.travels else 0.06) for wave in waves]
-    figure.set_size_inches(10, sum(heights) + 0.4 * len(runs) + 0.85)
+    figure.set_size_inches(10, sum(heights) + 0.4 * len(runs) + 0.55)
     grid = figure.subplots(len(runs), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     edge_us = 1.005 * max(run.latency_us for run in runs)
     times_us = (np.arange(_PIXELS * _SAMPLES) + 0.5) * edge_us / _PIXELS / _SAMPLES
@@ -63,7 +63,6 @@ def draw_waves(figure: Figure, runs: Sequence[Run], title: str) -> None:
     key = " Dots follow the first band through the layers." * any(wave.travels for wave in waves)
     grid[-1].set_xlabel(f"Time ({metric.unit}). White is idle, or waiting for the link.{key}")
     grid[-1].xaxis.set_major_formatter(lambda time_us, _: f"{time_us / metric.unit_us:,.10g}")
-    figure.suptitle(title, x=0.005, ha="left", size=12, wrap=True)
 
 
 def _paint(wave: Bands, run: Run, times_us: Floats) -> Floats:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ctaflow.reports.paper import published
 from ctaflow.reports.paper.bench import PaperBench
-from ctaflow.sim.case import Handoff, Settings
+from ctaflow.sim.case import Case, Handoff, Settings
 from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind
 from ctaflow.sim.plan.trace import Trace
 
@@ -25,7 +25,7 @@ STEPS = 4
 class Integration:
     """Two pipelined GEMMs beside one alone, by cuBLAS."""
 
-    system: str
+    case: Case
     alone_us: float
     producer_us: float
     consumer_us: float
@@ -126,10 +126,11 @@ def run_experiments(bench: PaperBench, classical: PaperBench, step: Callable[[],
 
 def _integration(bench: PaperBench, kernel: KernelKind) -> Integration:
     alone = replace(bench.case(Settings("single"), 2, layers=1), devices=1)
-    consumer_us, trace = bench.timer(bench.case(bench.pipelined(kernel), 2), True)
+    case = bench.case(bench.pipelined(kernel), 2)
+    consumer_us, trace = bench.timer(case, True)
     producer_us, handover_us = (math.nan, math.nan) if trace is None else _producer_and_handover_us(trace)
     return Integration(
-        system=bench.system.name,
+        case=case,
         alone_us=bench.time_us(alone),
         producer_us=producer_us,
         consumer_us=consumer_us,

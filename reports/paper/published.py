@@ -1,6 +1,7 @@
 """What others measured. Nothing is fitted to these; `calibrate.paper` has the times that set a preset."""
 
 WIDTH = 8192
+ARXIV = "arXiv 2607.07862"
 TOKENS = 16384
 
 HANDOVER_US = {"plain": 6 + 5 + 1.5 + 0.5, "classical": 6 + 120 + 1.5}

@@ -2,11 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from ctaflow.reports import words
-from ctaflow.reports.blocks import Block, Chart, Column, Facts, Paragraph, Section, Table
-from ctaflow.reports.figures.ranking import draw_ranking
+from ctaflow.reports.blocks import Block, Column, Facts, Paragraph, Section, Table
 from ctaflow.reports.measuring import MeasuredComparison
 from ctaflow.reports.report import Report
 from ctaflow.reports.views import prediction as view
@@ -17,6 +15,8 @@ from ctaflow.reports.views.case import (
     describe_settings,
     notes_section,
 )
+from ctaflow.reports.views.charts import breakdown_chart, ranking_chart, timeline_section
+from ctaflow.reports.views.headings import ENGINES
 from ctaflow.reports.views.run import measured_data, measured_section
 from ctaflow.reports.views.system import parameters_section
 from ctaflow.sim.plan.estimate import TERMS
@@ -39,12 +39,10 @@ def comparison_report(comparison: Comparison, measurements: MeasuredComparison |
     sections = [
         case_section(case),
         Section("Verdict", _verdict(comparison)),
-        Section(f"Ranking, as predicted by {view.ENGINES[pick.engine]}", _ranking(comparison, measurements)),
+        Section(f"Ranking, as predicted by {ENGINES[pick.engine]}", _ranking(comparison, measurements)),
         *([measured_section(results, measurements)] if measurements else []),
-        view.timeline_section(_contrasted(comparison)),
-        Section(
-            f"Where the time goes ({metric.unit})", [view.breakdown_chart(results), _terms_table(results)]
-        ),
+        timeline_section(_contrasted(comparison)),
+        Section(f"Where the time goes ({metric.unit})", [breakdown_chart(results), _terms_table(results)]),
         Section("What the terms mean", [_glossary()], page_only=True),
         Section("Memory of each device (GB)", [_memory_table(results)], page_only=True),
         Section("Best settings and kernels", [_by_strategy(results, _describe_choice)]),
@@ -120,10 +118,8 @@ def _ranking(comparison: Comparison, measurements: MeasuredComparison | None) ->
     cells[Column("memory GB")] = lambda result: words.gigabytes(max(result.memory_bytes))
     cells |= looped
     key += f" and memory is that of the fullest {device}."
-    measured_us = measurements.counted_us if measurements else {}
-    draw = partial(draw_ranking, results=comparison.results, measured_us=measured_us)
     return [
-        Chart("ranking", view.RANKING_CAPTION, draw),
+        ranking_chart(comparison.results, measurements),
         Table(list(cells), [[cell(result) for cell in cells.values()] for result in comparison.results]),
         Paragraph(f"The physical floor is {metric.text(first.floor_us)}. {key}", "note"),
     ]

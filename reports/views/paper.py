@@ -11,12 +11,11 @@ from ctaflow.reports.paper import published
 from ctaflow.reports.paper.experiments import Experiments
 from ctaflow.reports.paper.results import LocalRun, PaperResults
 from ctaflow.reports.report import Report
-from ctaflow.reports.views.case import assignments
+from ctaflow.reports.views.headings import ENGINES, describe_system
 from ctaflow.reports.views.paper_checks import checks_sections
 from ctaflow.reports.views.paper_data import reproduction_data
 from ctaflow.reports.views.paper_experiments import experiment_sections
-from ctaflow.reports.views.prediction import ENGINES
-from ctaflow.reports.views.system import changes, parameters_section
+from ctaflow.reports.views.system import parameters_section
 from ctaflow.sim.case import Case
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.planner.evidence import evidence
@@ -25,11 +24,12 @@ from ctaflow.sim.planner.evidence import evidence
 def reproduction_report(reproduction: PaperResults) -> Report:
     """What `ctaflow reproduce` prints."""
     predicted, local = reproduction.predicted, reproduction.local
+    origin = f"Predicted by {ENGINES[reproduction.engine]}"
     sections = [
         Section("", [Facts(_facts(reproduction))]),
         Section("Verdict", [Paragraph(_verdict(predicted), "verdict")]),
-        *experiment_sections(predicted, None),
-        *checks_sections(reproduction.checks, predicted),
+        *experiment_sections(predicted, None, describe_system(reproduction.system), origin),
+        *checks_sections(reproduction.checks, predicted, origin),
         *(_local_sections(local) if local else []),
         parameters_section(reproduction.system),
     ]
@@ -42,11 +42,10 @@ def _facts(reproduction: PaperResults) -> dict[str, str]:
     trust = evidence(
         Case(Workload(), system, settings=paper_pipeline(reproduction.band)), reproduction.engine
     )
-    changed = f" with {assignments(changes(system).items())}" if changes(system) else ""
     return {
-        "Paper": 'Liu, Andoorveedu, Das, Patel and Kindratenko, "CTA-Pipelining", arXiv 2607.07862',
+        "Paper": f'Liu, Andoorveedu, Das, Patel and Kindratenko, "CTA-Pipelining", {published.ARXIV}',
         "Workload": "16,384 tokens, 8192 x 8192 weights, no activation, BF16, unless a table says otherwise",
-        "Predicted": f"by {ENGINES[reproduction.engine]}, on {system.name}{changed}",
+        "Predicted": f"by {ENGINES[reproduction.engine]}, on {describe_system(system)}",
         "Kernel": f"plain, 128x256x64 tiles, released by row, in bands of {reproduction.band}",
         "Evidence": f"±{trust.band:.1%}, {trust.summary}",
         "Set from": "the paper's 1080, 1090 and 1165 µs and its protocol costs; never its percentages",
@@ -84,7 +83,9 @@ def _local_sections(local: LocalRun) -> Iterator[Section]:
             "What they lose by sharing counts as communication in the hybrid's table."
         )
     yield Section("Measured on this machine", [Paragraph(note) for note in notes])
-    for section in experiment_sections(local.predicted, local.measured):
+    devices = "SM partitions of one GPU" if local.partitions else "GPUs"
+    where = f"{devices} of a machine whose nearest preset is {local.system.name}"
+    for section in experiment_sections(local.predicted, local.measured, where, "Measured"):
         blocks = [
             replace(block, name=f"measured-{block.name}") if isinstance(block, Chart) else block
             for block in section.blocks

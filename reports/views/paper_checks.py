@@ -4,17 +4,19 @@ from functools import partial
 
 from ctaflow.calibrate.paper import GEMM_US
 from ctaflow.reports import words
-from ctaflow.reports.blocks import Block, Chart, Column, Facts, Paragraph, Section, Table
+from ctaflow.reports.blocks import Block, Chart, Column, Facts, Heading, Paragraph, Section, Table
 from ctaflow.reports.figures.paper import draw_steps
 from ctaflow.reports.paper import published
+from ctaflow.reports.paper.bench import PAPER_SYSTEM
 from ctaflow.reports.paper.checks import Checks
 from ctaflow.reports.paper.experiments import Experiments
+from ctaflow.reports.views.paper_experiments import describe_chain
 
 
-def checks_sections(checks: Checks, predicted: Experiments) -> list[Section]:
+def checks_sections(checks: Checks, predicted: Experiments, origin: str) -> list[Section]:
     return [
         Section("Three checks by arithmetic", [_arithmetic(checks, predicted)]),
-        Section("From the paper to the replication on 2 x H100, as predicted", _replication(checks)),
+        Section("From the paper to the replication on 2 x H100, as predicted", _replication(checks, origin)),
     ]
 
 
@@ -41,7 +43,7 @@ def _arithmetic(checks: Checks, predicted: Experiments) -> Facts:
     )
 
 
-def _replication(checks: Checks) -> list[Block]:
+def _replication(checks: Checks, origin: str) -> list[Block]:
     steps = [
         (step.change, words.time_us(step.pipeline_us), words.time_us(step.tp_us), words.percent(step.gain))
         for step in checks.steps
@@ -57,8 +59,14 @@ def _replication(checks: Checks) -> list[Block]:
         "queued micro-batching uses copies. hgx-h100 is fitted to rows from the same source, so this "
         "is no blind test."
     )
+    heading = Heading(
+        "From the paper's gain on tensor parallelism to the replication's",
+        f"{describe_chain('Two layers')}\n"
+        f"2 GPUs of {PAPER_SYSTEM}, and then of hgx-h100. Each line adds one change to those above it",
+        f"{origin}. Diamonds are as published in {published.ARXIV} and garv901/cta-pipelining",
+    )
     return [
-        Chart("replication", caption, partial(draw_steps, steps=checks.steps), "Predicted"),
+        Chart("replication", caption, partial(draw_steps, steps=checks.steps), heading),
         Table(
             [Column("change, on top of those above", "text"), *map(Column, ("pipeline µs", "tp µs", "gain"))],
             steps,

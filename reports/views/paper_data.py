@@ -46,7 +46,8 @@ def _local_data(local: LocalRun) -> dict[str, object]:
 def _results_data(results: Experiments) -> dict[str, object]:
     return {
         "integrations": {
-            INTEGRATIONS[kernel]: {name: value for name, value in vars(each).items() if name != "trace"}
+            INTEGRATIONS[kernel]: {"system": each.case.system.name}
+            | {name: value for name, value in vars(each).items() if name.endswith("_us")}
             for kernel, each in results.integrations.items()
         },
         "scaling": [

@@ -7,12 +7,14 @@ from itertools import pairwise
 
 from ctaflow.calibrate.paper import CONSUMER_US, GEMM_US, PRODUCER_US
 from ctaflow.reports import words
-from ctaflow.reports.blocks import Block, Chart, Column, Paragraph, Section, Table
+from ctaflow.reports.blocks import Block, Chart, Column, Heading, Paragraph, Section, Table
 from ctaflow.reports.figures import paper as figures
 from ctaflow.reports.figures.timeline import Panel, draw_timelines
 from ctaflow.reports.paper import published
 from ctaflow.reports.paper.experiments import HYBRID_TOKENS, INTEGRATIONS, Experiments
-from ctaflow.reports.views.prediction import TIMELINE_CAPTION
+from ctaflow.reports.views.case import describe_devices
+from ctaflow.reports.views.charts import TIMELINE_CAPTION
+from ctaflow.reports.views.headings import describe_system
 
 _HANDOVER = (
     "The paper's hand-over is the sum of its three steps. Ours is that of the first tile row, and includes "
@@ -20,38 +22,56 @@ _HANDOVER = (
 )
 
 
-def experiment_sections(predicted: Experiments, measured: Experiments | None) -> list[Section]:
-    """The figures show the measurements, if there are any."""
+def experiment_sections(
+    predicted: Experiments, measured: Experiments | None, where: str, origin: str
+) -> list[Section]:
+    """The figures show the measurements if there are any, and else the predictions.
+
+    `where` names the devices of the results that are shown, and `origin` says how those were obtained.
+    """
     by_origin = {"measured": measured, "predicted": predicted} if measured else {"predicted": predicted}
-    shown, origin, with_paper = measured or predicted, next(iter(by_origin)).capitalize(), measured is None
+    shown, with_paper = measured or predicted, measured is None
+    beside_paper = f"{origin}. Black marks are as published in {published.ARXIV}" if with_paper else origin
+    deep = f"{describe_chain('As many layers as devices')}\n{where}"
     gains = Chart(
         "gains",
         "The pipeline against each baseline at its best chunk. The paper has only direct and tp.",
         partial(figures.draw_gains, results=shown, with_paper=with_paper),
-        origin,
+        Heading("The latency that CTA-pipelining saves on each baseline", deep, beside_paper),
     )
     chunks = Chart(
-        "chunk-sweep", "The chunk sweep.", partial(figures.draw_chunk_sweep, results=shown), origin
+        "chunk-sweep",
+        "The chunk sweep.",
+        partial(figures.draw_chunk_sweep, results=shown),
+        Heading("The baselines' latency by the size of their chunks", deep, origin),
     )
+    shallow = f"{describe_chain('Two layers', with_tokens=False)}\n{where}"
     tokens = Chart(
         "token-sweep",
         "Two layers on two devices.",
         partial(figures.draw_token_sweep, results=shown, with_paper=with_paper),
-        origin,
+        Heading("CTA-pipelining against tensor parallelism on two devices", shallow, beside_paper),
     )
     hybrid = Chart(
         "hybrid",
         "Two layers. Compute is one shard's time alone. One pair is just the pipeline.",
         partial(figures.draw_hybrid, results=shown),
-        origin,
+        Heading("The hybrid of pipelined pairs against tensor parallelism", shallow, origin),
     )
-    overhead: list[Block] = [_overhead_table(by_origin), Paragraph(_HANDOVER, "note"), *_timelines(shown)]
+    timelines = _timelines(shown, origin if measured else "Predicted by the simulator")
+    overhead: list[Block] = [_overhead_table(by_origin), Paragraph(_HANDOVER, "note"), *timelines]
     return [
         Section("How much lower the pipeline's latency is", [gains, _gains_table(by_origin), chunks]),
         Section("The overhead of the two integrations (µs)", overhead),
         Section("The token sweep: gain on TP", [tokens, _token_table(by_origin), _token_finding(shown)]),
         Section("The hybrid against TP (µs)", [hybrid, _hybrid_table(shown), _hybrid_finding(shown)]),
     ]
+
+
+def describe_chain(layers: str, *, with_tokens: bool = True) -> str:
+    """Describes the paper's workload, given how many layers it has in words."""
+    tokens = f", {published.TOKENS:,} tokens" * with_tokens
+    return f"{layers}, each a GEMM with {published.WIDTH} x {published.WIDTH} weights{tokens}, BF16"
 
 
 def _cell(number: float, spell: Callable[[float], str] = words.time_us) -> str:
@@ -91,24 +111,31 @@ def _overhead_table(by_origin: dict[str, Experiments]) -> Table:
             theirs = published.HANDOVER_US[kernel] if name == "handover_us" else theirs
             ours = (getattr(results.integrations[kernel], name) for results in by_origin.values())
             rows.append(
-                (f"{INTEGRATIONS[kernel]}, {integration.system}", label, *map(_cell, (*ours, theirs)))
+                (
+                    f"{INTEGRATIONS[kernel]}, {integration.case.system.name}",
+                    label,
+                    *map(_cell, (*ours, theirs)),
+                )
             )
     return Table(
         [Column("kernel", "text"), Column("time", "text"), *map(Column, (*by_origin, "paper"))], rows
     )
 
 
-def _timelines(results: Experiments) -> Iterator[Chart]:
+def _timelines(results: Experiments, origin: str) -> Iterator[Chart]:
     for kernel, each in results.integrations.items():
         if each.trace is not None:
             name = INTEGRATIONS[kernel]
-            panel = Panel(f"The {name} kernel on {each.system}, {each.trace.origin}", "pipeline", each.trace)
+            panel = Panel(f"{words.time_us(each.consumer_us)} µs", "pipeline", each.trace)
+            where = f"{describe_system(each.case.system)}, {describe_devices(each.case)}"
+            subject = f"{describe_chain('Two layers')}\n{where}"
+            heading = Heading(f"CTA-pipelining with the {name} kernel", subject, origin)
             caption = (
                 TIMELINE_CAPTION
                 if kernel == "plain"
                 else "A classical CTA pays for the protocol in every wave."
             )
-            yield Chart(f"timeline-{name}", caption, partial(draw_timelines, panels=[panel]))
+            yield Chart(f"timeline-{name}", caption, partial(draw_timelines, panels=[panel]), heading)
 
 
 def _token_table(by_origin: dict[str, Experiments]) -> Table:

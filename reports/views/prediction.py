@@ -1,26 +1,20 @@
 """One prediction: its latency, its reasons and how far it can be trusted."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING
 
 from ctaflow.reports import words
-from ctaflow.reports.blocks import Block, Chart, Code, Column, Facts, Paragraph, Section, Table
-from ctaflow.reports.figures.bands import Run
-from ctaflow.reports.figures.ranking import draw_breakdown
-from ctaflow.reports.figures.timeline import Panel, draw_timelines
-from ctaflow.reports.figures.wave import draw_waves
+from ctaflow.reports.blocks import Block, Code, Column, Facts, Paragraph, Section, Table
 from ctaflow.reports.report import Report
 from ctaflow.reports.views.case import (
     case_data,
     case_section,
-    describe_devices,
     describe_settings,
     notes_section,
     settings_data,
 )
+from ctaflow.reports.views.charts import breakdown_chart, timeline_section
+from ctaflow.reports.views.headings import ENGINES
 from ctaflow.reports.views.system import origin, parameters_section
-from ctaflow.sim.case import Case
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.cells import command_line
 from ctaflow.sim.plan.estimate import TERMS
@@ -30,26 +24,6 @@ from ctaflow.sim.planner.runnable import why_not_run
 from ctaflow.sim.planner.sensitivity import WORSE
 from ctaflow.sim.planner.verdict import ONE_EXPERT
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-ENGINES = {"des": "the simulator", "analytic": "the analytical model"}
-RANKING_CAPTION = (
-    "Predicted time at each strategy's best setting. A whisker is the error that nine in ten held-out "
-    "measurements stay within; a dotted one is borrowed from other cases, since none match this one."
-)
-BREAKDOWN_CAPTION = "Where the time goes along the critical path. The terms add up to the whole."
-TIMELINE_CAPTION = (
-    "Each band is a device, with a row for each SM. Dark and light alternate from one CTA to the next, so "
-    "that a stripe is a wave; a block of full height is a launch of cuBLAS or another untiled kernel, "
-    "and a grey strip a second one beside it. Where they are too short to tell apart, several share a "
-    "stripe. The dashed line is the end of the run."
-)
-_WAVE_CAPTION = (
-    "A lane for each device, coloured while a layer's kernel runs there: darkest for the first band of the "
-    "prompt's tokens, and palest for the last. The dashed line is the end of the run. Where the simulator "
-    "ran only the first layers, their schedule is extended to all, as the predicted time is."
-)
 _LISTED_DEVICES = 16
 
 
@@ -166,42 +140,6 @@ def terms_table(prediction: Prediction) -> Table:
         if time > 0
     ]
     return Table(columns, rows)
-
-
-def breakdown_chart(predictions: Sequence[Prediction]) -> Chart:
-    return Chart("breakdown", BREAKDOWN_CAPTION, partial(draw_breakdown, results=predictions))
-
-
-def timeline_chart(panels: Sequence[Panel]) -> Chart:
-    return Chart("timeline", TIMELINE_CAPTION, partial(draw_timelines, panels=panels))
-
-
-def draw_runs(figure: "Figure", runs: Sequence[Run]) -> None:
-    """Predictions or measurements that have traces: a decoder's by bands, and an MLP's by SMs."""
-    if (case := runs[0].case).workload.decoder:
-        model = words.shortened(case.workload.model or case.workload.decoder.family, 32)
-        where = f"{words.shortened(case.system.name, 24)}, {describe_devices(case)}"
-        what = f"{metric_of(case).name.capitalize()}: {model}, {words.counted(case.workload.tokens, 'token')}"
-        return draw_waves(figure, runs, f"{what}, {where}")
-    panels = []
-    for run in runs:
-        assert run.trace is not None
-        strategy = str(run.case.settings.strategy)
-        title = f"{strategy}: {words.time_us(run.latency_us)} µs, {run.trace.origin}"
-        panels.append(Panel(title, strategy, run.trace))
-    return draw_timelines(figure, panels)
-
-
-def timeline_caption(case: Case) -> str:
-    return _WAVE_CAPTION if case.workload.decoder else TIMELINE_CAPTION
-
-
-def timeline_section(runs: Sequence[Run]) -> Section:
-    if not (traced := [run for run in runs if run.trace is not None]):
-        reason = "There is no timeline: it needs the simulator's trace, from the des engine with trace=True."
-        return Section("Timeline", [Paragraph(reason, "note")], page_only=True)
-    chart = Chart("timeline", timeline_caption(traced[0].case), partial(draw_runs, runs=traced))
-    return Section("Timeline", [chart])
 
 
 def run_offer(prediction: Prediction) -> list[Code]:

@@ -17,6 +17,7 @@ from ctaflow.reports.views.case import (
     notes_section,
     settings_data,
 )
+from ctaflow.reports.views.charts import breakdown_chart, timeline_section
 from ctaflow.reports.views.system import parameters_section
 from ctaflow.sim.planner.metric import metric_of
 from ctaflow.sim.planner.results import Prediction
@@ -39,10 +40,10 @@ def run_report(prediction: Prediction, measurement: Measurement) -> Report:
     sections = [
         case_section(case),
         Section("", [*blocks, _facts(prediction, measurement)]),
-        view.timeline_section([measurement, prediction]),
+        timeline_section([prediction], measurement),
         Section(
             "Where the time goes, as predicted",
-            [view.breakdown_chart([prediction]), view.terms_table(prediction)],
+            [breakdown_chart([prediction]), view.terms_table(prediction)],
         ),
         notes_section(case, *measurement.notes, *prediction.notes),
         parameters_section(case.system),

@@ -1,24 +1,20 @@
 """A sweep: who wins where, the crossovers, and the curves."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from statistics import mode
 
 from ctaflow.reports import words
-from ctaflow.reports.blocks import Block, Chart, Code, Column, Facts, Paragraph, Section, Table
-from ctaflow.reports.figures.sweep_curves import draw_curves, draw_variants
-from ctaflow.reports.figures.sweep_layout import MOST_PANELS, Facets, lay_out
-from ctaflow.reports.figures.sweep_winners import draw_winners
+from ctaflow.reports.blocks import Block, Code, Column, Facts, Paragraph, Section, Table
 from ctaflow.reports.report import Report
 from ctaflow.reports.studies.findings import Contest, Crossover, Effect, effects
-from ctaflow.reports.studies.hardware import Tolerance, hardware_axes, tolerances
+from ctaflow.reports.studies.hardware import Tolerance, tolerances
 from ctaflow.reports.studies.outcome import Outcome
 from ctaflow.reports.studies.results import StudyResults
 from ctaflow.reports.studies.study import VARIANT, Axis, Point
 from ctaflow.reports.views.case import assignments
-from ctaflow.reports.views.prediction import ENGINES
+from ctaflow.reports.views.headings import ENGINES
+from ctaflow.reports.views.sweep_charts import sweep_charts
 from ctaflow.reports.views.sweep_gains import Gains
 from ctaflow.reports.views.sweep_hardware import (
     Hardware,
@@ -51,9 +47,9 @@ def sweep_report(sweep: StudyResults) -> Report:
     sections = [
         Section("", [*intro, _facts(sweep)]),
         Section("Verdict", [Paragraph(verdict, "verdict"), *_cautions(sweep), *hardware.cautions()]),
-        *gains.sections(_origin(sweep)),
+        *gains.sections(),
         tolerance_section(limits, study.strategies),
-        Section("Figures", list(_charts(sweep))),
+        Section("Figures", list(sweep_charts(sweep))),
         Section(f"Each strategy's own change in {study.metric.name}", own_changes(study.strategies, changes)),
         Section("Crossovers", _crossovers(sweep.crossovers)),
         Section("The best at each point, as predicted", _best_table(sweep)),
@@ -187,54 +183,6 @@ def _caveats(sweep: StudyResults) -> list[str]:
     workloads = (workload_from_cells(parse_cells(dict(cells))) for cells in decoders)
     notes = (f"{workload.model}: {note}" for workload in workloads for note in workload.caveats)
     return list(dict.fromkeys(notes))
-
-
-def _origin(sweep: StudyResults) -> str:
-    outcomes = (each for contest in sweep.contests.values() for each in contest.outcomes.values())
-    return "Predicted" if all(each.validated for each in outcomes) else "Predicted, unvalidated"
-
-
-def _charts(sweep: StudyResults) -> Iterator[Chart]:
-    study, contests = sweep.study, sweep.contests
-    if not contests or not study.conditions:
-        return
-    alone = len(study.strategies) == 1
-    origin = _origin(sweep)
-    if len({contest.winner for contest in contests.values()}) > 1:
-        grid = lay_out(study, contests, crossed=True)
-        caption = "The fastest strategy, and its lead over the next. A pale cell is a tie."
-        yield Chart("winners", caption + _panels_left_out(grid), partial(draw_winners, facets=grid), origin)
-    lines = lay_out(study, contests, crossed=alone)
-    caption = f"Predicted {study.metric.name} at the best settings."
-    if left_out := [strategy for strategy in study.strategies if strategy not in lines.contenders]:
-        caption += f" Never near the best, and left out: {words.listed(left_out)}."
-    yield Chart(
-        "curves",
-        caption + _panels_left_out(lines),
-        partial(draw_curves, facets=lines, relative=False),
-        origin,
-    )
-    if lines.across or not alone:
-        caption = "The same as differences, up to 100%."
-        yield Chart("gaps", caption, partial(draw_curves, facets=lines, relative=True), origin)
-    across = next((axis for axis in hardware_axes(study) if axis is not lines.along), None)
-    if across and across is not lines.across:
-        overlaid = replace(lines, across=across)
-        draw = partial(draw_variants, facets=overlaid, strategies=_leaders(contests.values()))
-        caption = "The leading strategies, with the variants of the hardware laid over one another."
-        yield Chart("variants", caption + _panels_left_out(overlaid), draw, origin)
-
-
-def _leaders(contests: Collection[Contest]) -> list[str]:
-    """The two strategies that most often come first or second, and CTA-pipelining. More would tangle."""
-    ahead = Counter(name for contest in contests for name in list(contest.outcomes)[:2])
-    tiled = Counter(contest.best_tiled for contest in contests if contest.best_tiled)
-    return list(dict.fromkeys(name for name, _ in (*ahead.most_common(2), *tiled.most_common(1))))
-
-
-def _panels_left_out(facets: Facets) -> str:
-    count = facets.panel_count
-    return f" These are the first {MOST_PANELS} of {count:,} panels." if count > MOST_PANELS else ""
 
 
 def _crossovers(crossovers: Sequence[Crossover]) -> list[Block]:

@@ -12,6 +12,7 @@ from ctaflow.reports.figures.sweep_layout import level_label, tick_label
 from ctaflow.reports.studies.gains import Gain, gains
 from ctaflow.reports.studies.results import StudyResults
 from ctaflow.reports.studies.study import Axis, Level
+from ctaflow.reports.views.headings import study_heading
 
 _MOST_LINES = 24
 _MOST_LEVELS = 16
@@ -22,6 +23,7 @@ class Gains:
     """Along the study's longest axis, with a line for each place on the others."""
 
     def __init__(self, sweep: StudyResults) -> None:
+        self._sweep = sweep
         self._study = study = sweep.study
         self._gains = gains(sweep.contests)
         self._axis = next(iter(study.longest_first), None)
@@ -50,7 +52,7 @@ class Gains:
             )
         return text
 
-    def sections(self, origin: str) -> list[Section]:
+    def sections(self) -> list[Section]:
         if not (axis := self._axis) or not self._lines:
             return []
         lines = self._lines[:_MOST_LINES]
@@ -66,8 +68,15 @@ class Gains:
         if len(self._lines) > _MOST_LINES:
             key += f" These are the first {_MOST_LINES} of {len(self._lines):,} lines; --json has them all."
         caption = "What CTA-pipelining saves on the best deployed baseline. A hollow point is a tie."
+        remarks = [
+            f"The strategies are {words.listed(self._study.strategies)}." * self._study.names_strategies,
+            f"These are the first {_MOST_LINES} of {len(self._lines):,} lines."
+            * (len(lines) < len(self._lines)),
+        ]
+        title = f"The {self._study.metric.name} that CTA-pipelining saves on the best deployed baseline"
+        heading = study_heading(self._sweep, title, " ".join(remarks))
         blocks: list[Block] = [
-            Chart("gains", caption, partial(draw_gains, along=axis, lines=named), origin),
+            Chart("gains", caption, partial(draw_gains, along=axis, lines=named), heading),
             *(
                 Paragraph(f"{name}: {self._stretches(axis, line)}.")
                 for name, line in named.items()

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING
 
-from ctaflow.reports.blocks import Block, Chart, Facts, Section
+from ctaflow.reports.blocks import Block, Facts, Section
 from ctaflow.reports.figures.ranking import draw_breakdown, draw_ranking
 from ctaflow.reports.studies.findings import Contest
 from ctaflow.reports.studies.hardware import planned_case
-from ctaflow.reports.studies.study import Point, Study
-from ctaflow.reports.views import prediction as view
+from ctaflow.reports.studies.study import VARIANT, Point, Study
 from ctaflow.reports.views.case import assignments, describe_settings
+from ctaflow.reports.views.charts import case_chart, draw_runs
+from ctaflow.reports.views.headings import predicted_by
 from ctaflow.sim.case import Case
 from ctaflow.sim.planner import predict
 from ctaflow.sim.planner.results import Prediction
@@ -35,17 +36,22 @@ def point_section(study: Study, contests: Mapping[Point, Contest]) -> Section:
         return [predict(case, engine=study.engine) for case in cases]
 
     def draw_timeline(figure: Figure) -> None:
-        view.draw_runs(figure, [predict(cases[0], trace=True)])
+        draw_runs(figure, [predict(cases[0], trace=True)])
 
-    labels = ((axis.name, level.label) for axis, level in zip(study.conditions, place, strict=True))
-    facts = {"Point": assignments(labels), "Winner's settings": describe_settings(cases[0].settings)}
+    labels = {axis.name: level.label for axis, level in zip(study.conditions, place, strict=True)}
+    variant = f'The variant "{labels[VARIANT]}"' if VARIANT in labels else ""
+    case, validated = cases[0], [outcome.validated for outcome in contests[place].outcomes.values()]
+    origin = predicted_by(study.engine, validated)
+    facts = {"Point": assignments(labels.items()), "Winner's settings": describe_settings(case.settings)}
     blocks: list[Block] = [
         Facts.nonempty(facts),
-        Chart("ranking", view.RANKING_CAPTION, lambda figure: draw_ranking(figure, results(), {})),
-        Chart("breakdown", view.BREAKDOWN_CAPTION, lambda figure: draw_breakdown(figure, results())),
+        case_chart("ranking", case, origin, lambda figure: draw_ranking(figure, results(), {}), variant),
+        case_chart("breakdown", case, origin, lambda figure: draw_breakdown(figure, results()), variant),
     ]
-    if _is_small(cases[0]):
-        blocks.append(Chart("timeline", view.timeline_caption(cases[0]), draw_timeline))
+    if _is_small(case):
+        blocks.append(
+            case_chart("timeline", case, predicted_by("des", validated[:1]), draw_timeline, variant)
+        )
     title = "The point with the widest lead" if len(cases) > 1 else "The last point"
     return Section(f"{title}, in detail", blocks, page_only=True)
 

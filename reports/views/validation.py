@@ -8,16 +8,18 @@ from statistics import median
 from ctaflow.calibrate.holdout import shape_of
 from ctaflow.calibrate.results import CheckedRow, Errors, GroupReport, Overlay, Validation
 from ctaflow.reports import words
-from ctaflow.reports.blocks import Block, Chart, Column, Facts, Paragraph, Section, Table
+from ctaflow.reports.blocks import Block, Chart, Column, Facts, Heading, Paragraph, Section, Table
 from ctaflow.reports.figures.accuracy import SHADED_ERROR, draw_overlay, draw_parity
-from ctaflow.reports.figures.timeline import Panel
+from ctaflow.reports.figures.timeline import Panel, draw_timelines
 from ctaflow.reports.report import Report
 from ctaflow.reports.views.case import describe_devices, describe_settings, describe_workload
-from ctaflow.reports.views.prediction import ENGINES, timeline_chart
+from ctaflow.reports.views.charts import TIMELINE_CAPTION
+from ctaflow.reports.views.headings import ENGINES, case_subject, describe_system
 from ctaflow.sim.case import Case
 from ctaflow.sim.inputs.cells import cells_from_case
 
 _WORST_ROWS = 10
+_MOST_SYSTEMS = 6
 _PARTS = {
     "attention": "only the attention of",
     "experts": "only the experts of",
@@ -47,13 +49,24 @@ def error_sections(validation: Validation) -> list[Section]:
     fitted = [(group.name, group.fitted, None) for group in groups if group.fitted]
     picks = [(group.name, group.pick_loss, group.pick_target) for group in groups if group.pick_loss]
     caption = f"Each point is a measurement. The grey band is {SHADED_ERROR:.0%} to either side of equality."
-    parity = Chart("parity", caption, partial(draw_parity, validation=validation))
+    parity = Chart(
+        "parity", caption, partial(draw_parity, validation=validation), _parity_heading(validation)
+    )
     return [
         Section("Absolute error on rows that the fit never saw", _error_table(held_out, "rows")),
         Section("Time lost by trusting the predicted winner", _error_table(picks, "contests")),
         Section("Absolute error on rows that the fit saw", _error_table(fitted, "rows")),
         Section("Parity", [parity] if groups else []),
     ]
+
+
+def _parity_heading(validation: Validation) -> Heading:
+    rows = validation.rows
+    systems = sorted(set(map(describe_system, {row.case.system for row in rows})))
+    shown = systems if len(systems) <= _MOST_SYSTEMS else sorted({row.case.system.name for row in rows})
+    subject = f"{words.counted(len(rows), 'row')} of {validation.origin}\n{', '.join(shown)}"
+    origin = f"Predicted by {ENGINES[validation.engine]}. The grey band is ±{SHADED_ERROR:.0%}."
+    return Heading("Predicted against measured time", subject, origin)
 
 
 def _verdict(validation: Validation) -> str:
@@ -140,12 +153,15 @@ def _overlay(overlay: Overlay | None) -> list[Block]:
         for origin, times in zip(("measured", "simulated"), pair, strict=True)
     ]
     caption = "Above, the CTAs that each stage has finished. Below, how much later the simulation gets there."
+    subject, origin = case_subject(overlay.case), "Measured, beside a prediction by the simulator"
+    progress = Heading(f"How the stages of {strategy} progress", subject, origin)
+    timeline = Heading(f"What each device does under {strategy}, and when", subject, origin)
     return [
         Paragraph(_describe(overlay.case), "note"),
         Paragraph(overlay.summary),
-        Chart("overlay", caption, partial(draw_overlay, overlay=overlay)),
+        Chart("overlay", caption, partial(draw_overlay, overlay=overlay), progress),
         Table([Column("stage", "name"), Column("run", "name"), *map(Column, titles)], rows),
-        timeline_chart(panels),
+        Chart("timeline", TIMELINE_CAPTION, partial(draw_timelines, panels=panels), timeline),
     ]
 
 

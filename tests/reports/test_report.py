@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from ctaflow.reports import Report
-from ctaflow.reports.blocks import Chart, Code, Column, Facts, Paragraph, Section, Table
+from ctaflow.reports.blocks import Chart, Code, Column, Facts, Heading, Paragraph, Section, Table
 from ctaflow.sim.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:The figures' font")
 
 AWKWARD = "[red]<b>$x_{$</b>[/]"
+HEADING = Heading(AWKWARD, AWKWARD, AWKWARD)
 
 
 def report_of(*blocks, data=None):
@@ -21,7 +22,7 @@ def report_of(*blocks, data=None):
 
 
 def awkward_chart():
-    return Chart("chart", AWKWARD, lambda figure: figure.subplots().set_title(f"{AWKWARD} 模型\x1b"))
+    return Chart("chart", AWKWARD, lambda figure: figure.subplots().set_title(f"{AWKWARD} 模型\x1b"), HEADING)
 
 
 def test_names_stay_text_in_a_terminal(printed):
@@ -48,7 +49,7 @@ def test_figures_take_any_name_and_come_out_the_same_each_time(tmp_path, format,
 
 def test_a_label_that_the_font_lacks_gets_a_warning_and_a_note_in_the_figure(tmp_path):
     def drawn(label):
-        chart = Chart("chart", "", lambda figure: figure.subplots().set_xticks([0], [label]))
+        chart = Chart("chart", "", lambda figure: figure.subplots().set_xticks([0], [label]), HEADING)
         return report_of(chart).write_figures(tmp_path, format="svg")[0].read_text()
 
     with pytest.warns(UserWarning, match='"模型 A"'):
@@ -65,7 +66,7 @@ def test_an_unknown_format_is_refused(tmp_path):
 def test_a_figure_that_fails_leaves_the_old_page(tmp_path):
     (tmp_path / "page.html").write_text("old")
     with pytest.raises(ZeroDivisionError):
-        report_of(Chart("chart", "", lambda figure: 1 / 0)).write_html(tmp_path / "page.html")
+        report_of(Chart("chart", "", lambda figure: 1 / 0, HEADING)).write_html(tmp_path / "page.html")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ctaflow.reports import Report
-from ctaflow.reports.blocks import Chart, Section
+from ctaflow.reports.blocks import Chart, Heading, Section
 from ctaflow.reports.figures.painting import BESIDE, DARK, IDLE, LIGHT, link_rates, paint_device
 from ctaflow.reports.figures.timeline import Panel, draw_timelines
 from ctaflow.sim.plan.trace import LAUNCH, TRANSFER
@@ -50,6 +50,8 @@ def test_a_timeline_of_30000_ctas_at_uneven_times_stays_under_2_mb(waves, tmp_pa
     shifts_us = np.random.default_rng(0).uniform(0, 10, (8, 148))[trace.ctas["device"], trace.ctas["sm"]]
     trace.ctas["start_us"] += shifts_us
     trace.ctas["end_us"] += shifts_us
-    chart = Chart("timeline", "", partial(draw_timelines, panels=[Panel("", "pipeline", trace)]))
+    chart = Chart(
+        "timeline", "", partial(draw_timelines, panels=[Panel("", "pipeline", trace)]), Heading("", "", "")
+    )
     Report("", [Section("", [chart])], {}).write_html(tmp_path / "page.html")
     assert len(trace.ctas) > 30_000 and (tmp_path / "page.html").stat().st_size < 2e6
