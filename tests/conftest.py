@@ -1,8 +1,9 @@
-"""Seeds Hypothesis, and skips tests whose GPUs are missing."""
+"""Seeds Hypothesis, chooses the number of processes, and skips tests whose GPUs are missing."""
 
 import functools
 import os
 
+import loky
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -13,6 +14,14 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_xdist_auto_num_workers(config):
+    """The whole suite takes every core. Named tests run in this process, unless -n is given."""
+    is_asked = any(
+        word.startswith(("-n", "--numprocesses")) for word in map(str, config.invocation_params.args)
+    )
+    return loky.cpu_count() if is_asked or not config.option.file_or_dir else 0
 
 
 @functools.cache

@@ -1,12 +1,19 @@
 """The presets against the shipped measurements. After a change of a model: `ctaflow calibrate --presets`."""
 
+from statistics import fmean
+
 import pytest
 
 from ctaflow.calibrate import paper, validate
-from ctaflow.calibrate.checking import accuracy_records
+from ctaflow.calibrate.checking import accuracy_records, check_rows
+from ctaflow.calibrate.groups import report_groups
 from ctaflow.calibrate.holdout import is_held_out
+from ctaflow.calibrate.measurements import read_shipped
 from ctaflow.calibrate.presets import DATASHEETS
+from ctaflow.calibrate.results import DEFAULT_TOLERANCE, no_progress
 from ctaflow.sim.inputs.profiles import PRESETS, load_system
+
+pytestmark = pytest.mark.timeout(6 * 3600)  # One fixture simulates every shipped row.
 
 FITTED = ("hgx-h100", "hgx-h200", "hgx-b200")
 
@@ -21,11 +28,19 @@ def shipped_analytic():
     return validate(engine="analytic")
 
 
+def test_a_sample_of_the_shipped_rows_passes():
+    rows = list(check_rows(read_shipped().cases[::40], "des", no_progress))
+    judged = {group.name for group in report_groups(rows) if group.judged}
+    assert fmean(abs(row.error) for row in rows if row.group in judged) < DEFAULT_TOLERANCE
+
+
+@pytest.mark.exhaustive
 def test_the_shipped_rows_pass(shipped):
     assert shipped.passed
     assert all(group.held_out and group.fitted for group in shipped.groups if group.target)
 
 
+@pytest.mark.exhaustive
 def test_no_preset_saw_a_held_out_shape(shipped):
     judged = {group.name for group in shipped.groups if group.judged}
     for row in shipped.rows:
@@ -33,6 +48,7 @@ def test_no_preset_saw_a_held_out_shape(shipped):
         assert row.held_out == is_held_out(row.case.workload) or row.group not in judged
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", FITTED)
 def test_stored_errors_match_a_fresh_validation(shipped, shipped_analytic, name):
     system = load_system(name)

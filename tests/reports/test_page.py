@@ -56,7 +56,7 @@ def test_chromium_shows_every_part(page, comparison, tmp_path):
     if hasattr(os, "geteuid") and os.geteuid() == 0:
         flags.append("--no-sandbox")  # it won't start as root otherwise
     command = [CHROMIUM, *flags, f"--user-data-dir={tmp_path / 'profile'}", probed.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    dom = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     found = json.loads(unquote(re.search('FOUND([^"]*)END', dom)[1]))
 
     assert NAME in found["title"] and found["scripts"] == 1

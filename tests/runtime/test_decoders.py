@@ -69,7 +69,11 @@ def test_a_device_holds_its_weights_once_however_many_shares_use_them():
     ("parts", "settings"),
     [
         (QWEN, {"tile": HALF_TILE}),
-        ({"head_dim": 128, "hidden": 512, "output_bias": True}, {"split": "balanced", "sms": 8}),
+        pytest.param(
+            {"head_dim": 128, "hidden": 512, "output_bias": True},
+            {"split": "balanced", "sms": 8},
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 def test_our_kernels_get_arguments_of_the_size_that_they_declare(parts, settings):

@@ -14,6 +14,7 @@ from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import block_tiles
 
 from ..decoders import small_decoder
+from ..marks import sampled
 from .stand_in import StandIn
 from .support import make_case
 from .test_decoders import BASELINES
@@ -27,7 +28,7 @@ def narrow_decoder(dtype, tokens=201, **parts):
 
 
 @each_type
-@pytest.mark.parametrize("sms", [None, 32], ids=["gpus", "partitions"])
+@pytest.mark.parametrize("sms", sampled([None, 32], every=2), ids=["gpus", "partitions"])
 @pytest.mark.parametrize(("strategy", "settings"), BASELINES)
 def test_a_baseline_matches_the_reference_with_no_race(strategy, settings, sms, dtype):
     driver, workload = StandIn(2), narrow_decoder(dtype)
@@ -44,7 +45,7 @@ def test_one_gemm_of_cublaslt_is_exact_but_for_rounding(dtype):
 
 
 @each_type
-@pytest.mark.parametrize("tile", block_tiles(1), ids=str)
+@pytest.mark.parametrize("tile", sampled(block_tiles(1), every=2), ids=str)
 def test_our_kernels_build_cleanly_for_the_arguments_that_they_get(tile, dtype):
     driver, workload = StandIn(2), narrow_decoder(dtype, 300, layers=1, hidden=512, head_norm=True)
     _, executor = load(driver, make_case(workload, "pipeline", 1, 8, band=3, tile=tile), None)

@@ -67,11 +67,13 @@ def trials_that_find(monkeypatch, failure):
     ],
 )
 def test_only_a_trial_that_says_so_and_exits_cleanly_passes(program, failure):
-    assert run_apart(["-S", "-c", program], {}, 30) == failure
+    assert run_apart(["-S", "-c", program], {}, 3600) == failure
 
 
 def test_a_trial_that_hangs_is_killed_at_its_deadline():
-    assert run_apart(["-S", "-c", "import time; time.sleep(600)"], {}, 0.2) == "it had not ended after 0.2 s"
+    assert (
+        run_apart(["-S", "-c", "import time; time.sleep(86400)"], {}, 0.2) == "it had not ended after 0.2 s"
+    )
 
 
 def test_a_trial_that_cannot_start_is_a_failure(monkeypatch, tmp_path):

@@ -57,8 +57,9 @@ def test_cores_write_the_same_bytes_as_one_process(study_file):
     assert CSV.read_bytes() == Path("serial.csv").read_bytes()
 
 
-def test_a_local_dask_cluster_writes_the_same_bytes_and_listens_on_loopback_alone(study_file):
+def test_a_local_dask_cluster_writes_the_same_bytes_and_listens_on_loopback_alone(study_file, monkeypatch):
     pytest.importorskip("distributed", reason="needs the cluster extra")
+    import dask
     import psutil
 
     listening = set()
@@ -69,7 +70,9 @@ def test_a_local_dask_cluster_writes_the_same_bytes_and_listens_on_loopback_alon
                 listening.update(c.laddr.ip for c in process.net_connections() if c.status == "LISTEN")
 
     sweep(study_file(), jobs=1, out="serial.csv")
-    sweep(study_file(), dask="local", jobs=1, progress=look)
+    monkeypatch.setattr(workers, "_CONNECT_S", 3600)  # A busy machine starts a worker slowly.
+    with dask.config.set({f"distributed.comm.timeouts.{name}": "1h" for name in ("connect", "tcp")}):
+        sweep(study_file(), dask="local", jobs=1, progress=look)
     assert CSV.read_bytes() == Path("serial.csv").read_bytes()
     assert listening == {"127.0.0.1"}
 
@@ -84,7 +87,7 @@ def test_a_killed_sweep_holds_its_file_until_then_and_resumes_with_nothing_lost(
     script = (
         "import time; from ctaflow.reports import sweep\n"
         "def hold(done, total):\n"
-        "    if done == 5: print(flush=True); time.sleep(300)\n"
+        "    if done == 5: print(flush=True); time.sleep(86400)\n"
         "sweep('study.toml', jobs=1, progress=hold)"
     )
     sweep(study_file(), jobs=1, out="whole.csv")

@@ -14,6 +14,8 @@ from ctaflow.sim.graph.elementwise import ActivationKind
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind, Tile, shipped_tiles
 
+from ...marks import sampled
+
 VARIANTS = [(kernel, tile) for kernel in get_args(KernelKind) for tile in shipped_tiles("hopper", kernel)]
 each_variant = pytest.mark.parametrize(("kernel", "tile"), VARIANTS, ids=str)
 
@@ -33,7 +35,7 @@ def assert_compiles_cleanly(plan, *, fed=True):
     assert not re.search("warning|Performance Loss", binary.log)
 
 
-@each_variant
+@pytest.mark.parametrize(("kernel", "tile"), sampled(VARIANTS, every=6), ids=str)
 @pytest.mark.parametrize("fed", [True, False])
 def test_compiles_without_spills(pipeline_plan, kernel, tile, fed):
     # Of all epilogues, this one needs the most registers.

@@ -99,6 +99,7 @@ def test_a_notebook_shows_names_as_text():
     assert "&lt;script&gt;" in page
 
 
+@pytest.mark.exhaustive
 def test_more_sms_help_a_short_case_only_with_more_of_l2_and_the_link():
     system, block = (
         load_system("hgx-h200"),

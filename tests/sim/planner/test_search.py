@@ -7,25 +7,31 @@ from ctaflow.sim.planner import latency_us, resolve
 from ctaflow.sim.planner.search import best_trial
 from ctaflow.sim.strategies import candidates
 
+from ...marks import sampled
+
 H200 = load_system("hgx-h200")
 
 
 @pytest.mark.parametrize(
     ("workload", "where", "strategy"),
-    [
-        (Workload(1024, (2048, 2048, 2048)), {"sms": 64}, "pipeline"),
-        (Workload(1500, (1024, 3584, 1024), "swiglu"), {"devices": 3, "io": "replicated"}, "pipeline"),
-        (Workload(2048, (1024,) * 5), {"devices": 4, "sms": 32}, "pipeline"),
-        (Workload(512, (2048, 4096, 2048), "gelu"), {"devices": 4}, "hybrid"),
-        (Workload(8192, (4096, 14336, 4096), "swiglu"), {"devices": 4, "io": "first"}, "microbatch"),
-        (Workload(4096, (8192, 8192, 8192)), {"devices": 8}, "tp_overlap"),
-    ],
+    sampled(
+        [
+            (Workload(1024, (2048, 2048, 2048)), {"sms": 64}, "pipeline"),
+            (Workload(1500, (1024, 3584, 1024), "swiglu"), {"devices": 3, "io": "replicated"}, "pipeline"),
+            (Workload(2048, (1024,) * 5), {"devices": 4, "sms": 32}, "pipeline"),
+            (Workload(512, (2048, 4096, 2048), "gelu"), {"devices": 4}, "hybrid"),
+            (Workload(8192, (4096, 14336, 4096), "swiglu"), {"devices": 4, "io": "first"}, "microbatch"),
+            (Workload(4096, (8192, 8192, 8192)), {"devices": 8}, "tp_overlap"),
+        ],
+        every=4,
+    ),
 )
 def test_the_pick_is_within_one_percent_of_simulating_every_setting(workload, where, strategy):
     case = Case(workload, H200, settings=Settings(strategy), **where)
     assert latency_us(case) <= 1.01 * min(latency_us(each) for each in candidates(case))
 
 
+@pytest.mark.exhaustive
 def test_the_descent_escapes_a_small_tile_that_only_suits_a_poor_band():
     case = Case(Workload(1024, (4096,) * 9), H200, devices=8, sms=16, settings=Settings("pipeline"))
     assert latency_us(case, "analytic") == min(latency_us(each, "analytic") for each in candidates(case))

@@ -18,6 +18,8 @@ from ctaflow.sim.planner.search import omission
 from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.strategies import STRATEGIES, make_plan, open_options
 
+pytestmark = pytest.mark.exhaustive
+
 MODELS = (
     *("llama-3.2-1b", "llama-3.2-3b", "llama-3.1-8b", "llama-3.1-70b"),
     *("qwen2.5-7b", "qwen3-32b", "phi-4", "mistral-7b", "gemma-3-27b"),

@@ -82,6 +82,7 @@ def test_a_small_model_gives_the_same_logits_and_cache(small, strategy):
     small.check(strategy, tolerance=5e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_real_model_gives_the_same_next_token():
     hub = pytest.importorskip("huggingface_hub")
     try:

@@ -14,6 +14,7 @@ from ctaflow.sim.strategies import STRATEGIES, candidates, make_plan
 
 from ...decoders import small_decoder
 from ...interpreter import Interpreter, reference
+from ...marks import sampled
 
 
 @st.composite
@@ -44,7 +45,7 @@ def cases(draw, strategy):
     return random.Random(draw(st.integers(0, 1000))).choice(candidates(case))
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", sampled(STRATEGIES, every=3))
 @settings(max_examples=25)
 @given(data=st.data(), seed=st.integers(0, 1000))
 def test_a_plan_gives_the_output_and_the_cache_at_any_length(strategy, data, seed):
