@@ -2,6 +2,9 @@
 
 Each launch gets a cuDNN graph for its exact numbers of queries and keys. One graph with a padding mask could
 serve every chunk of a prompt, but the mask slows attention, and no serving engine pays for it.
+
+The graphs must not share a kernel through cuDNN's kernel cache and dynamic shapes. On an H200 with cuDNN
+9.19, graphs of different lengths that did so gave wrong results and illegal memory accesses.
 """
 
 import functools
@@ -83,20 +86,6 @@ def _handle(driver: Driver, stream: Stream) -> int:
     return handle
 
 
-@functools.cache
-def _kernel_cache(driver: Driver, gpu: int, shape_without_rows: _Shape) -> Any:
-    """Returns the cache through which graphs that differ only in their rows share a compiled kernel."""
-    return driver.library("cudnn").create_kernel_cache()
-
-
-def _sharing(driver: Driver, gpu: int, shape: _Shape) -> dict[str, Any]:
-    """Returns the options that let a later chunk's graph reuse the kernel of an earlier chunk's."""
-    if shape.rows[0] == shape.rows[1]:
-        return {}
-    cache = _kernel_cache(driver, gpu, shape._replace(rows=()))
-    return {"kernel_cache": cache, "is_dynamic_shape_enabled": True}
-
-
 @functools.lru_cache(_KEPT_GRAPHS)
 def _graph(driver: Driver, gpu: int, shape: _Shape) -> tuple[Any, list[Any]]:
     """Builds a cuDNN graph, and returns it with its tensors for the queries, keys, values and output."""
@@ -114,7 +103,6 @@ def _graph(driver: Driver, gpu: int, shape: _Shape) -> tuple[Any, list[Any]]:
             intermediate_data_type=types.FLOAT,
             compute_data_type=types.FLOAT,
             handle=_handle(driver, home_stream(driver, gpu)),
-            **_sharing(driver, gpu, shape),
         )
         tensors = [graph.tensor(dim=dim, stride=stride) for dim, stride in inputs]
         square = shape.rows[0] == shape.rows[1]

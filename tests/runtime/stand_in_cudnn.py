@@ -21,9 +21,8 @@ class Cudnn:
     def set_stream(self, handle, stream):
         self.streams[handle] = self.driver._streams[stream]
 
-    create_kernel_cache = object
-
-    def pygraph(self, **_):
+    def pygraph(self, **options):
+        assert "kernel_cache" not in options, "graphs of different lengths can't share a kernel"
         return _Graph(self)
 
 
