@@ -2,17 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ctaflow.calibrate.node.blame import find_culprits
 from ctaflow.calibrate.node.health import judge_health
 from ctaflow.calibrate.node.inventory import take_inventory
 from ctaflow.calibrate.node.load_test import LoadTest
-from ctaflow.calibrate.node.machine import (
-    Diagnostics,
-    Health,
-    NodeGpu,
-    NodeUnderTest,
-)
+from ctaflow.calibrate.node.machine import Diagnostics, NodeGpu, NodeUnderTest
 from ctaflow.calibrate.node.report import Check, NodeReport
 from ctaflow.calibrate.results import Progress
 from ctaflow.runtime.cuda.installation import INSTALL_HINT
@@ -51,13 +47,8 @@ def accept_node(
     else:
         checks = take_inventory(found, system, gpus)
     if usable:
-        before = _health(machine, usable)
-        loads = LoadTest(machine, system, usable, seconds, tolerance, progress)
-        loaded = loads.run()
-        nvlinks = system.link.planes if system else None
-        records, notes = judge_health(before, _health(machine, usable), loads.loaded_s, nvlinks)
-        # A GPU is blamed for its first failure, and a dead link says more than the low rate that it causes.
-        checks += records + loaded
+        loaded, notes = _run_monitored(LoadTest(machine, system, usable, seconds, tolerance, progress))
+        checks += loaded
     return NodeReport(
         preset=preset,
         tolerance=tolerance,
@@ -89,8 +80,19 @@ def _lacks_a_preset(machine: NodeUnderTest, gpus: Sequence[NodeGpu], preset: str
         return False
 
 
-def _health(machine: NodeUnderTest, gpus: Sequence[NodeGpu]) -> dict[NodeGpu, Health]:
-    return {gpu: machine.health(gpu) for gpu in gpus} if isinstance(machine, Diagnostics) else {}
+def _run_monitored(loads: LoadTest) -> tuple[list[Check], list[str]]:
+    """Runs the loads between two readings of the GPUs' health. Returns all checks, and notes on gaps."""
+    machine = loads.machine
+    if not isinstance(machine, Diagnostics):
+        return loads.run(), []
+    before = {gpu: machine.health(gpu) for gpu in loads.gpus}
+    with machine.watching_xids(loads.gpus) as xids:
+        loaded = loads.run()
+    after = {gpu: replace(machine.health(gpu), xids=xids.get(gpu)) for gpu in loads.gpus}
+    nvlinks = loads.system.link.planes if loads.system else None
+    records, notes = judge_health(before, after, loads.loaded_s, nvlinks)
+    # A GPU is blamed for its first failure, and a dead link says more than the low rate that it causes.
+    return records + loaded, notes
 
 
 def _check_options(preset: str | None, gpus: int | None, seconds: float, tolerance: float) -> None:

@@ -12,11 +12,7 @@ _FABRIC = "the fabric between the GPUs"
 
 def find_culprits(checks: Sequence[Check], tolerance: float) -> tuple[Culprit, ...]:
     links = [check for check in checks if check.part == "link" and check.outcome != "inconclusive"]
-    culprits = [
-        Culprit(check.gpus, f"{check.group}: {check.detail}")
-        for check in checks
-        if check.outcome == "fail" and len(check.gpus) == 1 and check.part not in LINK_TOTALS
-    ]
+    culprits = _blame_own_checks(checks)
     culprits += _blame_links(links)
     if not any(link.slow for link in links):  # Otherwise low totals follow from what is known.
         for part in LINK_TOTALS:
@@ -26,6 +22,17 @@ def find_culprits(checks: Sequence[Check], tolerance: float) -> tuple[Culprit, .
         first_reasons.setdefault(culprit.gpus, culprit)
     software = [check for check in checks if check.part in _SOFTWARE and check.outcome == "fail"]
     return (*first_reasons.values(), *(Culprit((), f"{check.part}: {check.detail}") for check in software))
+
+
+def _blame_own_checks(checks: Sequence[Check]) -> list[Culprit]:
+    """Blames each GPU for its own failed checks, except for a fault of the fabric that all GPUs report."""
+    failed = [c for c in checks if c.outcome == "fail" and len(c.gpus) == 1 and c.part not in LINK_TOTALS]
+    fabric = [check for check in checks if check.part == "fabric"]
+    shared = []
+    if len(fabric) > 1 and all(check.outcome == "fail" for check in fabric):
+        shared = [Culprit((), f"{_FABRIC}: every GPU reports a fault, such as: {fabric[0].detail}")]
+        failed = [check for check in failed if check not in fabric]
+    return shared + [Culprit(check.gpus, f"{check.group}: {check.detail}") for check in failed]
 
 
 def _blame_links(links: Sequence[Check]) -> list[Culprit]:

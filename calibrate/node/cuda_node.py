@@ -4,10 +4,11 @@ import math
 import re
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 
-from ctaflow.calibrate.node import all_reduce, sensors
+from ctaflow.calibrate.node import all_reduce, nvml_health, sensors
 from ctaflow.calibrate.node.exercises import Checker, Exercise, Products, Stores
 from ctaflow.calibrate.node.machine import GpuLoad, Health, NodeGpu, Reading
 from ctaflow.calibrate.node.sustain import Runner
@@ -57,7 +58,12 @@ class CudaNode:
         return self._cuda_error
 
     def health(self, gpu: NodeGpu) -> Health:
-        return sensors.health(gpu)
+        return nvml_health.read_health(gpu)
+
+    def watching_xids(
+        self, gpus: Sequence[NodeGpu]
+    ) -> AbstractContextManager[Mapping[NodeGpu, tuple[int, ...]]]:
+        return nvml_health.watching_xids(gpus)
 
     def all_reduce(self, gpus: Sequence[NodeGpu]) -> Reading:
         try:

@@ -1,6 +1,7 @@
 """What the acceptance test asks of a machine. Tests answer with a mock that has faults put in."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -83,14 +84,17 @@ class Reading:
     """Why it couldn't be tried, through no fault of the hardware."""
 
 
-class ErrorCounter(NamedTuple):
+class NvlinkCounter(NamedTuple):
+    """Identifies one of a GPU's counters of NVLink errors."""
+
     kind: str
-    """Such as `corrected ECC` or `CRC`."""
-    nvlink: int | None = None
+    """The kind of error, such as `CRC` or `failed recovery`."""
+    link: int | None
+    """The link's number, or None for a counter that sums over all of the GPU's links."""
 
 
 class RowRemapping(NamedTuple):
-    """Rows of memory that spare ones have replaced, by the kind of error. In NVML's order."""
+    """Counts the rows of memory that spare rows have replaced. The fields are in NVML's order."""
 
     correctable: int
     uncorrectable: int
@@ -100,12 +104,22 @@ class RowRemapping(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Health:
-    """What a GPU has recorded of itself. Whatever NVML doesn't report is None, or left out."""
+    """What a GPU has recorded of its own faults. Whatever NVML doesn't report is None, or left out."""
 
+    errors: Mapping[str, int] = field(default_factory=dict)
+    """The counts of `corrected ECC`, `uncorrected ECC` and `PCIe replay` errors since the driver loaded."""
+    pcie: PcieLink | None = None
     nvlinks_up: frozenset[int] | None = None
-    errors: Mapping[ErrorCounter, int] = field(default_factory=dict)
-    """Since the driver was loaded."""
+    nvlink_errors: Mapping[NvlinkCounter, int] = field(default_factory=dict)
+    """The counts since the counters were last reset."""
+    fabric_faults: tuple[str, ...] | None = None
+    """A phrase for each fault in the GPU's connection to the NVSwitch fabric."""
     remapping: RowRemapping | None = None
+    unrepairable_memory: bool | None = None
+    recovery_action: int | None = None
+    """NVML's code for what the driver needs before the GPU can work again. Zero means nothing."""
+    xids: tuple[int, ...] | None = None
+    """The codes of the Xid errors that the driver raised while the loads ran."""
     lost: str | None = None
     """NVML's error, if the GPU has fallen off the bus or needs a reset."""
 
@@ -135,7 +149,12 @@ class Diagnostics(Protocol):
         """Why CUDA did not start, if it didn't."""
 
     def health(self, gpu: NodeGpu) -> Health:
-        """Its links and its error counters, as they are now."""
+        """Returns the GPU's links, error counters and other records of faults, as they are now."""
+
+    def watching_xids(
+        self, gpus: Sequence[NodeGpu]
+    ) -> AbstractContextManager[Mapping[NodeGpu, tuple[int, ...]]]:
+        """Yields a mapping that, after the block, holds the Xid errors that each GPU raised during it."""
 
     def all_reduce(self, gpus: Sequence[NodeGpu]) -> Reading:
         """Starts NCCL on them and checks one sum. The reading has no rate."""

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 import pynvml
 
 NOT_SUPPORTED = pynvml.NVML_ERROR_NOT_SUPPORTED
-HOPPER_FIELDS = (161, 162, 163)
-BLACKWELL_FIELDS = tuple(range(201, 223))
+HOPPER_FIELDS = (38, 45, 52, 59, 161, 162, 163)
+BLACKWELL_FIELDS = (160, *range(201, 223))
+HEALTHY_FABRIC = 0x1AA
+"""Four flags of two bits that are each false, and a configuration with nothing incorrect."""
 SLEEP = 2
 
 
@@ -17,11 +19,18 @@ SLEEP = 2
 class FakeGpu:
     name: str
     link_fields: tuple = HOPPER_FIELDS
+    architecture: int = pynvml.NVML_DEVICE_ARCH_HOPPER
     links: list = field(default_factory=lambda: [1] * 18)
     """0 is down, 1 is up and 2 is asleep."""
     pcie: tuple = (5, 16)
     most_pcie: tuple = (5, 16)
     rows: tuple = (0, 0, 0, 0)
+    unrepairable: int = 0
+    recovery_action: int = 0
+    fabric: tuple = (pynvml.NVML_GPU_FABRIC_STATE_COMPLETED, 0, HEALTHY_FABRIC)
+    """Its state, status and health mask."""
+    xids: list = field(default_factory=list)
+    """Those that wait to be delivered. Registering for events clears it."""
     counts: Counter = field(default_factory=Counter)
     """By `corrected`, `uncorrected`, `replays`, or a field's id and a link."""
     refusals: dict = field(default_factory=dict)
@@ -33,6 +42,8 @@ class FakeNvml:
 
     def __init__(self, gpus):
         self.gpus = gpus
+        self.event_sets = {}
+        """The GPU that each open set watches, by the set's address."""
 
     def function(self, name):
         return functools.partial(self._call, name.partition("_v")[0].removeprefix("nvml"))
@@ -100,6 +111,34 @@ class FakeNvml:
         for out, value in zip(outs, gpu.rows, strict=True):
             out.value = value
 
+    def DeviceGetArchitecture(self, gpu, out):
+        out.value = gpu.architecture
+
+    def DeviceGetUnrepairableMemoryFlag(self, gpu, out):
+        out.unrepairableMemory = gpu.unrepairable
+
+    def DeviceGetGpuFabricInfoV(self, gpu, info):
+        assert info.version == pynvml.nvmlGpuFabricInfo_v2
+        info.state, info.status, info.healthMask = gpu.fabric
+
+    def EventSetCreate(self, events):
+        address = pynvml.c_void_p.from_buffer(events).value = max(self.event_sets, default=0) + 1
+        self.event_sets[address] = None
+
+    def DeviceRegisterEvents(self, gpu, kinds, events):
+        assert kinds.value == pynvml.nvmlEventTypeXidCriticalError
+        self.event_sets[cast(events, pynvml.c_void_p).value] = gpu
+        gpu.xids.clear()
+
+    def EventSetWait(self, events, out, timeout_ms):
+        if not (xids := self.event_sets[cast(events, pynvml.c_void_p).value].xids):
+            return pynvml.NVML_ERROR_TIMEOUT
+        out.eventData = xids.pop(0)
+        return 0
+
+    def EventSetFree(self, events):
+        del self.event_sets[cast(events, pynvml.c_void_p).value]
+
     def DeviceGetNvLinkState(self, gpu, link, out):
         if link >= len(gpu.links):
             return pynvml.NVML_ERROR_INVALID_ARGUMENT
@@ -114,6 +153,8 @@ class FakeNvml:
                     pynvml.NVML_VALUE_TYPE_UNSIGNED_INT,
                     gpu.links[each.scopeId],
                 )
+            elif each.fieldId == pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION:
+                each.valueType, each.value.uiVal = pynvml.NVML_VALUE_TYPE_UNSIGNED_INT, gpu.recovery_action
             elif each.fieldId in gpu.link_fields:
                 each.valueType = pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG
                 each.value.ullVal = gpu.counts[each.fieldId, each.scopeId]

@@ -12,13 +12,15 @@ import pytest
 from ctaflow import runtime
 from ctaflow.calibrate import node as package
 from ctaflow.calibrate.node import accept_node, all_reduce, cuda_node
+from ctaflow.calibrate.node.health import judge_health
+from ctaflow.calibrate.node.machine import Health, NodeGpu, PcieLink
 from ctaflow.cli import main
 from ctaflow.runtime import machine
 from ctaflow.runtime.cuda import driver as driver_module
 from ctaflow.sim.errors import HardwareError
 
 from ...runtime.stand_in import NcclFailure, StandIn
-from .fake_nvml import BLACKWELL_FIELDS, NOT_SUPPORTED, SLEEP, FakeGpu, FakeNvml
+from .fake_nvml import BLACKWELL_FIELDS, HEALTHY_FABRIC, NOT_SUPPORTED, SLEEP, FakeGpu, FakeNvml
 from .test_acceptance import blamed, printed
 
 PARTS = {
@@ -31,6 +33,12 @@ PARTS = {
 }
 CRC, REPLAY = pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_CRC, pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY
 
+FLIT_CRC = pynvml.NVML_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL
+FAILED_RECOVERY = pynvml.NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_FAILED_EVENTS
+BLACKWELL_ERRORS = (*range(206, 212), 213, 214, 215, 219, 221)
+"""The ids of Blackwell's error counters for one link. The twelfth counter sums over the links."""
+REGISTERED = pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
+
 
 class Rig(cuda_node.CudaNode):
     """Its loads give `rates` at once, and run `under_load`. All else is the real node's code."""
@@ -42,7 +50,8 @@ class Rig(cuda_node.CudaNode):
         self.cuda._gpus = [replace(gpu, sms=sms, memory_bytes=memory_gb * 10**9) for gpu in self.cuda._gpus]
         self.nvml = [FakeGpu(f"NVIDIA {model}") for _ in range(count)]
         for gpu in self.nvml if capability[0] == 10 else ():
-            gpu.link_fields = BLACKWELL_FIELDS
+            gpu.link_fields, gpu.architecture = BLACKWELL_FIELDS, pynvml.NVML_DEVICE_ARCH_BLACKWELL
+        self.library = FakeNvml(self.nvml)
         kinds = ("compute", "memory", "host link", "link")
         self.rates = [dict(zip(kinds, rates, strict=True)) for _ in range(count)]
         self.under_load = lambda: None
@@ -66,7 +75,7 @@ def rig(monkeypatch):
         built = Rig(model, count)
         monkeypatch.setattr(driver_module, "Driver", lambda: built.cuda)
         monkeypatch.setattr(pynvml, "_LoadNvmlLibrary", lambda: None)
-        monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", FakeNvml(built.nvml).function)
+        monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", built.library.function)
         monkeypatch.setattr(all_reduce, "_ROWS", 2)
         return built
 
@@ -87,7 +96,7 @@ def test_a_healthy_node_passes_every_kind_of_check(rig, model, count):
     report = accept_node(machine=rig(model, count))
     assert (report.verdict, report.notes) == ("pass", ())
     parts = {"ECC", "row remapping", "PCIe replays", "NVLink state", "NVLink errors", "NCCL"}
-    assert parts <= report.groups().keys()
+    assert parts | {"fabric", "memory repair", "Xid errors", "recovery action"} <= report.groups().keys()
 
 
 @pytest.mark.parametrize(("kind", "rate"), [("compute", 1250), ("link", 540)])
@@ -162,11 +171,14 @@ def test_a_host_link_that_is_all_it_can_be_passes(rig, model, pcie, most, rate):
     [
         ("H200", "uncorrected", 1, "1 uncorrected"),
         ("H200", "corrected", 11, "11 corrected"),
-        ("H200", "replays", 81, "PCIe replays: 81"),
         ("H200", (CRC, 7), 10**6, "1,000,000 CRC errors on NVLink 7"),
         ("H200", (REPLAY, 17), 1, "1 replay errors on NVLink 17"),
-        ("B200", (pynvml.NVML_FI_DEV_NVLINK_COUNT_RCV_ERRORS, 0), 2, "2 receive errors on NVLink 0"),
-        ("B200", (pynvml.NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS, 9), 1, "recovery errors on NVLink 9"),
+        ("H200", (FLIT_CRC, 0), 10**5, "100,000 flit CRC errors on its NVLinks"),
+        ("H200", (pynvml.NVML_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL, 0), 10**5, "data CRC errors"),
+        ("H200", (pynvml.NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL, 0), 1, "replay errors"),
+        ("H200", (pynvml.NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL, 0), 1, "recovery errors"),
+        ("B200", (pynvml.NVML_FI_DEV_NVLINK_ECC_DATA_ERROR_COUNT_TOTAL, 0), 1, "1 data ECC errors"),
+        *(("B200", (field, 9), 1, "on NVLink 9 (1 under load)") for field in BLACKWELL_ERRORS),
     ],
 )
 def test_errors_under_load_fail_their_gpu(rig, model, counter, count, words):
@@ -178,11 +190,96 @@ def test_errors_under_load_fail_their_gpu(rig, model, counter, count, words):
 
 def test_old_errors_and_a_few_corrected_ones_pass(rig):
     node = rig()
-    node.nvml[3].counts.update({"corrected": 500, "replays": 500, (REPLAY, 1): 500, (CRC, 1): 10**7})
+    node.nvml[3].counts.update({"corrected": 500, "replays": 500, (FLIT_CRC, 0): 10**7})
     node.nvml[3].rows = (4, 1, 0, 0)
-    node.under_load = lambda: node.nvml[3].counts.update({"corrected": 1, "replays": 3, (CRC, 1): 20})
+    node.under_load = lambda: node.nvml[3].counts.update({"corrected": 1, "replays": 3, (FLIT_CRC, 0): 20})
     report = accept_node(machine=node)
-    assert report.verdict == "pass" and "20 CRC errors on NVLink 1" in report.junit_xml()
+    assert report.verdict == "pass" and "flit CRC errors on its NVLinks (20 under load)" in report.junit_xml()
+
+
+@pytest.mark.parametrize("count", [1, 8])
+@pytest.mark.parametrize(
+    ("model", "field"),
+    [
+        ("H200", CRC),
+        ("H200", REPLAY),
+        ("H200", pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY),
+        ("B200", FAILED_RECOVERY),
+    ],
+)
+def test_one_nvlink_error_of_a_grave_kind_fails_though_it_is_older_than_the_test(rig, model, field, count):
+    node = rig(model, count)
+    node.nvml[0].counts[field, 4] = 1
+    report = accept_node(machine=node, gpus=count)
+    assert blamed(report) == [(0,)] and "on NVLink 4 (0 under load)" in reasons(report)
+
+
+def test_blackwell_passes_with_other_old_errors_and_with_any_in_hoppers_deprecated_fields(rig):
+    node = rig("B200")
+    node.nvml[0].link_fields += (CRC,)
+    node.nvml[0].counts.update(
+        {(field, 4): 7 for field in (CRC, *BLACKWELL_ERRORS) if field != FAILED_RECOVERY}
+    )
+    report = accept_node(machine=node)
+    assert report.verdict == "pass" and "7 successful recovery errors" in report.junit_xml()
+
+
+def test_errors_after_a_counter_was_reset_are_new(rig):
+    node, counter = rig("B200"), (pynvml.NVML_FI_DEV_NVLINK_COUNT_RCV_ERRORS, 2)
+    node.nvml[0].counts[counter] = 50
+    node.under_load = lambda: node.nvml[0].counts.subtract({counter: 47})
+    assert "(3 under load)" in reasons(accept_node(machine=node))
+
+
+@pytest.mark.parametrize(
+    ("link", "per_minute"), [((5, 16), 31), ((4, 16), 16), ((5, 8), 16), ((6, 16), 62), ((7, 16), 62)]
+)
+@pytest.mark.parametrize("excess", [0, 1])
+def test_the_limit_on_pcie_replays_follows_the_generation_and_the_width(rig, link, per_minute, excess):
+    node = rig(count=1)
+    node.nvml[0].pcie = node.nvml[0].most_pcie = link
+    node.under_load = lambda: node.nvml[0].counts.update(replays=per_minute + excess)
+    assert accept_node(machine=node, gpus=1, seconds=1).exit_status == excess
+
+
+@pytest.mark.parametrize(("replays", "is_sound"), [(155, True), (156, False)])
+def test_the_limit_on_pcie_replays_grows_with_the_loads_and_ignores_a_link_gone_idle(replays, is_sound):
+    gpu = NodeGpu(index=0, uuid="GPU-0", pci_address="", name="")
+    idle = PcieLink(generation=1, width=16, max_generation=5, max_width=16)
+    before, after = ({gpu: Health(errors={"PCIe replay": count}, pcie=idle)} for count in (0, replays))
+    (check,), _ = judge_health(before, after, 300, None)
+    assert (check.outcome == "pass") == is_sound
+
+
+@pytest.mark.parametrize("xid", [48, 64, 74, 79, 95, 119, 120, 140])
+def test_a_fatal_xid_under_load_fails_its_gpu(rig, xid):
+    node = rig(count=2)
+    node.under_load = lambda: node.nvml[1].xids.extend([13, xid, 43])
+    report = accept_node(machine=node, gpus=2)
+    assert blamed(report) == [(1,)] and f"Xid {xid} (" in reasons(report)
+    assert node.library.event_sets == {}
+
+
+def test_other_xids_are_listed_and_pass(rig):
+    node = rig(count=2)
+    node.under_load = lambda: node.nvml[1].xids.extend([13, 94])
+    report = accept_node(machine=node, gpus=2)
+    assert report.verdict == "pass" and "Xid 13, Xid 94 under load" in report.junit_xml()
+
+
+def test_a_fault_that_every_gpu_sees_in_the_fabric_blames_no_gpu(rig):
+    node = rig()
+    for gpu in node.nvml:
+        gpu.fabric = (REGISTERED, 0, HEALTHY_FABRIC ^ 0x3)
+    report = accept_node(machine=node)
+    assert (report.exit_status, blamed(report)) == (1, [()]) and "degraded" in reasons(report)
+
+
+@pytest.mark.parametrize("fabric", [(0, 0, 0), (REGISTERED, NOT_SUPPORTED, 0), (REGISTERED, 0, 0)])
+def test_no_fabric_and_a_health_mask_that_is_not_supported_pass(rig, fabric):
+    node = rig(count=2)
+    node.nvml[0].fabric = fabric
+    assert accept_node(machine=node, gpus=2).verdict == "pass"
 
 
 @pytest.mark.parametrize(
@@ -191,6 +288,20 @@ def test_old_errors_and_a_few_corrected_ones_pass(rig):
         ({"rows": (0, 1, 1, 0)}, "takes a reset"),
         ({"rows": (0, 8, 0, 1)}, "needs replacing"),
         ({"rows": (0, 512, 0, 0)}, "512"),
+        ({"unrepairable": 1}, "can't be repaired"),
+        ({"recovery_action": 1}, "a reset of the GPU"),
+        ({"recovery_action": 2}, "a reboot"),
+        ({"recovery_action": 3}, "peer-to-peer"),
+        ({"recovery_action": 4}, "drained"),
+        ({"recovery_action": 6}, "recovery action 6"),
+        ({"fabric": (pynvml.NVML_GPU_FABRIC_STATE_NOT_STARTED, 0, 0)}, "has not started"),
+        ({"fabric": (pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS, 0, 0)}, "has not finished"),
+        ({"fabric": (REGISTERED, pynvml.NVML_ERROR_TIMEOUT, 0)}, "failed to register"),
+        ({"fabric": (REGISTERED, 0, HEALTHY_FABRIC ^ 0x03)}, "bandwidth is degraded"),
+        ({"fabric": (REGISTERED, 0, HEALTHY_FABRIC ^ 0x0C)}, "route is being recovered"),
+        ({"fabric": (REGISTERED, 0, HEALTHY_FABRIC ^ 0x30)}, "route is unhealthy"),
+        ({"fabric": (REGISTERED, 0, HEALTHY_FABRIC ^ 0xC0)}, "timed out"),
+        ({"fabric": (REGISTERED, 0, 0x2AA)}, "configuration is incorrect"),
         ({"refusals": {"Ecc": pynvml.NVML_ERROR_GPU_IS_LOST}}, "GPU is lost"),
     ],
 )
@@ -222,10 +333,13 @@ def test_one_gpu_in_a_virtual_machine_passes_whatever_its_nvlinks(rig, links):
 def test_what_nvml_does_not_report_is_listed_and_not_judged(rig, status, count):
     node = rig(count=count)
     for gpu in node.nvml:
-        gpu.refusals = dict.fromkeys(("NvLink", "Field", "Ecc", "Rows", "Pcie"), status)
+        gpu.refusals = dict.fromkeys(
+            ("NvLink", "Field", "Ecc", "Rows", "Pcie", "Fabric", "Unrepairable", "Events", "Arch"), status
+        )
     report = accept_node(machine=node, gpus=count)
     assert report.verdict == "pass" and "ECC" not in report.groups()
-    assert "ECC: NVML reports nothing for GPU 0" in printed(report)
+    for part in ("ECC", "fabric", "memory repair", "Xid errors", "recovery action"):
+        assert f"{part}: NVML reports nothing for GPU 0" in printed(report)
 
 
 @pytest.mark.parametrize(
