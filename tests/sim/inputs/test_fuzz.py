@@ -22,7 +22,7 @@ from ctaflow.sim.inputs.profiles import load_system, save_profile
 from ctaflow.sim.inputs.tables import csv_text, read_table
 
 ROUNDS = int(os.environ.get("CTAFLOW_FUZZ_ROUNDS", 200))
-SAMPLES = Path(__file__).with_name("version_1")
+SAMPLES = Path(__file__).parents[2] / "stored" / "62e6e9c" / "typed"
 PIECES = [
     *"\"',;.=#-[]{}:\\~ \t\n\r\0\ufeff²µ\u0663",
     *("0", "-1", "nan", "inf", "NaN", "Infinity", "1e999", "1e308x", "2x", "16k", "1,5", "1,234", "1.000"),
@@ -43,7 +43,8 @@ PARAMS = """{"dim": 64, "n_layers": 2, "n_heads": 4, "hidden_dim": 64, "sliding_
 "vocab_size": -1, "yarn": {"factor": 2, "beta": 32}, "moe": null, "use_scaled_rope": false}"""
 JSON_LOG = """{"args": ["all_reduce_perf"], "config": {"nthreads": 1, "ngpus": 2, "devices": [{"rank": 0}]},
 "results": [{"size": 1024, "root": "-1", "out_of_place": {"time": 10.2, "alg_bw": 0.1, "bus_bw": 0.1}}]}"""
-LOG = """# nThread 1 nGpus 2
+LOG = """# all_reduce_perf
+# nThread 1 nGpus 2
 #  Rank 0 Group 0 Pid 1 on a device 0 [0x1] NVIDIA H200
 #  Rank 1 Group 0 Pid 1 on a device 1 [0x2] NVIDIA H200
 # size count type redop root time algbw busbw #wrong

@@ -1,4 +1,4 @@
-"""Files of format version 1 must open in every later release."""
+"""Files that a user typed for the first release, following its manual, must open in every later one."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs.cases import read_cases
 from ctaflow.sim.inputs.profiles import load_system
 
-SAMPLES = Path(__file__).with_name("version_1")
+SAMPLES = Path(__file__).with_name("62e6e9c") / "typed"
 
 
 def test_a_profile():
