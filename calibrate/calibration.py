@@ -1,4 +1,4 @@
-"""`calibrate`: from this machine, or from files, to a profile."""
+"""The command `calibrate`, which turns measurements of this machine or from files into a profile."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -84,6 +84,7 @@ def _preset_for(rows: Measurements) -> System:
 
 
 def _rows_for(base: System, rows: Measurements) -> Measurements:
+    """Keeps the rows of the GPU model in `base`, with a note on any others."""
     own = rows.on(base.gpu.model)
     if not own.cases and not own.others:
         named = f"; they are of {', '.join(rows.gpus)}" if rows.gpus else ""

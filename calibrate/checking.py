@@ -19,9 +19,9 @@ from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.search import best_trial
 
 ROWS_FOR_A_BAND = 20
-"""With fewer, a 90th percentile says little."""
+"""The number of held-out rows that make a 90th percentile reliable enough to serve as an error band."""
 _FEWEST_ROWS = 10
-"""With fewer, it says nothing."""
+"""With fewer held-out rows than this, a new band may not be narrower than the one that the cases had."""
 _COVERED = 0.9
 
 
@@ -45,7 +45,10 @@ def check_rows(rows: Sequence[MeasuredCase], engine: Engine, progress: Progress)
 
 
 def accuracy_records(simulated: Sequence[CheckedRow], analytic: Sequence[CheckedRow]) -> tuple[Accuracy, ...]:
-    """One for each kind that has held-out rows, given the rows of one GPU as each engine predicts them."""
+    """Returns an accuracy record for each kind of case that has held-out rows.
+
+    Both arguments hold the rows of one GPU model, as the simulator and the analytical model predict them.
+    """
     by_kind, analytic_by_kind = _by_kind(simulated), _by_kind(analytic)
     records = []
     for kind, rows in sorted(by_kind.items()):
@@ -75,9 +78,10 @@ def _by_kind(rows: Sequence[CheckedRow]) -> dict[Kind, list[CheckedRow]]:
 
 
 def _band(kind: Kind, by_kind: dict[Kind, list[CheckedRow]]) -> float:
-    """The widest band of ever wider pools of this GPU's rows, up to one that has enough held out.
+    """Returns the error band of a kind of case, borrowing rows of similar kinds if it has too few.
 
-    Until then the fitted rows count too, since unseen ones will hardly do better.
+    The pool of rows widens step by step until it has enough held-out rows, and the widest band on the way
+    counts. While a pool is too small its fitted rows count too, since unseen rows will hardly do better.
     """
     alike = [other for other in by_kind if _kernel_family(other) == _kernel_family(kind)]
     on_link = [other for other in alike if other.link == kind.link]
@@ -92,17 +96,20 @@ def _band(kind: Kind, by_kind: dict[Kind, list[CheckedRow]]) -> float:
         if len(held_out) >= ROWS_FOR_A_BAND:
             break
         band = max(band, _covering(rows))
-    if len(held_out) < _FEWEST_ROWS:  # The band that these cases had before still stands.
+    if len(held_out) < _FEWEST_ROWS:
         band = max(band, *(row.band or 0.0 for row in by_kind[kind]))
     return round(band, 4)
 
 
 def _kernel_family(kind: Kind) -> str:
-    """Rows of experts and of narrow types are far noisier than the rest, so no pool mixes them."""
+    """Names the family within which rows may be pooled. Experts, FP8 and FP4 are far noisier than BF16."""
     return "experts" if kind.scope == "experts" else "bf16" if kind.dtype == "bf16" else "narrow"
 
 
 def _covering(rows: Sequence[CheckedRow]) -> float:
-    """The 90th percentile of their errors, raised by the standard error of a rank among so few."""
+    """Returns the 90th percentile of the rows' absolute errors, with a margin for a small sample.
+
+    The margin raises the percentile by the standard error of a proportion among that many rows.
+    """
     level = _COVERED + np.sqrt(_COVERED * (1 - _COVERED) / len(rows))
     return float(np.quantile([abs(row.error) for row in rows], min(level, 1.0)))

@@ -23,23 +23,24 @@ GIVEN = (
     *("tuned.store_buffer_kb", "plain.store_buffer_kb"),
     *("protocol.hardware_signal_us", "protocol.sentinel_bytes_per_cycle"),
 )
-"""This fit leaves alone what a datasheet or a kernel's source states, and what only a what-if changes.
+"""The keys that this fit leaves alone, as a datasheet or a kernel's source states them or they set a what-if.
 
 The links' rate has a fit of its own, in `links`.
 """
 
 _HEADLINE = ("power.top_clock_ghz", "gpu.hbm_efficiency")
 _FAR = 0.1
-"""If a fit of those alone moves one by more than this share, the full fit also starts from there."""
+"""If fitting `_HEADLINE` alone moves a value by more than this share, the full fit also starts from there."""
 _CLEARLY = 0.85
+"""The fit from the base's values wins over that second start only with less than this share of its loss."""
 _MOSTLY = 0.8
-"""A parameter counts as measured if direct benchmarks hold this share of what is known of it."""
+"""A parameter's origin is `measured` if direct benchmarks give this share of the information about it."""
 _DIGITS = 5
 
 
 @dataclass(frozen=True)
 class Fit:
-    """The system with the fitted values, those values, and the keys that were left alone."""
+    """The fitted system, the parameters that were fitted, and the keys that the rows don't determine."""
 
     system: System
     parameters: tuple[FittedParameter, ...]
@@ -47,7 +48,10 @@ class Fit:
 
 
 def fittable(system: System) -> list[str]:
-    """The keys that a fit may change. A value of zero says that a cost doesn't exist, and stays."""
+    """Returns the keys that a fit may change.
+
+    A value of zero means that a cost doesn't exist, so it stays.
+    """
     floats = (key for key, parameter in typed.parameters().items() if parameter.kind is float)
     return [key for key in floats if key not in GIVEN and system[key] > 0]
 
@@ -55,9 +59,9 @@ def fittable(system: System) -> list[str]:
 def fit(
     base: System, rows: Measurements, keys: Collection[str], progress: Progress, near: System | None = None
 ) -> Fit:
-    """Fits those of `keys` that the rows determine. The cases among them have their settings filled in.
+    """Fits those of `keys` that the rows determine. The cases in `rows` must have their settings filled in.
 
-    `near` is an earlier result. The search starts there, which saves time, but only `base` draws the values.
+    `near` is an earlier result. Starting the search there saves time, but the prior still centres on `base`.
     """
     batches = observations.case_batches([row for row in rows.cases if row.is_plain])
     seen = [
@@ -72,7 +76,7 @@ def fit(
             batch.correct(system)
             progress(f"Fitting {base.name}", done, len(batches))
 
-    # NCCL's own times say more about it than any case does, and nothing about the rest.
+    # Timed collectives determine NCCL's parameters better than any case does, so those are fitted apart.
     nccl = list(observations.collective_observations(rows.of_kind(CollectiveTime)))
     nccl_keys = [key for key in keys if nccl and key.startswith("collectives.")]
     first = _fit_stage(base, nccl_keys, nccl)
@@ -109,6 +113,11 @@ def _fit_stage(
     adjust: Callable[[System], None] = lambda system: None,
     near: System | None = None,
 ) -> tuple[FittedParameter, ...]:
+    """Fits `keys` to the observations `seen`, and returns the parameters that those determine.
+
+    `adjust` is called once with a roughly fitted system, so that the observations can be corrected to match
+    the simulator before the final fit.
+    """
     if not keys or not seen:
         return ()
     at_base = solver.linearise(base, {key: base[key] for key in keys}, seen)
@@ -123,7 +132,7 @@ def _fit_stage(
         adjust(base.varied(start := {key: near[key] or base[key] for key in keys}))
         rough = solver.solve(base, start, seen)[1]
 
-    # A limit that binds at only one of the two points is still determined by the rows.
+    # The derivatives at both the base and the rough fit count, since a limit may bind at only one of them.
     jacobian = np.vstack([at_base.jacobian[:, acting], rough.jacobian]) / np.sqrt(2)
     values = {key: rough.values[key] for key in solver.determined(list(rough.values), jacobian)}
     if not values:
@@ -134,10 +143,12 @@ def _fit_stage(
 
 
 def _rough_fit(base: System, keys: Sequence[str], seen: Sequence[Observation]) -> Solution:
-    """From the base, and also from where the two headline speeds alone lead if that is far from it.
+    """Fits all of `keys` from up to two starting points, and returns the better solution.
 
-    A slow clock can pass for a power limit, and once that limit binds, the loss no longer sees the clock.
-    The clock is the likelier cause, so the other must explain the rows clearly better.
+    The first start is the base. The second is a fit of only the clock and HBM's efficiency, if that lands far
+    from the base. A slow clock can pass for a power limit, and once that limit binds, the loss no longer
+    depends on the clock. The clock is the likelier cause, so the first start wins only if its loss is clearly
+    lower.
     """
     start = {key: base[key] for key in keys}
     loss, solution = solver.solve(base, start, seen)
@@ -150,7 +161,10 @@ def _rough_fit(base: System, keys: Sequence[str], seen: Sequence[Observation]) -
 
 
 def _described(base: System, solution: Solution, seen: Sequence[Observation]) -> list[FittedParameter]:
-    """Uncertainties allow for the parameters that were left alone, and grow if the rows fit badly."""
+    """Gives each value of a solution its uncertainty and its origin.
+
+    An uncertainty allows for the parameters that were left undetermined, and grows if the rows fit badly.
+    """
     misfit = max(float(np.mean(np.abs(solution.residuals))) * np.sqrt(np.pi / 2), 1.0)
     known = np.array([_known_within(base, key, value) for key, value in solution.values.items()])
     errors = solver.standard_errors(solution.jacobian / misfit, known)
@@ -178,7 +192,10 @@ def described_parameter(
 
 
 def _known_within(base: System, key: str, value: float) -> float:
-    """In the logarithm: what earlier rows of this GPU said of it, unless the new ones move it further."""
+    """Returns how well a parameter was known before this fit, as a standard error of its logarithm.
+
+    An earlier fit on the same GPU model counts, but the error is at least the distance to the new `value`.
+    """
     origin = base.provenance.get(key, Provenance())
     if not origin.uncertainty or origin.source != _source(base):
         return solver.PRIOR_WIDTH

@@ -1,4 +1,4 @@
-"""The groups of rows that accuracy is reported for, and the figures for each."""
+"""Sorts measured rows into the groups that validation reports on, and sums up each group's errors."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -15,11 +15,11 @@ PROTOTYPE = "probe"
 PLANNED = "ctaflow"
 """The `source` of rows that this runtime measured at the planner's settings."""
 SWEPT = "ctaflow-sweep"
-"""That of its rows at other settings."""
+"""The `source` of rows that this runtime measured at settings other than the planner's."""
 
 
 class RowGroup(NamedTuple):
-    """A kind of row, with the mean error and the mean loss of a pick that the project aims for."""
+    """A group of rows, with the project's targets for its mean error and its mean loss from a wrong pick."""
 
     name: str
     target: float | None = None
@@ -60,7 +60,7 @@ GROUPS = (
 
 
 def group_of(row: MeasuredCase) -> RowGroup:
-    """For a row whose settings are filled in."""
+    """Returns the group of a row whose settings are filled in."""
     if row.part == "attention":
         return ENGINE_ATTENTION if row.other_kernel else ATTENTION
     if row.part == "experts":
@@ -95,7 +95,7 @@ def group_of(row: MeasuredCase) -> RowGroup:
 
 
 def report_groups(rows: Sequence[CheckedRow], tolerance: float | None = None) -> Iterator[GroupReport]:
-    """The figures of each group that has rows."""
+    """Yields a report of the errors in each group that has rows."""
     for group in GROUPS:
         if members := [row for row in rows if row.group == group.name]:
             held_out = [row for row in members if row.held_out]
@@ -112,7 +112,10 @@ def report_groups(rows: Sequence[CheckedRow], tolerance: float | None = None) ->
 
 
 def pick_losses(rows: Sequence[CheckedRow]) -> Iterator[float]:
-    """For each workload that one source timed in several ways: the predicted winner's time over the best."""
+    """Yields the share by which the predicted winner ran slower than the measured winner, for each contest.
+
+    A contest is a workload that one source timed under several strategies or settings.
+    """
     contests: dict[Hashable, list[CheckedRow]] = defaultdict(list)
     for row in rows:
         if row.case.as_device is None:  # A share leaves out the links, so its time decides nothing.

@@ -1,4 +1,4 @@
-"""Which measured shapes the fit never sees."""
+"""Decides which measured shapes are held out of the fit, so that their errors are a fair test."""
 
 import zlib
 
@@ -10,10 +10,12 @@ ONE_IN = 3
 
 
 def shape_of(workload: Workload) -> str:
-    """A lone layer is one shape at all token counts, since a GEMM of 1025 rows gives away that of 1024.
+    """Names a workload's shape. All rows of one shape are either held out or fitted together.
 
-    So are a decoder's layers. They are named by their heads, which holds out their attention's rows with
-    them. Chains and whole prefills were measured at few widths, so their shape includes the token count.
+    A single GEMM is one shape at all token counts, since its time for 1025 rows gives away that for 1024. The
+    same goes for decoder layers. Those are named by their heads, so that rows of their attention alone are
+    held out with them. Chains of GEMMs and whole models were measured at few widths, so their shape includes
+    the token count.
     """
     if workload.decoder:
         heads = _heads_of(workload)
@@ -23,13 +25,17 @@ def shape_of(workload: Workload) -> str:
 
 
 def is_held_out(workload: Workload) -> bool:
-    """One shape in three, by a checksum: the same on every GPU, in every table and whatever the errors."""
+    """Whether the fit must not see this workload.
+
+    A checksum picks one shape in three, so the choice is the same on every GPU and in every table, and can't
+    depend on the errors.
+    """
     names = (shape_of(workload), *([_heads_of(workload)] if workload.decoder else []))
     return any(zlib.crc32(name.encode()) % ONE_IN == 0 for name in names)
 
 
 def checksum_of(workload: Workload, latency_us: float) -> str:
-    """Tells a row from a later measurement of the same case."""
+    """Returns a checksum of a measured row, which tells it from a later measurement of the same case."""
     return f"{zlib.crc32(f'{shape_of(workload)} {workload.tokens} {float(latency_us)}'.encode()):08x}"
 
 
@@ -41,7 +47,10 @@ def was_fitted(workload: Workload, latency_us: float, seen: MeasuredRange | None
 
 
 def _heads_of(workload: Workload) -> str:
-    """As `32/8x128`, for 32 heads of 128 values that share 8 keys. A model with experts is named by those."""
+    """Names a decoder by its attention, such as `32/8x128` for 32 heads of 128 values on 8 KV heads.
+
+    A decoder with experts is named by its experts instead.
+    """
     assert workload.decoder is not None
     if isinstance(mlp := workload.decoder.layers[-1].mlp, ExpertMlp):
         return f"{mlp.top_k}/{mlp.experts} of {workload.decoder.hidden}"

@@ -32,25 +32,25 @@ RATE, LATENCY = LINK_KEYS = ("link.one_direction_gb_s", "link.latency_us")
 _SIGNIFICANT = 3.0
 """A departure counts from this many standard errors. No shipped row of a healthy node gets there."""
 _NOISE_BY_BYTES = ((2**28, 0.03), (2**26, 0.06), (0, 0.15))
-"""How far a healthy node's collective of at least so many bytes lies from the model, as a share."""
+"""Each pair gives the model's relative error on a healthy node's collectives of at least so many bytes."""
 _MEASURED_OPS = ("all_reduce", "all_gather", "reduce_scatter")
 """The collectives that the presets were fitted to."""
 _FITTED_FORMULA = {RATE: 0.035, LATENCY: 0.35}
-"""The errors, in the logarithm, that no number of rows averages out, as software differs between nodes.
+"""The errors of the logarithms that no number of rows averages out, as software differs between nodes.
 
 On healthy H100s, the harness of `switch_collectives.csv` shows 10% less rate and 2.8 times the latency that
 nccl-tests does.
 """
 _UNFITTED_FORMULA = {RATE: 0.08, LATENCY: 0.45}
-"""Those errors are assumed to be larger for a formula that no shipped row checks."""
+"""The larger errors that are assumed for a formula that no shipped row checks."""
 _WHOLE_CASES = {RATE: 0.1, LATENCY: math.inf}
-"""Whole cases never move the latency, since they would pass off the overheads of launches as that."""
+"""The errors for whole cases. Those never move the latency, which would soak up the overheads of launches."""
 _GPU_SPEEDS = ("node.straggler_speed", "gpu.hbm_efficiency")
-"""Between them, these can stand for any way in which the GPUs of slow cases are slow themselves."""
+"""These parameters are left free so that cases on slow GPUs are not blamed on the links."""
 
 
 class _Estimate(NamedTuple):
-    """What one run says of one parameter."""
+    """The value of one parameter that best fits one run."""
 
     value: float
     error: float

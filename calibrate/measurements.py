@@ -38,13 +38,16 @@ _TELLING_COLUMNS: dict[str, type[Row]] = {
     "ranks": CollectiveTime,
     "driver": Machine,
 }
-"""A column that only one kind of table has. A table with none of them is a case table."""
+"""For each kind of table, a column that only it has. A table with none of these is a case table."""
 _PART_COLUMNS = {
     AttentionRow: {"heads", "kv_heads", "head_dim"},
     CollectiveGemmRow: {"pattern", "m", "n", "k"},
     ExpertsRow: {"hidden", "expert_width", "top_k"},
 }
-"""Beside `model` or `dims`, these are only a user's labels in a case table."""
+"""The columns that mark each table of parts.
+
+Beside `model` or `dims`, they are only labels in a case table.
+"""
 _ROUTINGS: dict[str, Routing] = {
     "even": "even",
     "balanced": "even",
@@ -66,7 +69,7 @@ _HEADER_LINES = 100
 
 @dataclass(frozen=True)
 class MeasuredCase:
-    """A row of a case table that has a time, or one that times a part of its case."""
+    """A case with its measured time, or with the time of one part of it."""
 
     case: Case
     latency_us: float
@@ -75,9 +78,9 @@ class MeasuredCase:
     """The file and the line, for messages."""
     part: Part | None = None
     other_kernel: bool = False
-    """Whether it times another implementation than the one that the models describe."""
+    """Whether the row times an implementation other than the one that the models describe."""
     line: int = 0
-    """Its line in a case table."""
+    """The row's line number, if it comes from a case table."""
 
     @property
     def gpu(self) -> str:
@@ -85,26 +88,26 @@ class MeasuredCase:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has neither narrow operands nor experts, which have parameters of their own."""
+        """Whether the case is dense and in BF16. FP8, FP4 and experts have parameters of their own."""
         return self.case.workload.dtype == "bf16" and not self.case.workload.has_experts
 
 
 @dataclass
 class Measurements:
-    """All that some files hold, with notes on how they were read."""
+    """All the measured rows of some files, with notes on how the files were read."""
 
     cases: list[MeasuredCase] = field(default_factory=list)
     others: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     runs: list[NcclRun] = field(default_factory=list)
-    """Of nccl-tests. Their rows are among `others`."""
+    """The runs of nccl-tests. Their rows are also in `others`."""
 
     def of_kind(self, kind: type[Any]) -> list[Any]:
         return [row for row in self.others if isinstance(row, kind)]
 
     @property
     def gpus(self) -> list[str]:
-        """The models that the rows name."""
+        """The GPU models that the rows name."""
         return sorted({row.gpu for row in self.cases} | {row.gpu for row in self.others} - {""})
 
     def joined(self, other: "Measurements") -> "Measurements":
@@ -114,7 +117,7 @@ class Measurements:
         )
 
     def on(self, gpu: str) -> "Measurements":
-        """The rows of one model of GPU, and those that name none."""
+        """Returns the rows that were measured on the GPU model `gpu`, and those that name no model."""
         return replace(
             self,
             cases=[row for row in self.cases if row.gpu == gpu],
@@ -127,7 +130,10 @@ def as_paths(given: PathLike | Sequence[PathLike]) -> list[PathLike]:
 
 
 def read_measurements(paths: Iterable[PathLike], *, system: str | None = None) -> Measurements:
-    """Tells each file's kind by its header. `system` is for case rows that name none."""
+    """Reads files and folders, telling each file's kind by its header.
+
+    `system` serves rows that name none.
+    """
     found = Measurements()
     for path in _files(paths):
         text = read_text(path)
@@ -155,12 +161,15 @@ def read_measurements(paths: Iterable[PathLike], *, system: str | None = None) -
 
 
 def read_shipped() -> Measurements:
-    """The reference rows, and the raw rows of this project's own calibrations."""
+    """Reads the measurements that ship with the package, including the raw rows of our own calibrations."""
     return read_measurements([SHIPPED, *sorted(path.parent for path in SHIPPED.glob("*/machine.csv"))])
 
 
 def measured_cases(rows: Sequence[CaseRow], notes: list[str]) -> list[MeasuredCase]:
-    """The rows that hold a time. `run --cases` gives none to a wrong result or to the fallback kernel."""
+    """Returns the rows that hold a time, and adds a note on the rest to `notes`.
+
+    `run --cases` leaves the time blank after a wrong result or a run of the fallback kernel.
+    """
     if blank := [row for row in rows if row.latency_us is None]:
         notes.append(f"Rows with no latency_us are left out: {len(blank)}, from {blank[0].where}.")
     timed = ((row, us) for row in rows if (us := row.latency_us))
@@ -168,7 +177,10 @@ def measured_cases(rows: Sequence[CaseRow], notes: list[str]) -> list[MeasuredCa
 
 
 def read_parts(path: Path, system: str | None) -> list[MeasuredCase]:
-    """The rows of a table of attention, experts, or GEMMs with a collective. Other files have none."""
+    """Reads a table that times attention, experts, or GEMMs with a collective.
+
+    Any other file gives no rows.
+    """
     words = set(re.findall(r"\w+", "\n".join(read_text(path).lower().splitlines()[:_HEADER_LINES])))
     for kind, columns in _PART_COLUMNS.items():
         if columns <= words and not words & {"model", "dims"}:
@@ -202,7 +214,10 @@ def _part_case(
 
 
 def _experts_case(row: ExpertsRow, cells: Mapping[str, object]) -> Case:
-    """Its experts have the width of one rank's shard, and are dealt out to `ep` devices."""
+    """Builds the case of a row of experts.
+
+    Each expert has one TP shard's width, and `ep` devices share them.
+    """
     check_count("top_k", row.top_k, row.experts)
     check_count("ep", row.ep, row.experts)
     if row.expert_width % (row.tp * WIDTH_STEP):
@@ -230,7 +245,7 @@ def _files(paths: Iterable[PathLike]) -> Iterator[Path]:
 
 
 def _holds_measurements(path: Path) -> bool:
-    """A job's folder has other text files too, which are passed over."""
+    """Whether a file in a folder should be read. A job's other text files are passed over."""
     if path.suffix.lower() in (".out", ".txt", ".json"):
         with suppress(InputError):
             return is_nccl_output(read_text(path))
@@ -238,7 +253,7 @@ def _holds_measurements(path: Path) -> bool:
 
 
 def _read_rows(path: Path, kind: Any) -> Iterator[tuple[Any, str]]:
-    """Each with its file and line."""
+    """Yields each row of a table as an instance of the dataclass `kind`, with its file and line."""
     types = typed.field_types(kind)
     table = read_table(path, (*types, "version"), numeric=[n for n, t in types.items() if t in (int, float)])
     needed = [item.name for item in fields(kind) if item.default is MISSING and item.name != "gpu"]

@@ -26,22 +26,27 @@ from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.strategies import make_plan
 
 CASE_NOISE = 0.03
+"""The relative error to expect of a measured case. The fit weighs each row by the inverse of its noise."""
 STEADY_NOISE = 0.015
-"""Of a GEMM on one whole GPU, which repeats better."""
+"""The noise of a row on one whole GPU, whose time repeats better."""
 DECODER_NOISE = 0.0075
-"""Of a decoder on whole GPUs. Its many kernels average out, and most predictions rest on such rows."""
+"""The noise of a decoder on whole GPUs.
+
+Its many kernels average out, and most predictions rest on such rows.
+"""
 ENGINE_NOISE = 0.06
-"""Of libraries' narrow GEMMs and experts, whose kernels change with the shape and the library."""
+"""The noise of libraries' FP8 and FP4 GEMMs and experts, whose kernels vary with the shape and the library.
+"""
 CLOCK_NOISE = 0.02
 MICRO_NOISE = 0.05
 COLLECTIVE_NOISE = 0.08
 LARGE_BUFFER_BYTES = 4 * 2**20
 _SENDS_AND_RECEIVES = ("alltoall", "sendrecv")
-"""NCCL runs these without its rings or the switch, so their rows only say how fast the links are."""
+"""NCCL runs these collectives without its rings or the switch, so their rows only show the links' speed."""
 
 
 class CaseBatch:
-    """Rows that differ only in their token count, which the analytical model takes in one call."""
+    """Measured cases that differ only in their tokens, which the analytical model predicts in one call."""
 
     def __init__(self, rows: Sequence[MeasuredCase]) -> None:
         self.rows, self._first = rows, trial_of(rows[0].case, rows[0].part)
@@ -53,7 +58,10 @@ class CaseBatch:
         return Observation(measured_us, lambda system: self._analytic_us(system) * self.correction, noise)
 
     def correct(self, system: System) -> None:
-        """Scales the analytical model to meet the simulator at `system`, which the fit then serves."""
+        """Scales each row's analytical prediction so that it equals the simulator's on `system`.
+
+        The fit differentiates the fast analytical model, but must find the values that suit the simulator.
+        """
         wired = as_wired(system, self.rows[0].case)
         trials = (trial_of(replace(row.case, system=wired), row.part) for row in self.rows)
         self.correction = np.array([[trial.latency_us("des")] for trial in trials]) / self._analytic_us(
@@ -76,7 +84,7 @@ def _noise(row: MeasuredCase) -> float:
 
 
 def case_batches(rows: Sequence[MeasuredCase]) -> list[CaseBatch]:
-    """For rows whose settings are filled in."""
+    """Groups rows that share a plan and differ only in their tokens. Their settings must be filled in."""
     batches: dict[Hashable, list[MeasuredCase]] = defaultdict(list)
     for row in rows:
         but_for_tokens = replace(row.case, workload=replace(row.case.workload, tokens=1))
@@ -85,7 +93,7 @@ def case_batches(rows: Sequence[MeasuredCase]) -> list[CaseBatch]:
 
 
 def clock_observations(base: System, rows: Sequence[ClockRow]) -> Iterator[Observation]:
-    """Each row gives two values: the cycles of a tile's main loop, and the clock."""
+    """Yields an observation of two values for each row: the cycles of a tile's main loop, and the clock."""
     # The models describe random data. Zeros draw less power.
     for row in (row for row in rows if row.data == "normal"):
         plan = make_plan(clock_gemm(base, row.sms, row.row_group, row.kernel))
@@ -103,7 +111,10 @@ def _tile_cycles_and_clock(plan: Plan, system: System) -> Quantity:
 
 
 def sustain_observations(base: System, rows: Sequence[SustainRow]) -> Iterator[Observation]:
-    """Each row is the middle one of a loop that is twice as long."""
+    """Yields an observation of each row, which is the latency of a GEMM after some time under load.
+
+    The model gives the median run of a loop, so the row is predicted by a loop of twice that time.
+    """
     for row in rows:
         runs_before = round(row.busy_for_ms * 1e3 / row.latency_us)
         case = sustained_gemm(base, 2 * runs_before + 1)

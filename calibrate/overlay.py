@@ -1,4 +1,4 @@
-"""Lays a measured trace over the simulated one, and finds where they part."""
+"""Compares a measured trace with the simulated one, and finds where the two diverge."""
 
 from dataclasses import replace
 
@@ -10,13 +10,16 @@ from ctaflow.sim.plan.trace import CTA, Trace, tiles_of
 from ctaflow.sim.planner.trial import Trial
 
 APART = 0.03
-"""Two traces have parted once their n-th tiles of a stage end further apart than this share of the run."""
+"""Two traces diverge once the n-th tiles of a stage end further apart than this share of the run's time."""
 
 _MOMENTS = tuple(name for name in CTA.names or () if name.endswith("_us"))
 
 
 def overlay(case: Case, measured: Trace) -> Overlay:
-    """For a case whose settings are filled in, and a trace of its run that holds tiles."""
+    """Simulates a case and compares it with the tiles in its measured trace.
+
+    Its settings must be filled in.
+    """
     simulated = Trial(case).simulate(trace=True).trace
     assert simulated is not None
     measured, simulated = _from_first_tile(measured), _from_first_tile(simulated)
@@ -42,7 +45,10 @@ def overlay(case: Case, measured: Trace) -> Overlay:
 
 
 def _from_first_tile(trace: Trace) -> Trace:
-    """A GPU's timer doesn't see the launch, so the first main loop is the only moment that both know."""
+    """Shifts a trace so that its first tile starts at time zero.
+
+    A GPU's timer doesn't see the launch, so that start is the first moment that both traces know.
+    """
     origin_us = trace.ctas["start_us"].min()
     ctas, launches, transfers = trace.ctas.copy(), trace.launches.copy(), trace.transfers.copy()
     for records, moments in (
@@ -66,7 +72,10 @@ def _stage_times(trace: Trace, name: str) -> StageTimes:
 
 
 def _parting(measured: Trace, simulated: Trace, name: str, apart_us: float) -> tuple[float, str] | None:
-    """Tiles are paired by their order of ending, since SMs take them in no fixed order."""
+    """Returns the measured time at which stage `name` first diverges, with that name, or else None.
+
+    Tiles are paired by the order in which they end, since SMs take them in no fixed order.
+    """
     real_us, model_us = (np.sort(tiles_of(trace, name)["signalled_us"]) for trace in (measured, simulated))
     apart = np.abs(real_us - model_us) > apart_us
     return (float(real_us[apart.argmax()]), name) if apart.any() else None

@@ -1,4 +1,4 @@
-"""Sets `paper-b200`, and the band of the paper's kernel, from the three times that the paper gives."""
+"""Fits the preset `paper-b200`, and the band that the paper's kernel used, to the paper's three times."""
 
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -17,33 +17,34 @@ GEMM_US = 1080.0
 PRODUCER_US = 1090.0
 CONSUMER_US = 1165.0
 BANDS = (1, 2, 4, 8, 16)
-"""The paper doesn't give its tile order, so each of these is tried."""
+"""The bands to try, in rows of tiles. The paper doesn't give its kernel's order of tiles."""
 
 _CUBLAS = Settings("single")
 _TUNED = Settings("pipeline", split="layers", tile=PLAIN_TILE, band=8, release="band")
 
 
 def paper_pipeline(band: int) -> Settings:
-    """The paper's persistent kernel, with a layer on each GPU."""
+    """Returns the settings of the paper's persistent kernel, with one layer on each GPU."""
     return Settings("pipeline", split="layers", kernel="plain", tile=PLAIN_TILE, band=band, release="row")
 
 
 def at_paper_speed(system: System) -> System:
-    """The clock follows from the GEMM alone, and the plain kernel's efficiency from the producer's end.
+    """Returns the system with its clock and its kernels' speed set to give the paper's times.
 
-    The tuned kernel, which every command uses by default, stands for the paper's kernel too.
+    The GEMM's time alone sets the clock, and the producer's time sets the plain kernel's efficiency. The
+    tuned kernel, which every command uses by default, gets the parameters of the paper's kernel too.
     """
     system = _solved(system, "power.top_clock_ghz", partial(_alone_us, _CUBLAS), GEMM_US)
     system = _with_producer_time(system, paper_band(system))
     names = (item.name for item in fields(system.plain))
     twins = {f"tuned.{name}": system.provenance.get(f"plain.{name}", Provenance()) for name in names}
     system = replace(system, tuned=system.plain, provenance={**system.provenance, **twins})
-    # With a better band than the paper's, the same kernel could beat the paper's GEMM.
+    # A better band would let the tuned kernel beat the paper's GEMM, so its efficiency is set to match that.
     return _solved(system, "tuned.efficiency", partial(_alone_us, _TUNED), GEMM_US)
 
 
 def paper_band(system: System) -> int:
-    """The band with which the consumer ends nearest the paper's time, given that the producer does."""
+    """Returns the band whose consumer ends nearest the paper's time, once the producer's time matches."""
 
     def miss_us(band: int) -> float:
         return abs(stage_ends_us(_with_producer_time(system, band), band)[1] - CONSUMER_US)
@@ -52,7 +53,7 @@ def paper_band(system: System) -> int:
 
 
 def stage_ends_us(system: System, band: int) -> tuple[float, float]:
-    """When the producer and the consumer of the paper's pipeline on two GPUs end."""
+    """Returns the simulated end times of the producer and the consumer in the paper's two-GPU pipeline."""
     estimate = Trial(Case(Workload(), system, settings=paper_pipeline(band))).simulate(trace=True)
     assert estimate.trace is not None
     return float(estimate.trace.launches["end_us"].min()), float(estimate.latency_us)

@@ -1,6 +1,7 @@
-"""Rows that time part of a workload: attention or experts alone, or one GEMM with its collective.
+"""Predicts rows that time only part of a workload: attention, experts, or a GEMM with its collective.
 
-Each is predicted by those operations of the whole plan, so it tests the very costs that predictions use.
+A part is predicted by building the whole plan and keeping only the part's operations. Such a row therefore
+tests the same costs that ordinary predictions use.
 """
 
 from collections.abc import Callable, Mapping
@@ -22,13 +23,16 @@ from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.strategies import make_plan
 
 Part = Literal["attention", "experts", "ag_gemm", "gemm_rs"]
-"""`ag_gemm` gathers the rows ahead of a GEMM that is sharded by columns. `gemm_rs` scatters the sums of one
-that is sharded along K."""
+"""The parts that a row can time.
+
+`ag_gemm` is an all-gather followed by a column-parallel GEMM. `gemm_rs` is a row-parallel GEMM, which is
+sharded along K, followed by a reduce-scatter.
+"""
 
 
 @dataclass(frozen=True)
 class PartTrial:
-    """What each model says of a part, as `Trial` does of a whole case."""
+    """Runs either model on the plan of a part, with the interface that `Trial` has for a whole case."""
 
     case: Case
     plan: Plan
@@ -45,12 +49,12 @@ class PartTrial:
 
 
 def trial_of(case: Case, part: Part | None) -> Trial | PartTrial:
-    """For a case whose settings are filled in."""
+    """Returns the trial of `part` of a case, or of the whole case. The case's settings must be filled in."""
     return Trial(case) if part is None else PartTrial(case, _PLANS[part](case))
 
 
 def attention_layer(tokens: int, heads: int, kv_heads: int, head_dim: int, window: int | None) -> Workload:
-    """A decoder layer with such attention. Its other widths never count."""
+    """Returns a one-layer workload with the given attention. Its MLP is a placeholder that is never timed."""
     hidden = heads * head_dim
     attention = GroupedHeads(
         heads=heads, kv_heads=kv_heads, head_dim=head_dim, rope=None, scale=head_dim**-0.5, window=window
@@ -59,7 +63,7 @@ def attention_layer(tokens: int, heads: int, kv_heads: int, head_dim: int, windo
 
 
 def experts_layer(tokens: int, hidden: int, experts: ExpertMlp) -> Workload:
-    """A decoder layer with such experts. Its attention never counts."""
+    """Returns a one-layer workload with the given experts. Its attention is a placeholder, never timed."""
     attention = GroupedHeads(heads=1, kv_heads=1, head_dim=128, rope=None, scale=1.0)
     return _one_layer(tokens, hidden, DecoderLayer(attention, experts))
 
@@ -92,7 +96,10 @@ def _gemm_and_scatter(case: Case) -> Plan:
 
 
 def _halves(case: Case, dims: tuple[int, ...]) -> tuple[Plan, list[Operation], list[Operation]]:
-    """The plan of two layers on sharded rows, and its operations before and from the second layer."""
+    """Plans a two-layer MLP on sharded rows, and splits the plan where the second GEMM starts.
+
+    Returns the plan, the operations before that GEMM, and the operations from that GEMM on.
+    """
     plan = make_plan(replace(case, workload=replace(case.workload, dims=dims), io="sharded"))
     ops = list(plan.operations.values())
     second = next(index for index, op in enumerate(ops) if any(node.is_partial for node in op.nodes))
@@ -100,6 +107,7 @@ def _halves(case: Case, dims: tuple[int, ...]) -> tuple[Plan, list[Operation], l
 
 
 def _only(plan: Plan, operations: list[Operation]) -> Plan:
+    """Returns the plan reduced to `operations`, without their dependencies on any other operation."""
     kept = {op.name for op in operations}
     phases = (p._replace(operations=tuple(op for op in p.operations if op.name in kept)) for p in plan.phases)
     return replace(

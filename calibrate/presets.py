@@ -26,14 +26,17 @@ from ctaflow.sim.planner.evidence.changes import as_validated
 
 DATASHEETS = SHIPPED / "datasheets"
 _BELOW_THE_NOISE = ("link.latency_us", "launch.copy_us")
-"""Published runs on several GPUs would fill these with their harness's overhead."""
+"""These are too small for whole runs to show. A fit to published runs would give their harness's overhead."""
 _LINK_RATES = ("link.store_efficiency", "link.copy_efficiency")
 _BLACKWELL_KEYS = (
     *("cublas.", "cudnn.", "narrow.", "grouped_gemm.", "collectives.", "launch.run_us", "launch.gap_us"),
     *("gpu.hbm_efficiency", "gpu.l2_bytes_per_cycle", "gpu.overlap_sharpness"),
     *("power.cycle_nj", "power.tensor_nj", "power.score_pj"),
 )
-"""Its published rows are GEMMs, attention and experts. Left free, the rest would bend to suit those."""
+"""The prefixes of the keys that are fitted on Blackwell until our own kernels have been timed there.
+
+Its published rows are libraries' GEMMs, attention and experts. Other parameters would bend to suit those.
+"""
 
 
 def rebuild_presets(
@@ -86,7 +89,7 @@ def rebuild_presets(
 
 
 def _lab_rows(measurements: PathLike | Sequence[PathLike]) -> Measurements:
-    """Each row must say which preset it is for, and suit it."""
+    """Reads a lab's rows. Each must name its GPU, and runs that don't suit that GPU's preset are left out."""
     rows = read_measurements(as_paths(measurements))
     if any(not row.gpu for row in rows.others):
         raise InputError("some rows name no GPU, so they fit no preset. Add a column gpu, or a log's devices")
@@ -97,7 +100,10 @@ def _lab_rows(measurements: PathLike | Sequence[PathLike]) -> Measurements:
 
 
 def _leaning_on(h200: Calibration, h100: Calibration) -> Calibration:
-    """The two are one chip, so an H200 takes what only rows of H100s determine, and their errors on links."""
+    """Gives the H200 the parameters that only H100 rows determine, and the H100's accuracy records.
+
+    The two GPUs are the same chip, and only H100s have measured rows that cross links.
+    """
     keys = [each.key for each in h100.parameters if each.key in h200.undetermined]
     system = replace(
         h200.system.varied({key: h100.system[key] for key in keys}),
@@ -108,7 +114,7 @@ def _leaning_on(h200: Calibration, h100: Calibration) -> Calibration:
 
 
 def from_datasheet(name: str, parent: System) -> System:
-    """`parent`, with the published values of the preset `name` in place of its own."""
+    """Returns `parent` with the values in the datasheet of the preset `name` in place of its own."""
     path = DATASHEETS / f"{name}.toml"
     sheet = parse_profile(read_text(path), str(path))
     provenance = {**parent.provenance, **sheet.provenance}
@@ -116,18 +122,18 @@ def from_datasheet(name: str, parent: System) -> System:
 
 
 def _is_known(system: System, key: str, rows: Measurements) -> bool:
-    """Whether the rows cannot improve on it, as where a datasheet holds a direct measurement."""
+    """Whether a parameter must stay out of the fit, because the rows can't improve on its present value."""
     times_links = any(row.benchmark.startswith("peer_") for row in rows.of_kind(MicroRow))
     if times_links and key in (*_BELOW_THE_NOISE, *_LINK_RATES):
         return False
     if key == "narrow.energy_ratio" and system.gpu.architecture == "hopper":
-        return True  # Its rows leave that open by half, and a wild value would mislead Blackwell's fit too.
+        return True  # Hopper's rows leave it 50% uncertain, and a wild value would mislead Blackwell's fit.
     origin = system.provenance.get(key, Provenance())
     return key in _BELOW_THE_NOISE or (origin.origin == "measured" and origin.uncertainty is None)
 
 
 def _with_published_kernel_speed(system: System) -> System:
-    """Our kernel has never run on a B200, so it gets the speed of published ones of the same design."""
+    """Gives our GEMM kernels the speed of published ones of the same design. Ours never ran on a B200."""
 
     def gemm_us(settings: Settings, varied: System) -> float:
         return latency_us(Case(Workload(8192, (8192, 8192)), varied, devices=1, settings=settings))
@@ -145,7 +151,7 @@ def _with_published_kernel_speed(system: System) -> System:
 
 
 def _as_assumed(system: System) -> System:
-    """For another architecture, on which nothing that was fitted to this one has been seen."""
+    """Marks every fitted value as assumed, so that the system can be the base of another architecture."""
     carried = {
         key: Provenance("assumed", f"as {origin.origin} {origin.source}")
         for key, origin in system.provenance.items()

@@ -1,4 +1,4 @@
-"""From measurements to a System that is fitted to some of them and carries its errors on the others."""
+"""Fits a System to most of the measured rows, and records its errors on the rows that were held out."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -37,7 +37,7 @@ def fit_system(
     earlier result to start the search from.
     """
     notes = list(rows.notes)
-    # Another implementation's times are better than none, and no more.
+    # Times of another implementation are fitted only if no row times the one that the models describe.
     described = {row.part for row in rows.cases if not row.other_kernel}
     usable = [row for row in rows.cases if not (row.other_kernel and row.part in described)]
     training = [row for row in usable if not is_held_out(row.case.workload)]
@@ -74,7 +74,7 @@ def fit_system(
 
 
 def validated(fitted: Calibration, cases: Sequence[MeasuredCase], progress: Progress) -> Calibration:
-    """With the errors on `cases`, beside those that the system had."""
+    """Predicts `cases` on the fitted system, and merges the errors into the system's accuracy records."""
     system = fitted.system
     if not (rows := tuple(check_rows(on_system(system, cases), "des", progress))):
         return fitted
@@ -94,12 +94,18 @@ def validated(fitted: Calibration, cases: Sequence[MeasuredCase], progress: Prog
 
 
 def borrowed(records: Sequence[Accuracy], system: System) -> list[Accuracy]:
-    """Rows of the stock GPU lend their bands to a system that differs from it, but vouch for nothing."""
+    """Relabels the records of the system's GPU as those of the stock GPU, for a system that was changed.
+
+    Such records still lend their error bands to predictions, but no longer make them count as validated.
+    """
     return [replace(r, gpu=f"stock {r.gpu}") if r.gpu == system.gpu.model else r for r in records]
 
 
 def _merged(records: Sequence[Accuracy], known: Sequence[Accuracy]) -> tuple[Accuracy, ...]:
-    """A few new rows can widen the band of a better record, but don't replace it."""
+    """Merges new accuracy records with known ones.
+
+    A few new rows may widen a known band, but never replace it.
+    """
     merged = {record_kind(record): record for record in records}
     for old in known:
         new = merged.setdefault(record_kind(old), old)
@@ -126,6 +132,7 @@ def _range(
     *,
     keeps_sizes: bool,
 ) -> MeasuredRange | None:
+    """Returns the sizes that `rows` span and the rows that the fit saw, including those of the base's fit."""
     if not rows:
         return inherited
     workloads = [row.case.workload for row in [row for row in rows if not row.part] or rows]
@@ -133,7 +140,7 @@ def _range(
     widths = [width for workload in workloads for width in workload.dims]
     shapes = _shapes(training)
     checksums = {checksum_of(row.case.workload, row.latency_us) for row in training}
-    if inherited:  # The base's values are where this fit starts, so what they saw is no longer unseen.
+    if inherited:  # This fit starts from the base's values, so rows that the base's fit saw are not held out.
         shapes |= set(inherited.fitted_shapes)
         checksums |= set(inherited.fitted_rows.split())
     if inherited and keeps_sizes:

@@ -14,7 +14,7 @@ from ctaflow.sim.plan.trace import Trace
 from ctaflow.sim.planner.results import Engine
 
 Progress: TypeAlias = Callable[[str, int, int], None]
-"""Called with what is being done, the steps of it that are finished, and how many it has."""
+"""A callback that gets the current task, its number of finished steps, and its total number of steps."""
 
 DEFAULT_TOLERANCE = 0.10
 """The mean error past which a group of rows fails."""
@@ -29,7 +29,7 @@ class CheckedRow:
     """A measurement beside its prediction."""
 
     case: Case
-    """With its settings filled in."""
+    """The measured case, with its settings filled in."""
     group: str
     source: str
     measured_us: float
@@ -37,19 +37,19 @@ class CheckedRow:
     held_out: bool
     """False if the row was among those that the system was fitted to."""
     part: str | None = None
-    """If only a part of the case was timed: `attention`, `experts`, `ag_gemm` or `gemm_rs`."""
+    """The part that was timed, if not the whole case: `attention`, `experts`, `ag_gemm` or `gemm_rs`."""
     band: float | None = None
-    """That of the case's prediction."""
+    """The error band that the prediction stated."""
 
     @property
     def error(self) -> float:
-        """Positive where the prediction is too slow."""
+        """The prediction's relative error, which is positive if the predicted time is too long."""
         return self.predicted_us / self.measured_us - 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Errors:
-    """Absolute errors over some rows."""
+    """A summary of the magnitudes of some rows' relative errors."""
 
     rows: int
     mean: float
@@ -71,8 +71,11 @@ class GroupReport:
     held_out: Errors | None
     fitted: Errors | None
     pick_loss: Errors | None
-    """How much slower than the measured best the predicted winner ran. Its `rows` counts contests:
-    held-out workloads that were measured under several strategies or settings."""
+    """How much slower than the measured best the predicted winner ran.
+
+    Its `rows` counts contests, which are held-out workloads that were measured under several strategies or
+    settings.
+    """
     target: float | None
     """The mean error that the project aims for."""
     pick_target: float | None
@@ -88,11 +91,11 @@ class GroupReport:
 
 @dataclass(frozen=True, kw_only=True)
 class StageTimes:
-    """One tiled operation in a trace."""
+    """The times of one tiled operation in a trace."""
 
     first_start_us: float
     tile_us: float
-    """The median main loop."""
+    """The median time of a tile's main loop."""
     signal_us: float
     """The median time from a main loop's end until the tile is stored and counted."""
     last_signal_us: float
@@ -105,11 +108,11 @@ class Overlay:
     case: Case
     measured: Trace = field(repr=False)
     simulated: Trace = field(repr=False)
-    """Both count from the start of their first CTA."""
+    """In both traces, time zero is the start of the first CTA."""
     stages: dict[str, tuple[StageTimes, StageTimes]]
-    """Measured and simulated, by operation."""
+    """The measured and the simulated times of each operation, by its name."""
     parts_at_us: float | None
-    """The measured time at which they first differ by more than the threshold; None if they never do."""
+    """The measured time at which the two traces first diverge, or None if they never do."""
     summary: str
 
 
@@ -152,7 +155,7 @@ class Calibration:
     undetermined: tuple[str, ...]
     """The keys of parameters that the data can't determine. They keep the base's values."""
     validation: Validation | None
-    """The fitted system on the case rows; None if there were none."""
+    """The fitted system's errors on the measured cases, or None if there were no cases."""
     profile: Path | None = None
     raw_rows: Path | None = None
     """The folder that holds what was measured, if anything was."""

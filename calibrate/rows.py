@@ -9,26 +9,26 @@ from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.timing import Timing
 
 CLOCK_WIDTH = 8192
-"""Every side of the GEMM behind the clock's rows."""
+"""M, N and K of the GEMM that `ClockRow` and `SustainRow` time."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClockRow:
-    """A kernel of ours on an 8192³ GEMM with some SMs busy: the medians over its tiles."""
+    """The median time and cycles of a tile, while one of our kernels runs an 8192³ GEMM on `sms` SMs."""
 
     gpu: str
     kernel: KernelKind = "plain"
     data: str = "normal"
     sms: int
     row_group: int
-    """Tile rows a band."""
+    """The rows of tiles in a band."""
     tile_us: float
     tile_cycles: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class SustainRow:
-    """The same GEMM by cuBLAS, once it has run without a pause for some time."""
+    """The latency of an 8192³ GEMM in cuBLAS, after it has looped without a pause for `busy_for_ms`."""
 
     gpu: str
     busy_for_ms: float
@@ -37,7 +37,7 @@ class SustainRow:
 
 @dataclass(frozen=True, kw_only=True)
 class MicroRow:
-    """A microbenchmark. `formulas.FORMULAS` says what each one times and what its size counts."""
+    """The time of a microbenchmark. The module `formulas` says what each one times and what `size` counts."""
 
     gpu: str
     benchmark: str
@@ -48,7 +48,7 @@ class MicroRow:
 
 @dataclass(frozen=True, kw_only=True)
 class PartRow:
-    """What the rows of a part have in common with those of a case table."""
+    """The columns that every table of parts shares with a case table."""
 
     system: str = ""
     set: str = ""
@@ -59,20 +59,20 @@ class PartRow:
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionRow(PartRow):
-    """Causal attention of one request."""
+    """The time of causal attention over one request."""
 
     heads: int
     kv_heads: int
     head_dim: int
     window: int = 0
-    """Left blank for none."""
+    """The sliding window in tokens. A table leaves it blank for full attention."""
     tokens: int
     implementation: str = "cudnn"
 
 
 @dataclass(frozen=True, kw_only=True)
 class CollectiveGemmRow(PartRow):
-    """A GEMM of m x k by k x n, sharded over the devices, with the collective before or after it."""
+    """The time of a sharded GEMM of m x k by k x n, together with the collective before or after it."""
 
     devices: int
     pattern: str
@@ -84,35 +84,35 @@ class CollectiveGemmRow(PartRow):
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsRow(PartRow):
-    """The busiest rank's share of a gated layer of experts, without its communication."""
+    """The busiest rank's time for a layer of gated experts, without any communication."""
 
     gpu: str = ""
-    """Stands for its HGX preset, if the row names no system."""
+    """A GPU model, which selects its HGX preset if the row names no system."""
     dtype: str = "bf16"
     hidden: int
     expert_width: int
     experts: int
     top_k: int
     tp: int = 1
-    """Ranks that share each expert's width."""
+    """The tensor-parallel ranks, which share each expert's width."""
     ep: int = 1
-    """Ranks that the experts are dealt out to."""
+    """The expert-parallel ranks, among which the experts are divided."""
     routing: str = "balanced"
     tokens: int
     duty: str = "looped"
     repeats: int = 6
-    """As NVIDIA's aiconfigurator times them, which is too few for the power limit to settle."""
+    """The default is the count in NVIDIA's aiconfigurator, which is too few for the power limit to settle."""
 
 
 def clock_gemm(system: System, sms: int, band: int, kernel: KernelKind) -> Case:
-    """The case behind a `ClockRow`."""
+    """Returns the case that a `ClockRow` times."""
     settings = Settings("pipeline", split="layers", kernel=kernel, tile=PLAIN_TILE, band=band, release="band")
     partition = sms if sms < system.gpu.sms else None
     return Case(_clock_workload(), system, devices=1, sms=partition, settings=settings)
 
 
 def sustained_gemm(system: System, repeats: int) -> Case:
-    """The case behind a `SustainRow`."""
+    """Returns the case that a `SustainRow` times."""
     timing = Timing(duty="looped", repeats=repeats)
     return Case(_clock_workload(), system, devices=1, settings=Settings("single"), timing=timing)
 

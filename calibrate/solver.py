@@ -1,4 +1,4 @@
-"""Robust least squares over a System's parameters, in logarithms, which keeps them positive."""
+"""Solves robust least squares for a System's parameters. Working in logarithms keeps the values positive."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,12 +16,18 @@ WIDEST_DETERMINED = 0.3
 """The standard error, in the logarithm, past which the data doesn't determine a parameter."""
 
 _NARROWEST_PRIOR = 0.025
-"""About what the top clock differs by between Hopper GPUs. Twice that lets noisy rows move it by a tenth."""
+"""The least width of a prior, which is about how much the top clock differs between Hopper GPUs.
+
+With twice this width, noisy rows can move the clock by a tenth.
+"""
 _STEP = 2e-3
 _SOFT_FROM = 0.5
-"""In units of an observation's noise. Beyond it the loss is nearly the absolute error, as validation's is."""
+"""The residual, in units of a row's noise, past which the loss grows linearly, as validation's error does."""
 _PRIOR_SOFT_FROM = 2.0
-"""In widths of a prior. It holds more firmly than one row, or parameters that act alike would drift apart."""
+"""The distance, in widths of a prior, past which the prior's loss grows linearly.
+
+A prior must hold more firmly than one row, or parameters with the same effect would drift apart.
+"""
 _TOLERANCE = 2e-3
 _MAX_STEPS = 15
 
@@ -32,11 +38,11 @@ class Observation:
 
     measured: Floats
     predict: Callable[[System], Quantity]
-    """Gives a row for each value and, where the system holds arrays, a column for each of their entries."""
+    """Returns a row for each measured value. If parameters are arrays, it has a column for each entry."""
     noise: float | Floats
     """The relative error to expect."""
     direct: bool = False
-    """Whether it times one mechanism by itself."""
+    """Whether the measurement times one mechanism in isolation."""
 
 
 class Solution(NamedTuple):
@@ -44,12 +50,12 @@ class Solution(NamedTuple):
 
     values: dict[str, float]
     jacobian: Floats
-    """Of the residuals, in units of their noise, by the logarithm of each of `values`."""
+    """The derivative of each residual, in units of its noise, by the logarithm of each of `values`."""
     residuals: Floats
 
 
 def linearise(system: System, values: Mapping[str, float], observations: Sequence[Observation]) -> Solution:
-    """The residuals at `values` and all their derivatives, from one call of each observation's model."""
+    """Returns the residuals at `values` and their derivatives, with one call of each observation's model."""
     highest = np.array([spec.high for spec in map(dict(system.specs()).__getitem__, values)])
     centre = np.array(list(values.values()))
     steps = np.where(centre * np.exp(_STEP) > highest, -_STEP, _STEP)
@@ -67,10 +73,11 @@ def linearise(system: System, values: Mapping[str, float], observations: Sequenc
 def solve(
     base: System, start: Mapping[str, float], observations: Sequence[Observation]
 ) -> tuple[float, Solution]:
-    """The loss, and the best values near `start` for its keys, each drawn towards its value in `base`.
+    """Finds the best values for the keys of `start`, searching from there. Returns the loss and the solution.
 
-    A call of the models is dear. So each step solves the robust problem on their linearisation to the end,
-    within a radius that shrinks where that proves wrong.
+    A prior draws each parameter towards its value in `base`. Calling the models is expensive, so each step
+    fully solves the linearised problem within a trust region, which shrinks where the linearisation proves
+    poor.
     """
     from scipy.optimize import least_squares  # Slow to import, and every command imports this package.
 
@@ -116,7 +123,7 @@ def solve(
 
 
 def _softened(residuals: Floats, jacobian: Floats, soft_from: float) -> tuple[Floats, Floats]:
-    """Residuals whose squares add up to the soft L1 loss, and their derivatives.
+    """Returns transformed residuals whose squares add up to the soft L1 loss, and their derivatives.
 
     Gauss-Newton needs fewer steps on these than SciPy does with its own robust loss.
     """
@@ -126,7 +133,11 @@ def _softened(residuals: Floats, jacobian: Floats, soft_from: float) -> tuple[Fl
 
 
 def _prior_width(base: System, key: str) -> float:
-    """What an earlier fit pinned down stays put, unless the new rows insist. Machines differ, so it gives."""
+    """Returns the width of a parameter's prior, in the logarithm.
+
+    A value that an earlier fit pinned down gets a narrow prior. The width is still four standard errors,
+    because machines differ.
+    """
     uncertainty = base.provenance.get(key, Provenance()).uncertainty
     if uncertainty is None:
         return PRIOR_WIDTH
@@ -134,18 +145,21 @@ def _prior_width(base: System, key: str) -> float:
 
 
 def is_far(base: System, key: str, value: float) -> bool:
-    """Whether it lies further from the base's value than one machine's does from another's."""
+    """Whether `value` lies further from the base's value than two machines of one kind would differ."""
     return bool(abs(np.log(value / base[key])) > 2 * _prior_width(base, key))
 
 
 def standard_errors(jacobian: Floats, prior_widths: Floats | float = PRIOR_WIDTH) -> Floats:
-    """Of each parameter's logarithm, while all the others are free to make up for it."""
+    """Returns the standard error of each parameter's logarithm, with the others free to compensate."""
     information = jacobian.T @ jacobian + np.eye(jacobian.shape[1]) / prior_widths**2
     return np.asarray(np.sqrt(np.diag(np.linalg.inv(information))))
 
 
 def determined(keys: Sequence[str], jacobian: Floats) -> list[str]:
-    """Drops the vaguest parameter until none is vague. Of two that only act together, one stays."""
+    """Returns the keys that the data determines, by dropping the vaguest one until none is too vague.
+
+    Of two parameters that only act together, one is kept.
+    """
     kept = list(range(len(keys)))
     while kept and (errors := standard_errors(jacobian[:, kept])).max() > WIDEST_DETERMINED:
         del kept[int(errors.argmax())]
@@ -155,7 +169,10 @@ def determined(keys: Sequence[str], jacobian: Floats) -> list[str]:
 def solve_for(
     system: System, key: str, time_us: Callable[[System], float], wanted_us: float, origin: Provenance
 ) -> System:
-    """The system with `key`, a speed, set to give the wanted time, or as high as allowed if none does."""
+    """Returns the system with the speed `key` set so that `time_us` gives `wanted_us`.
+
+    If no allowed speed is fast enough, the highest is taken.
+    """
     from scipy.optimize import brentq
 
     def late_us(value: float) -> float:

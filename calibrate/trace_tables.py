@@ -1,4 +1,4 @@
-"""A measured trace among a calibration's raw rows."""
+"""Stores a measured trace as tables among a calibration's raw rows, and reads it back."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ _COLUMNS = tuple(CTA.names or ())
 
 
 def save_trace(folder: Path, case: Case, trace: Trace) -> None:
-    """As two tables: the case, and its tiles."""
+    """Writes the case to `case.csv` and the trace's tiles to `tiles.csv` in `folder`."""
     cells = {"version": str(FORMAT_VERSION), **cells_from_case(case)}
     tiles = [
         {name: round(cta[name].item(), 2) for name in _COLUMNS}
@@ -29,7 +29,7 @@ def save_trace(folder: Path, case: Case, trace: Trace) -> None:
 
 
 def load_trace(folder: Path) -> tuple[Case, Trace]:
-    """What `save_trace` wrote. It holds tiles, but no launches or transfers."""
+    """Reads what `save_trace` wrote. The trace holds tiles, but no launches or transfers."""
     case = read_cases(folder / "case.csv").rows[0].case
     plan = make_plan(case)
     names = tuple(plan.operations)

@@ -1,4 +1,4 @@
-"""`validate`: predictions beside measurements."""
+"""The command `validate`, which compares predictions with measurements."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

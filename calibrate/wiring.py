@@ -1,4 +1,4 @@
-"""Matches measured rows with a System. Each keeps the links that it was measured with."""
+"""Matches measured rows with a System, while each row keeps the wiring of links that it was measured on."""
 
 import re
 from collections.abc import Sequence
@@ -17,10 +17,11 @@ from ctaflow.sim.inputs.profiles import PRESETS, load_system, user_overrides
 _WIRING = ("link.topology", "link.between_partitions", "node.gpus")
 _MOST_GPUS_IN_A_HOST = 8
 _OTHER_PART = re.compile(r"\b[abhv]\d+\b.*\b(pcie|nvl|mig|hbm2e)\b")
-"""A card or a slice that shares its model's name with the SXM part of the presets, but not its links."""
+"""Matches the name of a PCIe card or a MIG slice, whose links differ from the SXM part's in the presets."""
 
 
 def preset_of(gpu: str) -> System:
+    """Returns the preset for a GPU model, preferring its HGX board."""
     presets = [system for system in map(load_system, PRESETS) if system.gpu.model == gpu]
     if not presets:
         raise InputError(f"no preset has a GPU called {gpu!r}. Give a profile of it with --system")
@@ -28,14 +29,17 @@ def preset_of(gpu: str) -> System:
 
 
 def as_wired(system: System, case: Case) -> System:
-    """`system`, but wired like the case's own and with whatever its row set."""
+    """Returns `system` with the topology and GPU count of the case's system, and any values its row set."""
     given = {key: case.system[key] for key in _WIRING} | user_overrides(case.system)
     changes = {key: value for key, value in given.items() if not np.array_equal(system[key], value)}
     return system.varied(changes) if changes else system
 
 
 def on_system(system: System, rows: Sequence[MeasuredCase]) -> list[MeasuredCase]:
-    """The rows with `system` for their own, but for its wiring."""
+    """Returns the rows with `system` in place of their own.
+
+    Each keeps its wiring, as `as_wired` describes.
+    """
     wired = {row.case.system: as_wired(system, row.case) for row in rows}
     moved = []
     for row in rows:
@@ -45,7 +49,7 @@ def on_system(system: System, rows: Sequence[MeasuredCase]) -> list[MeasuredCase
 
 
 def without_unsuited_runs(base: System, rows: Measurements) -> Measurements:
-    """Leaves out the runs of nccl-tests that timed other links than those of `base`."""
+    """Leaves out the runs of nccl-tests that timed links other than those of `base`, with a note on each."""
     others, notes, faults = rows.others, list(rows.notes), []
     for run in (run for run in rows.runs if run.rows[0].gpu in (base.gpu.model, "")):
         if reason := _why_unsuited(base, run):
