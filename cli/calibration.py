@@ -1,4 +1,4 @@
-"""`calibrate` and `validate`: the commands that hold the models to measurements."""
+"""`calibrate` and `validate`: the commands that fit the models to measurements and check them."""
 
 from typing import Annotated, Any
 
@@ -118,7 +118,7 @@ def _accept_node(preset: Text, outputs: Outputs, junit: Text, **given: Any) -> N
 
 
 def _named(system: SystemOptions) -> System | None:
-    """The system, where there is no default for `--set` to change."""
+    """Loads the system that `--system` names, or returns None. These commands have no default system."""
     if system.system is None and system.set:
         raise InputError("--set needs --system here, to say which system it changes")
     return None if system.system is None else system.load()

@@ -151,7 +151,7 @@ def _kept_measurements(measure: bool, raw: Text) -> "KeptMeasurements | None":
 
 
 def _on_this_machine(case: CaseOptions, read: Callable[[dict[str, object]], Read]) -> Read:
-    """What `read` makes of the options, with this machine's preset as the default system."""
+    """Calls `read` on the options' cells, with this machine's preset as the default system."""
     from ctaflow import runtime
 
     if "system" in (cells := case.cells()):
@@ -159,7 +159,7 @@ def _on_this_machine(case: CaseOptions, read: Callable[[dict[str, object]], Read
     try:
         preset = runtime.detect_preset()
     except HardwareError:
-        read(cells)  # a slip in the input is worth hearing of before a missing GPU
+        read(cells)  # A mistake in the input is reported before the missing GPU.
         raise
     return read(cells | {"system": preset})
 
@@ -201,7 +201,7 @@ def _check_trace(path: Text, outputs: Outputs, engine: Text) -> None:
 
 
 def _traces(path: Text, outputs: Outputs, engine: Text) -> bool:
-    """Whether the simulator should keep its trace."""
+    """Returns whether the simulator should keep its trace, for `--trace` or for a timeline."""
     return (path is not None or outputs.draws) and options.read_engine(engine) == "des"
 
 

@@ -1,4 +1,4 @@
-"""The statuses that every command shares, beside 0 for success."""
+"""The exit statuses that every command shares, beside 0 for success."""
 
 FAILED = 1
 BAD_INPUT = 2

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` as Typer needs it, with one parameter for each field of each dataclass that it takes."""
+    """Wraps a command for Typer, replacing each dataclass parameter with one parameter for each field."""
     parameters = inspect.signature(command).parameters
     groups: dict[str, Any] = {
         name: item.annotation for name, item in parameters.items() if is_dataclass(item.annotation)

@@ -25,7 +25,10 @@ TraceOption = Annotated[Text, option("FILE", "Write a Chrome trace, which Perfet
 
 @dataclass(frozen=True)
 class Outputs:
-    """Its paths are tried as it is made, so that no long job ends with nowhere to put its result."""
+    """The options for a command's output.
+
+    The paths are checked as soon as the options are parsed, so that no long job ends with nowhere to write.
+    """
 
     context: typer.Context
     json: JsonOption = False
@@ -43,7 +46,10 @@ class Outputs:
             check_writable(folder / f"figure.{self._format}")
 
     def reserve(self, option: str, path: Text) -> None:
-        """Keeps the command's other outputs and its inputs off this file. Call it before any is read."""
+        """Claims `path` for an option, so that it is refused as an input or as another output.
+
+        Call this before any input is read.
+        """
         if path is not None:
             self.context.with_resource(writing(Destination(option, as_path(path))))
             check_writable(path)
@@ -58,7 +64,8 @@ class Outputs:
         return self.report is not None or self.figures is not None
 
     def deliver(self, report: Report) -> None:
-        # Each goes out even if the other fails, as with a closed pipe or a full disk.
+        # The files are written even if printing fails, as it does on a closed pipe or a full disk.
+        """Prints the report, and writes the page and the figures that were asked for."""
         try:
             print_report(report, json=self.json)
         finally:
@@ -84,7 +91,7 @@ class Outputs:
 
 
 def print_in_utf8() -> None:
-    """For JSON and CSV, which are files whatever the terminal's encoding."""
+    """Switches standard output to UTF-8, which JSON and CSV use whatever the terminal's encoding."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
 

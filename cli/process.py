@@ -1,4 +1,4 @@
-"""The process: how each way of ending becomes a message and an exit status."""
+"""The program's entry point, which turns every error and interruption into a message and an exit status."""
 
 import io
 import os
@@ -14,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Runs `ctaflow` with `arguments`, by default those of the process, and exits."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a terminal that lacks µ gets ? and no crash
+            stream.reconfigure(errors="replace")  # A terminal that lacks µ shows ? and doesn't crash.
     try:
         _run(sys.argv[1:] if arguments is None else list(arguments))
     except KeyboardInterrupt:
@@ -36,7 +36,7 @@ def _run(arguments: list[str]) -> NoReturn:
     except CtaflowError as error:
         _end(BAD_INPUT if isinstance(error, InputError | HardwareError) else FAILED, printable(str(error)))
     except SystemExit:
-        sys.stdout.flush()  # a full disk shows only now
+        sys.stdout.flush()  # A full disk only raises its error when the output is flushed.
         raise
     raise AssertionError("Typer always exits")
 
@@ -51,6 +51,6 @@ def _end(status: int, message: str | None) -> NoReturn:
             print(f"ctaflow: {message}", file=sys.stderr)
     try:
         sys.stdout.flush()
-    except OSError:  # Python would try again as it exits, and print the failure
+    except OSError:  # Python would flush again as it exits, and print the failure.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(status)

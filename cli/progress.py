@@ -18,9 +18,10 @@ _LINE_INTERVAL_S = 10.0
 
 @contextmanager
 def showing_progress(what: str, *, bar: bool = True) -> Iterator[Callable[[str, int, int], None]]:
-    """Gives a function of (what, done, total). A terminal gets a bar, if `bar`, and a log gets lines.
+    """Shows progress while its block runs, and yields a function of (what, done, total) to update it.
 
-    A thread does the showing, so that one long step which reports nothing is not silent either.
+    A terminal gets a bar, if `bar` is set, and a log gets lines. A thread prints them, so that a long step
+    which reports no progress is not silent.
     """
     display = _Display(what)
     show = display.draw_bar if bar and Console(stderr=True).is_interactive else display.print_lines
@@ -43,9 +44,9 @@ class _Display:
         self._state = (what, done, total)
 
     def print_lines(self) -> None:
-        with suppress(OSError):  # the work goes on if nobody reads the log
+        with suppress(OSError):  # The work goes on even if standard error is closed.
             for line, _, _ in self._samples(_LINE_INTERVAL_S):
-                sys.stderr.write(f"{line}\n")  # in one piece, as rows may be going to the same place
+                sys.stderr.write(f"{line}\n")  # One write keeps the line whole among a table's rows.
 
     def draw_bar(self) -> None:
         columns = (TextColumn("{task.description}", markup=False), BarColumn())

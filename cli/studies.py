@@ -44,7 +44,7 @@ def reproduce(
     system: SystemOptions,
     outputs: Outputs,
     engine: EngineOption = None,
-    measure: Annotated[bool, switch("--measure", "Also run them on the devices at hand.")] = False,
+    measure: Annotated[bool, switch("--measure", "Also run the experiments on this machine's GPUs.")] = False,
     raw: RawOption = None,
 ) -> None:
     """Redo the paper's experiments, beside its own numbers."""

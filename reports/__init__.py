@@ -1,4 +1,8 @@
-"""Tables, figures, HTML reports, trace export, studies and the paper's experiments."""
+"""Turns results into tables, figures, HTML pages and traces, and runs studies and the paper's experiments.
+
+A view (`views/`) describes a result once, as a Report of plain blocks. The terminal, the web page and the
+figure files all lay out those same blocks, so they never disagree.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -33,7 +37,7 @@ else:
     __all__ = list(_MODULES)
 
     def __getattr__(name):
-        """Imports on first use, so that a quick command doesn't wait for the libraries of a sweep."""
+        """Imports a name on first use, so that a quick command doesn't wait for a sweep's libraries."""
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

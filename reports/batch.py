@@ -1,4 +1,4 @@
-"""A time for each row of a case table, predicted or measured, in the table's order."""
+"""Predicts or measures a time for each row of a case table, in the table's order."""
 
 import math
 import time
@@ -18,9 +18,9 @@ from ctaflow.sim.planner.search import best_trial
 from ctaflow.sim.processes import processes
 
 _SAMPLE_S = 0.5
-"""Rows run in this process for this long at first, to learn how long a row takes."""
+"""The first rows run in this process for this many seconds, to learn how long a row takes."""
 _WORTH_PROCESSES_S = 4.0
-"""The remaining work that pays for starting worker processes: a few times their start-up."""
+"""Workers start only if this many seconds of work remain, which is a few times their start-up."""
 _CHUNK_S = 0.2
 """Rows go to a worker in chunks of this much work, since sending one costs more than predicting it."""
 
@@ -30,9 +30,9 @@ class RowTime:
     """The predicted or measured time of one row of the table."""
 
     time_us: float | None
-    """None for a row that failed."""
+    """The time is None for a row that failed."""
     notes: tuple[str, ...] = ()
-    """What a reader must know of the time, or why there is none."""
+    """The caveats on the time or, for a row that failed, the reason."""
     wrong: bool = False
     """Whether a run stalled, was wrong or used the fallback kernel, as opposed to being refused."""
 

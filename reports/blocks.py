@@ -18,13 +18,13 @@ class Paragraph:
 
 @dataclass(frozen=True)
 class Facts:
-    """Values beside their labels."""
+    """A list of values, each beside its label."""
 
     values: Mapping[str, str]
 
     @classmethod
     def nonempty(cls, values: Mapping[str, str]) -> "Facts":
-        """Leaves out the labels that have no text."""
+        """Returns the facts without the labels whose text is empty."""
         return cls({label: text for label, text in values.items() if text})
 
 
@@ -32,9 +32,9 @@ class Facts:
 class Column:
     title: str
     kind: Literal["text", "name", "number"] = "number"
-    """Only `text` wraps. A `name` takes the colour of the strategy that it names, if any."""
+    """Only a `text` column wraps. A `name` cell takes the colour of the strategy that it names, if any."""
     optional: bool = False
-    """Whether a narrow terminal may leave it out. The leftmost goes first."""
+    """Whether a narrow terminal may leave the column out. The leftmost optional column goes first."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Table:
     columns: Sequence[Column]
     rows: Sequence[Sequence[str]]
     keys: int = 1
-    """The first columns, which say what a row is. A terminal that must split the table repeats them."""
+    """How many leading columns identify a row. A terminal that splits the table repeats them."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Heading:
-    """The text above a figure. A figure travels without its caption, so this says all that it needs."""
+    """The text above a figure. A figure is pasted without its caption, so this must stand alone."""
 
     title: str
     subject: str
@@ -68,7 +68,7 @@ class Chart:
     """A figure that is only drawn when it is wanted, so that printing a report never loads Matplotlib."""
 
     name: str
-    """The stem of its file."""
+    """The name of the figure's file, without its extension."""
     caption: str
     draw: Callable[["Figure"], None]
     heading: Heading
@@ -82,4 +82,4 @@ class Section:
     title: str
     blocks: Sequence[Block]
     page_only: bool = False
-    """For detail that would bury the answer in a terminal."""
+    """Whether only the HTML page shows the section, as its detail would bury the answer in a terminal."""

@@ -50,9 +50,8 @@ class KeptMeasurements:
         kept = f"Each measurement is kept in {self.folder}, which `ctaflow calibrate` takes."
         if not self._resumed:
             return kept
-        return (
-            f"{kept} {self._resumed} were already there and were not run again. Delete it to measure afresh."
-        )
+        resumed = f"{self._resumed} were already there and were not run again."
+        return f"{kept} {resumed} Delete the folder to measure afresh."
 
     def get(
         self,
@@ -71,7 +70,7 @@ class KeptMeasurements:
             self._resumed += 1
             return kept
         run = measure()
-        if not run.unfit_reason:  # Any other is tried again next time.
+        if not run.unfit_reason:  # A run that no fit may use is measured again next time.
             self._write(step, run)
         described = replace(run.case, system=this_machine(self._driver, run.case.system))
         source = PLANNED if planned and planned.settings == run.case.settings else SWEPT

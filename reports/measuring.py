@@ -27,7 +27,7 @@ class MeasuredComparison:
     predicted_us: Mapping[str, float]
     """The predicted latency at the settings that were measured, which a sweep may have changed."""
     skipped: Mapping[str, str]
-    """Why a strategy couldn't run."""
+    """The reason for each strategy that could not run."""
     notes: tuple[str, ...] = ()
 
     @property
@@ -36,7 +36,7 @@ class MeasuredComparison:
 
     @property
     def counted_us(self) -> dict[str, float]:
-        """The times that may enter a verdict, fastest first."""
+        """The measured times, fastest first, without runs that were wrong or used the fallback kernel."""
         counted = {name: run.latency_us for name, run in self.runs.items() if not objection(run)}
         return dict(sorted(counted.items(), key=lambda item: item[1]))
 
@@ -72,7 +72,10 @@ class MeasuredComparison:
 
 
 def objection(run: Measurement) -> str | None:
-    """Returns why a time says nothing about its strategy, if that is so. An unchecked time still counts."""
+    """Returns the reason to discard a run's time (a wrong result or the fallback kernel), or None.
+
+    A time whose result could not be checked still counts.
+    """
     return run.unfit_reason if run.fallback or not run.correct else None
 
 
@@ -90,7 +93,7 @@ def measure_at_best(case: Case, planned: Case, **options: Any) -> Measurement:
 
 
 def _to_measure(case: Case, planned: Case) -> Case:
-    """Returns the planned case, less those of a baseline's settings that a measured sweep will choose."""
+    """Returns the planned case, with a baseline's open settings left for a measured sweep to choose."""
     if planned.settings.tile is not None:
         return planned
     given = case.settings.given().keys() | {"strategy"}

@@ -14,13 +14,13 @@ from ctaflow.reports.words import printable
 
 
 def render_page(title: str, sections: Sequence[Section], command: str) -> str:
-    """A whole document, with `command` in its footer."""
+    """Returns a whole HTML document, with the `command` that made it in the footer."""
     page = _templates().get_template("page.html.j2")
     return printable(page.render(title=title, sections=sections, command=command, version=_version()))
 
 
 def render_fragment(title: str, sections: Sequence[Section]) -> str:
-    """For a notebook: the styles reach nothing outside the report."""
+    """Returns HTML for a notebook's cell, whose styles affect nothing outside the report."""
     brief = [section for section in sections if not section.page_only]
     return printable(_templates().get_template("report.html.j2").render(title=title, sections=brief))
 
@@ -44,5 +44,5 @@ def _templates() -> jinja2.Environment:
 
 
 def _image(chart: Chart) -> str:
-    """As an image and not inline, so that the ids in one figure can't clash with those in the next."""
+    """Returns the chart as a data URL. Inline SVG would let the ids of two figures clash."""
     return "data:image/svg+xml;base64," + base64.b64encode(render_chart(chart, "svg")).decode()

@@ -1,6 +1,6 @@
 """The colours of strategies and of terms, which stay apart under the common kinds of colour blindness."""
 
-# Okabe and Ito's palette and a brown. Warm colours are for the strategies that cut by width.
+# These are Okabe and Ito's palette and a brown. Warm colours mark the kinds of tensor parallelism.
 STRATEGY_COLOURS = {
     "pipeline": "#0072B2",
     "hybrid": "#CC79A7",
@@ -13,7 +13,7 @@ STRATEGY_COLOURS = {
 }
 _OTHER_STRATEGY = "#22262B"
 
-# Paul Tol's muted palette, so that no term looks like a strategy. Compute is the quiet background.
+# These are from Paul Tol's muted palette, so that no term looks like a strategy. Compute is a plain grey.
 TERM_COLOURS = {
     "compute": "#D5D8DC",
     "lost_clock": "#DDCC77",
@@ -36,10 +36,10 @@ def strategy_colour(strategy: str) -> str:
 
 
 def rgb(colour: str) -> list[int]:
-    """The three bytes of a colour such as "#0072B2"."""
+    """Returns the red, green and blue bytes of a colour such as "#0072B2"."""
     return list(bytes.fromhex(colour[1:]))
 
 
 def tint(colour: str, strength: float) -> str:
-    """`colour` mixed with white: itself at a strength of 1, and white at 0."""
+    """Mixes `colour` with white. A strength of 1 gives the colour itself, and 0 gives white."""
     return "#" + bytes(round(255 - (255 - part) * strength) for part in rgb(colour)).hex().upper()

@@ -21,29 +21,29 @@ FIGURE_FORMATS = ("png", "svg", "pdf")
 class Report:
     """A result as sections of text, tables and charts, and as data.
 
-    Jinja2 and Matplotlib are slow to import, so only the methods that need them do.
+    Jinja2 and Matplotlib are slow to import, so they are imported in the methods that need them.
     """
 
     title: str
     sections: Sequence[Section] = field(repr=False)
     data: Mapping[str, object] = field(repr=False)
-    """The result for programs: what `to_json` writes."""
+    """The result as plain data, which `to_json` writes."""
 
     @property
     def charts(self) -> list[Chart]:
-        """Its figures, not yet drawn."""
+        """The report's figures, which have not been drawn yet."""
         return [block for section in self.sections for block in section.blocks if isinstance(block, Chart)]
 
     def print(self, console: Console | None = None) -> None:
-        """Prints it, without its figures, on `console` or else on standard output."""
+        """Prints the report without its figures, on `console` or else on standard output."""
         print_sections(console or Console(), self.title, self.sections)
 
     def to_json(self) -> str:
-        """Strict JSON: a number that is not finite becomes null."""
+        """Returns the report's data as strict JSON, in which NaN and infinities become null."""
         return json_text(self.data)
 
     def write_html(self, path: PathLike, *, command: str = "") -> None:
-        """Writes one page that needs no other file, with the `command` that made it."""
+        """Writes the report as one page that needs no other file, with `command` in its footer."""
         from ctaflow.reports.page import render_page
 
         write_atomically(path, render_page(self.title, self.sections, command))
@@ -67,7 +67,7 @@ class Report:
 def json_text(data: object) -> str:
     try:
         encoded = msgspec.json.encode(data, enc_hook=_builtin)
-    except UnicodeEncodeError:  # a file's name can hold bytes that are no text, and those become "?"
+    except UnicodeEncodeError:  # A file's name can hold bytes that aren't text, which become "?".
         text = json.dumps(msgspec.to_builtins(data, enc_hook=_builtin), ensure_ascii=False)
         encoded = msgspec.json.encode(json.loads(text.encode(errors="replace")))
     return msgspec.json.format(encoded).decode()

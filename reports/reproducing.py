@@ -25,7 +25,7 @@ class Reproduction(PaperResults):
     """The results of the paper's experiments, with their report."""
 
     def report(self) -> Report:
-        """The results beside the paper's own figures."""
+        """Returns a report that sets these results beside the paper's own figures."""
         return reproduction_report(self)
 
     def _repr_html_(self) -> str:
@@ -76,6 +76,7 @@ def reproduce(
 
 
 def _run_here(model: PaperBench, kept: KeptMeasurements, step: Callable[[], None]) -> LocalRun:
+    """Measures the experiments on this machine, and predicts the same cases with the bench `model`."""
     notes: list[str] = []
     machine = replace(model, timer=partial(measure_time, notes=notes, kept=kept))
     return LocalRun(

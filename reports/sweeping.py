@@ -27,7 +27,7 @@ class Sweep(StudyResults):
     """The results of a study, with their report."""
 
     def report(self) -> Report:
-        """The verdict, the crossovers, the tables and the figures."""
+        """Returns a report with the study's verdict, crossovers, tables and figures."""
         return sweep_report(self)
 
     def _repr_html_(self) -> str:
@@ -83,7 +83,10 @@ def _run(
 
 
 def _tasks(study: Study, done: Mapping[Point, Outcome]) -> Iterator[tuple[Point, workers.Task]]:
-    """Cases are built here and travel whole, so a cluster's workers need none of the study's files."""
+    """Yields a task for each point that is not done.
+
+    A task carries its whole Case, so that a cluster's workers need none of the study's files.
+    """
     for point in study.points():
         if point in done:
             continue

@@ -18,7 +18,7 @@ _LABEL_WIDTH = 18
 
 
 def print_sections(console: Console, title: str, sections: Sequence[Section]) -> None:
-    """Leaves out charts, and sections that are for the page only."""
+    """Prints a report's title and sections, without its charts and its page-only sections."""
     console.print(_text(title, "bold underline"))
     for section in sections:
         blocks = [block for block in section.blocks if not isinstance(block, Chart)]
@@ -47,7 +47,7 @@ def _print_block(console: Console, block: Block) -> None:
 
 
 def _text(text: str, style: str = "") -> Text:
-    """Rich reads markup in a `str` but not in a `Text`, and users' names may hold brackets."""
+    """Wraps a string so that Rich prints it literally. Rich would read brackets in a name as markup."""
     return Text(printable(text), style)
 
 
@@ -74,7 +74,10 @@ def _table(table: Table, part: list[int], width: int) -> rich.table.Table:
 
 
 def _parts(table: Table, width: int) -> list[list[int]]:
-    """The columns that are shown, by position. Too wide a table loses its optional ones, then is split."""
+    """Returns the column indices of each part of a table, such that every part fits in `width`.
+
+    A table that is too wide first loses its optional columns, and is then split into several parts.
+    """
     shown = list(range(len(table.columns)))
     optional = [index for index in shown if table.columns[index].optional]
     while optional and _least_width(table, shown) > width:
@@ -89,7 +92,7 @@ def _parts(table: Table, width: int) -> list[list[int]]:
 
 
 def _least_width(table: Table, part: Sequence[int]) -> int:
-    """Only titles and text may wrap."""
+    """Returns the narrowest width for the columns `part`, if only titles and `text` cells wrap."""
     width = _COLUMN_GAP * (len(part) - 1)
     for index in part:
         column, cells = table.columns[index], [row[index] for row in table.rows]
@@ -99,7 +102,10 @@ def _least_width(table: Table, part: Sequence[int]) -> int:
 
 
 def _column_widths(table: Table, part: list[int], width: int) -> Mapping[int, int | None]:
-    """By position. Rich by itself would break numbers and names in two."""
+    """Returns the width of each column by index, so that Rich doesn't break numbers or names in two.
+
+    The widths are None, which leaves them to Rich, if the columns can't fit in `width` at all.
+    """
     if (spare := width - _least_width(table, part)) < 0:
         return dict.fromkeys(part)
     widths = {index: _least_width(table, [index]) for index in part}

@@ -1,6 +1,7 @@
-"""Chrome's trace format, which Perfetto opens: a process for each device, a track for each SM and link.
+"""Writes and reads a Trace in Chrome's trace format, which Perfetto opens.
 
-A slice's `args` hold its whole record, so a file reads back exactly as it was written.
+Each device is a process, and each SM and link is a track. A slice's `args` hold its whole record, so a file
+reads back exactly as it was written.
 """
 
 import heapq
@@ -51,7 +52,7 @@ def device_name(trace: Trace, device: int) -> str:
 
 
 def write_trace(trace: Trace, path: PathLike) -> None:
-    """Writes a file for ui.perfetto.dev or chrome://tracing."""
+    """Writes a trace to a file that ui.perfetto.dev and chrome://tracing open."""
     encode = msgspec.json.Encoder().encode
     header = _Header(trace.origin, trace.devices, trace.operations)
     file = bytearray(b'{"otherData":%b,\n"displayTimeUnit":"ns",\n"traceEvents":[' % encode(header))
@@ -61,7 +62,7 @@ def write_trace(trace: Trace, path: PathLike) -> None:
 
 
 def read_trace(path: PathLike) -> Trace:
-    """The Trace that `write_trace` wrote to `path`."""
+    """Returns the Trace that `write_trace` wrote to `path`."""
     try:
         envelope = msgspec.json.decode(as_path(path).read_bytes(), type=_Envelope)
         if (version := envelope.other_data.get("version", VERSION)) > VERSION:
@@ -106,7 +107,7 @@ def _events(trace: Trace) -> Iterator[_Event]:
         ("cta", ctas, ctas["device"], ctas["sm"]),
     ):
         start_ns, end_ns = (np.rint(records[name] * 1000) for name in ("start_us", "end_us"))
-        held_ns = np.maximum(end_ns, start_ns + 1)  # an empty slice needs a place too
+        held_ns = np.maximum(end_ns, start_ns + 1)  # A slice of no length needs a lane too.
         tracks = np.zeros(len(records), np.int64)
         for members in _groups(devices, places):
             device, place = int(devices[members[0]]), int(places[members[0]])
@@ -128,14 +129,17 @@ def _events(trace: Trace) -> Iterator[_Event]:
 
 
 def _groups(devices: NDArray[np.int32], places: NDArray[np.int32]) -> list[NDArray[np.intp]]:
-    """The positions of the records that have a device and a place in common."""
+    """Groups the records' indices by device and place. A place is a CTA's SM or a transfer's target."""
     order = np.lexsort((places, devices))
     changes = np.flatnonzero(np.diff(devices[order]) | np.diff(places[order]))
     return np.split(order, changes + 1) if len(order) else []
 
 
 def pack_lanes(starts: Floats, ends: Floats) -> Ints:
-    """For each span, the lowest lane that is free when it starts. Spans may touch within a lane."""
+    """Returns a lane for each span, such that the spans of one lane may touch but never overlap.
+
+    Each span takes the lowest lane that is free when it starts.
+    """
     lanes = np.zeros(len(starts), np.int64)
     busy: list[tuple[float, int]] = []
     free: list[int] = []

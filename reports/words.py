@@ -1,4 +1,4 @@
-"""Numbers and names as a reader wants to see them."""
+"""Formats numbers and names for people to read."""
 
 import re
 from collections.abc import Iterable
@@ -7,17 +7,17 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Without the control characters by which a name could drive a terminal or break an SVG file."""
+    """Replaces control characters, with which a user's name could drive a terminal or break an SVG file."""
     return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 def shortened(text: str, most: int) -> str:
-    """Cut in the middle, since both the start of a name and the end of a path say what it is."""
+    """Shortens text to `most` characters. It cuts the middle, as a path's end matters like its start."""
     return text if len(text) <= most else f"{text[: most // 3]}…{text[1 + most // 3 - most :]}"
 
 
 def time_us(value: float) -> str:
-    """A time in µs, without its unit: to a tenth while that matters."""
+    """Formats a time in µs without its unit, with one decimal below 100."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}"
 
 
@@ -26,7 +26,7 @@ def percent(share: float, *, signed: bool = False) -> str:
 
 
 def rate(per_second: float) -> str:
-    """Such as "1.23M"."""
+    """Formats a rate with three digits and a metric prefix, such as "1.23M"."""
     for size, prefix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if per_second >= size * 0.9995:
             return f"{per_second / size:.3g}{prefix}"
@@ -34,13 +34,13 @@ def rate(per_second: float) -> str:
 
 
 def gigabytes(size_bytes: float) -> str:
-    """A size in GB, without its unit."""
+    """Formats a number of bytes as GB, without the unit."""
     size = size_bytes / 1e9
     return f"{size:,.2f}" if size >= 0.01 else f"{size:.1g}"
 
 
 def value(item: object) -> str:
-    """A parameter's value or a point on an axis."""
+    """Formats a parameter's value, or a value on a study's axis."""
     if isinstance(item, bool):
         return str(item).lower()
     if isinstance(item, float):
@@ -51,12 +51,12 @@ def value(item: object) -> str:
 
 
 def rough(number: float) -> str:
-    """To two significant digits, with no exponent unless it is very large or small."""
+    """Formats a number to two significant digits, with no exponent unless it is very large or small."""
     return f"{float(f'{number:.2g}'):.10g}"
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as "1 row" or "1,200 rows"."""
+    """Formats a count with its noun, such as "1 row" or "1,200 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 

@@ -25,7 +25,7 @@ _MOST_SOURCES = 4
 
 
 def draw_parity(figure: Figure, validation: Validation) -> None:
-    """Predicted against measured time, with a panel for each group."""
+    """Plots predicted against measured time, with a panel for each group of rows."""
     panels = panel_grid(figure, len(validation.groups), height=3.2)
     for axes, group in zip(panels, validation.groups, strict=True):
         rows = [row for row in validation.rows if row.group == group.name]
@@ -38,7 +38,7 @@ def draw_parity(figure: Figure, validation: Validation) -> None:
         if credit := _publishers(rows):
             axes.text(0.98, 0.02, credit, transform=axes.transAxes, ha="right", size=7, color=MUTED)
     if not all(row.held_out for row in validation.rows):
-        panels[-1].plot([], [], "o", color=MUTED, markerfacecolor="none", label="hollow: seen by the fit")
+        panels[-1].plot([], [], "o", color=MUTED, markerfacecolor="none", label="hollow: used in the fit")
     figure.supxlabel("Measured latency (µs)")
     figure.supylabel("Predicted latency (µs)")
     shared_legend(figure)
@@ -78,7 +78,7 @@ def _draw_group(axes: Axes, rows: Sequence[CheckedRow]) -> None:
 
 
 def draw_overlay(figure: Figure, overlay: Overlay) -> None:
-    """Above, the CTAs that each stage has finished; below, how much later the simulation gets there."""
+    """Plots how many CTAs each stage has finished and, below, how far the simulation lags the measurement."""
     figure.set_size_inches(10, 5.2)
     progress, lag = figure.subplots(2, sharex=True, height_ratios=(2, 1))
     colour = strategy_colour(str(overlay.case.settings.strategy))
@@ -94,7 +94,7 @@ def draw_overlay(figure: Figure, overlay: Overlay) -> None:
         lag.plot(measured_us[picks], simulated_us[picks] - measured_us[picks], ".", color=shade, markersize=3)
     if overlay.parts_at_us is not None:
         for axes in (progress, lag):
-            axes.axvline(overlay.parts_at_us, color=INK, linestyle=":", label="where they part")
+            axes.axvline(overlay.parts_at_us, color=INK, linestyle=":", label="where they diverge")
     lag.axhline(0, color=INK, linewidth=0.6)
     progress.set(ylabel="CTAs finished", ylim=(0, None))
     lag.set(xlabel="Time (µs)", ylabel="Simulated minus\nmeasured (µs)", xlim=(0, None))

@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 
 _LEGEND_LETTERS = 130
 LABEL_BOX = {"facecolor": "white", "edgecolor": "none", "alpha": 0.9, "pad": 1.3}
-"""Behind text that stands on colour."""
+"""The white box behind a label that is written over a coloured area."""
 
 
 def panel_grid(figure: Figure, count: int, *, height: float, columns: int = 3) -> list[Axes]:
-    """`count` panels in rows of at most `columns`, each `height` inches high."""
+    """Adds `count` panels, each `height` inches high, in rows of at most `columns`."""
     rows = math.ceil(count / columns)
     columns = math.ceil(count / rows)
     figure.set_size_inches(10, 0.7 + rows * height)
@@ -26,7 +26,7 @@ def panel_grid(figure: Figure, count: int, *, height: float, columns: int = 3) -
 
 
 def label_log_axis(axis: Axis) -> None:
-    """Round numbers written out, where Matplotlib would write powers of ten. Call it after plotting."""
+    """Labels a logarithmic axis with plain round numbers, not powers of ten. Call it after plotting."""
     low, high = sorted(axis.get_view_interval())
     decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     ticks: Sequence[float] = ()
@@ -40,7 +40,7 @@ def label_log_axis(axis: Axis) -> None:
 
 
 def shared_legend(figure: Figure) -> None:
-    """One legend above all panels, with each label once."""
+    """Adds one legend above all panels, with each label once."""
     entries: dict[str, Artist] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()

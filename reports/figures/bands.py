@@ -1,4 +1,4 @@
-"""When each band of a decoder's rows was at each layer, from a trace that may hold only the first layers."""
+"""Finds when each band of a decoder's tokens was in each layer, from a trace of all or the first layers."""
 
 import re
 from dataclasses import dataclass
@@ -15,10 +15,10 @@ from ctaflow.sim.strategies import strategy_of
 
 _SPAN = np.dtype([("device", "i4"), ("layer", "i4"), ("band", "i4"), ("start_us", "f8"), ("end_us", "f8")])
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
-"""Starts the name of a layer's kernel, as it starts those of its weights. Copies and sums have others."""
+"""This matches the start of the name of a layer's kernel. Copies and collectives have other names."""
 
 
-class Run(Protocol):
+class TracedRun(Protocol):
     """A prediction or a measurement."""
 
     @property
@@ -31,15 +31,17 @@ class Run(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Bands:
+    """The timeline of a decoder's run, in `count` bands of `rows` tokens each."""
+
     spans: NDArray[np.void]
-    """One for each of the layers' kernels and each band, through all layers."""
+    """The start and the end of each band in each kernel of every layer."""
     rows: int
     count: int
     travels: bool
-    """Whether a band goes from device to device, or is on all of them at once."""
+    """Whether a band moves from device to device, as in a pipeline, or is on all of them at once."""
 
 
-def bands_of(run: Run) -> Bands:
+def bands_of(run: TracedRun) -> Bands:
     case, trace = run.case, run.trace
     assert trace is not None
     tokens, settings = case.workload.tokens, case.settings
@@ -51,7 +53,10 @@ def bands_of(run: Run) -> Bands:
 
 
 def _spans(trace: Trace, tokens: int, rows: int) -> NDArray[np.void]:
-    """A tiled kernel is launched before its input exists, so its CTAs say when it worked."""
+    """Returns when each kernel of the traced layers worked on each band of `rows` tokens.
+
+    A tiled kernel is launched before its input exists, so its times come from its CTAs and not its launch.
+    """
     spans = []
     ctas, launches = _by_operation(trace.ctas), _by_operation(trace.launches)
     for operation, name in enumerate(trace.operations):
@@ -74,10 +79,11 @@ def _by_operation(records: NDArray[np.void]) -> dict[int, NDArray[np.void]]:
     return dict(zip(operations.tolist(), np.split(ordered, starts[1:]), strict=False))
 
 
-def _through_all_layers(spans: NDArray[np.void], run: Run, traced_us: float) -> NDArray[np.void]:
-    """Repeats the last lap as the prediction does, and stretches the whole to the predicted time.
+def _through_all_layers(spans: NDArray[np.void], run: TracedRun, traced_us: float) -> NDArray[np.void]:
+    """Extends the simulated layers' spans to the whole model, and scales them to the predicted time.
 
-    Contiguous layers make one lap however many they are, so they are only stretched.
+    The last lap round the devices is repeated, as the prediction repeats it. Contiguous layers make only one
+    lap, so their spans are only scaled.
     """
     case, last = run.case, int(spans["layer"].max())
     lap = strategy_of(case).period(case)

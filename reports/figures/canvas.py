@@ -16,7 +16,7 @@ from ctaflow.reports.palette import FAINT, INK, MUTED
 from ctaflow.reports.words import printable
 
 _STYLE: dict[str, Any] = {
-    "text.parse_math": False,  # a name with dollar signs in it is no formula
+    "text.parse_math": False,  # A name with dollar signs in it must not be read as a formula.
     "text.color": INK,
     "font.size": 9.5,
     "figure.figsize": (10.0, 4.0),
@@ -37,7 +37,7 @@ _STYLE: dict[str, Any] = {
     "legend.frameon": False,
     "lines.markersize": 4.5,
     "savefig.dpi": 160,
-    "svg.hashsalt": "ctaflow",  # with no date either, the same result gives the same bytes
+    "svg.hashsalt": "ctaflow",  # With fixed ids and no date, the same result gives the same bytes.
 }
 _MARGIN_INCHES = 0.07
 _LETTER_WIDTHS = {"normal": 0.57, "bold": 0.63}
@@ -47,12 +47,13 @@ _NO_DATE = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 
 def render_chart(chart: Chart, format: str) -> bytes:
-    """The chart as a `png`, `svg` or `pdf` file. It needs no screen, and leaves pyplot's state alone.
+    """Returns the bytes of a `png`, `svg` or `pdf` file, without a screen or any of pyplot's state.
 
     A label that the font can't draw gets a note in the figure, and a warning.
     """
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="Glyph .* missing from")  # it doesn't say in which label
+        # Matplotlib's own warning doesn't name the label, so this function gives its own.
+        warnings.filterwarnings("ignore", message="Glyph .* missing from")
         figure = Figure()
         chart.draw(figure)
         bounds = _draw_heading(figure, chart.heading)

@@ -11,7 +11,7 @@ from ctaflow.sim.plan.trace import Trace
 Spans: TypeAlias = NDArray[np.void]
 
 IDLE, DARK, LIGHT, BESIDE = range(4)
-"""The shades. Dark and light take turns from one CTA or launch to the next, which makes the waves show."""
+"""A pixel's shade. Dark and light alternate from one CTA or launch to the next, so that waves show."""
 _NOTHING = -1
 _STRIPE_PIXELS = 5
 """Narrower stripes would blur into a moiré pattern, so several waves then share one."""
@@ -19,7 +19,10 @@ _BESIDE_SHARE = 0.2
 
 
 def paint_device(trace: Trace, device: int, centres_us: Floats) -> tuple[Ints, Ints]:
-    """Each pixel's shade and its operation, or -1: a row for each SM, and a column for each time."""
+    """Returns two images of a device's activity, with a row for each SM and a column for each time.
+
+    The first holds each pixel's shade. The second holds its operation, or -1 where the SM is idle.
+    """
     ctas = trace.ctas[trace.ctas["device"] == device]
     launches = trace.launches[trace.launches["device"] == device]
     sms = max(trace.devices[device].sms, int(ctas["sm"].max(initial=0)) + 1)
@@ -36,8 +39,10 @@ def paint_device(trace: Trace, device: int, centres_us: Floats) -> tuple[Ints, I
 
 
 def _paint_launches(launches: Spans, senders: set[int], sms: int, centres_us: Floats) -> tuple[Ints, Ints]:
-    """A trace doesn't say which SMs an untiled kernel has, so it fills the band. Where operations overlap,
-    those that compute come before the `senders`, and the longer before the shorter. The rest get a strip.
+    """Paints launches of untiled kernels over all SMs, since a trace doesn't say which SMs they had.
+
+    Where launches overlap, only one fills the height, and the others get a strip. Operations that compute
+    take precedence over the `senders`, which transfer data, and longer ones over shorter ones.
     """
     launches = np.sort(launches, order="start_us")
     totals_us = np.bincount(launches["operation"], launches["end_us"] - launches["start_us"])
@@ -63,7 +68,10 @@ def _paint_launches(launches: Spans, senders: set[int], sms: int, centres_us: Fl
 
 
 def covering(spans: Spans, centres_us: Floats) -> Ints:
-    """For each time, the latest of these sorted spans to start, if any is running."""
+    """Returns, for each time, the index of the last span to have started, or -1 if no span is running.
+
+    The spans must be sorted by their start.
+    """
     latest = np.searchsorted(spans["start_us"], centres_us, side="right") - 1
     return np.where(centres_us < np.maximum.accumulate(spans["end_us"])[latest], latest, _NOTHING)
 
@@ -75,9 +83,10 @@ def _spans_per_stripe(spans: Spans, centres_us: Floats) -> int:
 
 
 def link_rates(trace: Trace, edges_us: Floats) -> Floats:
-    """The GB/s that reach each device between two edges, with a transfer spread evenly over its span.
+    """Returns the GB/s that arrive at each device in each interval between `edges_us`.
 
-    Counted where they arrive, since a multicast leaves its port once but is recorded for each target.
+    A transfer is spread evenly over its duration. Bytes are counted at their target, since a multicast leaves
+    its port once but is recorded for each target.
     """
     rates = np.zeros((len(trace.devices), len(edges_us) - 1))
     for device in np.unique(trace.transfers["target"]):

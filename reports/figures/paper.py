@@ -1,4 +1,4 @@
-"""The paper's experiments as figures. Its own numbers are black diamonds."""
+"""Draws the paper's experiments. The numbers that the paper published are black diamonds and lines."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ BASELINES = {
     "tp": ("tp", "tp"),
     "tp_overlap": ("tp_overlap", "tp_overlap"),
 }
-"""The strategy of each, and its name in full."""
+"""Each baseline's strategy, and its label in figures and tables."""
 _PUBLISHED: dict[str, Any] = {"marker": "D", "color": INK, "linestyle": "none", "markersize": 6}
 
 

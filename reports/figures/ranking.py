@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _BAR = 0.62
 _OUTLIER = 2.0
-"""A bar this many times the fastest runs off the chart, where it would squeeze those that matter."""
+"""A bar this many times as long as the fastest runs off the chart, so as not to squeeze the others."""
 _WHISKER: dict[str, Any] = {"color": INK, "linewidth": 1.2, "marker": "|", "markersize": 9}
 _LINES = {True: "-", False: ":"}
 _WHISKER_MEANINGS = {True: "90% error band", False: "Error band of other cases"}
@@ -26,7 +26,7 @@ _WHISKER_MEANINGS = {True: "90% error band", False: "Error band of other cases"}
 
 
 def draw_ranking(figure: Figure, results: Sequence[Prediction], measured_us: Mapping[str, float]) -> None:
-    """A bar and a whisker for each result, and a diamond for each measured time."""
+    """Draws a bar with its error band for each prediction, and a diamond for each measured time."""
     metric = metric_of(results[0].case)
     axes = _bar_axes(figure, results, metric.name)
     reaches_us = {
@@ -77,7 +77,7 @@ def _label(result: Prediction) -> str:
 
 
 def draw_breakdown(figure: Figure, results: Sequence[Prediction]) -> None:
-    """A bar for each result, divided into its terms."""
+    """Draws a bar for each prediction, divided into the terms of its critical path."""
     metric = metric_of(results[0].case)
     axes = _bar_axes(figure, results, "time on the critical path")
     edge_us = 1.04 * max(result.latency_us for result in _contenders(results))
@@ -104,7 +104,7 @@ def draw_breakdown(figure: Figure, results: Sequence[Prediction]) -> None:
 
 
 def _contenders(results: Sequence[Prediction]) -> list[Prediction]:
-    """Those that set the scale: the first two, and all others that are no outliers."""
+    """Returns the results that set the chart's scale: the first two, and any others that aren't outliers."""
     return [*results[:2], *(r for r in results[2:] if r.latency_us < _OUTLIER * results[0].latency_us)]
 
 

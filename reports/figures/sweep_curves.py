@@ -19,7 +19,7 @@ from ctaflow.reports.figures.sweep_layout import (
 )
 from ctaflow.reports.palette import INK, MUTED, strategy_colour, tint
 from ctaflow.reports.studies.gains import Gain
-from ctaflow.reports.studies.study import Axis, Level
+from ctaflow.reports.studies.study import Level, StudyAxis
 from ctaflow.reports.words import shortened
 from ctaflow.sim.strategies import STRATEGIES
 
@@ -33,21 +33,21 @@ _MARKERS = "osD^vP*X"
 _DASHES = ("-", "--", ":", "-.")
 
 _Curve = tuple[list[float], dict[str, Any]]
-"""Times in the study's unit, and the style of their line."""
+"""A curve's times in the study's unit, and its line's style."""
 
 
 def draw_curves(figure: Figure, facets: Facets, *, relative: bool) -> None:
-    """A line for each strategy or, if there is just one, for each level of the axis across."""
+    """Draws a curve for each strategy or, if there is just one, for each level of `facets.across`."""
     _draw_panels(figure, facets, partial(_curves, facets), relative=relative)
 
 
 def draw_variants(figure: Figure, facets: Facets, strategies: Sequence[str]) -> None:
-    """A colour for each strategy, and a kind of dash for each level of the axis across."""
+    """Draws a curve for each strategy, by colour, and each level of `facets.across`, by dash pattern."""
     across = facets.across
     assert across is not None
     levels = [across.levels[index] for index in _spread(len(across.levels), len(_DASHES))]
 
-    def curves(panel: Mapping[Axis, Level]) -> list[_Curve]:
+    def curves(panel: Mapping[StudyAxis, Level]) -> list[_Curve]:
         return [
             (
                 _times(facets, {**panel, across: level}, name),
@@ -61,8 +61,8 @@ def draw_variants(figure: Figure, facets: Facets, strategies: Sequence[str]) -> 
     _draw_panels(figure, facets, curves, relative=False)
 
 
-def draw_gains(figure: Figure, along: Axis, lines: Mapping[str, Mapping[Level, Gain]]) -> None:
-    """Above zero CTA-pipelining wins, and below it loses."""
+def draw_gains(figure: Figure, along: StudyAxis, lines: Mapping[str, Mapping[Level, Gain]]) -> None:
+    """Draws the share of the baseline's time that CTA-pipelining saves. A value below zero is a loss."""
     figure.set_size_inches(10, 4.6)
     axes = figure.subplots()
     places = np.array(_place_levels(axes, along))
@@ -87,7 +87,7 @@ def draw_gains(figure: Figure, along: Axis, lines: Mapping[str, Mapping[Level, G
 def _draw_panels(
     figure: Figure,
     facets: Facets,
-    curves_of: Callable[[Mapping[Axis, Level]], list[_Curve]],
+    curves_of: Callable[[Mapping[StudyAxis, Level]], list[_Curve]],
     *,
     relative: bool,
 ) -> None:
@@ -111,16 +111,16 @@ def _draw_panels(
     figure.supxlabel(facets.along.title)
     base = f"that of {facets.across.levels[0].label}" if facets.across else "the fastest"
     name = metric.name.capitalize()
-    figure.supylabel(f"{name} over {shortened(base, 36)} (%)" if relative else f"{name} ({metric.unit})")
+    figure.supylabel(f"{name} above {shortened(base, 36)} (%)" if relative else f"{name} ({metric.unit})")
     shared_legend(figure)
 
 
-def _times(facets: Facets, levels: Mapping[Axis, Level], strategy: str) -> list[float]:
+def _times(facets: Facets, levels: Mapping[StudyAxis, Level], strategy: str) -> list[float]:
     outcomes = (contest and contest.outcomes.get(strategy) for contest in facets.line(levels))
     return [outcome.latency_us / facets.study.metric.unit_us if outcome else np.nan for outcome in outcomes]
 
 
-def _curves(facets: Facets, panel: Mapping[Axis, Level]) -> list[_Curve]:
+def _curves(facets: Facets, panel: Mapping[StudyAxis, Level]) -> list[_Curve]:
     strategies, across = facets.contenders, facets.across
     if across is None:
         return [
@@ -143,7 +143,7 @@ def _curves(facets: Facets, panel: Mapping[Axis, Level]) -> list[_Curve]:
     ]
 
 
-def _style(label: str, strategy: str, strength: float, index: int, along: Axis) -> dict[str, Any]:
+def _style(label: str, strategy: str, strength: float, index: int, along: StudyAxis) -> dict[str, Any]:
     return {
         "label": f" {label}",  # Matplotlib leaves a label that starts with an underscore out of the legend
         "color": tint(strategy_colour(strategy), strength),
@@ -152,7 +152,7 @@ def _style(label: str, strategy: str, strength: float, index: int, along: Axis) 
     }
 
 
-def _place_levels(axes: Axes, axis: Axis) -> Sequence[float]:
+def _place_levels(axes: Axes, axis: StudyAxis) -> Sequence[float]:
     places: Sequence[float] = range(len(axis.levels))
     if axis.is_numeric:
         places = [level.number or 0.0 for level in axis.levels]
@@ -182,4 +182,5 @@ def _scale_values(axes: Axes, values: np.ndarray, *, relative: bool) -> None:
 
 
 def _spread(count: int, most: int) -> list[int]:
+    """Returns at most `most` indices, evenly spaced over `count` items."""
     return sorted({round(index) for index in np.linspace(0, count - 1, min(count, most))})

@@ -8,27 +8,31 @@ from itertools import islice, product
 from math import prod
 
 from ctaflow.reports.studies.findings import Contest
-from ctaflow.reports.studies.study import VARIANT, Axis, Level, Point, Study
+from ctaflow.reports.studies.study import VARIANT, Level, Point, Study, StudyAxis
 from ctaflow.reports.words import shortened
 from ctaflow.sim.arrays import ceil_div
 
 MOST_PANELS = 12
 _MOST_TICKS = 8
 _FAR_BEHIND = 1.8
-"""Times the winner's latency."""
+"""A strategy that always takes this many times the winner's latency is left out of the curves."""
 
 
 @dataclass(frozen=True)
 class Facets:
-    """The axis that runs along a panel, the one across it, and those that tell panels apart."""
+    """How a study's conditions map to a figure.
+
+    `along` is each panel's x axis. `across`, if any, gives a panel its rows or curves. Each combination of
+    the other conditions' levels gets a panel.
+    """
 
     study: Study
     results: Mapping[Point, Contest]
-    along: Axis
-    across: Axis | None
+    along: StudyAxis
+    across: StudyAxis | None
 
     @property
-    def outer(self) -> list[Axis]:
+    def outer(self) -> list[StudyAxis]:
         return [axis for axis in self.study.conditions if axis not in (self.along, self.across)]
 
     @property
@@ -46,18 +50,18 @@ class Facets:
         }
         return [strategy for strategy in self.study.strategies if strategy in near]
 
-    def panels(self) -> list[dict[Axis, Level]]:
+    def panels(self) -> list[dict[StudyAxis, Level]]:
         places = islice(product(*(axis.levels for axis in self.outer)), MOST_PANELS)
         return [dict(zip(self.outer, place, strict=True)) for place in places]
 
-    def line(self, levels: Mapping[Axis, Level]) -> list[Contest | None]:
-        """The contests along a panel, given the levels of all other axes."""
+    def line(self, levels: Mapping[StudyAxis, Level]) -> list[Contest | None]:
+        """Returns the contest at each level of the x axis, given the levels of all other conditions."""
         places = ({**levels, self.along: level} for level in self.along.levels)
         return [self.results.get(tuple(place[axis] for axis in self.study.conditions)) for place in places]
 
 
 def lay_out(study: Study, results: Mapping[Point, Contest], *, crossed: bool) -> Facets:
-    """The longest numeric axis runs along a panel. If `crossed`, the next goes across it."""
+    """Makes the longest numeric axis the x axis. If `crossed`, a second axis also goes in each panel."""
     along, *others = study.longest_first
     others.sort(key=lambda axis: (axis.name != VARIANT, -len(axis.levels)))
     return Facets(study, results, along, others[0] if crossed and others else None)
@@ -68,12 +72,12 @@ def panel_columns(panels: Sequence[object]) -> int:
 
 
 def ticked(count: int) -> range:
-    """The positions, among `count` levels, that get a tick."""
+    """Returns the indices of the levels that get a tick, out of `count` levels."""
     return range(0, count, ceil_div(count, _MOST_TICKS))
 
 
-def tick_label(axis: Axis, index: int) -> str:
-    """Short, and without the name of its axis."""
+def tick_label(axis: StudyAxis, index: int) -> str:
+    """Returns a short label for a level, without the name of its axis."""
     level = axis.levels[index]
     if level.label.isdigit() and int(level.label) and int(level.label) % 1024 == 0:
         return f"{int(level.label) // 1024}k"
@@ -82,12 +86,12 @@ def tick_label(axis: Axis, index: int) -> str:
     return textwrap.fill(shortened(level.label, 36), 18)
 
 
-def level_label(axis: Axis, level: Level) -> str:
-    """With the name of its axis, unless the level speaks for itself."""
+def level_label(axis: StudyAxis, level: Level) -> str:
+    """Returns a level's label with its axis's name, which a variant, a system or a model doesn't need."""
     return shortened(
         level.label if axis.name in (VARIANT, "system", "model") else f"{axis.name} = {level.label}", 48
     )
 
 
-def panel_title(panel: Mapping[Axis, Level]) -> str:
+def panel_title(panel: Mapping[StudyAxis, Level]) -> str:
     return textwrap.fill(", ".join(level_label(axis, level) for axis, level in panel.items()), 40)

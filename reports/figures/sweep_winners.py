@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def draw_winners(figure: Figure, facets: Facets) -> None:
-    """A cell for each point, in its winner's colour."""
+    """Draws a grid with a cell for each place of the study, in the colour of its fastest strategy."""
     panels, along, across = facets.panels(), facets.along, facets.across
     rows = [{across: level} for level in across.levels] if across else [{}]
     columns = min(panel_columns(panels), 2)
@@ -36,7 +36,7 @@ def draw_winners(figure: Figure, facets: Facets) -> None:
     winners = {contest.winner for contest in facets.results.values()}
     for strategy in filter(winners.__contains__, facets.study.strategies):
         grid[0].fill_between([], [], color=strategy_colour(strategy), label=strategy)
-    grid[0].fill_between([], [], color=FAINT, label="pale: a tie. %: the lead over the next")
+    grid[0].fill_between([], [], color=FAINT, label="pale: a tie. %: time saved on the runner-up")
     figure.supxlabel(along.title)
     if across and across.name != VARIANT:
         figure.supylabel(textwrap.fill(across.title, 30))
@@ -44,7 +44,7 @@ def draw_winners(figure: Figure, facets: Facets) -> None:
 
 
 def _draw_cells(axes: Axes, cells: Sequence[Sequence[Contest | None]], *, cells_across: int) -> None:
-    """`cells_across` is counted over the whole figure, and decides how much text one holds."""
+    """Draws one panel's cells. The more `cells_across` the whole figure, the less text each one gets."""
     labelled = cells_across <= 24 and len(cells) <= 11
     pixels = np.full((len(cells), len(cells[0]), 3), 255, np.uint8)
     for row, line in enumerate(cells):

@@ -29,7 +29,7 @@ _LETTER_PIXELS = 11
 
 @dataclass(frozen=True)
 class Panel:
-    """One run. Its `strategy` gives it its colour."""
+    """One run's part of a timeline. Its `strategy` chooses its colour."""
 
     title: str
     strategy: str
@@ -37,13 +37,13 @@ class Panel:
 
 
 def end_us(trace: Trace) -> float:
-    """When the last main loop, launch or transfer ends."""
+    """Returns when the trace's last main loop, launch or transfer ends."""
     ends = (trace.ctas["end_us"], trace.launches["end_us"], trace.transfers["end_us"])
     return max(float(np.nanmax(times, initial=0.0)) for times in ends)
 
 
 def draw_timelines(figure: Figure, panels: Sequence[Panel]) -> None:
-    """One panel under another, on the same time axis."""
+    """Draws the panels one under another, on the same time axis."""
     heights = [0.45 + min(0.52 * len(panel.trace.devices) + 0.35, 5.0) for panel in panels]
     figure.set_size_inches(10, sum(heights) + 0.5)
     grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
@@ -65,7 +65,7 @@ def draw_timelines(figure: Figure, panels: Sequence[Panel]) -> None:
 
 
 def _draw_devices(axes: Axes, panel: Panel, edges_us: Floats, link_height: float) -> None:
-    """Device d takes the band from d to d + 1, from the top down: the link into it, then its SMs."""
+    """Draws device d's SMs between the heights d and d + 1, leaving `link_height` above for its link."""
     trace, colour, count = panel.trace, strategy_colour(panel.strategy), len(panel.trace.devices)
     inks = np.array([rgb(ink) for ink in ("#f4f5f7", colour, tint(colour, 0.5), MUTED)], np.uint8)
     top, bottom = link_height + _GAP, 1 - _GAP
@@ -92,7 +92,10 @@ def _draw_devices(axes: Axes, panel: Panel, edges_us: Floats, link_height: float
 
 
 def _label_places(trace: Trace, device: int, operations: Ints) -> Iterator[tuple[str, int, float]]:
-    """Each operation's name, once, in the middle of its longest stretch if that has room for it."""
+    """Yields each operation's name, with the pixel column and the relative height at which to write it.
+
+    A name goes in the middle of the operation's longest stretch, and is left out if it doesn't fit there.
+    """
     for operation in np.unique(operations[operations >= 0]):
         rows, columns = np.nonzero(operations == operation)
         columns, line = np.unique(columns), operations[rows[0]]

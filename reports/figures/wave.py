@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ctaflow.reports.figures.bands import Bands, Run, bands_of
+from ctaflow.reports.figures.bands import Bands, TracedRun, bands_of
 from ctaflow.reports.figures.painting import covering
 from ctaflow.reports.palette import INK, MUTED, rgb, strategy_colour
 from ctaflow.reports.traces import device_name
@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 
 _PIXELS = 1500
 _SAMPLES = 8
-"""For each pixel, so that a gap narrower than one still lightens it."""
+"""Each pixel is the mean of this many samples, so that a gap narrower than a pixel still lightens it."""
 _LABELLED_DEVICES = 8
 _LABELLED_SHARE = 0.05
-"""Of the time axis: the least that a layer must take to have its name written on it."""
+"""A layer has its name written on it only if it takes this share of the time axis."""
 _PALEST = 0.3
 _WHITE = 255.0
 _METHODS = {
@@ -40,8 +40,8 @@ _METHODS = {
 }
 
 
-def draw_waves(figure: Figure, runs: Sequence[Run]) -> None:
-    """One run under another, on the same time axis."""
+def draw_waves(figure: Figure, runs: Sequence[TracedRun]) -> None:
+    """Draws the runs one under another, on the same time axis."""
     waves, metric = [bands_of(run) for run in runs], metric_of(runs[0].case)
     lanes = min(runs[0].case.devices, 2 * _LABELLED_DEVICES)
     heights = [0.25 + lanes * (0.29 if wave.travels else 0.06) for wave in waves]
@@ -65,8 +65,8 @@ def draw_waves(figure: Figure, runs: Sequence[Run]) -> None:
     grid[-1].xaxis.set_major_formatter(lambda time_us, _: f"{time_us / metric.unit_us:,.10g}")
 
 
-def _paint(wave: Bands, run: Run, times_us: Floats) -> Floats:
-    """A row of pixels for each device: darker for earlier tokens, and white where no kernel runs."""
+def _paint(wave: Bands, run: TracedRun, times_us: Floats) -> Floats:
+    """Returns a row of RGB pixels for each device: darker for earlier tokens, and white where it is idle."""
     ink = _WHITE - np.array(rgb(strategy_colour(str(run.case.settings.strategy))))
     strengths = np.zeros((run.case.devices, len(times_us)))
     for device in np.unique(wave.spans["device"]):
@@ -80,7 +80,7 @@ def _paint(wave: Bands, run: Run, times_us: Floats) -> Floats:
 
 
 def _follow_first_band(axes: Axes, wave: Bands) -> None:
-    """A dot for each layer, joined by a line that is faint where it goes back for another lap."""
+    """Marks the first band with a dot in each layer. The line between laps of the ring is faint."""
     spans = np.sort(wave.spans[wave.spans["band"] == 0], order="layer")
     layers = np.split(spans, np.flatnonzero(np.diff(spans["layer"])) + 1)
     times_us = np.array([(layer["start_us"].min() + layer["end_us"].max()) / 2 for layer in layers])
@@ -91,7 +91,7 @@ def _follow_first_band(axes: Axes, wave: Bands) -> None:
 
 
 def _name_layers(axes: Axes, wave: Bands, edge_us: float) -> None:
-    """On the first and the last device, at the pale end of each layer."""
+    """Writes the layers' numbers on the lanes of the first and the last device."""
     for device in {0, wave.spans["device"].max()}:
         spans = wave.spans[wave.spans["device"] == device]
         for layer in np.unique(spans["layer"]):
@@ -100,7 +100,7 @@ def _name_layers(axes: Axes, wave: Bands, edge_us: float) -> None:
                 axes.text(end_us, device, f"layer {layer} ", ha="right", va="center", size=7)
 
 
-def _label(axes: Axes, run: Run, wave: Bands) -> None:
+def _label(axes: Axes, run: TracedRun, wave: Bands) -> None:
     trace, settings = run.trace, run.case.settings
     assert trace is not None
     last = len(trace.devices) - 1

@@ -1,4 +1,4 @@
-"""The paper's cases on some devices, and their times from a model or from a GPU."""
+"""Builds the paper's cases for a system, and times them with a model or on GPUs."""
 
 import math
 from collections.abc import Callable
@@ -27,7 +27,7 @@ _DEVICE_COUNTS = (2, 4, 8)
 
 
 class Timed(NamedTuple):
-    """A latency, which is NaN if it could not be taken."""
+    """A case's latency, which is NaN if the case could not be measured, and its trace if one was wanted."""
 
     latency_us: float
     trace: Trace | None = None
@@ -63,6 +63,7 @@ class PaperBench:
         return self._times_us[case]
 
     def pipelined(self, kernel: KernelKind = "plain", **changes: Any) -> Settings:
+        """Returns the settings of the paper's pipeline, with another kernel or other changes if given."""
         return replace(paper_pipeline(self.band), kernel=kernel, **changes)
 
 

@@ -1,4 +1,4 @@
-"""Checks on the paper from outside it: arithmetic on other people's data, and the replication on H100."""
+"""Checks the paper against other people's data: published all-reduce times, and the replication on H100."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,33 +17,33 @@ from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.search import latency_us
 
 _FURTHER_STAGE_US = 80.0
-"""About one wave: what the paper's second stage adds to its first."""
+"""The latency that each further stage adds. It is one wave, as the paper's second stage adds."""
 _REPLICATION_LAUNCH_US = 60.0
-"""The host's time for a launch of the replication's pipeline, as its rows in the shipped data have it."""
+"""The host's time to launch one kernel of the replication's pipeline, from its shipped rows."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SetupChange(AgainstTp):
-    """One change on the way from the paper's set-up to the replication's, with all those before it."""
+    """The two latencies after one more change from the paper's set-up towards the replication's."""
 
     change: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checks:
-    """What other people's figures say of the paper's."""
+    """The results of checking the paper against other people's figures."""
 
     gains_by_arithmetic: Mapping[int, float]
-    """On TP, by GPUs: from the paper's three times and published all-reduce times, with no model."""
+    """The gain over TP for each GPU count, from the paper's times and published all-reduce times alone."""
     b200_gemm_us: Mapping[str, float]
-    """The paper's GEMM by cuBLAS on `hgx-b200`, by duty."""
+    """The predicted time of the paper's GEMM with cuBLAS on `hgx-b200`, rested and looped."""
     replication_us: Mapping[str, float]
-    """Predictions of the replication's figures."""
+    """The predicted latency of each strategy that the replication timed."""
     steps: tuple[SetupChange, ...]
 
 
 def run_checks(band: int, engine: Engine) -> Checks:
-    """Always on the shipped presets, since the figures are of that hardware."""
+    """Runs the checks. They always use the shipped presets, since the figures come from that hardware."""
     gemm = Case(
         Workload(dims=(published.WIDTH,) * 2), load_system("hgx-b200"), devices=1, settings=Settings("single")
     )
@@ -75,6 +75,7 @@ def _gains_by_arithmetic() -> dict[int, float]:
 
 
 def _steps(band: int, engine: Engine) -> tuple[SetupChange, ...]:
+    """Predicts the pipeline and TP as the paper's set-up is changed, step by step, into the replication's."""
     steps = []
     pipeline = Case(Workload(), load_system(PAPER_SYSTEM), settings=paper_pipeline(band))
     tp = replace(pipeline, settings=Settings("tp"))
@@ -105,7 +106,10 @@ def _steps(band: int, engine: Engine) -> tuple[SetupChange, ...]:
 
 
 def _microbatching_us(engine: Engine) -> dict[str, float]:
-    """Both at their best chunk. The eager one's hand-off isn't known, so it is taken to be the paper's."""
+    """Predicts the replication's eager and queued micro-batching, each at its best chunk size.
+
+    The replication doesn't say how its eager version hands chunks over, so the paper's way is assumed.
+    """
     h100 = load_system("hgx-h100")
     eager = Case(
         Workload(),

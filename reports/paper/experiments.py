@@ -18,31 +18,31 @@ HYBRID_TOKENS = (4096, 8192, 16384)
 INTEGRATIONS = {"plain": "persistent", "classical": "classical"}
 """The paper's name for each kind of kernel."""
 STEPS = 4
-"""How often `run_experiments` calls its `step`."""
+"""How many times `run_experiments` calls `step`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Integration:
-    """Two pipelined GEMMs beside one alone, by cuBLAS."""
+    """The times of two pipelined GEMMs on one kind of kernel, and of one GEMM alone on cuBLAS."""
 
     case: Case
     alone_us: float
     producer_us: float
     consumer_us: float
     handover_us: float
-    """From the end of the last main loop that the consumer's first CTA waits for, until that starts."""
+    """The time from when the producer finishes the first consumer CTA's input until that CTA starts."""
     trace: Trace | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scaling:
-    """As many layers as devices."""
+    """Each strategy's latency on a chain that has as many layers as there are devices."""
 
     devices: int
     pipeline_us: float
     tp_us: float
     chunked_us: Mapping[str, Mapping[int, float]]
-    """By chunk size: micro-batching with the hand-offs `direct` and `copy`, and `tp_overlap`."""
+    """The latency at each chunk size of `tp_overlap`, and of micro-batching by `direct` and `copy`."""
 
     def baseline_us(self, name: str) -> float:
         return self.tp_us if name == "tp" else fastest(self.chunked_us[name].values())
@@ -53,7 +53,7 @@ class Scaling:
 
 @dataclass(frozen=True, kw_only=True)
 class AgainstTp:
-    """Two layers on two devices."""
+    """The latencies of the pipeline and of TP, for two layers on two devices."""
 
     pipeline_us: float
     tp_us: float
@@ -65,26 +65,26 @@ class AgainstTp:
 
 @dataclass(frozen=True, kw_only=True)
 class TokenPoint(AgainstTp):
-    """One token count of the sweep."""
+    """The pipeline and TP at one token count of the sweep."""
 
     tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sharded:
-    """Two layers under TP, or under the hybrid of pipelined pairs."""
+    """The latency of two layers under TP, or under the hybrid, which is TP across pipelined pairs."""
 
     strategy: str
     tokens: int
     devices: int
     latency_us: float
     compute_us: float
-    """The time of one shard alone, which leaves the all-reduce as the rest."""
+    """The time of one shard alone. The rest of the latency is the all-reduce."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Experiments:
-    """All four experiments on one bench."""
+    """The results of the paper's four experiments, either all predicted or all measured."""
 
     integrations: Mapping[KernelKind, Integration]
     scaling: tuple[Scaling, ...]
@@ -92,19 +92,22 @@ class Experiments:
     sharded: tuple[Sharded, ...]
 
     def sharded_us(self, strategy: str, tokens: int) -> list[float]:
-        """By rising device count."""
+        """Returns a strategy's latencies at one token count, in order of rising device count."""
         return [
             each.latency_us for each in self.sharded if (each.strategy, each.tokens) == (strategy, tokens)
         ]
 
 
 def fastest(times_us: Iterable[float]) -> float:
-    """Of those that could be taken; NaN if none could."""
+    """Returns the lowest time that is not NaN, or NaN if there is none."""
     return min((time for time in times_us if not math.isnan(time)), default=math.nan)
 
 
 def run_experiments(bench: PaperBench, classical: PaperBench, step: Callable[[], None]) -> Experiments:
-    """The paper ran the classical integration on other GPUs, so that has a bench of its own."""
+    """Runs the four experiments on `bench`, and calls `step` after each.
+
+    The paper timed the classical kernel on other GPUs, so that kernel runs on the bench `classical`.
+    """
     integrations: dict[KernelKind, Integration] = {
         "plain": _integration(bench, "plain"),
         "classical": _integration(classical, "classical"),
@@ -140,7 +143,7 @@ def _integration(bench: PaperBench, kernel: KernelKind) -> Integration:
 
 
 def _producer_and_handover_us(trace: Trace) -> tuple[float, float]:
-    """When the producer ends, and how long the first hand-over takes."""
+    """Returns when the producer sends its last signal, and how long the first hand-over takes."""
     producer, consumer = (trace.ctas[trace.ctas["device"] == device] for device in (0, 1))
     first = consumer[np.argmin(consumer["start_us"])]
     columns = published.WIDTH // PLAIN_TILE.n

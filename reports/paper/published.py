@@ -1,25 +1,25 @@
-"""What others measured. Nothing is fitted to these; `calibrate.paper` has the times that set a preset."""
+"""Published figures, which no preset is fitted to. `calibrate.paper` has the times that do set a preset."""
 
 WIDTH = 8192
 ARXIV = "arXiv 2607.07862"
 TOKENS = 16384
 
 HANDOVER_US = {"plain": 6 + 5 + 1.5 + 0.5, "classical": 6 + 120 + 1.5}
-"""Epilogue, visibility and prologue: of the persistent kernel on B200, and of the classical one on H200."""
+"""The paper's epilogue, visibility and prologue times, summed: on B200 for `plain`, else on H200."""
 
 GAINS = {
     "direct": {2: 0.318, 4: 0.300, 8: 0.234},
     "tp": {2: 0.290, 4: 0.462, 8: 0.590},
 }
-"""How much less latency the pipeline had than direct micro-batching and than TP, by GPUs and layers."""
+"""The share of latency that the pipeline saved on direct micro-batching and on TP, by GPU count."""
 TARGET_POINTS = 4.0
-"""How close the project aims to come to those six, in percentage points."""
+"""How close the project aims to come to each of `GAINS`, in percentage points."""
 
 PEAK_GAIN_ON_TP = 0.296
 FADES_AT_TOKENS = 1024
 
 SUSTAINED_GEMM_US = (1445, 1590)
-"""The same GEMM on B200 under sustained load, in other people's measurements."""
+"""The range of times that others measured for the paper's GEMM on B200 under sustained load."""
 
 # The replication, on 2 x H100: github.com/garv901/cta-pipelining and github.com/mstar-project/mstar.
 REPLICATION_US = {

@@ -1,4 +1,4 @@
-"""All that a reproduction of the paper finds."""
+"""The results of reproducing the paper."""
 
 from dataclasses import dataclass, field
 
@@ -10,7 +10,7 @@ from ctaflow.sim.planner.results import Engine
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LocalRun:
-    """The experiments on the devices at hand."""
+    """The experiments as measured on this machine, and as predicted for its nearest preset."""
 
     system: System
     partitions: bool

@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ctaflow.reports.studies.outcome import Outcome
-from ctaflow.reports.studies.study import Axis, Level, Point, Study
+from ctaflow.reports.studies.study import Level, Point, Study, StudyAxis
 
 _SIZES = {"tokens", "dims", "model", "scope", "blocks"}
+"""These columns change the amount of work, so latencies at their different levels are not compared."""
 _MOST_EFFECTS = 5
 
 
 @dataclass(frozen=True)
 class Contest:
-    """The strategies at one place on the other axes."""
+    """The ranking of the strategies at one place, which is a level of every axis but the strategy."""
 
     outcomes: Mapping[str, Outcome]
-    """Of those that gave a result that fits in memory, fastest first."""
+    """The outcome of each strategy that gave a result and fits in memory, fastest first."""
 
     @property
     def winner(self) -> str:
@@ -55,34 +56,37 @@ class Contest:
 class Crossover:
     """A change of the fastest strategy between two levels of a numeric axis."""
 
-    axis: Axis
+    axis: StudyAxis
     where: Mapping[str, str]
-    """The place on the other axes."""
+    """The level of each other axis, by the axis's name."""
     before: str
     after: str
-    """The winners below and above it."""
+    """`before` is the winner at the lower level, and `after` is the winner at the higher one."""
     between: tuple[Level, Level]
     at: float | None
-    """Where the two are equal, by interpolation; None if one of them has no result on the other side."""
+    """The interpolated value at which the two are equal, or None if either lacks a result at a level."""
     within_band: bool
-    """Whether it is a tie on both sides, so that the error band can't place it."""
+    """Whether both levels are ties, so that the error band leaves the crossover's position open."""
 
 
 @dataclass(frozen=True)
 class Effect:
-    """How the best latency changes, as a share, from one level of an axis to another, over all other axes."""
+    """How the best latency changes when an axis goes from `base` to `level`.
 
-    axis: Axis
+    `least` and `most` are the extremes of the relative change over all places on the other axes.
+    """
+
+    axis: StudyAxis
     base: Level
     level: Level
     least: float
     most: float
     own: Mapping[str, tuple[float, float]]
-    """The least and the most for each strategy by itself."""
+    """The least and the most relative change of each strategy's own latency."""
 
 
 def contests(outcomes: Mapping[Point, Outcome]) -> dict[Point, Contest]:
-    """By the levels of every axis but the strategy. A place where nothing ran or fitted is left out."""
+    """Ranks the strategies at each place. A place where no strategy ran or fitted in memory is left out."""
     places: dict[Point, dict[str, Outcome]] = defaultdict(dict)
     for point, outcome in outcomes.items():
         if outcome.status == "ok" and outcome.fits:
@@ -94,7 +98,7 @@ def contests(outcomes: Mapping[Point, Outcome]) -> dict[Point, Contest]:
 
 
 def effects(study: Study, results: Mapping[Point, Contest]) -> Iterator[Effect]:
-    """Of each axis that keeps the work the same."""
+    """Yields the effects of the axes that leave the amount of work the same, such as a link's rate."""
     for axis in study.conditions:
         if any(_SIZES & level.cells.keys() for level in axis.levels):
             continue
@@ -115,8 +119,11 @@ def effects(study: Study, results: Mapping[Point, Contest]) -> Iterator[Effect]:
                 yield Effect(axis, base, level, min(best), max(best), spans)
 
 
-def contrasted(axis: Axis) -> tuple[Level, list[Level]]:
-    """The system as it is, or else the first level; and the levels worth setting against it."""
+def contrasted(axis: StudyAxis) -> tuple[Level, list[Level]]:
+    """Returns an axis's base level, and the levels to compare with it.
+
+    The base is `1x`, or else the first level. A numeric or long axis is compared only at its ends.
+    """
     base = next((level for level in axis.levels if level.label == "1x"), axis.levels[0])
     few = not axis.is_numeric and len(axis.levels) <= _MOST_EFFECTS
     levels = axis.levels if few else (axis.levels[0], axis.levels[-1])
@@ -124,12 +131,12 @@ def contrasted(axis: Axis) -> tuple[Level, list[Level]]:
 
 
 def crossovers(study: Study, results: Mapping[Point, Contest]) -> list[Crossover]:
-    """Along each numeric axis, the longest first."""
+    """Returns the crossovers along every numeric axis, starting with the longest axis."""
     axes = (axis for axis in study.longest_first if axis.is_numeric)
     return [crossover for axis in axes for crossover in _along(axis, study, results)]
 
 
-def _along(axis: Axis, study: Study, results: Mapping[Point, Contest]) -> Iterator[Crossover]:
+def _along(axis: StudyAxis, study: Study, results: Mapping[Point, Contest]) -> Iterator[Crossover]:
     for where, places in study.lines(axis):
         line = [(level, results[place]) for level, place in places.items() if place in results]
         for (low, below), (high, above) in pairwise(line):
@@ -146,7 +153,11 @@ def _along(axis: Axis, study: Study, results: Mapping[Point, Contest]) -> Iterat
 
 
 def _meeting(low: float, high: float, below: Contest, above: Contest) -> float | None:
-    """Takes the logarithm of the two latencies' ratio as straight, on a logarithmic axis if that can be."""
+    """Interpolates the value between `low` and `high` at which the two contests' winners are equal.
+
+    The logarithm of their latencies' ratio is taken to be linear in the logarithm of the value, or in the
+    value itself if `low` is not positive.
+    """
     if above.winner not in below.outcomes or below.winner not in above.outcomes:
         return None
     behind = math.log(below.outcomes[above.winner].latency_us / below.best.latency_us)

@@ -9,14 +9,17 @@ from ctaflow.reports.studies.study import Point
 
 @dataclass(frozen=True, kw_only=True)
 class Gain:
-    """Every share is of the baseline's time. A negative one is a loss."""
+    """CTA-pipelining against the best deployed baseline, at one place of a study.
+
+    Every share is a share of the baseline's time, and a negative share is a loss.
+    """
 
     strategy: str
     latency_us: float
     baseline: str
     baseline_us: float
     microbatch_us: float | None
-    """Micro-batching has all that the pipeline has, but for its tiles."""
+    """Micro-batching's latency. It is a pipeline without tiles, so it shows what the tiles add."""
     microbatch_interleaves: bool
     band: float
 
@@ -30,19 +33,21 @@ class Gain:
 
     @property
     def by_interleaving(self) -> float | None:
+        """The share that micro-batching with interleaved layers already saves on the baseline."""
         return (
             self.saved - self.by_tiles if self.microbatch_interleaves and self.by_tiles is not None else None
         )
 
     @property
     def by_tiles(self) -> float | None:
+        """The share that CTA-pipelining saves beyond micro-batching."""
         return (
             None if self.microbatch_us is None else (self.microbatch_us - self.latency_us) / self.baseline_us
         )
 
 
 def gains(contests: Mapping[Point, Contest]) -> dict[Point, Gain]:
-    """At each place that has both a strategy with tiles and a deployed one."""
+    """Returns the gain at each place that has both a CTA-pipelined strategy and a deployed one."""
     return {place: gain for place, contest in contests.items() if (gain := _gain(contest))}
 
 

@@ -1,4 +1,4 @@
-"""What one point of a study comes to, and how that stands in the cells of a row."""
+"""Evaluates one point of a study, and converts the outcome to and from the cells of a CSV row."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -37,11 +37,14 @@ COLUMNS = (
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """Its numbers are rounded as in the CSV, so a resumed sweep finds just what a fresh one does."""
+    """The prediction for one point, or the reason that it has none.
+
+    The numbers are rounded as in the CSV, so that a resumed sweep reports exactly what a fresh one does.
+    """
 
     status: Status
     reason: str = ""
-    """Why it failed or was skipped."""
+    """Why the point failed or was skipped."""
     settings: Mapping[str, str] = field(default_factory=dict)
     latency_us: float = 0.0
     terms_us: Mapping[str, float] = field(default_factory=dict)
@@ -53,7 +56,7 @@ class Outcome:
     peak_share: float | None = None
     attention_us: float | None = None
     deployed_us: float | None = None
-    """The strategy's latency as a serving engine offers it, if one does. These three are for decoders."""
+    """The strategy's latency as a serving engine offers it, if one does. Only a decoder has one."""
 
     def cells(self) -> dict[str, object]:
         if self.status != "ok":
@@ -70,7 +73,7 @@ class Outcome:
 
     @classmethod
     def from_cells(cls, cells: Mapping[str, str]) -> "Outcome":
-        """For a row whose status is `ok`. Raises KeyError or ValueError if it is damaged."""
+        """Reads a row whose status is `ok`. Raises KeyError or ValueError if the row is damaged."""
         peak_share, attention_us, deployed_us = (float(cells.get(name) or 0) or None for name in _OF_DECODERS)
         return cls(
             "ok",
@@ -89,7 +92,10 @@ class Outcome:
 
 
 def evaluate_point(case: Case, engine: Engine, *, named: bool) -> Outcome:
-    """With all that a study's report needs. Unless the study `named` the strategy, it may be skipped."""
+    """Predicts a case at its best settings, with all that a study's report needs.
+
+    A strategy that a comparison would leave out is skipped, unless the study `named` it.
+    """
     strategy = str(case.settings.strategy)
     if not named and (reason := omission(case, strategy)):
         return Outcome("skipped", reason)
@@ -124,6 +130,6 @@ def _outcome(trial: Trial, engine: Engine) -> Outcome:
 
 
 def failure(error: BaseException) -> Outcome:
-    """On one line, since a row's line end is what shows that it was written whole."""
+    """Returns a failed outcome for an error. Its reason is one line, as a line end marks a whole row."""
     text = str(error) if isinstance(error, CtaflowError) else f"{type(error).__name__}: {error}"
     return Outcome("failed", " ".join(text.split()))

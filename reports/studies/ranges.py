@@ -9,7 +9,7 @@ from ctaflow.sim.inputs import values
 
 _KEYS = ("from", "to", "step", "factor")
 _SLACK = 1e-9
-"""Keeps the last value of a range such as 0.1 to 0.3 by 0.1, which binary fractions would drop."""
+"""This margin keeps the last value of a range such as 0.1 to 0.3 by 0.1, which rounding would drop."""
 
 
 def is_range(table: Mapping[str, object]) -> bool:
@@ -17,7 +17,7 @@ def is_range(table: Mapping[str, object]) -> bool:
 
 
 def expand(name: str, table: Mapping[str, object], *, whole: bool) -> list[float]:
-    """The values from one end to the other, both included."""
+    """Returns the values of a range, with both of its ends. `whole` rounds them to integers."""
     given = values.known_keys("key of a range", table, _KEYS)
     if given.keys() not in ({"from", "to", "step"}, {"from", "to", "factor"}):
         raise InputError(f"the range of {name} needs from, to, and either step or factor")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ctaflow.reports.studies.ranges import expand, is_range
-from ctaflow.reports.studies.study import STRATEGY, VARIANT, Axis, Level, Study
+from ctaflow.reports.studies.study import STRATEGY, VARIANT, Level, Study, StudyAxis
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, LimitError
 from ctaflow.sim.inputs import typed, values
@@ -24,7 +24,7 @@ _COLUMNS = [name for name in CASE_COLUMNS if name != "set"]
 
 
 def load_study(path: PathLike) -> Study:
-    """Profiles and models that it names are loaded too, to check them."""
+    """Reads and checks a study. The profiles and models that it names are loaded too, to check them."""
     file = read_toml(path, [*_OWN_KEYS, *_COLUMNS, *typed.readable_sections()])
     with file.at("engine"):
         engine: Any = values.choice("engine", file.data.get("engine", "analytic"), get_args(Engine))
@@ -45,7 +45,7 @@ def load_study(path: PathLike) -> Study:
         description=_one_line(file.data.get("description", "")),
         engine=engine,
         cells=cells,
-        axes=(*conditions, *([Axis(VARIANT, variants)] if variants else []), strategies),
+        axes=(*conditions, *([StudyAxis(VARIANT, variants)] if variants else []), strategies),
         names_strategies=names_strategies,
         text=file.text,
     )
@@ -72,7 +72,7 @@ def _table(file: TomlFile, key: str) -> Mapping[str, Any]:
 
 
 def _flattened(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """TOML reads `link.latency_us` as a table within a table."""
+    """Yields a table's entries under dotted keys, since TOML reads `link.latency_us` as nested tables."""
     for key, value in table.items():
         if (
             isinstance(value, dict)
@@ -96,7 +96,7 @@ def _cells(file: TomlFile, table: Mapping[str, Any], *where: str) -> dict[str, s
 
 
 def _varied(file: TomlFile, fixed: Mapping[str, str]) -> dict[str, list[Any]]:
-    """Each axis's values, not yet checked, so that too large a study is refused at little cost."""
+    """Returns each axis's values unchecked, so that a study with too many points is refused quickly."""
     varied: dict[str, list[Any]] = {}
     for key, given in _flattened(_table(file, "axes")):
         with file.at("axes", key):
@@ -112,7 +112,7 @@ def _varied(file: TomlFile, fixed: Mapping[str, str]) -> dict[str, list[Any]]:
     return varied
 
 
-def _axis(file: TomlFile, name: str, items: list[Any]) -> Axis:
+def _axis(file: TomlFile, name: str, items: list[Any]) -> StudyAxis:
     with file.at("axes", name):
         levels = tuple(
             {level.label: level for level in (_level(file, name, item) for item in items)}.values()
@@ -120,9 +120,9 @@ def _axis(file: TomlFile, name: str, items: list[Any]) -> Axis:
     parameter = _parameter(name)
     factors = {parameter is not None and level.label.endswith("x") for level in levels}
     if len(factors) > 1 or any(level.number is None for level in levels):  # 2x and 900 have no common scale
-        return Axis(name, tuple(Level(level.label, level.cells) for level in levels))
+        return StudyAxis(name, tuple(Level(level.label, level.cells) for level in levels))
     unit = "times the system's" if True in factors else parameter.spec.unit if parameter else ""
-    return Axis(name, tuple(sorted(levels, key=lambda level: level.number or 0.0)), unit)
+    return StudyAxis(name, tuple(sorted(levels, key=lambda level: level.number or 0.0)), unit)
 
 
 def _variants(file: TomlFile, varied: set[str]) -> tuple[Level, ...]:
@@ -156,7 +156,7 @@ def _parameter(name: str) -> typed.Parameter | None:
 
 
 def _is_one_value(name: str, value: object) -> bool:
-    """Widths and a tile's sides may be written as a list of numbers."""
+    """Whether a list of integers is a single value, as widths and a tile's sides may be written."""
     return (
         name in ("dims", "tile", "first_tile")
         and isinstance(value, list)
@@ -183,7 +183,7 @@ def _level(file: TomlFile, name: str, value: object) -> Level:
 
 
 def _source_level(name: str, reference: str, folder: Path) -> Level:
-    """A preset, a hub name or a file, which is looked for beside the study first."""
+    """Returns the level for a system or a model. A file of that name is sought beside the study first."""
     found, beside = reference, folder / as_path(reference)
     if reference and reference not in PRESETS and exists(beside):
         path = beside.resolve()

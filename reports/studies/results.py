@@ -18,13 +18,13 @@ class StudyResults:
     outcomes: Mapping[Point, Outcome] = field(repr=False)
     csv: Path
     resumed: int
-    """Points that were taken from the CSV and not run again."""
+    """How many points were read from the CSV and not run again."""
     backup: Path | None
-    """Where the CSV's earlier rows are, if it held some of another study."""
+    """The copy of the earlier CSV, if it held results that no longer belong to the study."""
 
     @cached_property
     def rows(self) -> list[dict[str, object]]:
-        """One for each point, with its results and numeric axes as numbers: ready for a data frame."""
+        """A row for each point, with its results and numeric axes as numbers, ready for a data frame."""
         return [
             {**self.study.row_inputs(point), **outcome.cells(), **self._numbers(point)}
             for point, outcome in self.outcomes.items()
@@ -37,7 +37,7 @@ class StudyResults:
 
     @cached_property
     def contests(self) -> Mapping[Point, Contest]:
-        """The strategies, ranked, at each place on the other axes."""
+        """The ranking of the strategies at each place, which is a level of every other axis."""
         return contests(self.outcomes)
 
     @cached_property

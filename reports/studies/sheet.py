@@ -23,7 +23,7 @@ _HEADER_NAMES = ("predicted_us", "status", "key")
 _DELIMITERS = ",;\t"
 _DECIMAL = re.compile(r"-?\d+[.,]\d+(e[+-]?\d+)?", re.IGNORECASE)
 _UNIQUE = "\0"
-"""Parts a blank or repeated column title from the position that makes the column's name unique."""
+"""A blank or repeated column title gets this separator and its position, to make a unique name."""
 
 
 @dataclass(kw_only=True)

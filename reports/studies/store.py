@@ -83,5 +83,5 @@ def locked_store(path: Path, study: Study) -> Iterator[Store]:
         raise InputError(f"another sweep is writing {path}. Let it finish, or name another file") from None
     with lock:
         yield Store(path, study)
-        with suppress(OSError):  # Windows keeps a file that is open
+        with suppress(OSError):  # Windows can't delete a file that is open.
             lock_path.unlink()

@@ -16,16 +16,16 @@ VARIANT = "variant"
 
 @dataclass(frozen=True, eq=False)
 class Level:
-    """One place on an axis."""
+    """One value on an axis."""
 
     label: str
     cells: Mapping[str, str] = field(repr=False)
-    """What it changes, as cells of a case table."""
+    """What the level changes in the case, as cells of a case table."""
     number: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class Axis:
+class StudyAxis:
     """One thing that is varied. Numeric levels are in rising order."""
 
     name: str
@@ -47,32 +47,32 @@ Point: TypeAlias = tuple[Level, ...]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Study:
-    """Its points are all combinations of the levels of its axes."""
+    """A what-if study, whose points are all combinations of the levels of its axes."""
 
     title: str
     description: str
     engine: Engine
     cells: Mapping[str, str]
-    """What all points have in common."""
-    axes: tuple[Axis, ...]
-    """The last is the strategy."""
+    """The cells of a case table that all points have in common."""
+    axes: tuple[StudyAxis, ...]
+    """The last axis is always the strategy."""
     names_strategies: bool
-    """If not, it tries them all, but for those that a comparison would leave out."""
+    """Whether the file lists the strategies. If not, the sweep tries all that a comparison would."""
     text: str = field(repr=False)
-    """The file, for the report."""
+    """The text of the study's file, which the report shows."""
 
     @property
     def size(self) -> int:
         return math.prod(len(axis.levels) for axis in self.axes)
 
     @property
-    def conditions(self) -> tuple[Axis, ...]:
-        """The axes but for the strategy."""
+    def conditions(self) -> tuple[StudyAxis, ...]:
+        """Every axis except the strategy."""
         return self.axes[:-1]
 
     @property
-    def longest_first(self) -> list[Axis]:
-        """The conditions, by how well they suit a chart's horizontal axis."""
+    def longest_first(self) -> list[StudyAxis]:
+        """The conditions, ordered by how well they suit a chart's x axis: numeric and long ones first."""
         return sorted(
             self.conditions,
             key=lambda axis: (
@@ -98,8 +98,11 @@ class Study:
     def metric(self) -> Metric:
         return common_metric(self.scopes)
 
-    def lines(self, axis: Axis) -> Iterator[tuple[dict[Axis, Level], dict[Level, Point]]]:
-        """For each place on the other conditions: their levels, and the place at each level of `axis`."""
+    def lines(self, axis: StudyAxis) -> Iterator[tuple[dict[StudyAxis, Level], dict[Level, Point]]]:
+        """Yields each line of places along `axis`.
+
+        A line is a pair: the fixed level of every other condition, and the place at each level of `axis`.
+        """
         position, others = self.conditions.index(axis), [each for each in self.conditions if each is not axis]
         for rest in product(*(other.levels for other in others)):
             places = {level: (*rest[:position], level, *rest[position:]) for level in axis.levels}

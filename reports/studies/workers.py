@@ -23,21 +23,21 @@ _Done: TypeAlias = tuple[list[Outcome], float]
 """A batch's outcomes, and the seconds that its slowest task took."""
 
 _BATCH_S = 0.1
-"""Quick tasks travel together, since sending one alone costs more than running it."""
+"""Quick tasks are sent in batches of about this many seconds, as sending one costs more than running it."""
 _SENDING_S = 0.002
 _BATCHES_PER_WORKER = 3
-"""In flight at once: enough that no worker idles, and few enough that a million points take no memory."""
+"""This many batches in flight keep a worker busy, without holding a million points in memory."""
 _CONNECT_S = 10
 _DIED = "its worker died, perhaps for lack of memory"
 
 
 def run_here(tasks: Tasks[Key]) -> Outcomes[Key]:
-    """In order, in this process."""
+    """Runs the tasks in this process, and yields their outcomes in order."""
     return ((key, _guarded(task)) for key, task in tasks)
 
 
 def run_on_cores(tasks: Tasks[Key], jobs: int | None) -> Outcomes[Key]:
-    """In the order in which they end, on `jobs` processes or else one a core."""
+    """Runs the tasks in `jobs` processes, by default one a core, and yields each outcome as it ends."""
     import loky
 
     workers = jobs or loky.cpu_count()
@@ -45,7 +45,7 @@ def run_on_cores(tasks: Tasks[Key], jobs: int | None) -> Outcomes[Key]:
 
 
 def run_on_dask(tasks: Tasks[Key], scheduler: str, jobs: int | None) -> Outcomes[Key]:
-    """`scheduler` is an address, or `local` for a cluster on this machine that only it can reach."""
+    """Runs the tasks on Dask. `scheduler` is an address, or `local` for a private cluster on this machine."""
     with _dask_client(scheduler, jobs) as client:
         yield from _run(
             tasks, lambda: nullcontext(client.get_executor(pure=False)), sum(client.nthreads().values())
@@ -53,7 +53,10 @@ def run_on_dask(tasks: Tasks[Key], scheduler: str, jobs: int | None) -> Outcomes
 
 
 def _run(tasks: Tasks[Key], start: Start, workers: int) -> Outcomes[Key]:
-    """If a worker dies, each task that was lost with it runs again alone, which finds the one to blame."""
+    """Runs the tasks on executors from `start`.
+
+    If a worker dies, each task that was lost runs again alone, so that only the one that kills it fails.
+    """
     remaining = iter(tasks)
     while True:
         suspects: list[tuple[Key, Task]] = []
@@ -79,7 +82,10 @@ def _one_by_one(tasks: deque[tuple[Key, Task]], start: Start) -> Outcomes[Key]:
 def _stream(
     executor: Executor, tasks: Iterator[tuple[Key, Task]], window: int, suspects: list[tuple[Key, Task]]
 ) -> Outcomes[Key]:
-    """An executor that breaks gets no more tasks, and those it lost are suspects."""
+    """Keeps `window` batches running, and yields their outcomes.
+
+    When the executor breaks, its lost tasks are added to `suspects`, and no more are submitted.
+    """
     running: dict[Future[_Done], list[tuple[Key, Task]]] = {}
     finished: queue.SimpleQueue[Future[_Done]] = queue.SimpleQueue()
     size = 1
@@ -116,7 +122,7 @@ def _run_batch(tasks: list[Task]) -> _Done:
 def _guarded(task: Task) -> Outcome:
     try:
         return task()
-    except Exception as error:  # whatever is wrong with one point, the others go on
+    except Exception as error:  # Whatever is wrong with one point, the others must go on.
         return failure(error)
 
 
@@ -141,7 +147,7 @@ def _dask_client(scheduler: str, jobs: int | None) -> Iterator[Any]:
 
 
 def _local_cluster(jobs: int | None) -> AbstractContextManager[Any]:
-    """Whoever can reach a scheduler can run code on it, so every port is bound to the loopback address."""
+    """Returns a cluster that listens on loopback alone, since whoever reaches a scheduler can run code."""
     import distributed
 
     cluster: AbstractContextManager[Any] = distributed.LocalCluster(

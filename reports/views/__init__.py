@@ -1,1 +1,5 @@
-"""One module for each kind of result, which turns it into a Report."""
+"""Each module here turns one kind of result into a Report.
+
+A view chooses what to say and in which words, and leaves layout to the terminal and the page. It builds the
+JSON beside the text, so that programs and people get the same figures.
+"""

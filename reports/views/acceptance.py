@@ -11,7 +11,7 @@ _SHOWN_PROBLEMS = 12
 
 
 def acceptance_report(node: NodeReport) -> Report:
-    """What `ctaflow validate --node` prints."""
+    """Returns the report that `ctaflow validate --node` prints."""
     sections = [_verdict(node), _summary(node)]
     # Failures first: a fault leaves many skipped checks behind it.
     problems = [
@@ -33,8 +33,8 @@ def _verdict(node: NodeReport) -> Section:
         "inconclusive": f"INCONCLUSIVE: none failed, but {unsure} of {total} could not be judged.",
     }[node.verdict]
     method = (
-        f"An all-at-once load lasts {node.seconds:g} s. "
-        f"A rate may fall {node.tolerance:.0%} short of the preset's and of its siblings'."
+        f"Each load on all GPUs at once lasts {node.seconds:g} s. "
+        f"A rate may fall {node.tolerance:.0%} short of the preset's, and of the other GPUs' or links'."
     )
     culprits = [Paragraph(f"Culprit: {culprit}", "warning") for culprit in node.culprits]
     return Section("", [Paragraph(headline, "verdict"), *culprits, Paragraph(method, "note")])

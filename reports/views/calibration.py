@@ -1,4 +1,4 @@
-"""A fit: the parameters that it found, those that it couldn't, and the errors that remain."""
+"""The report of a fit: the parameters that it found, those that it couldn't, and the errors that remain."""
 
 from collections import defaultdict
 
@@ -11,7 +11,7 @@ from ctaflow.reports.views.validation import error_sections, validation_data
 
 
 def calibration_report(calibration: Calibration) -> Report:
-    """What `ctaflow calibrate` prints."""
+    """Returns the report that `ctaflow calibrate` prints."""
     system, validation = calibration.system, calibration.validation
     facts = {
         "Profile": str(calibration.profile or ""),

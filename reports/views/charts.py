@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Chart, Heading, Paragraph, Section
-from ctaflow.reports.figures.bands import Run
+from ctaflow.reports.figures.bands import TracedRun
 from ctaflow.reports.figures.ranking import draw_breakdown, draw_ranking
 from ctaflow.reports.figures.timeline import Panel, draw_timelines
 from ctaflow.reports.figures.wave import draw_waves
@@ -74,7 +74,7 @@ def breakdown_chart(results: Sequence[Prediction]) -> Chart:
 def timeline_section(predictions: Sequence[Prediction], measurement: Measurement | None = None) -> Section:
     """Draws the runs that have traces, with the measurement first."""
     traced = [prediction for prediction in predictions if prediction.trace is not None]
-    runs: list[Run] = [*traced]
+    runs: list[TracedRun] = [*traced]
     origins = [_origin(traced)] if traced else []
     if measurement and measurement.trace is not None:
         runs.insert(0, measurement)
@@ -86,7 +86,7 @@ def timeline_section(predictions: Sequence[Prediction], measurement: Measurement
     return Section("Timeline", [case_chart("timeline", runs[0].case, origin, partial(draw_runs, runs=runs))])
 
 
-def draw_runs(figure: Figure, runs: Sequence[Run]) -> None:
+def draw_runs(figure: Figure, runs: Sequence[TracedRun]) -> None:
     """Draws the traces of predictions or measurements: a decoder's by bands, and an MLP's by SMs."""
     if runs[0].case.workload.decoder:
         return draw_waves(figure, runs)

@@ -9,7 +9,7 @@ from ctaflow.runtime.results import Diagnosis, Finding
 
 
 def doctor_report(diagnosis: Diagnosis) -> Report:
-    """What `ctaflow doctor` prints."""
+    """Returns the report that `ctaflow doctor` prints."""
     sections = [
         Section("Driver and libraries", [_findings(diagnosis.software, "found")]),
         Section("GPUs", _gpus(diagnosis)),

@@ -22,7 +22,7 @@ from ctaflow.sim.planner.evidence import evidence
 
 
 def reproduction_report(reproduction: PaperResults) -> Report:
-    """What `ctaflow reproduce` prints."""
+    """Returns the report that `ctaflow reproduce` prints."""
     predicted, local = reproduction.predicted, reproduction.local
     origin = f"Predicted by {ENGINES[reproduction.engine]}"
     sections = [
@@ -48,7 +48,7 @@ def _facts(reproduction: PaperResults) -> dict[str, str]:
         "Predicted": f"by {ENGINES[reproduction.engine]}, on {describe_system(system)}",
         "Kernel": f"plain, 128x256x64 tiles, released by row, in bands of {reproduction.band}",
         "Evidence": f"±{trust.band:.1%}, {trust.summary}",
-        "Set from": "the paper's 1080, 1090 and 1165 µs and its protocol costs; never its percentages",
+        "Fitted to": "the paper's 1080, 1090 and 1165 µs and its protocol costs; never its percentages",
     }
 
 
@@ -80,7 +80,7 @@ def _local_sections(local: LocalRun) -> Iterator[Section]:
         notes.append(
             "SM partitions of one GPU stand in for GPUs. They share its memory and power and have no link "
             "between them, so these figures test the model and are not expected to match the paper's. "
-            "What they lose by sharing counts as communication in the hybrid's table."
+            "The time that they lose by sharing counts as communication in the hybrid's table."
         )
     yield Section("Measured on this machine", [Paragraph(note) for note in notes])
     devices = "SM partitions of one GPU" if local.partitions else "GPUs"

@@ -1,4 +1,4 @@
-"""The checks on the paper, and the way from its gain to the replication's draw."""
+"""The report's checks on the paper, and the steps from the paper's gain on TP to the replication's tie."""
 
 from functools import partial
 
@@ -57,7 +57,7 @@ def _replication(checks: Checks, origin: str) -> list[Block]:
     note = (
         "Eager micro-batching returns its result to the first GPU, and is modelled with direct writes; "
         "queued micro-batching uses copies. hgx-h100 is fitted to rows from the same source, so this "
-        "is no blind test."
+        "is not a blind test."
     )
     heading = Heading(
         "From the paper's gain on tensor parallelism to the replication's",

@@ -25,7 +25,7 @@ _HANDOVER = (
 def experiment_sections(
     predicted: Experiments, measured: Experiments | None, where: str, origin: str
 ) -> list[Section]:
-    """The figures show the measurements if there are any, and else the predictions.
+    """Returns a section for each experiment. Figures show the measurements, or else the predictions.
 
     `where` names the devices of the results that are shown, and `origin` says how those were obtained.
     """
@@ -41,7 +41,7 @@ def experiment_sections(
     )
     chunks = Chart(
         "chunk-sweep",
-        "The chunk sweep.",
+        "The latency of each chunked baseline at each chunk size, beside the pipeline and TP.",
         partial(figures.draw_chunk_sweep, results=shown),
         Heading("The baselines' latency by the size of their chunks", deep, origin),
     )
@@ -54,7 +54,7 @@ def experiment_sections(
     )
     hybrid = Chart(
         "hybrid",
-        "Two layers. Compute is one shard's time alone. One pair is just the pipeline.",
+        "Compute is one shard's time alone. On two devices, the hybrid is just the pipeline.",
         partial(figures.draw_hybrid, results=shown),
         Heading("The hybrid of pipelined pairs against tensor parallelism", shallow, origin),
     )
@@ -91,7 +91,7 @@ def _gains_table(by_origin: dict[str, Experiments]) -> Table:
             if "measured" not in by_origin:
                 row.append(_cell(100 * (first.gain(baseline) - theirs), "{:+z.1f}".format))
             rows.append(row)
-    titles = ["devices", "its µs", "pipeline µs", *by_origin, "paper"]
+    titles = ["devices", "baseline µs", "pipeline µs", *by_origin, "paper"]
     if "measured" not in by_origin:
         titles.append("miss, points")
     return Table([Column("against", "name"), *map(Column, titles)], rows)
@@ -158,7 +158,7 @@ def _token_finding(results: Experiments) -> Paragraph:
     )
     points = [point for point in results.token_sweep if not math.isnan(point.gain)]
     if not any(point.gain > 0 for point in points):
-        return Paragraph(f"There is no gain at any of these. {theirs}")
+        return Paragraph(f"There is no gain at any of these token counts. {theirs}")
     peak = max(points, key=lambda point: point.gain)
     losses = [point.tokens for point in points if point.gain <= 0 and point.tokens < peak.tokens]
     gone = f", and is gone at {max(losses):,}" if losses else ""
@@ -195,7 +195,7 @@ def _hybrid_finding(results: Experiments) -> Paragraph:
         for strategy in ("hybrid", "tp")
     }
     return Paragraph(
-        f"The hybrid beats TP in {wins} of {len(pairs)} cases. Twice the devices make it faster in "
-        f"{sum(gains['hybrid'])} of {len(gains['hybrid'])}, and TP in {sum(gains['tp'])}. In the paper it "
-        "beats TP, and goes on gaining even where TP gets slower."
+        f"The hybrid beats TP in {wins} of {len(pairs)} cases. Doubling the devices speeds up the hybrid in "
+        f"{sum(gains['hybrid'])} of {len(gains['hybrid'])} cases, and TP in {sum(gains['tp'])}. In the paper "
+        "the hybrid beats TP, and keeps gaining from more devices even where TP gets slower."
     )

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def run_report(prediction: Prediction, measurement: Measurement) -> Report:
-    """A measurement beside the prediction of the same case, with the timeline of each that has a trace."""
+    """Returns a report of a measurement beside its prediction, with a timeline of each that has a trace."""
     case, metric = measurement.case, metric_of(measurement.case)
     headline = (
         f"{measurement.strategy}: {metric.text(measurement.latency_us)} measured, "
@@ -61,7 +61,7 @@ def run_report(prediction: Prediction, measurement: Measurement) -> Report:
 
 
 def measured_section(results: Sequence[Prediction], measurements: MeasuredComparison) -> Section:
-    """A comparison's measured times, fastest first, with any that doesn't count last."""
+    """Lists a comparison's measured times, fastest first. Wrong runs and fallback kernels come last."""
     runs, metric = measurements.runs, metric_of(results[0].case)
     times = f"measured {metric.unit}", "spread", f"predicted {metric.unit}"
     titles = (*times, "prediction is off by", "error against float64")
@@ -90,7 +90,7 @@ def measured_section(results: Sequence[Prediction], measurements: MeasuredCompar
 
 
 def measured_data(result: Prediction, measurements: MeasuredComparison) -> dict[str, object]:
-    """For JSON: what a comparison's measurements add to one strategy's result."""
+    """Returns the JSON fields that a comparison's measurements add to one strategy's result."""
     if (run := measurements.runs.get(result.strategy)) is None:
         return {"measured_us": None, "not_measured": measurements.skipped[result.strategy]}
     details = _measurement_data(run) | {"predicted_us": measurements.predicted_us[result.strategy]}
@@ -98,6 +98,7 @@ def measured_data(result: Prediction, measurements: MeasuredComparison) -> dict[
 
 
 def _regret(pick: Prediction, measurements: MeasuredComparison) -> list[str]:
+    """Returns a sentence on how much slower the predicted winner ran than the fastest, if it was slower."""
     times_us = measurements.counted_us
     if pick.strategy not in times_us or times_us[pick.strategy] == min(times_us.values()):
         return []

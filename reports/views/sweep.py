@@ -11,13 +11,13 @@ from ctaflow.reports.studies.findings import Contest, Crossover, Effect, effects
 from ctaflow.reports.studies.hardware import Tolerance, tolerances
 from ctaflow.reports.studies.outcome import Outcome
 from ctaflow.reports.studies.results import StudyResults
-from ctaflow.reports.studies.study import VARIANT, Axis, Point
+from ctaflow.reports.studies.study import VARIANT, Point, StudyAxis
 from ctaflow.reports.views.case import assignments
 from ctaflow.reports.views.headings import ENGINES
 from ctaflow.reports.views.sweep_charts import sweep_charts
 from ctaflow.reports.views.sweep_gains import Gains
 from ctaflow.reports.views.sweep_hardware import (
-    Hardware,
+    HardwareVariants,
     describe_change,
     describe_tolerance,
     own_changes,
@@ -32,15 +32,15 @@ _TERMINAL_ROWS = 60
 _PAGE_ROWS = 1000
 _LISTED = 24
 _FEW = 16
-"""A count below this, such as of devices, has no use for a value between its points."""
+"""A crossover between counts below this, such as of devices, is not interpolated."""
 
 
 def sweep_report(sweep: StudyResults) -> Report:
-    """What `ctaflow sweep` prints."""
+    """Returns the report that `ctaflow sweep` prints."""
     study = sweep.study
     intro: list[Block] = [Paragraph(study.description)] if study.description else []
     brief = len(study.conditions) == 1 and len(sweep.contests) <= _LISTED
-    hardware, gains = Hardware(sweep), Gains(sweep)
+    hardware, gains = HardwareVariants(sweep), Gains(sweep)
     changes = list(effects(study, sweep.contests))
     limits = list(tolerances(study, sweep.contests))
     verdict = " ".join(filter(None, (gains.verdict(), *_verdict(sweep, changes, limits))))
@@ -83,21 +83,19 @@ def _facts(sweep: StudyResults) -> Facts:
     study = sweep.study
     bands = sorted({outcome.band for outcome in sweep.outcomes.values() if outcome.status == "ok"})
     resumed = f", {sweep.resumed:,} of them from an earlier run" if sweep.resumed else ""
-    set_aside = (
-        f"some no longer hold for this study; the old file is now {sweep.backup}" if sweep.backup else ""
-    )
+    set_aside = f"some were for another study or version; the old file is saved as {sweep.backup}"
     facts = {
         "Fixed": assignments((name, words.shortened(cell, 60)) for name, cell in study.cells.items()),
         "Varied": "; ".join(map(_describe_axis, study.axes)),
         "Engine": ENGINES[study.engine],
         "Error band": " to ".join(dict.fromkeys(f"±{band:.1%}" for band in (*bands[:1], *bands[-1:]))),
         "Rows": f"{study.size:,} in {sweep.csv}{resumed}",
-        "Earlier rows": set_aside,
+        "Earlier rows": set_aside if sweep.backup else "",
     }
     return Facts.nonempty(facts)
 
 
-def _describe_axis(axis: Axis) -> str:
+def _describe_axis(axis: StudyAxis) -> str:
     labels = [level.label for level in axis.levels]
     if len(labels) > 8 or (axis.is_numeric and len(labels) > 4):
         return f"{axis.name}: {len(labels):,} values from {labels[0]} to {labels[-1]}"
@@ -126,11 +124,11 @@ def _verdict(sweep: StudyResults, changes: Sequence[Effect], limits: Sequence[To
         low, high = metric.number(min(times_us)), metric.text(max(times_us))
         yield f"{contests[0].winner} takes from {low} to {high}."
     if experts := [name for name, workload in _mlps(sweep).items() if workload.one_expert]:
-        yield f"For {words.listed(experts)}, this is of one expert's MLP, given every token."
+        yield f"For {words.listed(experts)}, this times one expert's MLP on every token."
 
 
 def _mlps(sweep: StudyResults) -> dict[str, Workload]:
-    """The models of which the study takes only the MLP."""
+    """Returns the workload of each model of which the study takes only the MLP, by name."""
     cells = (sweep.study.cells_at(place) for place in sweep.contests)
     names = dict.fromkeys(
         each["model"] for each in cells if "model" in each and each.get("scope", "mlp") == "mlp"
@@ -186,7 +184,7 @@ def _caveats(sweep: StudyResults) -> list[str]:
 
 
 def _crossovers(crossovers: Sequence[Crossover]) -> list[Block]:
-    """Along the longest axis that has any. The others mostly cross the same borders from the side."""
+    """Lists the crossovers along the longest axis that has any. Other axes mostly repeat those borders."""
     if not crossovers:
         return []
     axis, others = crossovers[0].axis, list(crossovers[0].where)
@@ -200,7 +198,7 @@ def _crossovers(crossovers: Sequence[Crossover]) -> list[Block]:
         rows,
         len(columns),
     )
-    key = "~ is interpolated between the points in brackets. At a tie, both are within the error band."
+    key = "~ is interpolated between the points in brackets. At a tie, both leads are within the error band."
     return [table, Paragraph(key, "note"), *_more(len(crossovers), len(shown), "--json")]
 
 

@@ -49,7 +49,7 @@ def sweep_charts(sweep: StudyResults) -> Iterator[Chart]:
     if lines.across or not alone:
         draw = partial(draw_curves, facets=lines, relative=True)
         title = f"Differences in the {metric} of {whose}"
-        yield chart("gaps", title, "The same as differences, up to 100%.", draw, left_out)
+        yield chart("gaps", title, "The times as relative differences, shown up to 100%.", draw, left_out)
     across = next((axis for axis in hardware_axes(study) if axis is not lines.along), None)
     if across and across is not lines.across:
         overlaid = replace(lines, across=across)
@@ -65,7 +65,7 @@ def _strategies_left_out(facets: Facets) -> str:
 
 
 def _leaders(contests: Collection[Contest]) -> list[str]:
-    """The two strategies that most often come first or second, and CTA-pipelining. More would tangle."""
+    """Returns the two strategies that most often come first or second, and the best CTA-pipelined one."""
     ahead = Counter(name for contest in contests for name in list(contest.outcomes)[:2])
     tiled = Counter(contest.best_tiled for contest in contests if contest.best_tiled)
     return list(dict.fromkeys(name for name, _ in (*ahead.most_common(2), *tiled.most_common(1))))

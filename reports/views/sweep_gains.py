@@ -1,4 +1,4 @@
-"""A study of decoders: where CTA-pipelining beats what can be deployed, by how much, and through what."""
+"""The part of a decoder study's report that sets CTA-pipelining against the best deployed baseline."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -11,7 +11,7 @@ from ctaflow.reports.figures.sweep_curves import draw_gains
 from ctaflow.reports.figures.sweep_layout import level_label, tick_label
 from ctaflow.reports.studies.gains import Gain, gains
 from ctaflow.reports.studies.results import StudyResults
-from ctaflow.reports.studies.study import Axis, Level
+from ctaflow.reports.studies.study import Level, StudyAxis
 from ctaflow.reports.views.headings import study_heading
 
 _MOST_LINES = 24
@@ -20,7 +20,7 @@ _PAGE_ROWS = 1000
 
 
 class Gains:
-    """Along the study's longest axis, with a line for each place on the others."""
+    """A study's gains, arranged as lines along its longest axis, one for each place on the other axes."""
 
     def __init__(self, sweep: StudyResults) -> None:
         self._sweep = sweep
@@ -47,8 +47,8 @@ class Gains:
             interleaving = sum(gain.by_interleaving or 0 for gain in wins) / len(wins)
             tiles = sum(gain.by_tiles or 0 for gain in wins) / len(wins)
             text += (
-                f" In a mean win, interleaving alone (microbatch) {_saves(interleaving)} against that "
-                f"baseline, and from there tiles {_saves(tiles, '')}."
+                f" Averaged over the wins, interleaving alone (microbatch) {_saves(interleaving)} of that "
+                f"baseline's time, and tiles {_saves(tiles, '')} on top of that."
             )
         return text
 
@@ -89,7 +89,7 @@ class Gains:
         ]
         return [
             Section(f"CTA-pipelining against the best deployed baseline, by {axis.title}", blocks),
-            Section("The same, point by point", [self._table()], page_only=True),
+            Section("CTA-pipelining against that baseline, point by point", [self._table()], page_only=True),
         ]
 
     def data(self) -> list[dict[str, object]]:
@@ -104,8 +104,11 @@ class Gains:
         ]
 
     @staticmethod
-    def _stretches(axis: Axis, line: Mapping[Level, Gain]) -> str:
-        """Such as "loses by 4.0% to 25.0% at 512 to 2k (against tp); wins by 3.0% at 4k (against tp)"."""
+    def _stretches(axis: StudyAxis, line: Mapping[Level, Gain]) -> str:
+        """Describes where along `axis` CTA-pipelining wins and loses.
+
+        An example is "loses by 4.0% to 25.0% at 512 to 2k (against tp); wins by 3.0% at 4k (against tp)".
+        """
         parts = []
         for wins, run in groupby(line, lambda level: _side(line[level])):
             levels = list(run)

@@ -1,4 +1,4 @@
-"""The hardware of a sweep: what was studied, what binds it, and each strategy's own change."""
+"""The part of a sweep's report on hardware: its variants, their bottlenecks, and each strategy's response."""
 
 from collections.abc import Iterable, Sequence
 
@@ -32,8 +32,8 @@ _HEADLINE_KEYS = (
 )
 
 
-class Hardware:
-    """The variants that a sweep ran, each at its last point, where the work is largest."""
+class HardwareVariants:
+    """The hardware variants of a sweep. Each is examined at its last place, where the work is largest."""
 
     def __init__(self, sweep: StudyResults) -> None:
         found = list(variants(sweep.study, sweep.contests).items())
@@ -64,7 +64,7 @@ class Hardware:
         texts = [f"The leading strategies are bound by {describe_binding(costs)}."] if costs else []
         texts += [
             f"On {name}, the GEMM kernel of CTA-pipelining is predicted at {speed:.2f} of cuBLAS's speed, "
-            "which is no fault of the method."
+            "so some of its time is due to the kernel and not to the method."
             for name, speed in self._slow_kernels.items()
         ]
         return [Paragraph(text, "warning") for text in texts]
@@ -75,7 +75,10 @@ class Hardware:
             return []
         changed = [key for system in systems for key in changes(system)]
         bound = [key for keys in self._binding.values() for key in keys]
-        key = "* is changed, and the rest is inherited. ! binds one of the first two at the last point."
+        key = (
+            "* marks a changed value, and the others are the system's own. ! marks a parameter that limits "
+            "the winner or the runner-up at the study's last point."
+        )
         more = f" {self._left_out:,} more variants are in the CSV." if self._left_out else ""
         blocks: list[Block] = [
             self._table(dict.fromkeys((*changed, *_HEADLINE_KEYS, *bound))),
@@ -84,7 +87,7 @@ class Hardware:
         ]
         return [
             Section("The hardware", blocks, page_only=len(systems) == 1 and not changed),
-            Section("All its parameters", [self._table(dict(systems[0].specs()))], page_only=True),
+            Section("All the hardware's parameters", [self._table(dict(systems[0].specs()))], page_only=True),
         ]
 
     def data(self) -> list[dict[str, object]]:
@@ -114,7 +117,7 @@ class Hardware:
 
 
 def _largest(costs: Iterable[tuple[str, float]]) -> dict[str, float]:
-    """For each name."""
+    """Returns the largest cost that is given for each name."""
     return dict(sorted(costs, key=lambda item: item[1]))
 
 
@@ -124,7 +127,7 @@ def describe_change(least: float, most: float) -> str:
 
 
 def own_changes(strategies: Sequence[str], effects: Sequence[Effect]) -> list[Block]:
-    """A column for each change of the conditions. The best latency alone hides that the winner may change."""
+    """Tabulates how each effect changes each strategy's latency, which the best latency alone would hide."""
     if not effects or len(strategies) == 1:
         return []
 
@@ -141,6 +144,7 @@ def own_changes(strategies: Sequence[str], effects: Sequence[Effect]) -> list[Bl
 
 
 def describe_tolerance(tolerances: Sequence[Tolerance], strategy: str) -> str:
+    """Returns a sentence on how far a parameter can worsen before it slows `strategy`, or ""."""
     if not (own := [each for each in tolerances if strategy in each.poorest]):
         return ""
     own.sort(key=lambda each: each.poorest[strategy])
@@ -168,8 +172,8 @@ def tolerance_section(tolerances: Sequence[Tolerance], strategies: Sequence[str]
         for line in tolerances[:_MOST_LINES]
     ]
     key = (
-        f"The poorest value studied at which a strategy is within {TOLERATED:.0%} of its own time at the "
-        "best one. * is the end of the axis, so a poorer one may do too."
+        f"Each cell is the worst value studied at which the strategy is within {TOLERATED:.0%} of its time "
+        "at the best value. * marks the end of the axis, so a worse value may do too."
     )
     if len(tolerances) > _MOST_LINES:
         key += f" These are the first {_MOST_LINES} of {len(tolerances):,} lines."

@@ -23,11 +23,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_TRACED = 100_000
-"""CTAs and launches. A larger case would take longer to draw than the study took to run."""
+"""A case with more CTAs and launches gets no timeline, which would take longer than the whole study."""
 
 
 def point_section(study: Study, contests: Mapping[Point, Contest]) -> Section:
-    """The point with the widest lead, or else the last. It is only predicted again if it is drawn."""
+    """Shows the place where the winner has the widest lead, or the last place if there is one strategy.
+
+    The place is predicted again only if its charts are drawn.
+    """
     place = max(reversed(list(contests)), key=lambda place: contests[place].lead or 0.0)
     cases = [planned_case(study, place, contests[place], name) for name in contests[place].outcomes]
 

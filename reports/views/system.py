@@ -16,7 +16,7 @@ from ctaflow.sim.planner.evidence.changes import changed_keys
 
 
 def system_report(system: System) -> Report:
-    """What `ctaflow show` prints."""
+    """Returns the report that `ctaflow show` prints."""
     sections = [
         Section("", [Facts(_facts(system)), *(Paragraph(note, "warning") for note in system.notes)]),
         *(
@@ -42,7 +42,7 @@ def system_report(system: System) -> Report:
 
 
 def parameters_section(system: System) -> Section:
-    """The hardware as a page records it among its inputs."""
+    """Returns a table of all the system's parameters, which an HTML page keeps as a record."""
     columns = [Column("parameter", "name"), Column("value"), Column("unit", "name"), Column("origin", "name")]
     rows = [(key, words.value(system[key]), spec.unit, origin(system, key)) for key, spec in system.specs()]
     return Section(f"The parameters of {system.name}", [Table(columns, rows)], page_only=True)
@@ -50,7 +50,7 @@ def parameters_section(system: System) -> Section:
 
 @lru_cache(maxsize=64)
 def changes(system: System) -> Mapping[str, object]:
-    """What sets it apart from its base: overrides, and edits to a saved profile."""
+    """Returns the value of each parameter that was overridden, or edited since the profile was saved."""
     return {key: system[key] for key in (*system.overrides, *changed_keys(system))}
 
 

@@ -29,7 +29,7 @@ _PARTS = {
 
 
 def validation_report(validation: Validation) -> Report:
-    """Whether it passed, the errors by group, the parity plot and any overlay of traces."""
+    """Returns a report with the verdict, the errors by group, the parity plot and any overlay of traces."""
     facts = {"Measurements": validation.origin, "Predictions": f"from {ENGINES[validation.engine]}"}
     sections = [
         Section("", [Facts(facts)]),
@@ -43,7 +43,7 @@ def validation_report(validation: Validation) -> Report:
 
 
 def error_sections(validation: Validation) -> list[Section]:
-    """The tables of errors and the parity plot, which a calibration's report has too."""
+    """Returns the tables of errors and the parity plot, which a calibration's report shows too."""
     groups = validation.groups
     held_out = [(group.name, group.held_out, group.target) for group in groups if group.held_out]
     fitted = [(group.name, group.fitted, None) for group in groups if group.fitted]
@@ -78,7 +78,7 @@ def _verdict(validation: Validation) -> str:
     passed = f"Passed, on {rows}: every group's mean error is within the tolerance of {tolerance:.1%}."
     if all(group.judged for group in validation.groups):
         return passed
-    return f"{passed} Other kernels than the modelled ones are shown, but not judged."
+    return f"{passed} Rows that time kernels which ctaflow doesn't model are shown, but not judged."
 
 
 def _bands(validation: Validation) -> list[Block]:
@@ -166,7 +166,7 @@ def _overlay(overlay: Overlay | None) -> list[Block]:
 
 
 def validation_data(validation: Validation) -> dict[str, object]:
-    """For JSON."""
+    """Returns a validation as plain data for JSON."""
     overlay = validation.overlay
     return {
         "passed": validation.passed,

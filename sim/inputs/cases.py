@@ -16,7 +16,7 @@ from ctaflow.sim.inputs.degrees import layout_cells
 from ctaflow.sim.inputs.files import PathLike, as_path, exists, located
 from ctaflow.sim.inputs.footers import footer_lines
 from ctaflow.sim.inputs.profiles import DEFAULT_PRESET, PRESETS
-from ctaflow.sim.inputs.tables import Row, Table, is_own, lines_text, notes_with_lines, read_table
+from ctaflow.sim.inputs.tables import Row, TextTable, is_own, lines_text, notes_with_lines, read_table
 from ctaflow.sim.inputs.unread_columns import check_unread, resemblances
 
 _KNOWN_COLUMNS = (*CASE_COLUMNS, *RESULT_COLUMNS, "version")
@@ -94,7 +94,7 @@ def read_cases(
 class _RowReader:
     """Makes the Case of each row, and gathers notes on any cell that doesn't simply go into it."""
 
-    def __init__(self, table: Table, options: Mapping[str, object], system: System | None) -> None:
+    def __init__(self, table: TextTable, options: Mapping[str, object], system: System | None) -> None:
         self._table, self._options, self._system = table, options, system
         self.used = _case_columns(table.columns)
         self.aliased = aliased_columns(table.columns)

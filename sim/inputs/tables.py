@@ -40,7 +40,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     path: str
     columns: tuple[str, ...]
     """Known columns in their own spelling, and others as the file has them."""
@@ -51,7 +51,7 @@ class Table:
 
 def read_table(
     path: PathLike, known: Collection[str], *, numeric: Collection[str] = (), aliases: Collection[str] = ()
-) -> Table:
+) -> TextTable:
     """Reads a table whose header names some of `known`. A near miss of one of them is refused.
 
     Where the file has decimal commas or grouped digits, cells of the `numeric` columns are respelt plainly.
@@ -80,7 +80,7 @@ def read_table(
         rows.append(Row(line, dict(zip(names, (cells + [""] * len(names))[: len(names)], strict=True))))
     columns = _drop_empty_margins(names, header, rows)
     _respell_numbers(rows, [name for name in columns if name in numeric or header_key(name) in aliases])
-    return Table(str(path), columns, tuple(rows), tuple(short_lines))
+    return TextTable(str(path), columns, tuple(rows), tuple(short_lines))
 
 
 def _check_cells(cells: int, path: PathLike) -> None:

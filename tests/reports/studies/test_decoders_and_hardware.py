@@ -137,7 +137,7 @@ def test_an_edited_copy_of_a_preset_is_a_what_if_too(study_file, printed, tmp_pa
 def test_a_study_of_mlps_says_so_and_names_one_expert(study_file):
     study = "tokens = 256\nstrategy = 'tp'\n[axes]\nmodel = ['mistral-7b', 'mixtral-8x7b']"
     report = sweep(study_file(study), jobs=1).report()
-    assert "For mixtral-8x7b, this is of one expert" in report.data["verdict"]
+    assert "For mixtral-8x7b, this times one expert" in report.data["verdict"]
     assert "add scope = " in report._repr_html_()
 
 
