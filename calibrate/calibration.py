@@ -78,8 +78,9 @@ def _preset_for(rows: Measurements) -> System:
     if len(rows.gpus) != 1:
         found = f"are of several GPUs ({', '.join(rows.gpus)})" if rows.gpus else "name no GPU"
         raise InputError(f"a profile is for one machine, but the measurements {found}. Choose with --system")
-    if rows.cases:
-        return load_system(rows.cases[0].case.system.profile or "")
+    # A row that was measured under another GPU's preset names that preset, with its own GPU as a change.
+    if rows.cases and (named := load_system(rows.cases[0].case.system.profile or "")).gpu.model in rows.gpus:
+        return named
     return preset_of(rows.gpus[0])
 
 
