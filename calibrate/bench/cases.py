@@ -28,13 +28,13 @@ _LAYERS = (
 )
 _BASELINES = ("microbatch", "tp", "tp_overlap")
 _SHARED_MODELS = ("llama-3.1-8b", "llama-2-7b")
-"""The fit sees the first, and the second is held out."""
+"""The models that also run across devices. The fit sees the first, and the second is held out."""
 _MODELS = (*_SHARED_MODELS, "llama-3.2-1b", "qwen2.5-7b")
 _DECODER_STRATEGIES = ("pipeline", *_BASELINES, "tp_async")
 
 
 def planned_cases(system: System, gpus: int) -> Iterator[Case]:
-    """What a user would run. `gpus` is how many can reach one another."""
+    """Yields cases as a user would run them. `gpus` is the number of GPUs that can reach one another."""
     yield from _gemms(system)
     yield from _on_partitions(system)
     yield from _through_host_memory(system)
@@ -48,7 +48,7 @@ def planned_cases(system: System, gpus: int) -> Iterator[Case]:
 
 
 def swept_cases(system: System) -> Iterator[Case]:
-    """Settings that the planner would pass over, without which nothing would tell their cost."""
+    """Yields cases with settings that the planner wouldn't pick, whose costs no other row would show."""
     tiles = shipped_tiles(system.gpu.architecture, "tuned")
     workloads = (Workload(4096, (2048,) * 3), Workload(2048, (8192,) * 3), replace(_BLOCKS[1], tokens=2048))
     for tile, workload in product(tiles, (Workload(3000, (3072, 8192)), Workload(2048, (1024, 4096)))):
@@ -68,7 +68,7 @@ def swept_cases(system: System) -> Iterator[Case]:
 
 
 def traced_case(system: System) -> Case:
-    """Long enough to show waves, and short enough to keep as a table."""
+    """Returns the pipeline to trace. It runs several waves, yet has few enough tiles to keep as a table."""
     settings = Settings("pipeline", split="layers")
     return Case(
         Workload(2048, (4096,) * 3), system, devices=2, sms=partition_sms(system, 2), settings=settings
@@ -114,7 +114,7 @@ def _through_host_memory(system: System) -> Iterator[Case]:
 
 
 def _decoders(system: System) -> Iterator[Case]:
-    """Layers on one GPU, and one GPU's share of layers on eight."""
+    """Yields decoder layers on one GPU, and one GPU's share of decoder layers on eight."""
     for model, tokens, strategy in product(_MODELS, (1024, 6000), ("single", "pipeline")):
         yield Case(_layers(model, tokens, 2), system, devices=1, settings=Settings(strategy))
     node = with_overrides(system, {"node.gpus": 8}) if system.node.gpus < 8 else system
@@ -127,5 +127,5 @@ def _layers(model: str, tokens: int, count: int) -> Workload:
 
 
 def partition_sms(system: System, devices: int) -> int:
-    """SMs for each of so many partitions, in the eights that keep clusters whole."""
+    """Returns the SMs in each of `devices` partitions. A multiple of eight keeps clusters whole."""
     return system.gpu.sms // devices // 8 * 8

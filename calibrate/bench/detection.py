@@ -1,4 +1,4 @@
-"""What the driver says of this machine: its GPUs, their links, and what it refuses to run."""
+"""Asks the driver about this machine's GPUs and links, and notes the measurements that it refuses."""
 
 import datetime
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def machine_record(driver: Driver) -> Machine:
 
 
 def linked_gpus(driver: Driver) -> int:
-    """How many GPUs, from the first on, can all reach one another."""
+    """Returns how many GPUs, counted from the first, can all reach one another's memory."""
     counts = range(1, len(driver.gpus()) + 1)
     return max(n for n in counts if all(driver.peer(*pair).access for pair in permutations(range(n), 2)))
 

@@ -32,7 +32,7 @@ def case_row(run: Measurement, source: str) -> Cells:
 
 
 class Journal:
-    """The tables in `folder`. A folder that holds another kind of machine's rows is refused."""
+    """Reads and extends the tables of raw rows in `folder`. It refuses a folder from another machine."""
 
     def __init__(self, folder: Path, machine: Machine) -> None:
         self.folder = folder
@@ -54,7 +54,7 @@ class Journal:
         return step in self._steps[table]
 
     def add(self, table: str, step: str, rows: Iterable[Cells]) -> None:
-        """Appends all of a step's rows, or after a failure none. What others have added meanwhile stays."""
+        """Appends all of a step's rows or, on a failure, none. Rows that other processes added are kept."""
         if not (new := [{**row, "version": FORMAT_VERSION, STEP: step} for row in rows]):
             return
         with filelock.FileLock(self.folder / ".lock", timeout=_LOCK_WAIT_S):

@@ -21,11 +21,14 @@ from ctaflow.sim.planner.prediction import unused_settings
 
 _ONE_IN = 4
 _FEWEST = 4
-"""Of a family. The verdict is on each group's mean error, and that of a row or two is mostly chance."""
+"""The fewest cases to sample from a family.
+
+The verdict is on mean errors, and one or two rows are mostly chance.
+"""
 
 
 def sample_cases(planned: Iterable[Case]) -> list[Case]:
-    """A share of each family: one GPU, its partitions over each link, and several GPUs."""
+    """Returns a sample of each family of cases: one GPU, partitions over each link, and several GPUs."""
     sample: list[Case] = []
     for _, members in groupby(planned, lambda c: (c.devices > 1, c.sms is None, c.system.link)):
         family = list(members)
@@ -36,7 +39,11 @@ def sample_cases(planned: Iterable[Case]) -> list[Case]:
 def measure_live(
     table: PathLike | None, system: System | None, notes: list[str], progress: Progress
 ) -> tuple[str, list[MeasuredCase], tuple[Case, Trace] | None]:
-    """This machine in words, the measured rows, and one traced run."""
+    """Measures the cases in `table`, or a sample of a calibration's, and adds any notes to `notes`.
+
+    Returns a description of this machine, the measured rows, and a traced pipeline if any row uses our
+    kernels.
+    """
     driver = get_driver()
     here = system or load_system(machine.preset_for(driver))
     if table is None:

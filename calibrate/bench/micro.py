@@ -1,6 +1,6 @@
 """Microbenchmarks of launches, memory and links. `formulas` holds what the models expect of each.
 
-Those between two or more GPUs have not been run on hardware.
+The benchmarks between two or more GPUs have not been run on hardware.
 """
 
 import statistics
@@ -58,7 +58,7 @@ class Microbenchmarks:
         yield self._row("host_launch", host_us)
 
     def memory(self, sms: int) -> Iterator[MicroRow]:
-        """Copies that L2 holds, and others that only HBM does."""
+        """Times copies on `sms` SMs, from sizes that fit in L2 to sizes that stream through HBM."""
         device = Device(0, sms, partition=sms < self._gpus[0].sms)
         stream = open_devices(self._driver, [device]).stream(0)
         for size in (mib * MIB for mib in (4, 16, 32, 64, 128, 1024)):
@@ -71,7 +71,7 @@ class Microbenchmarks:
         yield from self._link("host", stream, None, (8 * MIB, 32 * MIB))
 
     def peer_link(self) -> Iterator[MicroRow]:
-        """From the first GPU to the second. `validate --node` tries every pair."""
+        """Times the link from the first GPU to the second. Only `validate --node` tries every pair."""
         stream, _ = self._whole_gpus(2)
         yield from self._link("peer", stream, 1, (32 * MIB, 256 * MIB))
         for size in (_ROW_BYTES, 32 * MIB, 256 * MIB):
@@ -80,7 +80,7 @@ class Microbenchmarks:
             yield self._row("peer_copy", self._time_us([stream], [copy]), size=size)
 
     def collectives(self, ranks: int) -> Iterator[CollectiveTime]:
-        """As nccl-tests times them: the mean of some calls in a row."""
+        """Times NCCL's collectives as nccl-tests does, by the mean of several calls in a row."""
         streams = self._whole_gpus(ranks)
         for size in _COLLECTIVE_BYTES:
             buffers = [self._matrix(stream.gpu, size) for stream in streams]
@@ -94,6 +94,7 @@ class Microbenchmarks:
     def _link(
         self, name: str, stream: Stream, far_gpu: int | None, sizes: Sequence[int]
     ) -> Iterator[MicroRow]:
+        """Times stores to `far_gpu`, or to the host if that is None, and the latency of loads from there."""
         for size in sizes:
             source, target = self._matrix(0, size), self._matrix(far_gpu, size)
             store = elementwise.pointwise(self._driver, stream, target, source)
@@ -133,7 +134,7 @@ class Microbenchmarks:
         return [devices.stream(index) for index in range(count)]
 
     def _allocate(self, gpu: int | None, size: int) -> Memory:
-        """Zeroed, on a GPU or else in pinned host memory."""
+        """Allocates zeroed memory on a GPU or, if `gpu` is None, in pinned host memory."""
         memory = self._driver.allocate_host(size) if gpu is None else self._driver.allocate(gpu, size)
         self._driver.fill(memory)
         return memory
@@ -148,5 +149,5 @@ class Microbenchmarks:
 
 
 def chase_source(target: str) -> Source:
-    """The kernel that times a chain of dependent loads."""
+    """Returns the source of the kernel that runs a chain of dependent loads."""
     return Source("chase.cu", target, text=resources.files(__package__).joinpath("chase.cu").read_text())

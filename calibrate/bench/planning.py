@@ -1,4 +1,4 @@
-"""Plans and compiles a calibration's cases on all cores. One by one, that takes longer than timing them."""
+"""Plans and compiles a calibration's cases on all cores. On one core that takes longer than timing them."""
 
 import os
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _MOST_WORKERS = 16
 
 
 def prepare(cases: Sequence[Case], gpu: GpuInfo, progress: Progress) -> dict[Case, Case]:
-    """Each case with the planner's settings. Its kernels are then in the cache."""
+    """Maps each case to itself with the planner's settings, and compiles its kernels into the cache."""
     planned = {}
     with processes(min(os.cpu_count() or 1, _MOST_WORKERS)) as workers:
         for case, settings in zip(cases, workers.map(_best_settings, cases), strict=True):

@@ -1,4 +1,4 @@
-"""The acceptance test: the inventory, the loads, and the GPUs' own records around them."""
+"""Runs the acceptance test: takes the inventory, runs the loads, and reads the GPUs' health around them."""
 
 import math
 from collections.abc import Sequence
@@ -71,7 +71,10 @@ def _this_node() -> NodeUnderTest:
 
 
 def _lacks_a_preset(machine: NodeUnderTest, gpus: Sequence[NodeGpu], preset: str) -> bool:
-    """Whether `preset` is only the nearest to these GPUs, as to B300s. For any other they are wrong."""
+    """Whether no preset describes these GPUs, such as B300s, and `preset` is merely the nearest one.
+
+    If the user asked for any other preset, the GPUs are held to it, and so fail as the wrong model.
+    """
     if not gpus or any(preset_named(gpu.name) for gpu in gpus):
         return False
     try:

@@ -13,13 +13,17 @@ from ctaflow.runtime.launchers import nccl
 from ctaflow.sim.errors import StallError
 
 DEADLINE_S = 180.0
-"""Starting takes seconds, and up to a minute on a large node with cold caches."""
+"""How long NCCL may take. Its start takes seconds, or up to a minute on a large node with cold caches."""
 _ROWS, _COLUMNS = 4096, 4096
 """Large enough for the protocols that carry real traffic."""
 
 
 def wrong_sums(driver: Driver, gpus: Sequence[int]) -> int:
-    """NCCL's start has no deadline, and a broken fabric can hang it. So it runs in a thread of its own."""
+    """Runs one all-reduce on `gpus`, and returns the number of wrong values in the results.
+
+    NCCL's start has no deadline and a broken fabric can hang it, so it runs in a thread that can be
+    abandoned.
+    """
     result: Future[int] = Future()
 
     def run() -> None:

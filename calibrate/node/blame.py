@@ -14,7 +14,7 @@ def find_culprits(checks: Sequence[Check], tolerance: float) -> tuple[Culprit, .
     links = [check for check in checks if check.part == "link" and check.outcome != "inconclusive"]
     culprits = _blame_own_checks(checks)
     culprits += _blame_links(links)
-    if not any(link.slow for link in links):  # Otherwise low totals follow from what is known.
+    if not any(link.slow for link in links):  # A slow link would already explain low totals.
         for part in LINK_TOTALS:
             culprits += _blame_totals([check for check in checks if check.part == part], tolerance)
     first_reasons: dict[tuple[NodeGpu, ...], Culprit] = {}
@@ -55,7 +55,7 @@ def _blame_links(links: Sequence[Check]) -> list[Culprit]:
 
 
 def _common_end(links: Sequence[tuple[NodeGpu, ...]]) -> NodeGpu | None:
-    """The GPU with bad links to the most peers, if that is more than one."""
+    """Returns the GPU that has bad links to the most peers, or None if no GPU has more than one such peer."""
     peers: dict[NodeGpu, set[NodeGpu]] = {}
     for sender, receiver in links:
         peers.setdefault(sender, set()).add(receiver)
@@ -65,7 +65,7 @@ def _common_end(links: Sequence[tuple[NodeGpu, ...]]) -> NodeGpu | None:
 
 
 def _blame_totals(totals: Sequence[Check], tolerance: float) -> list[Culprit]:
-    """One weak GPU lowers its peers' totals too, so only the lowest are at fault."""
+    """Blames the GPUs with the lowest total rates over their links, as one weak GPU lowers its peers' too."""
     slow = {check: check.rate for check in totals if check.slow and check.rate is not None}
     lowest = [check for check, rate in slow.items() if rate * (1 - tolerance) <= min(slow.values())]
     if len(lowest) == len(totals) > 1:

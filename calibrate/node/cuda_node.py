@@ -1,4 +1,4 @@
-"""The real machine. Its loads have run on one GPU; those between several GPUs have not yet been run."""
+"""Runs the acceptance test's loads on real GPUs. Those between several GPUs have not yet been run."""
 
 import math
 import re
@@ -20,13 +20,13 @@ from ctaflow.sim.errors import CtaflowError, HardwareError
 
 _MEMORY_BUFFER_BYTES = 2**31
 _MEMORY_SHARE = 0.9
-"""Of the free memory, all of which the patterns pass through."""
+"""The share of a GPU's free memory that the memory load writes and checks."""
 _LINK_BUFFER_BYTES = 2**29
 _HOST_BUFFER_BYTES = 2**27
 _BLOCKS_PER_SM = 2
-"""Half of an SM's threads, so that writers and checkers fit side by side."""
+"""Two blocks take half of an SM's threads, so that writing and checking kernels fit side by side."""
 _NEVER_FREED: list[object] = []
-"""Whatever holds the memory of a load that failed. Freeing it would wait for a kernel that has hung."""
+"""Keeps the memory of failed loads alive, because freeing it would wait for a kernel that has hung."""
 
 
 class CudaNode:
@@ -43,7 +43,7 @@ class CudaNode:
         try:
             self._seen = self._driver.gpus()
         except HardwareError as error:
-            # A library that doesn't load says nothing of the node. GPUs or a fabric that are down do.
+            # A library that doesn't load is bad setup. Any other failure to start counts against the node.
             if isinstance(error.__cause__, ImportError | OSError | RuntimeError):
                 raise
             self._cuda_error = str(error)
@@ -94,13 +94,17 @@ class CudaNode:
         return [readings[load] for load in loads]
 
     def _sense(self, load: GpuLoad) -> Reading:
-        """What NVML shows of the part while its load still runs."""
+        """Reads from NVML the clocks or the PCIe link of the part under load, while the load still runs."""
         if load.kind == "compute":
             return Reading(condition=sensors.condition(self._seen[_index(load.gpus[0])]))
         return Reading(pcie=sensors.pcie_link(load.gpus[0]) if load.kind == "host link" else None)
 
     def _prepare(self, loads: Sequence[GpuLoad]) -> tuple[dict[GpuLoad, Runner], dict[GpuLoad, Reading]]:
-        """Allocates and loads everything before any load starts, as both wait for running kernels."""
+        """Returns a runner for each load that can start, and a reading for each that can't.
+
+        All memory and kernels are set up before any load starts, as allocating and loading wait for running
+        kernels.
+        """
         runners, readings = {}, {}
         streams_taken: Counter[int] = Counter()
         sharers = Counter(load.gpus[0] for load in loads)
@@ -137,7 +141,7 @@ class CudaNode:
 
 
 def _failed(error: Exception) -> Reading:
-    """A lack of memory or of a library says nothing against the hardware."""
+    """Turns an error into a reading. A lack of memory or of a library skips the load, and is no fault."""
     if re.search("out.of.memory|library was not found|needs NVRTC", str(error), re.IGNORECASE):
         return Reading(skipped=str(error))
     _NEVER_FREED.append(error)  # Its traceback holds what was allocated.

@@ -16,12 +16,15 @@ from ctaflow.runtime.launchers.cublas import Cublas
 _VECTOR_BYTES = 16
 _THREADS = 512
 _PERIODS = (257, 263)
-"""The operands repeat after this many rows, so the host's reference is cheap. No tile divides a prime."""
+"""The GEMM's two operands repeat after this many rows, which makes the host's reference cheap.
+
+The periods are primes, so that they line up with no tile size.
+"""
 
 
 class Exercise(Protocol):
     work: float
-    """Of one batch: TFLOP, or GB."""
+    """The work in one batch: TFLOP for compute, and otherwise GB."""
 
     def enqueue(self, batch: int, done: Event) -> None:
         """Queues a batch and its check, and records `done` behind them. Two batches may be in flight."""
@@ -79,7 +82,7 @@ class Stores:
 
 
 class Products:
-    """One cuBLAS GEMM again and again. The host checks the first product, and the rest must equal it."""
+    """Repeats one cuBLAS GEMM. The host checks the first product, and every later one must equal it."""
 
     def __init__(self, checker: Checker) -> None:
         self.checker, driver, stream = checker, checker.driver, checker.stream
@@ -110,7 +113,7 @@ class Products:
 
 
 def wrong_values(product: NDArray[np.generic]) -> int:
-    """The values of a product that are further from the exact ones than rounding explains."""
+    """Counts the values of the GEMM's product that are further from the exact ones than rounding explains."""
     left, right = (period.astype(np.float64) for period in _periods())
     exact = (left @ right.T)[:, np.arange(product.shape[1]) % len(right)].astype(np.float32)
     allowed = np.abs(exact) / 128 + exact.std() / 1000  # A step of BF16, and the error of an FP32 sum.
@@ -120,7 +123,11 @@ def wrong_values(product: NDArray[np.generic]) -> int:
 
 @functools.cache
 def _periods() -> list[NDArray[np.generic]]:
-    """Normal random values, as the presets were measured on: power, and so the clock, follows the data."""
+    """Returns the repeating rows of each operand.
+
+    Power, and so the clock, depends on the data. The values are normally distributed, as they were when the
+    presets were measured.
+    """
     random = np.random.default_rng(0)
     return [
         random.standard_normal((rows, GEMM_SHAPE[2]), np.float32).astype(ml_dtypes.bfloat16)

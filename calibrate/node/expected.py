@@ -8,18 +8,22 @@ from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.planner import latency_us
 
 HOST_LINK_FLOOR_GB_S = 10.0
-"""Each way at once. An H200 on PCIe Gen5 x16 gives 30, and a Gen4 host or a far NUMA node clears it too."""
-_B200_SUSTAINED_TFLOP_S = 1439.0
-"""From stas00/ml-engineering. The preset is fitted to short loops, which end before the GPU is hot."""
-_B200_REGISTER_STORES_GB_S = 628.0
-"""From ParallelKittens (arXiv 2511.13940). The load stores from registers, and the preset's rate is TMA's.
+"""The least rate of a host link in each direction, with both directions loaded at once.
 
-The source counts in GiB. The 7% that this leaves out is margin, as the figure is that of one machine.
+An H200 on PCIe Gen5 x16 gives 30 GB/s, and a Gen4 host or a far NUMA node also clears the floor.
+"""
+_B200_SUSTAINED_TFLOP_S = 1439.0
+"""A hot B200's GEMM rate, from stas00/ml-engineering. The preset is fitted to loops too short to heat it."""
+_B200_REGISTER_STORES_GB_S = 628.0
+"""A B200's rate of stores from registers to a peer, from ParallelKittens (arXiv 2511.13940).
+
+The load stores from registers, while the preset's rate is TMA's. The source counts in GiB, and the 7% that
+this leaves out serves as margin, since the figure is from one machine.
 """
 
 
 def preset_rate(system: System, kind: LoadKind) -> float | None:
-    """None for the link to the host, which depends on a server that the preset doesn't describe."""
+    """Returns the rate that a healthy part reaches. The host link has none, as it depends on the server."""
     if kind == "compute":
         return _settled_tflop_s(system)
     if kind == "memory":
@@ -28,7 +32,10 @@ def preset_rate(system: System, kind: LoadKind) -> float | None:
 
 
 def link_total_gb_s(system: System, peers: int) -> float:
-    """What one GPU's SMs can store to that many peers at once. Behind a switch, one peer fills the port."""
+    """Returns the rate at which one GPU's SMs store to `peers` peers at once.
+
+    Behind a switch, one peer is enough to fill the GPU's port.
+    """
     link = system.link
     share = min(peers * float(link.pair_share(system.node.gpus)), 1.0)
     if system.gpu.architecture == "blackwell":

@@ -8,13 +8,16 @@ from ctaflow.calibrate.node.report import Check, Verdict
 from ctaflow.sim.hardware.system import System
 
 _MEMORY_SLACK = 0.1
-"""ECC and the driver keep some memory for themselves. A lost HBM stack takes an eighth or more."""
+"""The share of memory that may be missing, for ECC and the driver.
+
+A lost HBM stack takes an eighth or more.
+"""
 _GPUS_ON_A_HOST = {"gb200-nvl72": 4}
-"""Where a preset spans several hosts."""
+"""The GPUs that one host sees, for the presets that span several hosts."""
 
 
 def take_inventory(gpus: Sequence[NodeGpu], system: System | None, ordered: int | None) -> list[Check]:
-    """With no `system`, a GPU is held to the commonest of its siblings."""
+    """Checks the GPUs' count, model, SMs and memory against `system` or, without it, the majority."""
     usable = [gpu for gpu in gpus if gpu.index is not None]
     if system is None:
         wanted = statistics.mode((gpu.name, gpu.sms, round(gpu.memory_gb)) for gpu in usable)

@@ -17,23 +17,26 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Standard:
-    """What one part must reach."""
+    """The requirements that one kind of load holds each part to."""
 
     part: str
     mode: Mode
     unit: str
     preset_rate: float | None
-    """None where the preset has no figure, which leaves the siblings."""
+    """The rate that the preset expects. If it is None, a part is compared with its siblings alone."""
     tolerance: float | None
-    """The share by which a rate may fall short. None checks the bits alone."""
+    """The share by which a rate may fall short. If it is None, only the results' correctness counts."""
     floor: float = 0.0
-    """The least that passes, whatever the preset and the tolerance."""
+    """The lowest rate that passes, whatever the preset and the tolerance."""
 
 
 def judge(
     standard: Standard, samples: Sequence[Sample], busy: Callable[[NodeGpu], str | None]
 ) -> list[Check]:
-    """`busy` is asked about a slow GPU, as a job that came meanwhile is no fault of the hardware."""
+    """Returns a check of each sample against the standard and against the other samples.
+
+    A slow GPU that `busy` finds in use is inconclusive, since another job is no fault of the hardware.
+    """
     rates = {s.subject: s.reading.rate for s in samples if not (s.reading.skipped or s.reading.fault)}
     checks = []
     for subject, gpus, reading in samples:
@@ -66,7 +69,7 @@ def _median_without(rates: Mapping[str, float], subject: str) -> float | None:
 
 
 def judge_bits(reading: Reading) -> tuple[Verdict, str] | None:
-    """None if the load ran and its result was right."""
+    """Returns the verdict on a load that was skipped, faulted or gave wrong results, and otherwise None."""
     if reading.skipped:
         return "inconclusive", f"skipped: {reading.skipped}"
     if reading.fault:
@@ -101,6 +104,10 @@ def _outcome(standard: Standard, reading: Reading, sibling_rate: float | None) -
 
 
 def _is_downtrained(reading: Reading) -> bool:
-    """A rate that the reported link couldn't carry went another way: Grace's C2C, or a hypervisor's link."""
+    """Whether the load ran over a PCIe link below its full generation or width.
+
+    If the rate is more than the reported link could carry, the data went another way, such as Grace's C2C or
+    a link that a hypervisor hides. That doesn't count.
+    """
     link = reading.pcie
     return link is not None and link.is_downtrained and reading.rate <= link.payload_gb_s

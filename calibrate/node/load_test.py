@@ -1,4 +1,4 @@
-"""Which loads run, in what order, and what each is held to."""
+"""Decides which loads run, in what order, and what standard each is held to."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,10 +13,11 @@ from ctaflow.calibrate.results import Progress, no_progress
 from ctaflow.sim.hardware.system import System
 
 _SHORTEST_S = 0.3
-"""Long enough for the power limit to act before the half of a load that is timed."""
+"""The shortest load. It lets the power limit act before the second half, which is the part that is timed."""
 _SHARE_ALONE: dict[LoadKind, float] = {"compute": 0.05, "memory": 0.05, "host link": 0.01, "link": 0.01}
+"""How long each part is loaded alone, as a share of the time for which all are loaded at once."""
 _HOST_LINK_TOLERANCE = 0.35
-"""A far NUMA node costs a sound link up to a third. Half its lanes, or a generation less, cost a half."""
+"""A far NUMA node costs a sound host link up to a third, while half the lanes or one generation cost half."""
 
 
 class LoadTest:
@@ -50,7 +51,10 @@ class LoadTest:
         )
 
     def run(self) -> list[Check]:
-        """Everything alone first, so that a part that is bad in itself is known before the long loads."""
+        """Returns the checks of all loads.
+
+        Parts run alone first, so a bad one is known before the long loads.
+        """
         kinds = [kind for kind, loads in self.loads.items() if loads]
         checks = [check for kind in kinds for check in self._alone(kind)]
         checks += [check for kind in kinds for check in self._all_at_once(kind)]
@@ -115,7 +119,10 @@ class LoadTest:
         return [Sample(load.subject, load.gpus, readings[load]) for load in loads]
 
     def _note_faults(self, readings: dict[GpuLoad, Reading], faulted: Sequence[GpuLoad]) -> None:
-        """One fault can leave CUDA unusable on every GPU of the process, so later ones prove nothing."""
+        """Leaves the GPUs of faulted loads out of later loads, and records later faults as skips.
+
+        One fault can leave CUDA unusable on every GPU of the process, so later faults prove nothing.
+        """
         for load in faulted:
             self.left_out |= dict.fromkeys(load.gpus, f"{load.kind} of {load.subject} faulted")
             if self.has_faulted:

@@ -1,4 +1,4 @@
-"""What the acceptance test asks of a machine. Tests answer with a mock that has faults put in."""
+"""The interface between the acceptance test and a machine. Tests implement it with injected faults."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,7 +16,7 @@ class NodeGpu:
     """One GPU, by the names that a technician needs to find it."""
 
     index: int | None
-    """CUDA's number for it; None if the driver lists it and CUDA can't use it."""
+    """The GPU's CUDA index, or None if the driver lists the GPU but CUDA can't use it."""
     uuid: str
     pci_address: str
     name: str
@@ -46,7 +46,7 @@ class GpuLoad:
 
 @dataclass(frozen=True, kw_only=True)
 class PcieLink:
-    """A GPU's link to the host under load, beside the most that both its ends can do."""
+    """The generation and width of a GPU's link to the host, and the most that both its ends support."""
 
     generation: int
     width: int
@@ -59,7 +59,10 @@ class PcieLink:
 
     @property
     def payload_gb_s(self) -> float:
-        """The most that it can carry one way. A lane of Gen3 signals 1 GB/s, and packets take a tenth."""
+        """The link's top rate one way.
+
+        A lane of Gen3 signals 1 GB/s, of which packet headers take a tenth.
+        """
         return 0.9 * self.width * 2.0 ** (self.generation - 3)
 
     def __str__(self) -> str:
@@ -69,19 +72,19 @@ class PcieLink:
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """What came of a load."""
+    """The result of running one load."""
 
     rate: float = 0.0
-    """Once settled: TFLOP/s for compute, else GB/s."""
+    """The rate over the load's second half: TFLOP/s for compute, and otherwise GB/s."""
     wrong_words: int = 0
     condition: str = ""
-    """Clock, power and temperature as a compute load ended."""
+    """The GPU's clock, power and temperature near the end of a compute load."""
     pcie: PcieLink | None = None
-    """As a load on the host link ended."""
+    """The state of the PCIe link near the end of a load on it."""
     fault: str | None = None
-    """The error or the hang that ended it early."""
+    """The error or the hang that ended the load early."""
     skipped: str | None = None
-    """Why it couldn't be tried, through no fault of the hardware."""
+    """Why the load couldn't run, if that is no fault of the hardware."""
 
 
 class NvlinkCounter(NamedTuple):
@@ -126,27 +129,27 @@ class Health:
 
 class NodeUnderTest(Protocol):
     def gpus(self) -> list[NodeGpu]:
-        """Every GPU that the driver knows of."""
+        """Returns every GPU that the driver knows of."""
 
     def preset(self) -> str:
-        """The name of the preset that comes nearest to it."""
+        """Returns the name of the preset that is nearest to this machine."""
 
     def busy(self, gpu: NodeGpu) -> str | None:
-        """Why its timings can't be trusted just now, such as another process on it."""
+        """Returns why the GPU's timings can't be trusted now, such as another process on it, or None."""
 
     def reaches(self, sender: NodeGpu, receiver: NodeGpu) -> bool:
-        """Whether one may write to the other's memory."""
+        """Whether `sender` can write to the memory of `receiver`."""
 
     def sustain(self, loads: Sequence[GpuLoad], seconds: float) -> list[Reading]:
-        """Runs all the loads at once for that long."""
+        """Runs all the loads at once for `seconds`, and returns a reading for each."""
 
 
 @runtime_checkable
 class Diagnostics(Protocol):
-    """What a node may offer beside its loads. One that doesn't is judged by the loads alone."""
+    """The checks that a machine may offer beside its loads. Without them it is judged by the loads alone."""
 
     def cuda_error(self) -> str | None:
-        """Why CUDA did not start, if it didn't."""
+        """Returns why CUDA did not start, or None if it did."""
 
     def health(self, gpu: NodeGpu) -> Health:
         """Returns the GPU's links, error counters and other records of faults, as they are now."""
@@ -157,4 +160,4 @@ class Diagnostics(Protocol):
         """Yields a mapping that, after the block, holds the Xid errors that each GPU raised during it."""
 
     def all_reduce(self, gpus: Sequence[NodeGpu]) -> Reading:
-        """Starts NCCL on them and checks one sum. The reading has no rate."""
+        """Starts NCCL on the GPUs and checks one all-reduce. The reading has no rate."""

@@ -13,7 +13,7 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 Mode = Literal["alone", "all at once"]
 
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
-"""2 is taken: every command exits with it on bad input."""
+"""The exit status for each verdict. Every command exits with 2 on bad input, so no verdict uses that."""
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -33,7 +33,7 @@ class Check:
     """The median of the same check on the other GPUs or links."""
     unit: str = ""
     slow: bool = False
-    """Whether it failed by its rate alone."""
+    """Whether the check failed only because its rate was low."""
 
     @property
     def group(self) -> str:
@@ -43,7 +43,8 @@ class Check:
 @dataclass(frozen=True)
 class Culprit:
     gpus: tuple[NodeGpu, ...]
-    """One GPU; both ends of a link, where the checks can't tell them apart; or none, for what they share."""
+    """The GPUs at fault: one, both ends of a link if the checks can't tell which, or none for a shared cause.
+    """
     reason: str
 
     def __str__(self) -> str:
@@ -71,7 +72,7 @@ class NodeReport:
         return EXIT_STATUS[self.verdict]
 
     def groups(self) -> dict[str, list[Check]]:
-        """The checks of each part and mode, in the order in which they ran."""
+        """Returns the checks grouped by part and mode, in the order in which they ran."""
         groups: dict[str, list[Check]] = {}
         for check in self.checks:
             groups.setdefault(check.group, []).append(check)
@@ -81,7 +82,10 @@ class NodeReport:
         return {"version": 1, "verdict": self.verdict, **asdict(self)}
 
     def junit_xml(self) -> str:
-        """A suite for each group. Inconclusive is an error, since CI servers show a skip as green."""
+        """Returns the report as JUnit XML, with a suite for each group.
+
+        An inconclusive check is written as an error, since CI servers show a skip as green.
+        """
         root = ElementTree.Element("testsuites", _totals(self.checks), name="ctaflow validate --node")
         for group, checks in self.groups().items():
             suite = ElementTree.SubElement(root, "testsuite", _totals(checks), name=group)

@@ -12,11 +12,14 @@ from ctaflow.runtime.machine import clocks, load_nvml
 
 _IDLE_PERCENT = 5
 _SETTLE_S = 2.0
-"""Utilisation is an average over up to a second, so a load of our own lingers in it."""
+"""How long to wait for a GPU to look idle.
+
+Utilisation averages up to a second, so our own loads linger in it.
+"""
 
 
 def listed_gpus() -> list[NodeGpu]:
-    """Those that still answer the driver, with no CUDA index."""
+    """Returns the GPUs that answer NVML, whether or not CUDA can use them. None has a CUDA index."""
     nvml, gpus = load_nvml(), []
     for number in range(nvml.nvmlDeviceGetCount() if nvml else 0):
         with contextlib.suppress(nvml.NVMLError):
@@ -32,7 +35,7 @@ def listed_gpus() -> list[NodeGpu]:
 
 
 def other_work(gpu: NodeGpu, own_processes: int) -> str | None:
-    """What else is using the GPU, or why that can't be ruled out."""
+    """Returns what else is using the GPU, or why that can't be ruled out, or None if the GPU is idle."""
     if (nvml := load_nvml()) is None:
         return "without NVML (the nvidia-ml-py package) nothing shows that it is idle"
     try:
@@ -58,7 +61,7 @@ def condition(gpu: GpuInfo) -> str:
 
 
 def pcie_link(gpu: NodeGpu) -> PcieLink | None:
-    """It must be asked under load, since an idle GPU lowers its link's generation to save power."""
+    """Returns the GPU's PCIe link as it is now. An idle GPU lowers the link's generation to save power."""
     if (nvml := load_nvml()) is None:
         return None
     try:

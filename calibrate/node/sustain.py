@@ -10,13 +10,13 @@ from ctaflow.runtime.cuda.handles import Event
 from ctaflow.sim.errors import HardwareError
 
 HANG_S = 20.0
-"""A batch takes milliseconds."""
+"""A batch takes milliseconds, so one that hasn't ended after this long has hung."""
 _IN_FLIGHT = 2
-"""The GPU works on one batch while the host sees the other end and queues the next."""
+"""With two batches queued, the GPU works on one while the host replaces the one that has ended."""
 
 
 class Runner:
-    """Feeds one exercise until `end`, on the host's monotonic clock, and notes when each batch ends."""
+    """Keeps one exercise's batches queued on the GPU, and notes the time at which each ends."""
 
     def __init__(self, exercise: Exercise) -> None:
         self.exercise, self._driver = exercise, exercise.checker.driver
@@ -26,7 +26,11 @@ class Runner:
         self._ends: list[float] = []
 
     def advance(self, end: float) -> bool:
-        """Returns at once, with whether there is more to do."""
+        """Collects a finished batch and queues more, without blocking. Returns whether any are in flight.
+
+        Queuing stops at `end`, a time on the host's monotonic clock, once there are enough batches for a
+        rate.
+        """
         try:
             self._collect()
             while len(self._in_flight) < _IN_FLIGHT and (
@@ -54,7 +58,7 @@ class Runner:
             raise HardwareError(f"it hung: a batch of a few milliseconds had not ended after {HANG_S:g} s")
 
     def reading(self, sensed: Reading) -> Reading:
-        """`sensed` with the rate of the second half, when power and heat have had their effect."""
+        """Adds to `sensed` the wrong words, and the rate over the second half, when the GPU is hot."""
         if self.fault:
             return Reading(fault=self.fault)
         settled = self._ends[len(self._ends) // 2 :]
