@@ -1,4 +1,4 @@
-"""What a plan runs on."""
+"""Defines the devices that a plan runs on."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""One GPU's SMs and memory."""
+"""The parameters of one GPU's SMs, L2 and HBM."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from ctaflow.sim.hardware.kernels import Architecture
 from ctaflow.sim.hardware.parameters import parameter
 
 _STREAM_SHARPNESS = 4
-"""All lines of an element-wise kernel are reused at one distance, so they turn to misses together."""
+"""An element-wise kernel reuses all its lines at one distance, so its hits turn to misses abruptly."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Gpu:
         "B/cycle", "Operands that can reach one SM, multicast or not", 80.0, low=1, better="higher"
     )
     l2_bytes_per_cycle: float = parameter(
-        "B/cycle", "The same for all SMs together", 8800.0, low=1, better="higher"
+        "B/cycle", "Operands that L2 can deliver to all SMs together", 8800.0, low=1, better="higher"
     )
     multicast_share: float = parameter(
         "",
@@ -38,10 +38,16 @@ class Gpu:
         "B/cycle", "What one SM loads and stores in an element-wise kernel", 44.0, low=0.1, better="higher"
     )
     math_bytes_per_cycle: float = parameter(
-        "B/cycle", "The same where it computes GELU, a gate or a norm", 27.0, low=0.1, better="higher"
+        "B/cycle",
+        "What one SM loads and stores while it computes GELU, a gate or a norm",
+        27.0,
+        low=0.1,
+        better="higher",
     )
     hbm_gb_s: float = parameter("GB/s", "HBM bandwidth by the datasheet", 4800.0, low=1, better="higher")
-    hbm_efficiency: float = parameter("", "The share of that which kernels reach", 0.83, low=0.05, high=1)
+    hbm_efficiency: float = parameter(
+        "", "The share of HBM's bandwidth that kernels reach", 0.83, low=0.05, high=1
+    )
     overlap_sharpness: float = parameter(
         "",
         "How well loads hide behind compute: 1 adds their times, 64 takes the longer",
@@ -54,7 +60,9 @@ class Gpu:
     l2_reach: float = parameter(
         "", "The share of L2 that other data must fill to evict half of the lines", 0.2, low=0.01, high=4
     )
-    l2_sharpness: float = parameter("", "How abruptly misses set in around that point", 1.6, low=0.5, high=16)
+    l2_sharpness: float = parameter(
+        "", "How abruptly misses set in as other data fills L2", 1.6, low=0.5, high=16
+    )
     stream_l2_reach: float = parameter(
         "", "The share of L2 at which half of an element-wise kernel's data misses", 0.55, low=0.01, high=4
     )
@@ -67,19 +75,22 @@ class Gpu:
         return self.hbm_gb_s * self.hbm_efficiency * 1e3
 
     def peak_flop_per_cycle(self, element_bytes: float) -> Quantity:
-        """FP4's is twice that of FP8."""
+        """Returns one SM's dense peak for operands of this size. The FP4 peak is twice that of FP8."""
         return self.flop_per_cycle * (self.fp8_speedup / element_bytes if element_bytes <= 1 else 1.0)
 
     def miss_share(self, distance_bytes: Quantity) -> Quantity:
-        """The share of reads that miss, if this many bytes passed through L2 since the last use."""
+        """Returns the share of reads that miss L2, given the bytes that passed since their last use."""
         pressure = (distance_bytes / (self.l2_mb * 1e6 * self.l2_reach)) ** self.l2_sharpness
         return pressure / (1 + pressure)
 
     def stream_miss_share(self, footprint_bytes: Quantity) -> Quantity:
-        """The same for one pass over some data. One SM reads each line, so only one half of L2 holds it."""
+        """Returns the share of an element-wise kernel's reads that miss L2, given the size of its data.
+
+        Each line is read by one SM, so only one half of L2 holds it, and more fits than for a GEMM.
+        """
         pressure = (footprint_bytes / (self.l2_mb * 1e6 * self.stream_l2_reach)) ** _STREAM_SHARPNESS
         return pressure / (1 + pressure)
 
     def overlapped(self, compute: Quantity, memory: Quantity) -> Quantity:
-        """The time of two things that overlap: the longer, and a little more when they are close."""
+        """Returns the time of overlapping compute and memory traffic: the longer, and more if close."""
         return softly_larger(compute, memory, self.overlap_sharpness)

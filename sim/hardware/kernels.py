@@ -23,7 +23,7 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class GemmKernel:
-    """One of our GEMM kernels. The classical kernel has the plain one's main loop and epilogue."""
+    """The costs of one of our GEMM kernels. The classical kernel uses those of the plain one."""
 
     efficiency: float = parameter(
         "", "The share of the tensor cores' peak in its main loop", 1.0, low=0.01, high=1
@@ -32,7 +32,7 @@ class GemmKernel:
     epilogue_cycles: float = parameter(
         "cycles", "Tensor cores idle while 128 x 256 results are written out", 2400.0, better="lower"
     )
-    activation_cycles: float = parameter("cycles", "What GELU or a gate adds to that", 1500.0)
+    activation_cycles: float = parameter("cycles", "What GELU or a gate adds to the epilogue", 1500.0)
     store_buffer_kb: float = parameter(
         "kB", "Output that an SM can leave behind as it starts its next tile", 32.768, better="higher"
     )
@@ -41,7 +41,7 @@ class GemmKernel:
     )
     relaunch_us: float = parameter(
         "µs",
-        "The same for a CTA that takes the SM which one of the last launch has left",
+        "Starting a CTA on an SM that the previous launch has just left, until its first loads arrive",
         3.0,
         better="lower",
     )
@@ -54,19 +54,21 @@ class GemmKernel:
     drift: float = parameter(
         "", "How many tiles' times its SMs get out of step if HBM is saturated", 0.35, high=16
     )
-    drift_waves: float = parameter("", "The waves in which they get half as far", 1.0, low=0.001)
+    drift_waves: float = parameter(
+        "", "The waves after which its SMs have drifted half as far as they will", 1.0, low=0.001
+    )
     speed: float = parameter(
         "", "For what-ifs: divides a tile's cycles, traffic and energy", 1.0, low=0.01, high=100, what_if=True
     )
 
 
 TUNED = GemmKernel(fill_cycles=100.0, epilogue_cycles=900.0, store_buffer_kb=65.536, busy_fence_us=2.0)
-"""Where the tuned kernel differs from the plain one by default."""
+"""The default costs of the tuned kernel. The defaults of `GemmKernel` are the plain kernel's."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionKernel:
-    """Tiles of 128 queries walk blocks of 128 keys."""
+    """The costs of an attention kernel in which each tile of 128 queries walks blocks of 128 keys."""
 
     efficiency: float = parameter(
         "", "The share of the tensor cores' peak in its multiplies", 0.98, low=0.01, high=1
@@ -98,28 +100,31 @@ _TUNED_TILES: dict[Architecture, tuple[Tile, ...]] = {
 
 
 def block_tiles(itemsize: float) -> tuple[Tile, Tile]:
-    """The wide and the half tile, which hold whole heads and blocks of scales. A K block is 128 bytes."""
+    """Returns the 128x256 and 128x128 tiles, which hold whole heads and whole blocks of scales.
+
+    Their step along K is 128 bytes, so it depends on `itemsize`.
+    """
     depth = int(128 / itemsize)
     return PLAIN_TILE._replace(k=depth), HALF_TILE._replace(k=depth)
 
 
 def shipped_tiles(architecture: Architecture, kernel: KernelKind, itemsize: float = 2) -> tuple[Tile, ...]:
-    """The tile shapes that the runtime builds. The models take any shape."""
+    """Returns the tile shapes that the runtime builds for a kernel. The models accept any shape."""
     if kernel != "tuned":
         return block_tiles(itemsize)[:1]
     return _TUNED_TILES[architecture] if itemsize == 2 else block_tiles(itemsize)
 
 
 def cluster_size(architecture: Architecture, kernel: KernelKind) -> int:
-    """CTAs that take neighbouring queue entries together, and multicast the operand they have in common."""
+    """Returns the CTAs in a cluster. They take neighbouring tiles, and multicast the operand they share."""
     return 2 if (architecture, kernel) == ("hopper", "tuned") else 1
 
 
 def runs_alone(tile: Tile, waves: float) -> bool:
-    """Whether its CTAs do without clusters.
+    """Whether a GEMM with this tile and this many waves is launched without clusters.
 
-    A small tile waits for the bytes that its own SM takes in, which a partner can only delay. And within one
-    wave, neighbours are so well in step that L2 serves their common loads once anyway.
+    A small tile is limited by the bytes that its own SM takes in, which a partner can only delay. And within
+    one wave, neighbouring CTAs are so well in step that L2 serves their common loads once anyway.
     """
     return _is_small(tile) and waves <= 1
 
@@ -127,12 +132,13 @@ def runs_alone(tile: Tile, waves: float) -> bool:
 def is_ping_pong(tile: Tile) -> bool:
     """Whether Hopper's two math warpgroups compute alternate tiles, which hides each epilogue.
 
-    That needs a whole tile's accumulator in one warpgroup's registers. Larger tiles are shared by both.
-    So are small ones that can be halved: their loads go on during the epilogue, and two write it sooner.
+    Ping-pong needs a whole tile's accumulator in one warpgroup's registers, so both warpgroups share a larger
+    tile. They also share a small tile that can be halved: its loads go on during the epilogue anyway, and two
+    warpgroups write it out sooner.
     """
     return tile.m * tile.n <= 128 * 192 and not (_is_small(tile) and tile.m % 128 == 0)
 
 
 def _is_small(tile: Tile) -> bool:
-    """Whether an SM of Hopper takes longer to take in its operands than to multiply them."""
+    """Whether an SM of Hopper takes longer to load this tile's operands than to multiply them."""
     return tile.m * tile.n < 64 * (tile.m + tile.n)

@@ -9,15 +9,15 @@ from ctaflow.sim.hardware.timing import Timing
 
 @dataclass(frozen=True, kw_only=True)
 class Launches:
-    """A launch may start once the host has issued it and all that it waits for has ended.
+    """The costs of launches. A launch may start once the host has issued it and its dependencies have ended.
 
-    It runs `gap_us` later, and `event_us` later still if any of those was on another stream.
+    It then runs after `gap_us`, plus `event_us` if any dependency was on another stream.
     """
 
     run_us: float = parameter("µs", "Once a run: the events that time it", 1.3)
     join_us: float = parameter("µs", "Once a run on several devices: starting and joining their streams", 2.5)
     gap_us: float = parameter("µs", "From when a launch may start until it runs", 1.8, better="lower")
-    event_us: float = parameter("µs", "What waiting for another stream adds to that", 1.5, better="lower")
+    event_us: float = parameter("µs", "What waiting for another stream adds to a launch", 1.5, better="lower")
     copy_us: float = parameter("µs", "Starting a copy engine on one transfer", 3.0, better="lower")
     strided_copy_efficiency: float = parameter(
         "",
@@ -34,15 +34,20 @@ class Launches:
     request_us: float = parameter(
         "µs", "A serving engine's own time for each request", 5000.0, better="lower"
     )
-    token_us: float = parameter("µs", "The same for each token of the prompt", 1.0, better="lower")
+    token_us: float = parameter(
+        "µs", "A serving engine's own time for each token of the prompt", 1.0, better="lower"
+    )
 
     def once_us(self, devices: int, timing: Timing, tokens: Quantity) -> Quantity:
-        """What a run costs however many launches it has."""
+        """Returns the overhead that a run pays once, however many launches it has."""
         served_us = self.request_us + tokens * self.token_us if timing.launch == "served" else 0.0
         return served_us + self.run_us + (self.join_us if devices > 1 else 0.0)
 
     def issue_us(self, timing: Timing) -> Quantity:
-        """The host's time for each launch that counts: launch i, from 1, is issued at i times this."""
+        """Returns the host's time for each launch, which is zero unless launches are eager.
+
+        The i-th launch, counted from 1, is issued at i times this.
+        """
         if timing.launch != "eager":
             return 0.0
         return self.host_us if timing.launch_us is None else timing.launch_us

@@ -20,7 +20,9 @@ class CublasCosts:
     feed_bytes_per_cycle: float = parameter(
         "B/cycle", "Operands that reach one SM, from L2 or by multicast", 90.0, low=1, better="higher"
     )
-    l2_share: float = parameter("", "The share of those that multicast leaves to L2", 0.7, low=0.01, high=1)
+    l2_share: float = parameter(
+        "", "The share of an SM's operands that come from L2 and not by multicast", 0.7, low=0.01, high=1
+    )
     cold_share: float = parameter(
         "", "The share of weights that load no faster than from HBM, even if they fit in L2", 0.6, high=1
     )
@@ -28,7 +30,7 @@ class CublasCosts:
         "", "How far CTAs get out of step on a quarter of a GPU, as a share of a tile", 0.02, high=1
     )
     first_drift: float = parameter(
-        "", "The same for CTAs that start together, as on a whole GPU", 0.004, better="lower"
+        "", "How far CTAs that start together get out of step, as a share of a tile", 0.004, better="lower"
     )
     lines_in_step: float = parameter(
         "",
@@ -46,6 +48,8 @@ class CublasCosts:
 
 @dataclass(frozen=True, kw_only=True)
 class CudnnCosts(AttentionKernel):
+    """The costs of cuDNN's attention kernel."""
+
     tail_share: float = parameter(
         "", "The share of its longest tile for which SMs idle at the end", 0.6, high=1
     )
@@ -54,28 +58,37 @@ class CudnnCosts(AttentionKernel):
 
 @dataclass(frozen=True, kw_only=True)
 class Collectives:
-    """NCCL takes the fastest of three algorithms. Their waits are counted in latencies of the link."""
+    """The costs of NCCL, which takes the fastest of three algorithms, and of the multimem all-reduce.
+
+    A parameter whose name ends in `hops` counts a wait in latencies of the link.
+    """
 
     sms: int = parameter("", "SMs that NCCL holds on each GPU", 24, low=1, high=4096)
     start_us: float = parameter("µs", "Starting and ending NCCL's kernel", 3.1, better="lower")
     flagged_step_hops: float = parameter("", "Latencies a ring step, with flags among the data", 1.0)
     flagged_efficiency: float = parameter(
-        "", "The share of the ring's bandwidth that such flags leave", 0.45, low=0.01, high=1
+        "", "The share of the ring's bandwidth that is left with flags among the data", 0.45, low=0.01, high=1
     )
     ring_step_hops: float = parameter("", "Latencies a ring step, with a fence after each slice", 1.15)
     ring_efficiency: float = parameter(
-        "", "The share of the link that such a ring tends to", 0.92, low=0.01, high=1
+        "", "The share of the link that a ring with fences reaches on large buffers", 0.92, low=0.01, high=1
     )
     last_step_share: float = parameter(
         "", "The time of a ring's last step, which only receives, over that of the others", 0.48, high=1
     )
     slice_us: float = parameter("µs", "What each further slice of a buffer costs", 2.5)
     switch_hops: float = parameter("", "Latencies of a collective that the switch sums and copies", 45.0)
-    switch_efficiency: float = parameter("", "The share of the link that it tends to", 0.73, low=0.01, high=1)
+    switch_efficiency: float = parameter(
+        "",
+        "The share of the link that a collective in the switch reaches on large buffers",
+        0.73,
+        low=0.01,
+        high=1,
+    )
     multimem_sms: int = parameter(
         "", "SMs of an all-reduce kernel that uses the switch directly", 8, low=1, high=4096
     )
-    multimem_hops: float = parameter("", "Latencies of that kernel's barriers", 9.0)
+    multimem_hops: float = parameter("", "Latencies of the multimem all-reduce's barriers", 9.0)
     multimem_efficiency: float = parameter(
-        "", "The share of the link that it reaches", 0.68, low=0.01, high=1
+        "", "The share of the link that the multimem all-reduce reaches", 0.68, low=0.01, high=1
     )

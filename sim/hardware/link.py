@@ -11,16 +11,19 @@ from ctaflow.sim.hardware.parameters import parameter
 from ctaflow.sim.hardware.work import Work
 
 Port = tuple[int | None, int | None]
-"""What a transfer can fill: all that leaves one GPU, all that enters one, or the link from one to another."""
+"""A resource that transfers share, as (source GPU, target GPU).
+
+Behind a switch, (gpu, None) is a GPU's egress and (None, gpu) its ingress. With both, it is a direct link.
+"""
 
 
 class Route(NamedTuple):
-    """The way from one device to another's memory, when the plan sends nothing else."""
+    """The rates and the latency from one device to another's memory, while the plan sends nothing else."""
 
     store_bytes_per_us: Quantity
     copy_bytes_per_us: Quantity
     latency_us: Quantity
-    """One way."""
+    """The latency in one direction."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,11 +37,13 @@ class Link:
         "GB/s", "All of one GPU's links together, in one direction", 450.0, low=0.001, better="higher"
     )
     nominal_one_direction_gb_s: float = parameter(
-        "GB/s", "The same by the part's datasheet, to check the above against", 450.0, low=0.001
+        "GB/s", "The datasheet's rate of all links in one direction, to check against", 450.0, low=0.001
     )
-    store_efficiency: float = parameter("", "The share of it that SM stores reach", 0.82, low=0.01, high=1)
+    store_efficiency: float = parameter(
+        "", "The share of the links' rate that SM stores reach", 0.82, low=0.01, high=1
+    )
     copy_efficiency: float = parameter(
-        "", "The share of it that a copy engine reaches", 0.87, low=0.01, high=1
+        "", "The share of the links' rate that a copy engine reaches", 0.87, low=0.01, high=1
     )
     latency_us: float = parameter("µs", "From a store until the peer's memory has it", 0.9, better="lower")
     store_buffer_kb: float = parameter(
@@ -46,7 +51,9 @@ class Link:
     )
     switch_multicast: bool = parameter("", "Whether the switch copies one store to several GPUs", True)
     multicast_tiles: bool = parameter(
-        "", "Whether GEMM kernels use that multicast. Collectives do; the shipped kernels don't", False
+        "",
+        "Whether GEMM kernels use the switch's multicast. Collectives do; the shipped kernels don't",
+        False,
     )
     switch_reduction: bool = parameter("", "Whether the switch sums what several GPUs send", True)
     background_share: float = parameter(
@@ -66,18 +73,21 @@ class Link:
 
     @property
     def available_gb_s(self) -> Quantity:
-        """What other traffic and placement leave of a port, before any sender's efficiency."""
+        """The rate of a port that is left to this workload, before any sender's efficiency.
+
+        It is that of the reserved planes if there are any, and otherwise what the background traffic leaves.
+        """
         reserved = smaller(self.reserved_planes / self.planes, 1.0)
         return self.one_direction_gb_s * choose(reserved > 0, reserved, 1 - self.background_share)
 
     @property
     def loaded_latency_us(self) -> Quantity:
-        """The latency with the wait behind other traffic, as in a queue with fixed service times."""
+        """The latency including the wait behind background traffic, by the formula of an M/D/1 queue."""
         load = choose(self.reserved_planes > 0, 0.0, self.background_share)
         return self.latency_us * (1 + load / (2 * (1 - load)))
 
     def pair_share(self, gpus: Quantity) -> Quantity:
-        """The share of a GPU's port that reaches one peer, in a node of this many GPUs."""
+        """Returns the share of a GPU's port that reaches one peer, in a node of `gpus` GPUs."""
         return 1 / larger(gpus - 1, 1) if self.topology == "direct" else 1.0
 
     def group_share(self, gpus: Quantity, ranks: Quantity) -> Quantity:
@@ -85,7 +95,7 @@ class Link:
         return smaller(self.pair_share(gpus) * (ranks - 1), 1)
 
     def route(self, source: Device, target: Device, gpus: Quantity) -> Route | None:
-        """Between two different devices of a node of `gpus`. None if they share their memory."""
+        """Returns the route between two devices in a node of `gpus` GPUs, or None if they share memory."""
         if source.gpu != target.gpu:
             rate = self.available_gb_s * self.pair_share(gpus) * 1e3
             return Route(rate * self.store_efficiency, rate * self.copy_efficiency, self.loaded_latency_us)
@@ -95,7 +105,7 @@ class Link:
         return None
 
     def ports(self, source: Device, target: Device) -> tuple[Port, ...]:
-        """What a transfer fills if it goes at its route's full rate."""
+        """Returns the ports that a transfer from `source` to `target` saturates at its route's full rate."""
         if self.topology == "direct" or source.gpu == target.gpu:
             return ((source.gpu, target.gpu),)
         return (source.gpu, None), (None, target.gpu)
@@ -107,7 +117,7 @@ class Link:
 
 
 def exposed_bytes(output_bytes: Quantity, work: Work, buffer_kb: Quantity) -> Quantity:
-    """The part of a kernel's output to a peer that its SMs wait for.
+    """Returns how much of a kernel's output to a peer is not hidden behind the kernel's compute.
 
     SMs end their tiles together, so stores come in one burst a wave. An SM goes on once the rest of its tile
     fits in its buffer, and the kernel ends only once the last burst has drained.

@@ -1,4 +1,4 @@
-"""What narrow operands change in a GEMM, besides the peak and the bytes."""
+"""The parameters of GEMMs on narrow operands (FP8 and FP4), other than their peak and their bytes."""
 
 from dataclasses import dataclass
 
@@ -10,11 +10,19 @@ class Narrow:
     efficiency: float = parameter(
         "", "The share of its BF16 main loop's efficiency that a library keeps in FP8", 0.9, low=0.01, high=1
     )
-    block_efficiency: float = parameter("", "The same with scales for blocks of 128", 0.8, low=0.01, high=1)
-    own_scale_cycles: float = parameter(
-        "cycles", "What those scales add to each k-block of our Hopper kernel", 110.0, better="lower"
+    block_efficiency: float = parameter(
+        "",
+        "The share of its BF16 efficiency that a library keeps in FP8 with block scales",
+        0.8,
+        low=0.01,
+        high=1,
     )
-    fp4_efficiency: float = parameter("", "The same in FP4", 0.6, low=0.01, high=1)
+    own_scale_cycles: float = parameter(
+        "cycles", "What FP8 block scales add to each k-block of our Hopper kernel", 110.0, better="lower"
+    )
+    fp4_efficiency: float = parameter(
+        "", "The share of its BF16 efficiency that a library keeps in FP4", 0.6, low=0.01, high=1
+    )
     energy_ratio: float = parameter(
         "",
         "The energy of a cycle of tensor cores on narrow operands, over that on BF16",

@@ -1,4 +1,4 @@
-"""The machine that the GPUs sit in."""
+"""The parameters of the node: how many GPUs it has, and which of them is slow."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ class GpuNode:
     gpus: int = parameter("", "GPUs that can reach one another's memory", 8, low=1, high=limits.MAX_DEVICES)
     straggler_gpu: int = parameter("", "The GPU that may be slow, from 0", 0, high=limits.MAX_DEVICES - 1)
     straggler_speed: float = parameter(
-        "", "Its clock as a share of its siblings'", 1.0, low=0.01, high=1, what_if=True
+        "", "The straggler's clock as a share of its siblings'", 1.0, low=0.01, high=1, what_if=True
     )
 
     def speed(self, gpu: int) -> Quantity:

@@ -15,9 +15,12 @@ class Spec:
     low: float
     high: float
     better: Literal["higher", "lower"] | None
-    """The way in which a designer would improve it; None for a trait that is no lever."""
+    """The direction in which a designer would improve the parameter, or None if it is no design choice."""
     what_if: bool
-    """Whether it sets a scenario, such as a straggler, and so is chosen and never in doubt."""
+    """Whether the parameter sets a scenario, such as a straggler.
+
+    The user chooses it, so it is never in doubt.
+    """
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The clock that load sets.
+"""Models how power limits set a GPU's clock under load.
 
 Every cycle costs energy, and a GPU runs as many cycles a second as its power pays for. It may draw more than
 its limit for a while, until a reserve of energy is spent. From then on it lowers its clock and its voltage
@@ -27,18 +27,22 @@ class Power:
         better="higher",
     )
     limit_w: float = parameter("W", "The limit on mean power", 700.0, low=1, better="higher")
-    burst_ratio: float = parameter("", "What a rested GPU may draw, over that limit", 1.17, low=1, high=10)
-    reserve_j: float = parameter("J", "Energy past the limit that brings the limit on", 9.5, low=0.001)
+    burst_ratio: float = parameter(
+        "", "What a rested GPU may draw, over the power limit", 1.17, low=1, high=10
+    )
+    reserve_j: float = parameter(
+        "J", "Energy that a GPU may draw past the power limit before it is throttled", 9.5, low=0.001
+    )
     clock_exponent: float = parameter(
         "",
-        "Under that limit, power falls as this power of the clock, as voltage falls too",
+        "When throttled, power falls as this power of the clock, as voltage falls too",
         1.0,
         low=1,
         high=5,
     )
     spread: float = parameter(
         "",
-        "The standard deviation of the clocks that GPUs of one model reach under that limit",
+        "The standard deviation of the throttled clocks of GPUs of one model",
         0.0,
         high=0.2,
     )
@@ -53,24 +57,25 @@ class Power:
     hbm_byte_pj: float = parameter("pJ", "Energy of a byte to or from HBM", 42.0, better="lower")
 
     def work_nj(self, work: Work) -> Quantity:
-        """The energy that work adds to that of the cycles themselves."""
+        """Returns the energy of the work's tensor cores, softmax and traffic, on top of `cycle_nj`."""
         traffic_pj = work.l2_bytes * self.l2_byte_pj + work.hbm_bytes * self.hbm_byte_pj
         return work.tensor_cycles * self.tensor_nj + (traffic_pj + work.scores * self.score_pj) / 1e3
 
     def clock_ghz(self, load_nj: Quantity) -> Quantity:
-        """Of a rested GPU, if all that runs on it adds `load_nj` to each cycle."""
+        """Returns the clock of a rested GPU, if its work adds `load_nj` to the energy of each cycle."""
         return smaller(self.top_clock_ghz, self.limit_w * self.burst_ratio / (self.cycle_nj + load_nj))
 
     def energy_uj(self, work_nj: Quantity, busy_cycles: Quantity) -> Quantity:
-        """Of one GPU: the `work_nj` of all its work, and the cycles in which anything ran on it."""
+        """Returns one GPU's energy, from the `work_nj` of all its work and its busy cycles."""
         return (work_nj + busy_cycles * self.cycle_nj) / 1e3
 
     def throttled_us(
         self, timing: Timing, rested_us: Quantity, energy_uj: Quantity, gpus: int = 1
     ) -> Quantity:
-        """What the limit on mean power adds to a run on `gpus` GPUs, given the energy of the hungriest.
+        """Returns the time that throttling adds to a run that would take `rested_us` without it.
 
-        At full load a GPU slows by `burst_ratio`. GPUs that wait for one another go as the slowest does.
+        `energy_uj` is the energy of the GPU that draws most. At full load a GPU slows by `burst_ratio`. The
+        run's `gpus` GPUs wait for one another, so the slowest of them sets the pace.
         """
         # Energy that was extended from a few layers on idle partitions can be more than any clock allows.
         load = smaller(energy_uj / larger(rested_us, 1e-9) / (self.limit_w * self.burst_ratio), 1.0)
@@ -89,5 +94,5 @@ class Power:
 
 
 def _highest_of(count: int) -> float:
-    """The mean of the highest of so many normal draws, in standard deviations, by Blom's formula."""
+    """Returns the expected maximum of `count` standard normal draws, by Blom's formula."""
     return NormalDist().inv_cdf((count - 0.375) / (count + 0.25))

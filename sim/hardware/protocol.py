@@ -10,19 +10,20 @@ Sync = Literal["counters", "hardware_signal", "lamport_software", "lamport_hardw
 
 
 class Handover(NamedTuple):
-    """The steps from the end of a tile's epilogue to the start of a consumer's main loop, in order.
+    """The times of the steps from the end of a tile's epilogue to the start of a consumer's main loop.
 
-    The time in which the tile's bytes and the backlog ahead of them drain through a link comes first.
+    The steps are in order. They follow the time in which the tile, and any backlog ahead of it, crosses a
+    link.
     """
 
     store_us: Quantity
-    """Until the producer knows that its stores have landed."""
+    """The time until the producer knows that its stores have landed."""
     fence_us: Quantity
-    """The fence, and any count on the scoreboard."""
+    """The time of the fence, and of any count on the scoreboard."""
     visibility_us: Quantity
-    """Until the entry stands in the consumer's queue, or the flag in its inbox."""
+    """The time until the entry stands in the consumer's queue, or the flag in its inbox."""
     prologue_us: Quantity
-    """Until a consumer that polls has the entry. A busy persistent kernel hides it."""
+    """The time until a polling consumer has read the entry. A busy persistent kernel hides this step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,11 @@ class Protocol:
     poll_us: float = parameter("µs", "Finding an entry and sharing it in the CTA", 0.8, better="lower")
     classical_cta_us: float = parameter("µs", "Starting one CTA of a classical kernel", 1.0, better="lower")
     classical_store_share: float = parameter(
-        "", "The share of the rate of SM stores that a classical kernel's reach", 1.0, low=0.001, high=1
+        "",
+        "The rate of a classical kernel's stores to a peer, as a share of that of SM stores",
+        1.0,
+        low=0.001,
+        high=1,
     )
     hardware_signal_us: float = parameter("µs", "Waking a CTA by a signal in hardware", 0.2)
     sentinel_bytes_per_cycle: float = parameter(
@@ -52,10 +57,11 @@ class Protocol:
         counts: bool = True,
         queues: bool = True,
     ) -> Handover:
-        """Over a link with this latency one way, or zero within a GPU.
+        """Returns the steps of handing over a tile across a link of `latency_us`, which is zero within a GPU.
 
-        `backlog_us` is how long a fence waits for what else its SM has in flight. The producer `counts`
-        unless a tile alone makes a signal, and `queues` the consumer's tiles unless it raises a flag.
+        `backlog_us` is how long a fence waits for its SM's other traffic. `counts` is false if one tile alone
+        makes a signal, so that nothing is counted. `queues` is false if the producer raises a flag instead of
+        writing the consumer's tiles into a queue.
         """
         round_trip_us = 2 * latency_us
         store_us, fence_us = (

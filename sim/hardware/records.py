@@ -34,20 +34,23 @@ class Accuracy:
 
     gpu: str
     link: str
-    """`none` for one whole GPU, `partitions` or `host` for SM partitions of one, `share` for one that runs
-    its part of a plan for several, else the links' topology."""
+    """What joins the devices.
+
+    It is `none` for one whole GPU, `partitions` or `host` for SM partitions of one GPU, and `share` for one
+    GPU that runs its part of a plan for several. Otherwise it is the links' topology.
+    """
     strategy: str
     kernel: str
     """`cublas`, or the kind of our kernel."""
     devices: int
     scope: str = "mlp"
-    """A workload's, or `experts` for rows that time those alone."""
+    """The workloads' scope, or `experts` for rows that time experts alone."""
     dtype: str = "bf16"
     rows: int
     mean: float
     worst: float
     band: float
-    """The simulator's 90th-percentile error, and more with few rows."""
+    """The simulator's 90th-percentile error, widened if there are few rows."""
     analytic_band: float
-    """The same for the analytical model."""
+    """The analytical model's 90th-percentile error, widened if there are few rows."""
     sources: tuple[str, ...] = ()

@@ -15,17 +15,20 @@ class Walk(NamedTuple):
     band: Quantity
     sms: Quantity
     input_bytes: Quantity
-    """The panel of the input that a row of tiles reads."""
+    """The size of the input's panel that one row of tiles reads."""
     weight_bytes: Quantity
-    """The panel of the weights that a column of tiles reads."""
+    """The size of the weights' panel that one column of tiles reads."""
     output_bytes: Quantity
-    """One tile."""
+    """The size of one tile of the output."""
     cluster: int = 1
-    """Neighbours in a column that load their weights together."""
+    """The number of neighbouring tiles in a column that load their weights together."""
     kept_bytes: Quantity = math.inf
-    """Of the weights, which stay because any others only pass through L2. Infinite if none are marked so."""
+    """The bytes of weights that cache hints keep in L2 while the rest stream through.
+
+    Infinite without hints.
+    """
     waits_for_link: Quantity = False
-    """Whether its SMs wait for their stores to a peer. They share the port, and so go on together."""
+    """Whether the SMs wait for their stores to a peer. They share one port, which keeps them in step."""
 
     @property
     def in_flight(self) -> Quantity:
@@ -33,7 +36,7 @@ class Walk(NamedTuple):
 
 
 class Traffic(NamedTuple):
-    """The bytes of a mean tile that L2 doesn't serve."""
+    """The bytes that an average tile moves to or from HBM, because L2 doesn't serve them."""
 
     input_bytes: Quantity
     weight_bytes: Quantity
@@ -45,10 +48,11 @@ class Traffic(NamedTuple):
 
 
 def tile_traffic(gpu: Gpu, walk: Walk, *, contention: Quantity = 1.0, drift: Quantity = 0.0) -> Traffic:
-    """A read misses according to the bytes that passed through L2 since the last read of its panel.
+    """Returns the HBM traffic of an average tile.
 
-    `contention` is the busy SMs of the GPU over those of this kernel: the others stream through L2 too.
-    `drift` is how far SMs are out of step, as a share of a tile's time.
+    A read misses according to the bytes that passed through L2 since the last read of its panel. `contention`
+    is the GPU's busy SMs over this kernel's SMs, since other kernels stream through L2 too. `drift` is how
+    far SMs are out of step, as a share of a tile's time.
     """
     in_flight, band = walk.in_flight, smaller(walk.band, walk.rows)
     wave_rows = smaller(larger(band, in_flight / walk.columns), in_flight)

@@ -20,7 +20,10 @@ class Elapsed(NamedTuple):
 
 
 def elapsed(system: System, work: Work, *, copies: Quantity = 1.0, gpu: int = 0) -> Elapsed:
-    """With `copies` of the work side by side on one GPU. It leaves out `fixed_us` and `link_us`."""
+    """Returns the time of `work` while `copies` of it run side by side on one GPU.
+
+    The work's `fixed_us` and `link_us` are not included.
+    """
     power, cycles = system.power, larger(work.cycles, 1.0)
     clock_ghz = power.clock_ghz(copies * power.work_nj(work) / cycles) * system.node.speed(gpu)
     clocked_us = cycles / clock_ghz / 1e3

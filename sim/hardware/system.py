@@ -23,12 +23,12 @@ from ctaflow.sim.hardware.records import Accuracy, Machine, MeasuredRange
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class System:
-    """Sections of parameters. A parameter's key is `section.name`, such as `gpu.sms`."""
+    """A machine's parameters, in sections. A parameter's key is `section.name`, such as `gpu.sms`."""
 
     name: str
     description: str = ""
     profile: str | None = None
-    """The preset or the file that it was read from."""
+    """The preset or the file that the system was read from."""
 
     gpu: Gpu = field(default_factory=Gpu)
     power: Power = field(default_factory=Power)
@@ -46,7 +46,7 @@ class System:
     grouped_gemm: GroupedGemm = field(default_factory=GroupedGemm)
 
     provenance: Mapping[str, Provenance] = field(default_factory=dict)
-    """By key. A parameter that isn't here is assumed."""
+    """Where each parameter's value came from, by key. A parameter that isn't here is assumed."""
     overrides: Mapping[str, Any] = field(default_factory=dict)
     """What the user changed after the profile was read."""
     notes: tuple[str, ...] = ()
@@ -55,13 +55,13 @@ class System:
     measured: MeasuredRange | None = field(default=None, repr=False)
     validation: tuple[Accuracy, ...] = field(default=(), repr=False)
     validated_values: str = field(default="", repr=False)
-    """Every `key=value` as it was when that validation was made, so that a later edit shows."""
+    """Every parameter as `key=value` at the time of `validation`, so that a later edit can be detected."""
 
     def __repr__(self) -> str:
         return f"<System {self.name}{f' with {dict(self.overrides)}' if self.overrides else ''}>"
 
     def specs(self) -> Iterator[tuple[str, Spec]]:
-        """Every parameter's key and meaning."""
+        """Yields every parameter's key, with its unit, description and range."""
         for section in fields(self):
             if is_dataclass(values := getattr(self, section.name)):
                 for item in fields(values):
@@ -73,7 +73,10 @@ class System:
         return getattr(getattr(self, section), name)
 
     def varied(self, values: Mapping[str, Any]) -> "System":
-        """A copy with other values, unchecked and unrecorded. Arrays suit the analytical model."""
+        """Returns a copy with other values, which are neither checked nor recorded as overrides.
+
+        A value may be an array, which the analytical model evaluates for all its entries at once.
+        """
         sections: dict[str, Any] = {}
         for key, value in values.items():
             section, name = self._locate(key)
@@ -81,7 +84,7 @@ class System:
         return replace(self, **sections)
 
     def arrays(self) -> dict[str, Any]:
-        """The parameters that `varied` has made arrays, by key."""
+        """Returns the parameters whose values are arrays, by key."""
         return {
             f"{section}.{name}": value
             for section, values in vars(self).items()

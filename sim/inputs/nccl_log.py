@@ -1,4 +1,4 @@
-"""Collective times from the output of NVIDIA's nccl-tests."""
+"""Reads the times of collectives from the output of NVIDIA's nccl-tests."""
 
 import math
 import re
@@ -18,16 +18,18 @@ _KEEP_DEVICES = "Keep every line under '# Using devices'"
 
 @dataclass(frozen=True, kw_only=True)
 class CollectiveTime:
+    """The measured time of one collective on one size of buffer."""
+
     gpu: str
-    """Such as `h200`; empty if the log doesn't list its devices."""
+    """The GPU model, such as `h200`. It is empty if the log doesn't list its devices."""
     op: str
     ranks: int
     bytes: int
-    """The whole buffer."""
+    """The size of the whole buffer, not of one rank's shard."""
     latency_us: float
-    """Out of place."""
+    """The time of the out-of-place run."""
     implementation: str = "nccl"
-    """Or `multimem`, for a kernel that uses the switch directly."""
+    """Either `nccl`, or `multimem` for a kernel that uses the switch directly."""
 
 
 @dataclass(frozen=True, kw_only=True)

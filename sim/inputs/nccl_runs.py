@@ -1,4 +1,4 @@
-"""What nccl-tests printed, run by run, from its text or its JSON."""
+"""Splits the text or the JSON that nccl-tests printed into runs, with their devices and their rows."""
 
 import re
 from dataclasses import dataclass, field
@@ -24,16 +24,18 @@ _MAY_BE_BLANK = {
     "root": re.compile(r"-?\d{1,4}"),
     "#wrong": re.compile(r"(?!\d+[.,]\d+$).*"),
 }
-"""Columns that some versions leave empty, with what tells their cell from the next column's."""
+"""The columns that some versions leave empty, each with a pattern that only its own cells match."""
 _LONGEST_LINE = 1000
 
 
 @dataclass
 class PrintedRun:
+    """One run of nccl-tests, with its cells still as text."""
+
     program: str = ""
-    """Such as `all_reduce`, if the output names it."""
+    """The collective in the program's name, such as `all_reduce`, if the output has that name."""
     ranks: int = 0
-    """The most that the output shows there to be."""
+    """The largest number of ranks that any line of the output shows."""
     devices: dict[int, tuple[str, str]] = field(default_factory=dict)
     """The host and the GPU's name, by rank."""
     rows: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -45,7 +47,10 @@ class PrintedRun:
 
     @property
     def part(self) -> str:
-        """The commonest name, since other output can run into a line."""
+        """The commonest GPU name among the ranks.
+
+        Other output can run into a line and garble a single name.
+        """
         return mode([name for _, name in self.devices.values()] or [""])
 
 
@@ -69,7 +74,7 @@ def _text_runs(text: str) -> list[PrintedRun]:
         if threads:
             run.ranks = int(threads[1]) * int(threads[2])
         elif rank:
-            if rank[2] in (None, "0"):  # a split run times its groups side by side
+            if rank[2] in (None, "0"):  # A split run times its groups side by side, so one group counts.
                 run.devices[int(rank[1])] = rank[3], rank[4]
                 run.ranks = max(run.ranks, len(run.devices))
         elif named := _PROGRAM.search(line):
@@ -84,7 +89,7 @@ def _text_runs(text: str) -> list[PrintedRun]:
 
 
 def _without_prefix(line: str, prefix: str) -> str:
-    """A launcher puts its prefix, with a rank or a time, ahead of each line or of each piece of one."""
+    """Removes the prefix, with a rank or a time, that a launcher puts before each line or piece of a line."""
     if not prefix:
         return line
     pattern = re.sub(r"\d", r"\\d", re.escape(prefix))

@@ -1,4 +1,4 @@
-"""One profile's TOML: reading what it says, and writing a System as one."""
+"""Reads one profile's TOML, without its bases, and writes a System as a profile."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, is_dataclass
@@ -21,7 +21,7 @@ _RECORDS = {
     for name, kind in typed.field_types(System).items()
     if name not in (*_SECTIONS, "profile", "provenance", "overrides")
 }
-"""The other fields of System that a profile stores, with their types."""
+"""The types of the fields of System that a profile stores beside the parameters."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class Profile:
 
 @lru_cache(maxsize=64)
 def parse_profile(text: str, path: str) -> Profile:
-    """Cached by the text, so that a file that was edited is never stale."""
+    """Parses a profile's text. The cache is keyed on that text, so an edited file is never stale."""
     file = parse_toml(text, path, ("base", "changed", *_RECORDS, *typed.readable_sections()))
     records, numbers, provenance, notes = {}, {}, {}, []
     for name in (name for name in _RECORDS if name in file.data):
@@ -88,7 +88,7 @@ def _read_entry(parameter: typed.Parameter, entry: object) -> tuple[Any, Provena
 
 
 def profile_text(system: System) -> str:
-    """Every parameter on a line of its own, so that the file needs no base and compares well."""
+    """Returns a profile with every parameter on its own line, so that it needs no base and diffs well."""
     lines = [f"version = {values.FORMAT_VERSION}"]
     stored = {name: getattr(system, name) for name in _RECORDS} | {"changed": tuple(system.overrides)}
     for name, record in stored.items():
@@ -115,7 +115,7 @@ def _entry(value: object, provenance: Provenance) -> dict[str, object]:
 
 
 def _inline(value: Any) -> str:
-    """TOML on one line, which tomli-w writes only for a single value."""
+    """Writes a value as TOML on one line. tomli-w would spread tables and arrays over several."""
     if is_dataclass(value) and not isinstance(value, type):
         value = asdict(value)
     if isinstance(value, np.generic | np.ndarray):

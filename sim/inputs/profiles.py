@@ -1,4 +1,4 @@
-"""Systems from presets and profiles, with what they inherit and what the user changes."""
+"""Loads a System from a preset or a profile, applying its bases and then the user's overrides."""
 
 import os
 from collections.abc import Mapping
@@ -26,13 +26,13 @@ _MAX_BASES = 32
 def load_system(
     name_or_path: PathLike = DEFAULT_PRESET, overrides: Mapping[str, object] | None = None
 ) -> System:
-    """A preset, such as `hgx-h200`, or a TOML profile, with `overrides` as for `--set`."""
+    """Loads a preset, such as `hgx-h200`, or a TOML profile, and applies `overrides` as `--set` does."""
     reference = _find(os.fspath(name_or_path), Path())
     return with_overrides(_assemble(reference, _lineage(reference)), overrides or {})
 
 
 def with_overrides(system: System, overrides: Mapping[str, object]) -> System:
-    """A copy with other values, checked and recorded. A value may be text, such as `900` or `2x`."""
+    """Returns a copy with the overrides checked, applied and recorded. Text such as `900` or `2x` works."""
     changes: dict[str, Any] = {}
     notes = []
     for key, value in overrides.items():
@@ -47,7 +47,7 @@ def with_overrides(system: System, overrides: Mapping[str, object]) -> System:
 
 
 def user_overrides(system: System) -> dict[str, Any]:
-    """The overrides that were made after loading, and not by the profile itself."""
+    """Returns the overrides that were made after loading, leaving out those that the profile itself lists."""
     return {
         key: value for key, value in system.overrides.items() if system.provenance.get(key) == _SET_BY_USER
     }
@@ -59,7 +59,7 @@ def save_profile(system: System, path: PathLike) -> None:
 
 
 def _find(reference: str, folder: Path) -> str:
-    """A preset's name or a file's path. A preset wins, and `./` makes the same name a file."""
+    """Resolves a reference to a preset's name or a file's path. A preset wins unless `./` comes first."""
     reference = reference.strip()
     for preset in PRESETS:
         if values.fold(preset) == values.fold(reference):
@@ -85,7 +85,7 @@ def _read(reference: str) -> Profile:
 
 
 def _lineage(reference: str) -> tuple[Profile, ...]:
-    """The profile and its bases, the most basic first."""
+    """Returns the chain of profiles that ends in `reference`, starting from its furthest base."""
     lineage = [_read(reference)]
     while (child := lineage[0]).base is not None:
         with child.file.at("base"):
@@ -100,7 +100,7 @@ def _lineage(reference: str) -> tuple[Profile, ...]:
     return tuple(lineage)
 
 
-# The caches below give equal requests the same System, which is what later caches know it by.
+# Later caches know a System by its identity, so the caches below return the same object for equal requests.
 @lru_cache(maxsize=64)
 def _assemble(reference: str, lineage: tuple[Profile, ...]) -> System:
     system = System(name="", profile=reference)
@@ -124,9 +124,10 @@ def _assemble(reference: str, lineage: tuple[Profile, ...]) -> System:
 
 
 def _extended(system: System, profile: Profile) -> System:
+    """Applies one profile on top of `system`, and records the values that no validation covers."""
     if "validation" in profile.records:
         system, changed = replace(system, validated_values=""), list(profile.changed)
-    else:  # the inherited validation doesn't speak for values that differ from the base's
+    else:  # The inherited validation doesn't cover values that differ from the base's.
         differing = [
             key for key, value in profile.values.items() if system.validation and value != system[key]
         ]
@@ -164,7 +165,11 @@ def _with_nominal_notes(system: System, given: Mapping[str, Any]) -> System:
 
 
 def _nominal(system: System, key: str) -> float | None:
-    """The parameter's `nominal_` twin or, for a datasheet's figure, the most that presets give this GPU."""
+    """Returns the rated value that a parameter should not exceed, or None if it has none.
+
+    That is the parameter of the same name with `nominal_` in front or, for a figure from a datasheet, the
+    highest value that any preset gives this GPU model.
+    """
     if (twin := key.replace(".", ".nominal_")) in typed.parameters():
         return float(system[twin])
     if typed.parameters()[key].spec.better != "higher":
