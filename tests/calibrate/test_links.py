@@ -1,4 +1,4 @@
-"""What rows show about the links must reach every collective and transfer, and healthy rows nothing."""
+"""Slow rows must slow every collective and transfer, and healthy rows must change none."""
 
 from dataclasses import replace
 from itertools import groupby

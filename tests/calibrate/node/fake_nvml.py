@@ -1,4 +1,4 @@
-"""Stands in for libnvidia-ml.so beneath the real pynvml, which so checks every call's name and arguments."""
+"""Stands in for libnvidia-ml.so beneath the real pynvml, so that pynvml's own wrappers are exercised too."""
 
 import functools
 from collections import Counter
@@ -28,13 +28,13 @@ class FakeGpu:
     unrepairable: int = 0
     recovery_action: int = 0
     fabric: tuple = (pynvml.NVML_GPU_FABRIC_STATE_COMPLETED, 0, HEALTHY_FABRIC)
-    """Its state, status and health mask."""
+    """The fabric's state, status and health mask."""
     xids: list = field(default_factory=list)
-    """Those that wait to be delivered. Registering for events clears it."""
+    """The Xids that wait to be delivered. Registering for events clears the list."""
     counts: Counter = field(default_factory=Counter)
-    """By `corrected`, `uncorrected`, `replays`, or a field's id and a link."""
+    """Error counts, keyed by `corrected`, `uncorrected`, `replays`, or a field's id and a link."""
     refusals: dict = field(default_factory=dict)
-    """The status of any function whose name holds the key."""
+    """Maps part of a function's name to the error status that every such function returns."""
 
 
 class FakeNvml:
