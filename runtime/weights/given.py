@@ -58,7 +58,9 @@ class NamedWeights(NamedTuple):
     arrays: Mapping[str, Any]
     """Each can be sliced like a NumPy array. A bias that is missing is zero."""
     epsilons: Mapping[str, float] = {}
-    """For the norms whose own differs from the Graph's."""
+    """The epsilon of each norm that overrides the Graph's."""
+    tables: Mapping[str, Any] = {}
+    """Embedding tables, kept apart because a tied LM head shares its table's name but may differ from it."""
     from_files: bool = False
 
 
@@ -117,9 +119,14 @@ def shaped(what: str, array: Array, shape: tuple[int, ...]) -> NDArray[Any]:
 def check_floats(what: str, array: Array, shape: tuple[int, ...], *, fp8: bool = False) -> None:
     if (own := tuple(array.shape)) != shape:
         hint = ": transpose it" if own == shape[::-1] else ""
+        if ".weight_scale" in what:
+            hint = ". Only FP8 weights with a scale for each block of 128 x 128 can run"
         raise InputError(f"{what} has the shape {own}, and the workload needs {shape}{hint}")
     dtype = str(array.dtype).removeprefix("torch.")
     if fp8 and dtype not in _FP8:
-        raise InputError(f"{what} holds {array.dtype}, not FP8 (E4M3). Set dtype to bf16")
+        raise InputError(
+            f"{what} holds {array.dtype}, not FP8 (E4M3). Set dtype to bf16 for a checkpoint that isn't "
+            "quantised. One with only some layers in FP8 can't run"
+        )
     if not fp8 and not dtype.startswith(_FLOATS):
         raise InputError(f"{what} holds {array.dtype}; dequantise it to BF16, FP16 or FP32")

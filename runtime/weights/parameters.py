@@ -101,7 +101,8 @@ class _Given(Parameters):
     def _values(self, weight: Weight) -> NDArray[Any]:
         if weight.kind == "bias" and weight.name not in self._weights.arrays:
             return np.zeros(weight.size)
-        return to_host(self._weights.arrays[weight.name][weight.slices])
+        stored = self._weights.tables if weight.kind == "table" else self._weights.arrays
+        return to_host(stored[weight.name][weight.slices])
 
     def _fill(self, target: Matrix, weight: Weight) -> None:
         values = self._values(weight).astype(float_type(target.itemsize), copy=False)

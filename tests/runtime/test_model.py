@@ -1,22 +1,17 @@
 """A prepared model against the stand-in: its checkpoint, its prompt and what it returns."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from ctaflow.runtime import Model, prepare, prepare_model
-from ctaflow.runtime.cuda import tensors
-from ctaflow.runtime.cuda.handles import Matrix
-from ctaflow.runtime.execution.loading import load
+from ctaflow.runtime import prepare, prepare_model
 from ctaflow.sim import Workload
 from ctaflow.sim.errors import InputError
 
 from ..decoders import small_decoder
 from ..interpreter import random_weights, reference
-from .stand_in import StandIn
 from .support import BF16, error, make_case
 
 WORKLOAD = small_decoder(50, hidden=72, width=40, head_dim=16, qkv_bias=True)
@@ -44,19 +39,8 @@ def sharded(state, folder):
 
 
 @pytest.fixture
-def prepared(monkeypatch):
-    """NumPy arrays over the stand-in's memory take the place of CuPy's."""
-    driver, held = StandIn(3), {}
-
-    def empty(_, gpu, shape, like):
-        matrix = Matrix.over(driver.allocate(gpu, 2 * shape[0] * shape[1]), *shape)
-        held[matrix.address] = matrix
-        return driver.view(matrix)
-
-    monkeypatch.setattr(tensors, "empty", empty)
-    monkeypatch.setattr(tensors, "as_matrix", lambda _, what, array, gpu, width: held[array.ctypes.data])
-    monkeypatch.setattr(tensors, "current_stream", lambda *_: SimpleNamespace(ptr=driver.stream(0).handle))
-    return lambda weights, strategy="tp": Model(*load(driver, make_case(WORKLOAD, strategy, 3), weights))
+def prepared(model_on_stand_in):
+    return lambda weights, strategy="tp": model_on_stand_in(make_case(WORKLOAD, strategy, 3), weights)
 
 
 @pytest.mark.parametrize("strategy", ["tp", "tp_async", "context", "microbatch"])
@@ -84,7 +68,7 @@ def test_a_sharded_checkpoint_gives_the_logits_and_the_cache_at_any_length(
     [
         (
             {"model.layers.1.mlp.up_proj.weight_scale": np.ones(1)},
-            "up_proj.weight_scale, which the config gives no use",
+            "up_proj.weight_scale, which the run would ignore",
         ),
         ({"model.norm.weight": None}, "lacks 1 of the model's tensors, such as model.norm.weight"),
         ({"lm_head.weight": np.ones((72, 96))}, "lm_head.weight .* transpose it"),

@@ -1,17 +1,15 @@
 """Finds one layer's MLP in a checkpoint, and refuses any that the runtime would compute differently."""
 
-import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.runtime.weights.checkpoints import layouts
-from ctaflow.runtime.weights.checkpoints.files import Checkpoint
 from ctaflow.runtime.weights.checkpoints.layouts import Layout
-from ctaflow.runtime.weights.given import LayerWeights, NormWeights, Weights, named
+from ctaflow.runtime.weights.checkpoints.reader import Checkpoint, Wanted
+from ctaflow.runtime.weights.given import LayerWeights, NormWeights, Weights, check_floats, named
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.inputs import values
@@ -19,18 +17,16 @@ from ctaflow.sim.inputs.files import PathLike, located
 from ctaflow.sim.inputs.models import families
 from ctaflow.sim.inputs.models.config import read_config
 
-_LAYER = re.compile(r"(?P<stack>(?:.*?\.)?(?:layers|layer|h|blocks))\.(?P<index>\d{1,6})\.")
-_OTHER_TOWERS = re.compile(r"vision|visual|audio|mtp")
 _BY_HAND = (
     "To run it, pass its matrices to `ctaflow.runtime.prepare`, or leave out --layer for random weights"
 )
 
 
 def load_weights(model: PathLike, layer: int, workload: Workload, *, expert: int | None = None) -> Weights:
-    """The weights of the MLP block of one layer, for the workload that `load_model` made of the same model.
+    """Returns the weights of one layer's MLP block, for a workload that `load_model` made of that model.
 
     `model` is the folder with the config and the safetensors. A stack of blocks takes the next layers too.
-    In a layer with experts, `expert` picks one; by default the first.
+    In a layer with experts, `expert` picks one, by default the first.
     """
     if expert is not None and expert < 0:
         raise InputError(f"experts are numbered from 0, so there is no expert {expert}")
@@ -42,15 +38,17 @@ def load_weights(model: PathLike, layer: int, workload: Workload, *, expert: int
     checkpoint = Checkpoint(folder)
     layers, norms = [], []
     for index in range(layer, layer + workload.blocks):
-        reader = _LayerReader(checkpoint, _prefix(checkpoint, index), layout)
-        layers += reader.mlp(expert)
-        norms += [] if workload.norm == "none" else [reader.norm(epsilon)]
+        prefix = checkpoint.layer_prefix(index)
+        layers += _read_mlp(checkpoint, _modules(checkpoint, prefix, layout, expert), layout, workload)
+        if workload.norm != "none":
+            norms.append(_read_norm(checkpoint, prefix, layout, workload.dims[0], epsilon))
     with located(f"{folder}, layer {layer}"):
-        named(Weights(layers, norms), workload.graph)  # Refuses what the workload has no use for, or lacks.
+        named(Weights(layers, norms), workload.graph)  # Refuses a workload of another form than the block.
     return Weights(layers, norms)
 
 
 def _layout(config: Mapping[str, Any], workload: Workload) -> Layout:
+    """Returns the family's layout, unless the run would compute another function than the model's block."""
     written = values.tidy(config.get("model_type") or "")[:80]
     name, family = families.find(written, config) or (written, None)
     if family is None or name not in layouts.LAYOUTS:
@@ -82,82 +80,69 @@ def _epsilon(config: Mapping[str, Any], layout: Layout) -> float:
     return layout.epsilon if key is None else values.number(key, config[key])
 
 
-def _prefix(checkpoint: Checkpoint, layer: int) -> str:
-    """In the language model, and in its decoder if it has an encoder too."""
-    stacks: dict[str, set[int]] = {}
-    for found in filter(None, map(_LAYER.match, checkpoint.files)):
-        if not _OTHER_TOWERS.search(found["stack"]):
-            stacks.setdefault(found["stack"], set()).add(int(found["index"]))
-    names = [stack for stack in stacks if "decoder" in stack] or list(stacks)
-    if len(names) != 1:
-        listing = f"{len(names)} stacks of layers ({', '.join(sorted(names)[:4])})" if names else "no layers"
-        raise InputError(f"{checkpoint.folder} holds {listing}, and one is needed. {_BY_HAND}")
-    if layer not in (present := stacks[names[0]]):
-        raise InputError(
-            f"{checkpoint.folder} has no layer {layer}: it holds {min(present)} to {max(present)}"
-        )
-    return f"{names[0]}.{layer}."
-
-
-class _LayerReader:
-    def __init__(self, checkpoint: Checkpoint, prefix: str, layout: Layout) -> None:
-        self._checkpoint, self._prefix, self._layout = checkpoint, prefix, layout
-        self._names = {name.removeprefix(prefix) for name in checkpoint.files if name.startswith(prefix)}
-
-    def mlp(self, expert: int | None) -> list[LayerWeights]:
-        if layouts.STACKED_EXPERTS[0] in self._names:
-            both, down = (self._read(name, expert or 0) for name in layouts.STACKED_EXPERTS)
-            return [_halved(LayerWeights(both)), LayerWeights(down)]
-        layout = self._expert_layout(expert)
-        first = self._linear(layout.up)
-        if layout.gate == layout.up:
-            first = _halved(first)
-        elif layout.gate:
-            gate = self._linear(layout.gate)
-            first = replace(first, gate=gate.weight, gate_bias=gate.bias)
-        return [first, self._linear(layout.down)]
-
-    def norm(self, epsilon: float) -> NormWeights:
-        names = self._layout.norms
-        name = next((name for name in names if f"{name}.weight" in self._names), names[0])
-        scale = self._read(f"{name}.weight").astype(np.float32) + self._layout.norm_offset
-        return NormWeights(scale, shift=self._bias(name), epsilon=epsilon)
-
-    def _expert_layout(self, expert: int | None) -> Layout:
-        for names in layouts.EXPERT_NAMES:
-            if f"{names[0].format(0)}.weight" in self._names:
-                gate, up, down = (name.format(expert or 0) for name in names)
-                return replace(self._layout, gate=gate, up=up, down=down)
+def _modules(checkpoint: Checkpoint, prefix: str, layout: Layout, expert: int | None) -> dict[str, str]:
+    """Returns the stored names of the `up`, `down` and any `gate` module of the MLP, or of one expert."""
+    _unstack(checkpoint, prefix, expert or 0)
+    names = layout.gate, layout.up, layout.down
+    for templates in layouts.EXPERT_NAMES:
+        if any(name.startswith(prefix + templates[0].partition("{}")[0]) for name in checkpoint.tensors):
+            gate, up, down = (template.format(expert or 0) for template in templates)
+            names = gate, up, down
+            break
+    else:
         if expert is not None:
-            raise InputError(
-                f"{self._prefix[:-1]} of {self._checkpoint.folder} has no experts; leave out --expert"
-            )
-        return self._layout
-
-    def _linear(self, name: str) -> LayerWeights:
-        extras = {found for found in self._names if found.startswith(f"{name}.")} - {
-            f"{name}.weight",
-            f"{name}.bias",
-        }
-        if extras:
-            raise InputError(
-                f"{self._prefix}{min(extras)} shows that the layer is quantised or adapted, which the run "
-                "would ignore; use a plain BF16, FP16 or FP32 checkpoint"
-            )
-        weight = self._read(f"{name}.weight")
-        return LayerWeights(weight.T if self._layout.transposed else weight, bias=self._bias(name))
-
-    def _bias(self, name: str) -> NDArray[Any] | None:
-        return self._read(f"{name}.bias") if f"{name}.bias" in self._names else None
-
-    def _read(self, name: str, expert: int | None = None) -> NDArray[Any]:
-        if name not in self._names:
-            raise InputError(f"{self._checkpoint.folder} has no tensor {self._prefix}{name}")
-        return self._checkpoint.read(self._prefix + name, expert)
+            raise InputError(f"{prefix[:-1]} of {checkpoint.where} has no experts; leave out --expert")
+    return {role: prefix + name for role, name in zip(("gate", "up", "down"), names, strict=True) if name}
 
 
-def _halved(both: LayerWeights) -> LayerWeights:
-    """From a projection that holds the gate's rows and then the up's."""
-    gate, up = np.array_split(np.atleast_1d(both.weight), 2)
-    gate_bias, bias = (None, None) if both.bias is None else np.array_split(np.atleast_1d(both.bias), 2)
-    return LayerWeights(up, bias=bias, gate=gate, gate_bias=gate_bias)
+def _unstack(checkpoint: Checkpoint, prefix: str, expert: int) -> None:
+    """Where one tensor holds all experts, adds one expert's slice under the name it has when stored apart."""
+    for projection in ("gate_up_proj", "down_proj"):
+        if (stack := checkpoint.tensors.get(name := f"{prefix}mlp.experts.{projection}")) is not None:
+            check_floats(f"{name} of {checkpoint.where}", stack, stack.shape)
+            if expert >= stack.shape[0]:
+                raise InputError(
+                    f"there is no expert {expert}: {name} holds experts 0 to {stack.shape[0] - 1}"
+                )
+            own = stack[(slice(expert, expert + 1),)][0]
+            checkpoint.tensors[f"{prefix}mlp.experts.{expert}.{projection}.weight"] = own
+
+
+def _read_mlp(
+    checkpoint: Checkpoint, modules: Mapping[str, str], layout: Layout, workload: Workload
+) -> list[LayerWeights]:
+    outer, inner = workload.dims[:2]
+    wanted: dict[str, Wanted] = {}
+    for role, module in modules.items():
+        shape = (outer, inner) if role == "down" else (inner, outer)
+        wanted[f"{module}.weight"] = Wanted(shape[::-1] if layout.transposed else shape)
+        if workload.bias:
+            wanted[f"{module}.bias"] = Wanted(shape[:1], optional=True)
+    arrays = _read(checkpoint, wanted)
+    weights = {role: arrays[f"{module}.weight"] for role, module in modules.items()}
+    weights = {role: weight.T if layout.transposed else weight for role, weight in weights.items()}
+    biases = {role: arrays.get(f"{module}.bias") for role, module in modules.items()}
+    return [
+        LayerWeights(
+            weights["up"], bias=biases["up"], gate=weights.get("gate"), gate_bias=biases.get("gate")
+        ),
+        LayerWeights(weights["down"], bias=biases["down"]),
+    ]
+
+
+def _read_norm(
+    checkpoint: Checkpoint, prefix: str, layout: Layout, width: int, epsilon: float
+) -> NormWeights:
+    modules = [prefix + name for name in layout.norms]
+    module = next((name for name in modules if f"{name}.weight" in checkpoint.tensors), modules[0])
+    scale, shift = f"{module}.weight", f"{module}.bias"
+    arrays = _read(checkpoint, {scale: Wanted((width,)), shift: Wanted((width,), optional=True)})
+    return NormWeights(
+        arrays[scale].astype(np.float32) + layout.norm_offset, shift=arrays.get(shift), epsilon=epsilon
+    )
+
+
+def _read(checkpoint: Checkpoint, wanted: Mapping[str, Wanted]) -> dict[str, NDArray[Any]]:
+    """Reads the wanted tensors whole, and refuses any other tensor of their modules."""
+    found = checkpoint.find(wanted, modules=(name.rpartition(".")[0] + "." for name in wanted))
+    return {name: found[name][tuple(slice(0, size) for size in wanted[name].shape)] for name in found}

@@ -1,8 +1,8 @@
-"""The tensors in a folder of safetensors files, read one at a time."""
+"""Lists the tensors in a model's safetensors files, and reads slices of them on demand."""
 
+import contextlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,99 +14,113 @@ from ctaflow.runtime.cuda.installation import INSTALL_HINT
 from ctaflow.runtime.cuda.tensors import bfloat16, float_type
 from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.inputs.files import read_text
+from ctaflow.sim.inputs.json_text import parse_json
 
-_INDEX = "model.safetensors.index.json"
-_FLOATS = ("BF16", "F16", "F32", "F64")
-
-
-class Checkpoint:
-    """Only the shards that hold the tensors that are read need to be there."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.files = _indexed(folder / _INDEX) if (folder / _INDEX).exists() else _scanned(folder)
-        """By tensor name."""
-
-    def tensors(self) -> dict[str, "StoredTensor"]:
-        return {name: StoredTensor(self, name) for name in self.files}
-
-    def read(self, name: str, part: int | None = None) -> NDArray[Any]:
-        """The tensor, or one index of its first axis."""
-        with self.opened(name) as file:
-            view = file.get_slice(name)
-            if view.get_dtype() not in _FLOATS:
-                raise InputError(
-                    f"{name} is quantised to {view.get_dtype()}; use a BF16, FP16 or FP32 checkpoint"
-                )
-            if part is not None and part >= (count := view.get_shape()[0]):
-                raise InputError(f"there is no expert {part}: {name} holds experts 0 to {count - 1}")
-            tensor: NDArray[Any] = file.get_tensor(name) if part is None else view[part : part + 1][0]
-            return tensor
-
-    @contextmanager
-    def opened(self, name: str) -> Iterator[Any]:
-        """The file that holds a tensor."""
-        path = self.files[name]
-        if not path.exists():
-            raise InputError(f"{name} is in the shard {path}, which is missing. Download that file")
-        with _open(path) as file:
-            if name not in set(file.keys()):
-                raise InputError(f"{path} lacks {name}, which {_INDEX} says is there")
-            yield file
+_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DOWNLOAD = "Download the model's weights (`hf download NAME`)"
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Only the slices that are asked for are read, so a checkpoint never has to fit in the host's memory."""
+    """A tensor on disk. Only the slices that are asked for are read, so it need not fit in host memory."""
 
-    checkpoint: Checkpoint
+    path: Path
     name: str
 
     @property
     def shape(self) -> tuple[int, ...]:
-        with self.checkpoint.opened(self.name) as file:
-            return tuple(file.get_slice(self.name).get_shape())
+        with self._opened() as view:
+            return tuple(view.get_shape())
 
     @property
     def dtype(self) -> str:
-        with self.checkpoint.opened(self.name) as file:
-            return str(file.get_slice(self.name).get_dtype())
+        with self._opened() as view:
+            return str(view.get_dtype())
 
     def __getitem__(self, slices: tuple[slice, ...]) -> Any:
-        with self.checkpoint.opened(self.name) as file:
-            view = file.get_slice(self.name)
-            if view.get_dtype() != "F8_E4M3":
-                return view[slices]
-            return _mapped_fp8(self.checkpoint.files[self.name], self.name)[slices]
+        with self._opened() as view:
+            return self._mapped_fp8()[slices] if view.get_dtype() == "F8_E4M3" else view[slices]
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Any]:
+        if not self.path.exists():
+            raise InputError(f"{self.name} is in the shard {self.path}, which is missing. Download that file")
+        with _open(self.path) as file:
+            yield file.get_slice(self.name)
+
+    def _mapped_fp8(self) -> NDArray[Any]:
+        """Maps the tensor's bytes, as safetensors can't give FP8 to NumPy. It has checked the header."""
+        with self.path.open("rb") as file:
+            entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[self.name]
+            start = file.tell() + entry["data_offsets"][0]
+        return np.memmap(self.path, float_type(1), "r", start, tuple(entry["shape"]))
 
 
-def _mapped_fp8(path: Path, name: str) -> NDArray[Any]:
-    """safetensors, which has checked the header, can't give this type to NumPy."""
-    with path.open("rb") as file:
-        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-        start = file.tell() + entry["data_offsets"][0]
-    return np.memmap(path, float_type(1), "r", start, tuple(entry["shape"]))
+def stored_tensors(path: Path) -> dict[str, StoredTensor]:
+    """Returns a model's tensors by name. `path` is its folder, its config, or its only safetensors file."""
+    if not path.exists():
+        raise InputError(f"there is no folder {path}. {_DOWNLOAD}")
+    if path.suffix == ".safetensors" and path.is_file():
+        files = _scanned([path])
+    else:
+        files = _in_folder(path if path.is_dir() else path.parent)
+    return {name: StoredTensor(file, name) for name, file in files.items()}
+
+
+def _in_folder(folder: Path) -> dict[str, Path]:
+    """Returns each tensor's file. Where a folder holds several saves, it picks as transformers does."""
+    if (folder / "adapter_config.json").exists():
+        raise InputError(
+            f"{folder} holds a PEFT adapter, which the run would ignore. Merge it into the model "
+            "(`merge_and_unload`), or move adapter_config.json away to run the base model"
+        )
+    usual = (folder / name for name in (_SINGLE_FILE, _INDEX) if (folder / name).exists())
+    if chosen := _named_by_config(folder) or next(usual, None):
+        return _indexed(chosen) if chosen.suffix == ".json" else _scanned([chosen])
+    if not (paths := sorted(folder.glob("*.safetensors"))):
+        raise InputError(
+            f"{folder} holds no .safetensors file. {_DOWNLOAD}. "
+            "Pickled checkpoints (.bin, .pt) are not read, as loading one can run code"
+        )
+    return _scanned(paths)
+
+
+def _named_by_config(folder: Path) -> Path | None:
+    """Returns the weights' file or index that the config's `transformers_weights` names, if it names one."""
+    path = folder / "config.json"
+    config = parse_json(read_text(path), str(path)) if path.exists() else None
+    if not isinstance(config, dict) or not (name := config.get("transformers_weights")):
+        return None
+    if not (named := folder / Path(str(name)).name).is_file():
+        raise InputError(f"{path} names {named.name} as its transformers_weights, and that is not beside it")
+    return named
 
 
 def _indexed(index: Path) -> dict[str, Path]:
+    """Returns each tensor's shard. As in transformers, what the shards hold overrules a stale index.
+
+    A shard that is missing or damaged keeps the index's entries, so it fails only when one of them is read.
+    """
     try:
         # A shard lies beside its index, whatever folders its name has.
-        return {
+        listed = {
             name: index.parent / Path(file).name
             for name, file in json.loads(read_text(index))["weight_map"].items()
         }
     except (json.JSONDecodeError, RecursionError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{index} has no weight_map from tensors to files; download it again") from error
+    files: dict[str, Path] = {}
+    for shard in sorted(set(listed.values())):
+        try:
+            names = list(_scanned([shard]))
+        except InputError:
+            names = [name for name in listed if listed[name] == shard]
+        files |= {name: shard for name in names if name not in files or listed.get(name) == shard}
+    return files
 
 
-def _scanned(folder: Path) -> dict[str, Path]:
-    usual = folder / "model.safetensors"
-    paths = [usual] if usual.exists() else sorted(folder.glob("*.safetensors"))
-    if not paths:
-        raise InputError(
-            f"{folder} holds no .safetensors file. Download the model's weights (`hf download NAME`). "
-            "Pickled checkpoints (.bin, .pt) are not read, as loading one can run code"
-        )
+def _scanned(paths: Iterable[Path]) -> dict[str, Path]:
+    """Returns each tensor's file, from the headers of these files."""
     files: dict[str, Path] = {}
     for path in paths:
         with _open(path) as file:
@@ -121,7 +135,7 @@ def _open(path: Path) -> Any:
         import safetensors
     except ImportError as error:
         raise HardwareError(f"reading weights needs safetensors. To get it, {INSTALL_HINT}") from error
-    bfloat16()  # Teaches NumPy the type's name.
+    bfloat16()  # Importing the type registers its name with NumPy, where safetensors looks it up.
     try:
         return safetensors.safe_open(path, "numpy")
     except (safetensors.SafetensorError, OSError) as error:

@@ -15,7 +15,6 @@ class Layout:
     up: str
     down: str
     gate: str | None = None
-    """The same as `up` where one tensor holds the gate's rows and then the up's."""
     norms: tuple[str, ...] = ("post_attention_layernorm",)
     """The first of these that the layer has."""
     epsilon: float = 1e-5
@@ -30,7 +29,7 @@ class Layout:
 
 _NORM_AFTER = "applies its norm after the MLP"
 _LLAMA = Layout(gate="mlp.gate_proj", up="mlp.up_proj", down="mlp.down_proj", epsilon=1e-6)
-_FUSED = Layout(gate="mlp.gate_up_proj", up="mlp.gate_up_proj", down="mlp.down_proj")
+_PHI_3 = replace(_LLAMA, epsilon=1e-5)
 _GPT2 = Layout(up="mlp.c_fc", down="mlp.c_proj", norms=("ln_2",))
 _NEOX = Layout(up="mlp.dense_h_to_4h", down="mlp.dense_4h_to_h")
 _OPT = Layout(up="fc1", down="fc2", norms=("final_layer_norm",))
@@ -45,8 +44,8 @@ _MEMBERS: Mapping[str, Layout] = {
     "olmo2 olmo3 exaone4": replace(_LLAMA, differs=_NORM_AFTER),
     "gemma qwen3_next qwen3_5": _GEMMA,
     "gemma2 gemma3": replace(_GEMMA, differs="has a second norm, after the MLP"),
-    "phi3 glm": _FUSED,
-    "glm4": replace(_FUSED, differs="has a second norm, after the MLP"),
+    "phi3 glm": _PHI_3,
+    "glm4": replace(_PHI_3, differs="has a second norm, after the MLP"),
     "gpt2": replace(_GPT2, transposed=True),
     "gpt_bigcode gpt_neo": _GPT2,
     "starcoder2": replace(_GPT2, norms=("post_attention_layernorm",)),
@@ -66,9 +65,7 @@ EXPERT_NAMES = (
     ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj", "mlp.experts.{}.down_proj"),
     ("block_sparse_moe.experts.{}.w1", "block_sparse_moe.experts.{}.w3", "block_sparse_moe.experts.{}.w2"),
 )
-"""The gate, the up and the down of one expert."""
-STACKED_EXPERTS = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
-"""Tensors with the expert as their first axis. These are their whole names."""
+"""Each way of naming one expert's gate, up and down projections."""
 
 SWITCHES: Mapping[str, tuple[object, str]] = {
     "do_layer_norm_before": (True, _NORM_AFTER),

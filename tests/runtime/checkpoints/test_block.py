@@ -147,10 +147,10 @@ def test_only_the_shards_of_the_layer_are_needed(tmp_path):
         ({"model_type": "granite", "residual_multiplier": 0.22}, {}, "scales the MLP's output"),
         ({"hidden_act": "relu2"}, {}, "activation is 'relu2'"),
         ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantised"),
-        ({}, {"mlp.up_proj.weight": UP.astype(np.int8)}, "quantised to I8"),
+        ({}, {"mlp.up_proj.weight": UP.astype(np.int8)}, "holds I8; dequantise"),
         ({}, {"mlp.up_proj.weight_scale": SCALE}, "quantised or adapted"),
-        ({}, {"mlp.up_proj.bias": UP_BIAS}, "given a bias"),
-        ({"intermediate_size": 48}, {}, r"shape \(40, 16\)"),
+        ({}, {"mlp.up_proj.bias": UP_BIAS}, "up_proj.bias, which the run would ignore"),
+        ({"intermediate_size": 48}, {}, r"shape \(16, 40\).* needs \(16, 48\)"),
     ],
 )
 def test_what_would_be_computed_wrongly_is_refused(tmp_path, config, tensors, message):
