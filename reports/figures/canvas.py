@@ -36,7 +36,7 @@ _STYLE: dict[str, Any] = {
     "ytick.labelcolor": INK,
     "legend.frameon": False,
     "lines.markersize": 4.5,
-    "savefig.dpi": 160,
+    "figure.dpi": 160,
     "svg.hashsalt": "ctaflow",  # With fixed ids and no date, the same result gives the same bytes.
 }
 _MARGIN_INCHES = 0.07

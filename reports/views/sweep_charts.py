@@ -65,10 +65,12 @@ def _strategies_left_out(facets: Facets) -> str:
 
 
 def _leaders(contests: Collection[Contest]) -> list[str]:
-    """Returns the two strategies that most often come first or second, and the best CTA-pipelined one."""
-    ahead = Counter(name for contest in contests for name in list(contest.outcomes)[:2])
-    tiled = Counter(contest.best_tiled for contest in contests if contest.best_tiled)
-    return list(dict.fromkeys(name for name, _ in (*ahead.most_common(2), *tiled.most_common(1))))
+    """Returns every winner, the commonest runner-up if one strategy always wins, and CTA-pipelining."""
+    winners = Counter(contest.winner for contest in contests).most_common()
+    seconds = Counter(contest.runner_up for contest in contests if contest.runner_up).most_common(1)
+    tiled = Counter(contest.best_tiled for contest in contests if contest.best_tiled).most_common(1)
+    ahead = winners if len(winners) > 1 else winners + seconds
+    return list(dict.fromkeys(name for name, _ in (*ahead, *tiled)))
 
 
 def _panels_left_out(facets: Facets) -> str:

@@ -9,6 +9,9 @@ from matplotlib.image import imread
 from ctaflow.reports import Report, comparison_report, run_report, sweep
 from ctaflow.reports.blocks import Chart, Heading, Section
 from ctaflow.reports.figures import canvas
+from ctaflow.reports.studies.findings import Contest
+from ctaflow.reports.studies.outcome import Outcome
+from ctaflow.reports.views.sweep_charts import _leaders
 
 SLOW_LINK = """
 model = "llama-3.2-1b"
@@ -123,5 +126,14 @@ def test_a_legend_stays_clear_of_the_heading():
     chart = Chart("chart", "", draw, Heading("Title", "Workload\nSystem", "Predicted"))
     picture = imread(io.BytesIO(canvas.render_chart(chart, "png")))
     red_rows, _ = (picture[..., :3] == (1, 0, 0)).all(axis=-1).nonzero()
-    heading_rows = len(picture) - canvas._STYLE["figure.figsize"][1] * canvas._STYLE["savefig.dpi"]
+    heading_rows = len(picture) - canvas._STYLE["figure.figsize"][1] * canvas._STYLE["figure.dpi"]
     assert 0 < heading_rows < red_rows.min()
+
+
+def test_the_figure_of_variants_shows_a_strategy_that_wins_only_once():
+    def contest(*ranking):
+        return Contest({name: Outcome("ok") for name in ranking})
+
+    usual = [contest("pipeline", "single", "tp")] * 3
+    assert _leaders(usual) == ["pipeline", "single"]
+    assert _leaders([*usual, contest("tp", "pipeline", "single")]) == ["pipeline", "tp"]
