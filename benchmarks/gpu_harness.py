@@ -16,7 +16,7 @@ from ctaflow.runtime.execution.executor import Executor
 from ctaflow.runtime.launchers.stages import StageOptions
 from ctaflow.runtime.launchers.stages.choice import build_ahead
 from ctaflow.runtime.measurement.measuring import measure_together
-from ctaflow.runtime.measurement.trial import Trial
+from ctaflow.runtime.measurement.trial import TimingTrial
 from ctaflow.runtime.weights.parameters import make_parameters
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.hardware.timing import Timing
@@ -88,7 +88,9 @@ class Bench:
         """The same for plans that no case describes."""
         driver = get_driver()
         trials = [
-            Trial(Executor(driver, plan, make_parameters(driver, plan.workload, None), options), Timing())
+            TimingTrial(
+                Executor(driver, plan, make_parameters(driver, plan.workload, None), options), Timing()
+            )
             for plan, options in plans
         ]
         turns = [[trial.rested_us() for trial in trials] for _ in range(samples)]

@@ -8,7 +8,7 @@ from typing import Any
 from ctaflow.runtime.cuda.driver import Driver, get_driver
 from ctaflow.runtime.cuda.handles import GpuInfo
 from ctaflow.runtime.cuda.installation import cuda_version
-from ctaflow.runtime.results import Clocks, Hardware
+from ctaflow.runtime.results import Clocks, MeasuredHardware
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import HardwareError
 
@@ -78,11 +78,11 @@ def mismatch(driver: Driver, case: Case) -> str | None:
     )
 
 
-def hardware(driver: Driver, gpus: Iterable[int]) -> Hardware:
+def hardware(driver: Driver, gpus: Iterable[int]) -> MeasuredHardware:
     nvml = load_nvml()
     version = nvml.nvmlSystemGetDriverVersion() if nvml else "of unknown version"
     described = tuple(driver.gpus()[gpu] for gpu in gpus)
-    return Hardware(gpus=described, driver=f"{version} (CUDA {cuda_version(driver.version())})")
+    return MeasuredHardware(gpus=described, driver=f"{version} (CUDA {cuda_version(driver.version())})")
 
 
 def clocks(gpus: Iterable[GpuInfo]) -> tuple[Clocks, ...]:

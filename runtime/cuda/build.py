@@ -21,14 +21,6 @@ Defines = tuple[tuple[str, str | int], ...]
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _SETTINGS_HEADER = "ctaflow_settings.h"
-_HEADER_ALIASES = {
-    "async.cuh": ("ordering.cuh", "tma.cuh", "warp.cuh"),
-    "curves.cuh": ("activations.cuh",),
-    "loader.cuh": ("producer.cuh",),
-    "scheduler.cuh": ("tile_scheduler.cuh",),
-    "storer.cuh": ("epilogue_store.cuh",),
-}
-"""Released names that users' kernels may include, and the headers that each stands for."""
 
 
 @dataclass(frozen=True)
@@ -110,8 +102,6 @@ def _shipped_files() -> dict[str, str]:
     folders = (resources.files("ctaflow.runtime") / "kernels").iterdir()
     files = (file for folder in folders if folder.is_dir() for file in folder.iterdir())
     texts = {file.name: file.read_text("utf-8") for file in files if file.name.endswith((".cu", ".cuh"))}
-    for alias, names in _HEADER_ALIASES.items():
-        texts[alias] = "".join(f'#include "{name}"\n' for name in names)
     return dict(sorted(texts.items()))
 
 

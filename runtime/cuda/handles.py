@@ -50,7 +50,7 @@ class Event:
     handle: int
 
 
-class Kernel(NamedTuple):
+class LoadedKernel(NamedTuple):
     gpu: int
     handle: int
     shared_bytes: int

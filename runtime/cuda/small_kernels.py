@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda.build import Defines, Source, architecture, build
 from ctaflow.runtime.cuda.driver import Argument, Driver
-from ctaflow.runtime.cuda.handles import Enqueue, Kernel, Matrix, Memory, Stream
+from ctaflow.runtime.cuda.handles import Enqueue, LoadedKernel, Matrix, Memory, Stream
 from ctaflow.sim.arrays import ceil_div
 
 VECTOR = 8
@@ -39,7 +39,7 @@ class Output(NamedTuple):
 
 
 @functools.cache
-def load_kernel(driver: Driver, gpu: int, file: str, entry: str, defines: Defines = ()) -> Kernel:
+def load_kernel(driver: Driver, gpu: int, file: str, entry: str, defines: Defines = ()) -> LoadedKernel:
     binary = build(Source(file, architecture(driver.gpus()[gpu].capability), defines))
     return driver.kernel(gpu, binary.cubin, entry)
 

@@ -13,7 +13,7 @@ from rich.progress import track
 from ctaflow.runtime.cuda.devices import check_links, open_devices
 from ctaflow.runtime.cuda.driver import WAIT_S, Driver, out_of_memory
 from ctaflow.runtime.cuda.handles import Enqueue
-from ctaflow.runtime.execution.runs import Run
+from ctaflow.runtime.execution.runs import StreamRun
 from ctaflow.runtime.execution.schedule import schedule
 from ctaflow.runtime.launchers import LAUNCHERS
 from ctaflow.runtime.launchers.buffers import Buffers
@@ -57,7 +57,7 @@ class Executor:
         options = replace(self._options, trace=trace or self._options.trace)
         return Stages(self._context, self._loaded_stages, options)
 
-    def bind(self, tokens: int, tiled_by: Stages | None = None) -> Run:
+    def bind(self, tokens: int, tiled_by: Stages | None = None) -> StreamRun:
         """Loads and allocates all that a run needs, as either could block behind a kernel that spins."""
         binds: Mapping[str, Bind] = self._binds | (tiled_by or self.stages).binds(tokens)
         steps = schedule(self.plan, tokens, self.devices)
@@ -65,7 +65,7 @@ class Executor:
         for step in steps:
             call = Call(step.launch.rows, tokens, [part.stream for part in step.parts], step.launch.overlaps)
             work.append(binds[step.launch.operation.name](call))
-        return Run(self.driver, steps, work)
+        return StreamRun(self.driver, steps, work)
 
     def write_ids(self, ids: NDArray[Any]) -> None:
         """A model's prompt, to every device that reads it."""

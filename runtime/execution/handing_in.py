@@ -10,7 +10,7 @@ from ctaflow.runtime.execution.runs import Branches
 from ctaflow.sim.geometry import Share, Span
 
 
-class Piece(NamedTuple):
+class ShardView(NamedTuple):
     """Some rows and columns of the input or the output, and where a device holds them."""
 
     device: int
@@ -26,7 +26,7 @@ class InputCopies:
     takes under two crossings of a link, where a copy to each in turn would take one for each replica.
     """
 
-    def __init__(self, driver: Driver, gpu: int, pieces: Sequence[Piece]) -> None:
+    def __init__(self, driver: Driver, gpu: int, pieces: Sequence[ShardView]) -> None:
         remote = [piece for piece in pieces if piece.view.memory.gpu not in (gpu, None)]
         replicas = remote if len({(piece.rows, piece.columns) for piece in remote}) == 1 else []
         self._driver, self._sent = driver, [piece for piece in pieces if piece not in replicas]

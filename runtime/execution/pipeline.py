@@ -10,9 +10,9 @@ from ctaflow.runtime.cuda import small_kernels, tensors
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.handles import Matrix, Stream
 from ctaflow.runtime.execution.executor import Executor
-from ctaflow.runtime.execution.handing_in import InputCopies, Piece
+from ctaflow.runtime.execution.handing_in import InputCopies, ShardView
 from ctaflow.runtime.execution.loading import load_for_calls
-from ctaflow.runtime.execution.runs import Branches, Graphs, Run, as_graphs
+from ctaflow.runtime.execution.runs import Branches, Graphs, StreamRun, as_graphs
 from ctaflow.runtime.weights.given import GivenWeights
 from ctaflow.sim import limits
 from ctaflow.sim.case import Case
@@ -23,7 +23,7 @@ _KEPT_TOKEN_COUNTS = 64
 _KEPT_STREAMS = 8
 
 
-class Shard(NamedTuple):
+class ShardArray(NamedTuple):
     """Some rows and columns of the input or the output, in the pipeline's own memory."""
 
     device: int
@@ -36,11 +36,11 @@ class Shard(NamedTuple):
 class _Bound(NamedTuple):
     """A run of one token count."""
 
-    launcher: Run | Graphs
+    launcher: StreamRun | Graphs
     start: Callable[[int], None]
     """Starts it in the stream with this handle."""
     inputs: InputCopies
-    outputs: list[Piece]
+    outputs: list[ShardView]
     """Each value once."""
 
 
@@ -120,14 +120,14 @@ class Pipeline:
             last.handle if stream is last.stream and not self._abort_flag[0] else self._follow(stream)
         )
 
-    def inputs(self, tokens: int | None = None) -> tuple[Shard, ...]:
+    def inputs(self, tokens: int | None = None) -> tuple[ShardArray, ...]:
         """Where `launch` reads. Fill every shard: replicas are separate copies.
 
         `launch` waits for no stream of another GPU than the first, so writes there must have ended.
         """
         return self._shards(self._executor.plan.inputs, tokens)
 
-    def outputs(self, tokens: int | None = None) -> tuple[Shard, ...]:
+    def outputs(self, tokens: int | None = None) -> tuple[ShardArray, ...]:
         """Where `launch` writes. They are valid once `synchronize` has returned, and until the next run."""
         return self._shards(self._executor.plan.outputs, tokens)
 
@@ -174,7 +174,7 @@ class Pipeline:
         self._kept[tokens] = _Bound(launcher, self._make_starter(launcher), inputs, outputs)
         return self._kept[tokens]
 
-    def _make_starter(self, launcher: Run | Graphs) -> Callable[[int], None]:
+    def _make_starter(self, launcher: StreamRun | Graphs) -> Callable[[int], None]:
         driver, gpu = self._driver, self._gpu
         if isinstance(launcher, Graphs) and [stream.gpu for stream in launcher.streams] == [gpu]:
             return launcher.replays[0]
@@ -192,15 +192,15 @@ class Pipeline:
 
         return start_branches
 
-    def _pieces(self, regions: Iterable[Region], tokens: int) -> list[Piece]:
+    def _pieces(self, regions: Iterable[Region], tokens: int) -> list[ShardView]:
         held, view = ((region, region.share.rows(tokens)) for region in regions), self._executor.buffers.view
-        return [Piece(r.device, rows, r.columns, view(r, rows, tokens)) for r, rows in held if rows.size]
+        return [ShardView(r.device, rows, r.columns, view(r, rows, tokens)) for r, rows in held if rows.size]
 
-    def _shards(self, regions: Sequence[Region], tokens: int | None) -> tuple[Shard, ...]:
+    def _shards(self, regions: Sequence[Region], tokens: int | None) -> tuple[ShardArray, ...]:
         tokens = self._tokens if tokens is None else tokens
         check_tokens(self.case, tokens)
         return tuple(
-            Shard(device, slice(*rows), slice(*columns), tensors.as_cupy(self._driver, view))
+            ShardArray(device, slice(*rows), slice(*columns), tensors.as_cupy(self._driver, view))
             for device, rows, columns, view in self._pieces(regions, tokens)
         )
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import Enqueue, Event, Stream
-from ctaflow.runtime.execution.schedule import Part, Step
+from ctaflow.runtime.execution.schedule import Step, StreamPart
 from ctaflow.sim.plan.plan import Phase, Plan
 
 
@@ -30,13 +30,13 @@ class Branches:
             driver.wait_event(origin, end)
 
 
-class Run:
+class StreamRun:
     """Launches in the host's order, which is upstream first, so a run ends even if they are serialised."""
 
     def __init__(self, driver: Driver, steps: Sequence[Step], work: Sequence[Sequence[Enqueue]]) -> None:
         self.driver, self.steps, self.work = driver, steps, work
         self.streams = tuple(dict.fromkeys(part.stream for step in steps for part in step.parts))
-        self._events: dict[Part, dict[int, Event]] = defaultdict(dict)
+        self._events: dict[StreamPart, dict[int, Event]] = defaultdict(dict)
         """One for each GPU that waits for the part: in a graph, an event is either inside or outside."""
         for part in (part for step in steps for part in step.parts):
             for other in part.waits:
@@ -80,7 +80,7 @@ class Run:
 class Graphs:
     """A run as one CUDA graph for each GPU. Graphs of several GPUs have not been run on hardware."""
 
-    def __init__(self, run: Run, gpus: Sequence[int]) -> None:
+    def __init__(self, run: StreamRun, gpus: Sequence[int]) -> None:
         self._run = run  # It owns what the graphs point at.
         self.streams = tuple(home_stream(run.driver, gpu) for gpu in gpus)
         self.replays = tuple(self._capture(stream) for stream in self.streams)
@@ -105,7 +105,7 @@ class Graphs:
         return driver.capture(home, lambda: branches.run(home, start, work))
 
 
-def as_graphs(plan: Plan, run: Run) -> Graphs | Run:
+def as_graphs(plan: Plan, run: StreamRun) -> Graphs | StreamRun:
     """The run as graphs, or as it is where graphs that one thread launches could hang or read stale events.
 
     NCCL warns of the first. The second needs an order of the GPUs in which none waits for a later one, as a

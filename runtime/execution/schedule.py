@@ -11,7 +11,7 @@ from ctaflow.sim.plan.plan import Launch, Plan
 
 
 @dataclass(eq=False)
-class Part:
+class StreamPart:
     """What one stream does for a launch. Only a collective of NCCL has several parts."""
 
     position: int
@@ -20,14 +20,14 @@ class Part:
     runs_on: tuple[int, ...]
     touches: frozenset[int]
     """The devices whose SMs or memory it uses."""
-    waits: list["Part"] = field(default_factory=list)
+    waits: list["StreamPart"] = field(default_factory=list)
     """Parts on other streams that must end first, and that nothing earlier has waited for."""
 
 
 @dataclass(frozen=True)
 class Step:
     launch: Launch
-    parts: tuple[Part, ...]
+    parts: tuple[StreamPart, ...]
 
 
 def schedule(plan: Plan, tokens: int, devices: DeviceSet) -> list[Step]:
@@ -42,13 +42,15 @@ def schedule(plan: Plan, tokens: int, devices: DeviceSet) -> list[Step]:
     return steps
 
 
-def _parts(plan: Plan, op: Operation, position: int, devices: DeviceSet) -> tuple[Part, ...]:
+def _parts(plan: Plan, op: Operation, position: int, devices: DeviceSet) -> tuple[StreamPart, ...]:
     if uses_nccl(plan, op):  # A rank waits for its peers by itself, so it needs no event of theirs.
-        return tuple(Part(position, devices.stream(d, op.stream), (d,), frozenset([d])) for d in op.devices)
+        return tuple(
+            StreamPart(position, devices.stream(d, op.stream), (d,), frozenset([d])) for d in op.devices
+        )
     # Between partitions a collective is one kernel on all their SMs. With a kernel for each rank, every rank
     # would have to wait for every other, before and after.
     touches = frozenset([*op.devices, *(region.device for region in (*op.sources, *op.targets))])
-    return (Part(position, devices.joint_stream(op.devices, op.stream), op.devices, touches),)
+    return (StreamPart(position, devices.joint_stream(op.devices, op.stream), op.devices, touches),)
 
 
 class _Order:
@@ -56,9 +58,9 @@ class _Order:
 
     def __init__(self) -> None:
         self._of_stream: dict[Stream, dict[Stream, int]] = defaultdict(dict)
-        self._of_part: dict[Part, dict[Stream, int]] = {}
+        self._of_part: dict[StreamPart, dict[Stream, int]] = {}
 
-    def append(self, part: Part, earlier: list[Part]) -> None:
+    def append(self, part: StreamPart, earlier: list[StreamPart]) -> None:
         known = self._of_stream[part.stream]
         for other in earlier:
             if known.get(other.stream, -1) < other.position:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.execution.loading import load
-from ctaflow.runtime.measurement.trial import Trial
+from ctaflow.runtime.measurement.trial import TimingTrial
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.linear import Bias
 from ctaflow.sim.graph.workload import Workload
@@ -28,6 +28,6 @@ def speed_vs_cublas(driver: Driver, case: Case, gemm: TiledGemm) -> float:
         ),
     )
     theirs = replace(alone, workload=bare, settings=Settings("single"))
-    trials = [Trial(load(driver, each, None)[1], Timing()) for each in (ours, theirs)]
+    trials = [TimingTrial(load(driver, each, None)[1], Timing()) for each in (ours, theirs)]
     ours_us, theirs_us = zip(*([trial.rested_us() for trial in trials] for _ in range(_SAMPLES)), strict=True)
     return float(statistics.median(theirs_us) / statistics.median(ours_us))

@@ -16,7 +16,7 @@ from ctaflow.runtime.measurement.checking import tolerance, why_unchecked
 from ctaflow.runtime.measurement.kernel_speed import speed_vs_cublas
 from ctaflow.runtime.measurement.timing import GATE_S
 from ctaflow.runtime.measurement.tracing import record_trace
-from ctaflow.runtime.measurement.trial import REST_S, Trial
+from ctaflow.runtime.measurement.trial import REST_S, TimingTrial
 from ctaflow.runtime.results import Clocks, Measurement
 from ctaflow.runtime.weights.given import GivenWeights
 from ctaflow.sim import limits
@@ -91,7 +91,7 @@ class Subject:
         options: StageOptions | None = None,
     ) -> None:
         self.case, executor = load(driver, case, weights, options)
-        self.trial = Trial(executor, case.timing)
+        self.trial = TimingTrial(executor, case.timing)
         self._hardware = machine.hardware(driver, executor.devices.gpus)
         self._samples_us: list[float] = []
         self._clocks: tuple[Clocks, ...] = ()

@@ -9,7 +9,7 @@ import numpy as np
 
 from ctaflow.runtime.cuda.handles import Enqueue, Event
 from ctaflow.runtime.execution.executor import Executor
-from ctaflow.runtime.execution.runs import Run
+from ctaflow.runtime.execution.runs import StreamRun
 from ctaflow.runtime.execution.schedule import Step
 from ctaflow.runtime.measurement.timing import Stopwatch
 from ctaflow.runtime.measurement.trial import REST_S
@@ -41,7 +41,7 @@ def record_trace(executor: Executor, *, gated: bool) -> tuple[Trace, dict[str, f
 class _Marks:
     """Timed events around every part of a run, and at its start on each GPU, as GPUs share no timer."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: StreamRun) -> None:
         self._run, self._driver = run, run.driver
         firsts = {stream.gpu: stream for stream in reversed(run.streams)}
         self._origins = {gpu: (stream, run.driver.event(gpu, timed=True)) for gpu, stream in firsts.items()}
@@ -64,7 +64,7 @@ class _Marks:
             ]
             for step, launches in zip(run.steps, run.work, strict=True)
         ]
-        self._marked = Run(run.driver, run.steps, work)
+        self._marked = StreamRun(run.driver, run.steps, work)
 
     def enqueue(self) -> None:
         for stream, origin in self._origins.values():

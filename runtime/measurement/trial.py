@@ -5,7 +5,7 @@ import time
 
 from ctaflow.runtime.cuda.handles import Enqueue
 from ctaflow.runtime.execution.executor import Executor
-from ctaflow.runtime.execution.runs import Graphs, Run, as_graphs
+from ctaflow.runtime.execution.runs import Graphs, StreamRun, as_graphs
 from ctaflow.runtime.measurement.checking import worst_error
 from ctaflow.runtime.measurement.inputs import fill_input
 from ctaflow.runtime.measurement.timing import Stopwatch
@@ -21,7 +21,7 @@ _QUEUE_COMMANDS = 400
 _LONGEST_SERIES = 20_000
 
 
-class Trial:
+class TimingTrial:
     _rested_at_s = 0.0
     """Of the class, as trials that take turns warm the same GPUs."""
 
@@ -30,7 +30,7 @@ class Trial:
         self._driver, self._plan = executor.driver, executor.plan
         self._tokens = self._plan.workload.tokens
         self._run = run = executor.bind(self._tokens)
-        self.launcher: Run | Graphs = as_graphs(self._plan, run) if self._queued else run
+        self.launcher: StreamRun | Graphs = as_graphs(self._plan, run) if self._queued else run
         self._work: Enqueue = self._enqueue_queued if self._queued else self._enqueue_eagerly
         self.host_us: list[float] = []
         """For each eager run, the host's mean time for a launch."""
@@ -99,7 +99,7 @@ class Trial:
         self.host_us.append((time.perf_counter() - began) / count * 1e6)
 
     def _rest(self) -> None:
-        rest_s = max(REST_S, Trial._rested_at_s - time.perf_counter())
+        rest_s = max(REST_S, TimingTrial._rested_at_s - time.perf_counter())
         if self._queued:
             time.sleep(rest_s)
         else:  # A core that has slept takes several times as long over its next launches.
@@ -107,7 +107,9 @@ class Trial:
 
     def _time(self, count: int, *, ahead: int | None) -> list[float]:
         samples = self.stopwatch.time_series(self._work, count, ahead=ahead)
-        Trial._rested_at_s = time.perf_counter() + min(_REST_PER_RUN * sum(samples) / 1e6, _LONGEST_REST_S)
+        TimingTrial._rested_at_s = time.perf_counter() + min(
+            _REST_PER_RUN * sum(samples) / 1e6, _LONGEST_REST_S
+        )
         self.executor.stages.check()
         return samples
 

@@ -13,7 +13,7 @@ import pytest
 from ctaflow import runtime
 from ctaflow.cli.options import CaseOptions
 from ctaflow.reports import batch, keeping
-from ctaflow.runtime.results import Hardware, Measurement
+from ctaflow.runtime.results import MeasuredHardware, Measurement
 from ctaflow.sim.errors import HardwareError, StallError
 from ctaflow.sim.inputs.columns import CASE_COLUMNS
 
@@ -199,7 +199,7 @@ def gpu(monkeypatch):
             samples_us=(tokens / 4,),
             spread=0.0,
             method="rested",
-            hardware=Hardware(gpus=(), driver="0"),
+            hardware=MeasuredHardware(gpus=(), driver="0"),
             clocks=(),
             error=1.0 if tokens == 66 else 1e-3,
             kernel="a stand-in",

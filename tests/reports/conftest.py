@@ -7,7 +7,7 @@ import pytest
 from rich.console import Console
 
 from ctaflow.runtime.cuda.handles import GpuInfo
-from ctaflow.runtime.results import Clocks, Hardware, Measurement
+from ctaflow.runtime.results import Clocks, MeasuredHardware, Measurement
 from ctaflow.sim import compare
 from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.inputs.cells import case_from_cells
@@ -56,7 +56,7 @@ def measurement_of():
             "samples_us": (latency_us,),
             "spread": 0.01,
             "method": "rested, median of 7",
-            "hardware": Hardware(gpus=(gpu,), driver="580.1"),
+            "hardware": MeasuredHardware(gpus=(gpu,), driver="580.1"),
             "clocks": (clocks,),
             "error": 2e-3,
             "kernel": "wgmma" if case.settings.tile else "cuBLAS",

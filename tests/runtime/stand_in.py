@@ -20,7 +20,7 @@ from nvmath import CudaDataType
 from nvmath.bindings import cublas, cublasLt
 
 from ctaflow.runtime.cuda.driver import Driver
-from ctaflow.runtime.cuda.handles import Event, GpuInfo, Kernel, Memory, Partition, PeerInfo, Stream
+from ctaflow.runtime.cuda.handles import Event, GpuInfo, LoadedKernel, Memory, Partition, PeerInfo, Stream
 
 from .stand_in_cudnn import Cudnn
 from .stand_in_kernels import BF16, FP8, KERNELS
@@ -171,7 +171,7 @@ class StandIn:
     def kernel(self, gpu, cubin, name, shared_bytes=0, cluster=1):
         self.calls.append(("load", gpu))
         self._names[handle := next(self._handles)] = name
-        return Kernel(gpu, handle, shared_bytes)
+        return LoadedKernel(gpu, handle, shared_bytes)
 
     def launch(self, stream, kernel, blocks, threads, arguments, *, overlaps=False):
         assert kernel.gpu == stream.gpu and blocks > 0 and 0 < threads <= 1024

@@ -84,7 +84,7 @@ def test_an_error_in_a_users_code_names_the_line():
 
 def test_no_two_kernel_files_share_a_bare_name():
     names = [path.name for path in (Path(__file__).parents[2] / "runtime/kernels").rglob("*.cu*")]
-    assert sorted([*names, *building._HEADER_ALIASES]) == list(building._shipped_files())
+    assert sorted(names) == list(building._shipped_files())
 
 
 @pytest.mark.parametrize(

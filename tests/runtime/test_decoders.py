@@ -8,7 +8,7 @@ import pytest
 
 from ctaflow.runtime.cuda.build import build
 from ctaflow.runtime.execution.loading import load
-from ctaflow.runtime.execution.runs import Graphs, Run
+from ctaflow.runtime.execution.runs import Graphs, StreamRun
 from ctaflow.runtime.measurement.measuring import Subject
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.hardware.kernels import HALF_TILE
@@ -91,7 +91,7 @@ def test_our_kernels_get_arguments_of_the_size_that_they_declare(parts, settings
 def test_a_ring_is_launched_on_streams_with_each_band_beside_the_last():
     driver = StandIn(2)
     case = make_case(small_decoder(layers=4), "pipeline", split="interleaved", band=1)
-    assert isinstance(Subject(driver, case).trial.launcher, Run)
+    assert isinstance(Subject(driver, case).trial.launcher, StreamRun)
     overlaps = [overlaps for name, _, overlaps in driver.launches if name.startswith("hopper")]
     assert (len(overlaps), overlaps.count(False)) == (4 * 3 * 5, 2)
     assert isinstance(Subject(driver, replace(case, devices=1)).trial.launcher, Graphs)

@@ -8,7 +8,7 @@ import pytest
 
 from ctaflow.runtime.cuda.handles import PeerInfo
 from ctaflow.runtime.execution.loading import load
-from ctaflow.runtime.execution.runs import Graphs, Run, as_graphs
+from ctaflow.runtime.execution.runs import Graphs, StreamRun, as_graphs
 from ctaflow.runtime.measurement.measuring import Subject
 from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.graph.workload import Workload
@@ -115,7 +115,7 @@ def test_several_gpus_get_a_graph_each_upstream_first():
 @pytest.mark.parametrize(("strategy", "io"), [("tp", "native"), ("microbatch", "replicated")])
 def test_nccl_and_waits_in_both_directions_stay_on_streams(strategy, io):
     _, executor = load(StandIn(2), make_case(STACK, strategy, io=io), None)
-    assert isinstance(as_graphs(executor.plan, executor.bind(37)), Run)
+    assert isinstance(as_graphs(executor.plan, executor.bind(37)), StreamRun)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.cuda.small_kernels import load_kernel
 from ctaflow.runtime.execution import pipeline
 from ctaflow.runtime.execution.loading import load
-from ctaflow.runtime.execution.runs import Run
+from ctaflow.runtime.execution.runs import StreamRun
 from ctaflow.runtime.launchers.stages import StageOptions
 from ctaflow.runtime.launchers.stages.selfcheck import run_apart
 from ctaflow.sim import load_model
@@ -192,7 +192,7 @@ def test_a_plan_for_blackwell_calls_cudnn_band_by_band(checkpoint, strategy):
 @pytest.fixture
 def delayed_launches(monkeypatch):
     """Runs on streams, of which now and then one is held for up to 200 µs."""
-    driver, draw, enqueue_step = get_driver(), random.Random(0), Run.enqueue_step
+    driver, draw, enqueue_step = get_driver(), random.Random(0), StreamRun.enqueue_step
     hold, closed = load_kernel(driver, 0, "harness.cu", "hold"), driver.upload(0, np.zeros(2, np.uint32))
 
     def delayed(run, position):
@@ -202,7 +202,7 @@ def delayed_launches(monkeypatch):
         enqueue_step(run, position)
 
     monkeypatch.setattr(pipeline, "as_graphs", lambda plan, run: run)
-    monkeypatch.setattr(Run, "enqueue_step", delayed)
+    monkeypatch.setattr(StreamRun, "enqueue_step", delayed)
 
 
 @pytest.mark.parametrize("devices", [1, 2, 4, 8])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda.driver.gpus import GpuCalls
-from ctaflow.runtime.cuda.handles import Enqueue, Kernel, Matrix, Stream
+from ctaflow.runtime.cuda.handles import Enqueue, LoadedKernel, Matrix, Stream
 
 Argument = np.generic | NDArray[Any]
 """A kernel's argument, passed by value: a NumPy scalar, or an array that holds a struct's bytes."""
@@ -22,7 +22,9 @@ _LAST_CUDA_WITH_SMALL_TENSOR_FAULT = 13010
 
 class KernelCalls(GpuCalls):
     @functools.cache  # noqa: B019 (the driver and its modules last as long as the process)
-    def kernel(self, gpu: int, cubin: bytes, name: str, shared_bytes: int = 0, cluster: int = 1) -> Kernel:
+    def kernel(
+        self, gpu: int, cubin: bytes, name: str, shared_bytes: int = 0, cluster: int = 1
+    ) -> LoadedKernel:
         """Loads a kernel now, as a lazy load at its first launch could block behind a spinning one.
 
         It runs in clusters of `cluster` CTAs, unless it declares its own with `__cluster_dims__`.
@@ -39,7 +41,7 @@ class KernelCalls(GpuCalls):
             if cluster > 1 and not self.call("cuFuncGetAttribute", key("REQUIRED_CLUSTER_WIDTH"), function):
                 for side, size in (("WIDTH", cluster), ("HEIGHT", 1), ("DEPTH", 1)):
                     self.call("cuFuncSetAttribute", function, key(f"REQUIRED_CLUSTER_{side}"), size)
-        return Kernel(gpu, int(function), shared_bytes)
+        return LoadedKernel(gpu, int(function), shared_bytes)
 
     @functools.cache  # noqa: B019
     def _module(self, gpu: int, cubin: bytes, _cluster: int) -> Any:
@@ -49,7 +51,7 @@ class KernelCalls(GpuCalls):
     def launch(
         self,
         stream: Stream,
-        kernel: Kernel,
+        kernel: LoadedKernel,
         blocks: int,
         threads: int,
         arguments: Sequence[Argument],
@@ -73,7 +75,7 @@ class KernelCalls(GpuCalls):
         enqueue.arguments = values, pointers  # The launch holds only their addresses.
         return enqueue  # type: ignore[no-any-return]
 
-    def _overlapping(self, stream: Stream, kernel: Kernel, blocks: int, threads: int) -> Any:
+    def _overlapping(self, stream: Stream, kernel: LoadedKernel, blocks: int, threads: int) -> Any:
         attribute, config = self._cu.CUlaunchAttribute(), self._cu.CUlaunchConfig()
         attribute.id = self._cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1

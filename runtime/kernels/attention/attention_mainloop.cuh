@@ -9,9 +9,9 @@
 namespace ctaflow {
 
 // `warpgroup` is 0 or 1.
-class ConsumerWarpgroup {
+class AttentionWarpgroup {
  public:
-  __device__ ConsumerWarpgroup(const Stage &stage, const AttentionParams &params, SharedStorage &smem,
+  __device__ AttentionWarpgroup(const Stage &stage, const AttentionParams &params, SharedStorage &smem,
                                int warpgroup)
       : stage(stage), params(params), smem(smem), warpgroup(warpgroup) {}
 

@@ -93,7 +93,7 @@ hopper_attention(const __grid_constant__ Stage stage, const __grid_constant__ At
     else if (warp == STORE_WARP) run_store_warp(stage, params, smem);
   } else {
     warpgroup_reg_alloc<224>();
-    ConsumerWarpgroup(stage, params, smem, warp / WARPGROUP_WARPS - 1).run();
+    AttentionWarpgroup(stage, params, smem, warp / WARPGROUP_WARPS - 1).run();
   }
 }
 

@@ -52,8 +52,8 @@ class Signal {
 
   __device__ void set_flag() const {
     fence(stage.scope);  // Releases the stores of all tiles that the group waited for.
-    store_relaxed(edge.inbox + edge.first, stamp(epoch, edge.capacity));
-    if (edge.first == 0) store_relaxed(edge.doorbell, 1);
+    store_relaxed(edge.inbox + edge.flag, stamp(epoch, edge.range_end));
+    if (edge.flag == 0) store_relaxed(edge.doorbell, 1);
   }
 
   // All lanes append the group of lane `owner` to the consumer's queue.

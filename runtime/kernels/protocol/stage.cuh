@@ -16,14 +16,20 @@ struct Counters {
 // An entry of the dependency array: a tile of this stage counts towards one group of a consumer's tiles.
 // A group that is ready either goes into the consumer's queue, or sets one of the consumer's flags.
 struct Edge {
-  u64 *inbox;     // the consumer's
-  u32 *doorbell;  // the consumer's
+  u64 *inbox;     // the consumer's inbox
+  u32 *doorbell;  // the consumer's doorbell
   u32 counter;    // index in the scoreboard of the group's count
   u32 needed;     // the count at which the group is ready
-  u32 tail;       // index in the scoreboard of the tail of the consumer's queue
-  u32 capacity;   // the consumer's tile count; for a flag, its value: the column that ends its K range, or 0
-  u32 first;      // where the group starts in the consumer's `order`; for a flag, its index in the inbox
-  u32 size;       // the group's tile count; 0 for a flag
+
+  // An edge that fills the queue uses these four.
+  u32 tail;      // index in the scoreboard of the tail of the consumer's queue
+  u32 capacity;  // the length of that queue, which is the consumer's tile count
+  u32 first;     // where the group starts in the consumer's `order`
+  u32 size;      // how many tiles the edge queues
+
+  // An edge that queues no tiles sets a flag instead.
+  u32 flag;       // the flag's index in the inbox
+  u32 range_end;  // the flag's value: the column that ends its K range, or 0 if it stands for no range
 };
 
 // What a stage that timed out leaves for the host.

@@ -21,7 +21,7 @@ def aligned_struct(*fields: tuple[Any, ...]) -> np.dtype[np.void]:
 
 TENSOR_MAP, _TENSOR_MAP_ALIGNMENT = np.dtype("128u1"), 64
 COUNTERS = _struct(narrow="epoch doorbell")
-EDGE = _struct(wide="inbox doorbell", narrow="counter needed tail capacity first size")
+EDGE = _struct(wide="inbox doorbell", narrow="counter needed tail capacity first size flag range_end")
 TILE_TIMES = _struct(wide="taken_ns start_ns end_ns signalled_ns cycles sm")
 STAGE = _struct(
     wide="counters tickets inbox order join_offsets joins edge_offsets edges scoreboard abort stall "

@@ -122,9 +122,9 @@ def _out_edge(producer: Tiled, consumer: Wiring, index: int, name: str | None) -
         edges["first"], edges["size"] = offsets[group], np.diff(offsets)[group]
         edges["capacity"] = consumer.tile_count
     elif ends := consumer.dependencies.range_ends:
-        edges["first"], edges["capacity"] = group, np.array(ends)[group % len(ends)]
+        edges["flag"], edges["range_end"] = group, np.array(ends)[group % len(ends)]
     else:
-        edges["first"] = consumer.flag(index, 0) + group
+        edges["flag"] = consumer.flag(index, 0) + group
     return OutEdge(name, tile, edges, consumer.dependencies.groups, leads=index == 0)
 
 

@@ -146,7 +146,7 @@ class StageModel:
         consumer = self.wiring.out_edges[edge["inbox"]].consumer or self.name
         first, size, tail_word = edge["first"], edge["size"], (self.name, "scoreboard", edge["tail"])
         if not size:
-            yield from self.enter(consumer, first, epoch, edge["capacity"])
+            yield from self.enter(consumer, edge["flag"], epoch, edge["range_end"])
             return
         if self.variant.tail_is_atomic:
             tail = yield add(tail_word, size)

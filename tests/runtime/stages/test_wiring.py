@@ -45,12 +45,12 @@ class Run:
             return
         inboxes = [(self.names.index(out_edge.consumer or name), 0) for out_edge in wiring.out_edges]
         offsets, edges = wiring.dependency_array(inboxes)
-        for inbox, _, counter, needed, tail, capacity, first, size in edges[
+        for inbox, _, counter, needed, tail, capacity, first, size, flag, _ in edges[
             offsets[tile] : offsets[tile + 1]
         ].tolist():
             scoreboard[counter] = (scoreboard[counter] + 1) % needed
             if scoreboard[counter] == 0 and size == 0:
-                self.inboxes[inbox][first] = 0
+                self.inboxes[inbox][flag] = 0
             elif scoreboard[counter] == 0:
                 self.inboxes[inbox][scoreboard[tail] : scoreboard[tail] + size] = range(first, first + size)
                 scoreboard[tail] = (scoreboard[tail] + size) % capacity
