@@ -16,6 +16,7 @@ from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.files import PathLike, located
 from ctaflow.sim.inputs.models import families
 from ctaflow.sim.inputs.models.config import read_config
+from ctaflow.sim.inputs.models.mlp import ACTIVATIONS
 
 _BY_HAND = (
     "To run it, pass its matrices to `ctaflow.runtime.prepare`, or leave out --layer for random weights"
@@ -56,7 +57,7 @@ def _layout(config: Mapping[str, Any], workload: Workload) -> Layout:
     if config.get("quantization_config"):
         raise InputError("the model is quantised; use its BF16, FP16 or FP32 checkpoint")
     activation = next((config[key] for key in family.activation_keys if config.get(key)), family.activation)
-    if values.tidy(activation) not in layouts.CURVES.get(workload.activation, ()):
+    if values.tidy(activation) not in ACTIVATIONS.get(workload.activation, ()):
         raise InputError(
             f"the model's activation is {values.shown(activation)}, and the run would compute "
             f"{workload.activation}. Leave out --layer to time it on random weights"

@@ -75,12 +75,3 @@ SWITCHES: Mapping[str, tuple[object, str]] = {
 """Keys of a config that change the block: the value that gives ours, and what any other does."""
 
 EPSILON_KEYS = ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps", "norm_epsilon", "norm_eps")
-
-_GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_python", "gelu_pytorch_tanh", "gelu_accurate")
-CURVES: Mapping[str, tuple[str, ...]] = {
-    "relu": ("relu",),
-    "gelu": _GELUS,
-    "geglu": _GELUS,
-    "swiglu": ("silu", "swish"),
-}
-"""Each activation of ours as configs spell it. GELU's two forms differ by under 0.0005."""

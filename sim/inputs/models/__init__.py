@@ -1,4 +1,10 @@
-"""A model's MLP block or its whole decoder, from its config. No code of the model's is ever run."""
+"""Reads a model's MLP block or its whole decoder from its config, and never runs the model's code.
+
+A config states sizes, but leaves the architecture to the code of its family. `families.py` records what that
+code does, and `settings.py` reads a config with its family's defaults. `mlp.py` reads the MLPs for every
+scope: `block.py` takes one of them, and `decoder.py` puts attention beside each. A wrong shape would give a
+plausible but wrong time, so whatever is assumed gets a note, and whatever isn't modelled is refused.
+"""
 
 import os
 from dataclasses import replace
@@ -8,8 +14,10 @@ from ctaflow.sim.errors import InputError, check_choice
 from ctaflow.sim.graph.elementwise import ActivationKind
 from ctaflow.sim.graph.workload import Scope, Workload
 from ctaflow.sim.inputs.files import PathLike
-from ctaflow.sim.inputs.models.block import read_mlp
+from ctaflow.sim.inputs.models.block import read_block
+from ctaflow.sim.inputs.models.config import read_config
 from ctaflow.sim.inputs.models.decoder import read_decoder
+from ctaflow.sim.inputs.models.own_formats import translated
 
 __all__ = ["load_model", "read_decoder"]
 
@@ -21,7 +29,7 @@ def load_model(
     activation: ActivationKind | None = None,
     scope: Scope = "mlp",
 ) -> Workload:
-    """From a `config.json`, its folder, the name of a shipped config or a hub name.
+    """Returns the Workload for a `config.json`, its folder, the name of a shipped config or a hub name.
 
     The `scope` is one `mlp` block with its norm and residual, one whole `layer`, or the prefill of the whole
     `model`. `activation` replaces an MLP block's own. The workload's notes say what was read.
@@ -29,10 +37,10 @@ def load_model(
     check_choice("scope", scope, get_args(Scope))
     name = os.fspath(path_or_name)
     if scope == "mlp":
-        return replace(read_mlp(path_or_name, activation), tokens=tokens, model=name)
+        return replace(read_block(translated(read_config(name)), activation), tokens=tokens, model=name)
     if activation is not None:
         raise InputError(f"under the scope {scope}, the activation is the model's own")
-    decoder, notes = read_decoder(path_or_name)
+    decoder, notes = read_decoder(name)
     mlp = decoder.layers[-1].mlp
     return Workload(
         tokens,

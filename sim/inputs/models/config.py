@@ -27,7 +27,7 @@ _NESTS = (
     "text_cfg",
 )
 GROUPS = ("ffn_config", "moe", "moe_args")
-"""Tables whose keys count as the model's own."""
+"""The keys of these inner tables are read as if they stood beside the model's other settings."""
 CONFIG_NAMES = ("config.json", "params.json")
 _DECIDES_THE_BLOCK = re.compile(r"size|dim|^n_|^d_|_type$|_act")
 _SHIPPED_FOLDER = Path(__file__).parents[2] / "presets" / "models"
@@ -39,17 +39,23 @@ _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 class ConfigFile:
     path: Path
     settings: Mapping[str, Any]
-    """Those of the language model."""
+    """The settings of the language model."""
     nested_in: str
-    """Where a multimodal model keeps them, such as `text_config`."""
+    """The table in which a multimodal model keeps those settings, such as `text_config`."""
     enclosing: tuple[Mapping[str, Any], ...]
-    """The tables round them, the nearest first."""
+    """The tables that enclose the language model's, the nearest first."""
     lines: Mapping[str, int]
     overwritten: Mapping[str, Any]
     """The earlier value of each key that is given twice."""
+    notes: tuple[str, ...] = ()
+    """What was assumed in translating the file from its maker's own format."""
+
+    def described(self, family: str) -> str:
+        """Names the model for a note, as in "gemma3 in text_config"."""
+        return f"{family} in {self.nested_in}" if self.nested_in else family
 
     def check_given_once(self, key: str) -> None:
-        """JSON takes the last of two values, which for a size is a guess."""
+        """Refuses a key that has two values. JSON parsers take the last, which would be a guess."""
         if key in self.overwritten:
             first, last = values.shown(self.overwritten[key]), values.shown(self.settings[key])
             with self.at(key):
@@ -61,7 +67,7 @@ class ConfigFile:
 
 
 def read_config(path_or_name: PathLike) -> ConfigFile:
-    """From a `config.json`, its folder, the name of a shipped model or one on the Hugging Face hub."""
+    """Reads a `config.json`, given its path, its folder, a shipped model's name or a Hugging Face name."""
     path = _config_path(path_or_name)
     return _language_model(read_text(path, max_bytes=limits.MAX_CONFIG_BYTES), path)
 
@@ -108,7 +114,7 @@ def _download(name: str) -> Path:
         ) from None
     try:
         return Path(huggingface_hub.hf_hub_download(name, "config.json"))
-    except Exception as error:  # the client's errors, and its HTTP library's, share no narrower base
+    except Exception as error:  # The client's errors and its HTTP library's share no narrower base.
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
             f"{missing}, and the hub gave no config.json for it ({reason}). "

@@ -1,10 +1,9 @@
 """Reads a whole decoder from a config, or refuses it by the name of what isn't modelled."""
 
-import json
 import re
 from collections import Counter
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, check_count
@@ -16,68 +15,70 @@ from ctaflow.sim.graph.decoder_spec import (
     GroupedHeads,
     LatentHeads,
 )
-from ctaflow.sim.graph.elementwise import ActivationKind
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.files import PathLike
-from ctaflow.sim.inputs.models import experts, families, own_formats
+from ctaflow.sim.inputs.models import families, mlp, own_formats
 from ctaflow.sim.inputs.models.config import ConfigFile, read_config
-from ctaflow.sim.inputs.models.decoder_families import DECODER_FAMILIES, DecoderFamily, Experts
+from ctaflow.sim.inputs.models.expert_keys import check_unread_keys
+from ctaflow.sim.inputs.models.family_spec import Family
 from ctaflow.sim.inputs.models.quantisation import read_quantisation
 from ctaflow.sim.inputs.models.rope import longest_prompt, read_rope
-from ctaflow.sim.inputs.models.settings import ModelSettings
+from ctaflow.sim.inputs.models.settings import USUAL_NAMES, ModelSettings, names_of
 from ctaflow.sim.inputs.models.unmodelled import unmodelled_part, why_unknown
 
 _HINT = "--scope mlp reads one MLP block alone"
-_BY_FOLDED_NAME = {values.fold(name): name for name in DECODER_FAMILIES}
+_DECODERS = {values.fold(name): name for name, family in families.FAMILIES.items() if family.is_decoder}
 _LARGEST_HEAD = 4096
-_GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
-_SPELLINGS = {"swiglu": ("silu", "swish"), "geglu": _GELUS, "gelu": _GELUS, "relu": ("relu",)}
-"""Each activation of ours as configs spell it. Any other has the same shapes, and is only predicted."""
+_PART_OF_EXPERTS = re.compile(r"^num_experts$|^moe_intermediate_size$|shared?_(expert|inter)")
 
 
 def read_decoder(path_or_name: PathLike) -> tuple[Decoder, tuple[str, ...]]:
-    """The architecture in a config, its folder, a shipped model or a hub name, and notes on the reading."""
-    file, notes = own_formats.translated(read_config(path_or_name))
+    """Returns the architecture of a model, named as for `load_model`, and the notes on its reading."""
+    file = own_formats.translated(read_config(path_or_name))
     with file.at():
         name = _family_name(file)
-    reader = _Reader(file, DECODER_FAMILIES[name])
+    reader = _Reader(file, families.FAMILIES[name])
     decoder = reader.quantised(reader.decoder(name))
-    return decoder, (_summary(file, decoder), *notes, *reader.notes)
+    return decoder, (_summary(file, decoder), *reader.settings.all_notes())
 
 
 def _family_name(file: ConfigFile) -> str:
+    """Returns the name of the config's family, and refuses the config unless whole layers are modelled."""
     if part := unmodelled_part(file):
         raise InputError(f"this model has {part}, which ctaflow doesn't model. {_HINT}")
     written, *classes = families.named_in(file.settings)
     written = written or next(iter(classes), "")
     if not written:
         raise InputError(f"this names no model_type, so nothing says how its layers are built. {_HINT}")
-    if (name := _BY_FOLDED_NAME.get(values.fold(written).removesuffix("text"))) is None:
+    if (name := _decoder_named(written)) is None:
         raise InputError(
             f"whole layers of the family {written!r} aren't modelled{why_unknown(file.settings)}. {_HINT}. "
-            f"Those of these are: {', '.join(DECODER_FAMILIES)}"
+            f"Whole layers are modelled for: {', '.join(sorted(_DECODERS.values()))}"
         )
     # A class from the model's own code may be anything, whichever family's config it borrows.
     code = file.settings.get("auto_map")
     if isinstance(code, dict) and (entry := code.get("auto_model_for_causal_lm")):
         classes.append(str(entry).rpartition(".")[2].partition("For")[0])
     for own in classes if code else ():
-        known = _BY_FOLDED_NAME.get(values.fold(own).removesuffix("text"))
-        if known is None or DECODER_FAMILIES[known] is not DECODER_FAMILIES[name]:
+        if families.FAMILIES.get(_decoder_named(own) or "") is not families.FAMILIES[name]:
             raise InputError(
                 f"this {name} model has code of its own, {own[:60]}, which isn't modelled. {_HINT}"
             )
     return name
 
 
+def _decoder_named(written: str) -> str | None:
+    return _DECODERS.get(values.fold(written).removesuffix("text"))
+
+
 class _Reader:
-    def __init__(self, file: ConfigFile, family: DecoderFamily) -> None:
+    """Builds a Decoder layer by layer, from one config and the entry of its family."""
+
+    def __init__(self, file: ConfigFile, family: Family) -> None:
         self.file, self.family = file, family
         self.settings = ModelSettings(file, family.defaults)
-        self.notes: list[str] = []
-        self._rope = cache(
-            lambda head_dim, layer_type: read_rope(self.settings, family, head_dim, layer_type)
-        )
+        self.notes = self.settings.notes
+        self._rope = cache(partial(read_rope, self.settings, family))
 
     def decoder(self, name: str) -> Decoder:
         settings = self.settings
@@ -98,7 +99,7 @@ class _Reader:
         return decoder
 
     def _is_tied(self) -> bool:
-        """A multimodal model may say so outside its language model."""
+        """Reads `tie_word_embeddings`, which a multimodal config may hold outside its language model."""
         for table in (self.file.settings, *self.file.enclosing):
             if (tied := table.get("tie_word_embeddings")) is not None:
                 with self.file.at("tie_word_embeddings"):
@@ -142,7 +143,7 @@ class _Reader:
         )
 
     def _window(self, layer: int) -> tuple[str, int | None]:
-        """The layer's type, as `layer_types` names them, and its window."""
+        """Returns the layer's type, in the words of `layer_types`, and the size of its window if any."""
         settings, windows = self.settings, self.family.windows
         windowed, size, kind = "sliding_attention", 0, "full_attention"
         if windows and windows.chunked:
@@ -162,73 +163,48 @@ class _Reader:
         return kind, size if size and kind == windowed else None
 
     def _mlp(self, layer: int) -> DenseMlp | ExpertMlp:
-        settings, keys = self.settings, self.family.experts
-        activation = self._activation()
-        count = settings.count_or_zero(self._count_key(keys)) if keys else 0
-        if not keys or not count or not keys.layers(settings, layer):
-            width = settings.width(keys.dense_width if keys else "intermediate_size")
-            return DenseMlp(width=width, activation=activation, bias=settings.flag(self.family.mlp_bias))
-        width, shared = settings.width(keys.width), keys.shared_count
-        if keys.shared_width:
-            shared_width = settings.count_or_zero(keys.shared_width)
-        else:
-            shared_width = width * (shared if isinstance(shared, int) else settings.count_or_zero(shared))
+        settings, family = self.settings, self.family
+        count = settings.count_or_zero("num_experts") if family.has_experts else 0
+        if not (count and family.has_experts and family.has_experts(settings, layer)):
+            return mlp.dense_mlp(settings, family)
+        expert = mlp.one_expert(settings, family)
+        shared = family.shared_experts or settings.count_or_zero("n_shared_experts")
         return ExpertMlp(
             experts=count,
-            top_k=settings.count(keys.top_k, count),
-            width=width,
-            activation=activation,
-            bias=keys.bias,
-            shared_width=shared_width,
+            top_k=settings.count("num_experts_per_tok", count),
+            width=expert.width,
+            activation=expert.activation,
+            bias=expert.bias,
+            shared_width=settings.count_or_zero("shared_expert_intermediate_size") or shared * expert.width,
         )
-
-    def _count_key(self, keys: Experts) -> str:
-        """transformers takes several names for it, and has changed the one that it saves."""
-        return next(
-            (key for key in (keys.count, *experts.COUNT_KEYS) if key in self.file.settings), keys.count
-        )
-
-    def _activation_name(self) -> str:
-        key = self.family.activation_key
-        return values.tidy(self.settings.get(key) or self.family.defaults[key])[:40]
-
-    def _activation(self) -> ActivationKind:
-        name = self._activation_name()
-        if self.family.gated:
-            return "geglu" if "gelu" in name else "swiglu"
-        return "relu" if "relu" in name else "gelu"
 
     def _predicted_only(self) -> tuple[str, ...]:
-        parts = []
-        for part, key in self.family.predicted_only.items():
-            value = key if isinstance(key, bool) else self.settings.get(key)
+        settings, family, parts = self.settings, self.family, []
+        for part, key in family.predicted_only.items():
+            value = key if isinstance(key, bool) else settings.get(key)
             if value is True or value not in (None, 0, 1):
                 parts.append(part)
-        if (name := self._activation_name()) not in _SPELLINGS[self._activation()]:
+        name = mlp.activation_name(settings, family)
+        if name not in mlp.ACTIVATIONS[mlp.activation_kind(settings, family)]:
             parts.append(f"the activation {name}")
         return tuple(parts)
 
     def _check_experts(self, decoder: Decoder) -> None:
-        """A key about experts that the family doesn't read may still be meant, by code of the model's own."""
+        """Refuses experts that the family doesn't have, since the model's own code may still build them."""
         mlps = [layer.mlp for layer in decoder.layers if isinstance(layer.mlp, ExpertMlp)]
-        if self.family.experts and not mlps:
+        if self.family.has_experts and not mlps:
             return
-        config, known = self.file.settings, {*self.settings.read, *self.family.defaults}
-        known |= {key for key in experts.COUNT_KEYS if mlps and config.get(key) == mlps[0].experts}
-        for key in (key for key in config if config[key] and key not in known):
-            if key in (*experts.COUNT_KEYS, *experts.WIDTH_KEYS) or re.search(r"shared?_(expert|inter)", key):
+        for key, value in self.file.settings.items():
+            usual = USUAL_NAMES.get(key, key)
+            is_set = value and _PART_OF_EXPERTS.search(usual)
+            if is_set and (usual not in self.family.defaults or value != self.settings.get(usual)):
                 with self.file.at(key):
                     raise InputError(f"{key} is set, but a {decoder.family} model has no such part. {_HINT}")
-        width = (mlps[0] if mlps else decoder.layers[0].mlp).width
-        self.notes += experts.check_unread_keys(self.file, known.__contains__, width)
+        known = [name for key in self.family.defaults for name in names_of(key)]
+        check_unread_keys(self.settings, known, (mlps[0] if mlps else decoder.layers[0].mlp).width)
 
     def _note_what_is_left_out(self) -> None:
         config = self.file.settings
-        used = self.settings.defaults_used
-        used.pop(self.family.activation_key, None)
-        if used:
-            listed = ", ".join(f"{key} = {json.dumps(value)}" for key, value in used.items())
-            self.notes.append(f"The config leaves these to the family's defaults: {listed}.")
         if config.get("sliding_window") and not self.family.windows:
             self.notes.append("sliding_window is left out, since this family's attention has no window.")
         if config.get("num_nextn_predict_layers"):
@@ -273,14 +249,13 @@ def _summary(file: ConfigFile, decoder: Decoder) -> str:
     if windowed := [each for each in heads if each.window]:
         kind = "chunks" if windowed[0].chunked else "a window"
         parts.append(f"{kind} of {windowed[0].window} in {len(windowed)} of them")
-    for mlp, layers in Counter(layer.mlp for layer in decoder.layers).items():
-        text = f"an MLP of {mlp.width}"
-        if isinstance(mlp, ExpertMlp):
-            text = f"{mlp.top_k} of {mlp.experts} experts of {mlp.width}"
-            text += f" and a shared {mlp.shared_width}" if mlp.shared_width else ""
+    for each, layers in Counter(layer.mlp for layer in decoder.layers).items():
+        text = f"an MLP of {each.width}"
+        if isinstance(each, ExpertMlp):
+            text = f"{each.top_k} of {each.experts} experts of {each.width}"
+            text += f" and a shared {each.shared_width}" if each.shared_width else ""
         parts.append(text if layers == len(decoder.layers) else f"{text} in {layers} of them")
-    nest = f" in {file.nested_in}" if file.nested_in else ""
     return (
-        f"Read {decoder.family}{nest} as {len(decoder.layers)} layers of width {decoder.hidden}, "
+        f"Read {file.described(decoder.family)} as {len(decoder.layers)} layers of width {decoder.hidden}, "
         f"with {', '.join(parts)}, and a vocabulary of {decoder.vocabulary}."
     )

@@ -1,5 +1,6 @@
-"""The configs that Meta, Mistral, DeepSeek and OpenAI ship for their own code, in transformers' words."""
+"""Translates the configs that Meta, Mistral, DeepSeek and OpenAI ship for their own code to transformers'."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,30 +8,26 @@ from typing import Any
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.inputs import values
-from ctaflow.sim.inputs.models import families
 from ctaflow.sim.inputs.models.config import ConfigFile
+from ctaflow.sim.inputs.models.rules import ratio, two_thirds
+from ctaflow.sim.inputs.models.settings import names_of
 
 _NAMES = {
-    "dim": "hidden_size",
     "hidden_dim": "intermediate_size",
-    "inter_dim": "intermediate_size",
     "n_layers": "num_hidden_layers",
     "n_heads": "num_attention_heads",
     "n_kv_heads": "num_key_value_heads",
     "norm_eps": "rms_norm_eps",
     "tied_embeddings": "tie_word_embeddings",
     "nope_layer_interval": "no_rope_layer_interval",
-    "expert_hidden_dim": "moe_intermediate_size",
-    "moe_inter_dim": "moe_intermediate_size",
     "n_dense_layers": "first_k_dense_replace",
     "route_every_n": "moe_layer_freq",
-    "num_shared_experts": "n_shared_experts",
     "n_activated_experts": "num_experts_per_tok",
     "experts_per_token": "num_experts_per_tok",
     "top_k": "num_experts_per_tok",
 }
 _LLAMA_2_VOCABULARY = 32000
-"""Its params.json says -1, and leaves that to the tokenizer."""
+"""Llama 2's params.json gives -1, and leaves the size to the tokenizer."""
 _SCALED_ROPE = {
     "rope_type": "llama3",
     "factor": 8,
@@ -41,27 +38,33 @@ _SCALED_ROPE = {
 """What `use_scaled_rope` stands for in Meta's code."""
 
 
-def translated(file: ConfigFile) -> tuple[ConfigFile, list[str]]:
-    """The file with a `model_type` and the usual keys, and notes. One of another format stays as it is."""
-    found = families.find_unnamed(file.settings)
-    if found is None or found[1].is_diffusion:
-        return file, []
+def translated(file: ConfigFile) -> ConfigFile:
+    """Returns the file with a `model_type` and the usual keys. A file of any other format is unchanged."""
+    if (family := _family(file.settings)) is None:
+        return file
     config = dict(_renamed(file.settings))
-    with file.at():
-        config["model_type"] = "gpt_oss" if found[0] == "gpt_oss" else _family(file.settings)
-        notes = [f"This format names no family, and is taken for {config['model_type']}."]
-        if config["model_type"] != "gpt_oss":
+    config["model_type"] = family
+    notes = [f"This format names no family, and is taken for {family}."]
+    if family != "gpt_oss":
+        with file.at():
             notes += _complete(config, file.settings)
-    for group in ("moe", "moe_args"):  # their keys are among the others already
+    for group in ("moe", "moe_args"):  # The keys of these tables are already among the settings.
         config.pop(group, None)
-    return replace(file, settings=config, lines=_renamed(file.lines)), notes
+    return replace(file, settings=config, lines=_renamed(file.lines), notes=tuple(notes))
 
 
 def _renamed(table: Mapping[str, Any]) -> Mapping[str, Any]:
     return {_NAMES.get(key, key): value for key, value in table.items()}
 
 
-def _family(params: Mapping[str, Any]) -> str:
+def _family(params: Mapping[str, Any]) -> str | None:
+    """Tells the family by its keys, as these formats name none. Returns None for any other format."""
+    if values.tidy(params.get("model_type") or "") or "_class_name" in params:
+        return None
+    if {"experts_per_token", "swiglu_limit"} <= params.keys():
+        return "gpt_oss"
+    if not {"dim", "n_layers", "n_heads"} <= params.keys():
+        return None
     if params.get("kv_lora_rank") or params.get("moe_inter_dim"):
         return "deepseek_v3"
     if params.get("moe_args"):
@@ -72,14 +75,20 @@ def _family(params: Mapping[str, Any]) -> str:
 
 
 def _complete(config: dict[str, Any], params: Mapping[str, Any]) -> list[str]:
-    """Adds what a params.json leaves to its maker's code."""
-    notes, hidden = [], values.count("dim", params["dim"])
+    """Adds to `config` what a params.json leaves to its maker's code, and returns notes on any guess."""
+    notes = []
     config.setdefault("num_key_value_heads", None)
     config.setdefault("rms_norm_eps", 1e-5)
-    if config.get("intermediate_size") is None:
-        config["intermediate_size"] = families.meta_width(params, hidden)
+    if all(config.get(name) is None for name in names_of("intermediate_size")):
+        for key in filter(re.compile(r"(inter|ff|mlp)\w*_(size|dim|width)$|^hid").search, params):
+            if params[key] and key not in names_of("moe_intermediate_size"):
+                raise InputError(f"unknown key {key!r}. If it is the inner width, call it 'hidden_dim'")
+        config["intermediate_size"] = _meta_width(params, is_expert=bool(params.get("moe_args")))
+        notes.append(
+            f"The config gives no inner width, so Meta's rule makes it {config['intermediate_size']}."
+        )
     if config["model_type"] == "llama4":
-        config["intermediate_size_mlp"] = families.meta_width(params, hidden, of_expert=False)
+        config["intermediate_size_mlp"] = _meta_width(params, is_expert=False)
         config.setdefault("use_qk_norm", False)
         config.pop("auto_scale_f", None)
     if config["model_type"] in ("mistral", "mixtral"):
@@ -101,8 +110,17 @@ def _complete(config: dict[str, Any], params: Mapping[str, Any]) -> list[str]:
     return notes
 
 
+def _meta_width(params: Mapping[str, Any], *, is_expert: bool) -> int:
+    """Returns an MLP's inner width. Llama 4 divides it between a token's experts and the shared one."""
+    multiplier = ratio(params, "ffn_dim_multiplier")
+    if is_expert and params.get("auto_scale_f", True):
+        multiplier /= ratio(params, "capacity_factor") + 1
+    plain = int(ratio(params, "ffn_exp", 4) * values.count("dim", params["dim"]))
+    return two_thirds(plain, multiplier, params.get("multiple_of", 256))
+
+
 def _windows(pattern: list[Any], layers: int) -> dict[str, Any]:
-    """Mistral's list of windows repeats through the layers."""
+    """Turns Mistral's list of windows, which repeats through the layers, into `layer_types`."""
     sizes = {values.count("sliding_window", size) for size in pattern if size}
     if len(sizes) > 1 or not pattern:
         raise InputError(f"sliding_window must have one size, not {values.shown(pattern)}")

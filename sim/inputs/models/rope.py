@@ -1,4 +1,4 @@
-"""The frequencies of rotary embedding, under each scaling as transformers computes it."""
+"""Works out the frequencies of rotary embedding (RoPE) under each scaling, as transformers does."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ from ctaflow.sim.arrays import Floats
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.decoder_spec import Rope
 from ctaflow.sim.inputs import values
-from ctaflow.sim.inputs.models.decoder_families import DecoderFamily
+from ctaflow.sim.inputs.models.family_spec import Family
 from ctaflow.sim.inputs.models.settings import ModelSettings, positive
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -19,13 +19,16 @@ _ORIGINAL = "original_max_position_embeddings"
 
 @dataclass(frozen=True)
 class _Scaling:
+    """The settings from which one kind of layer gets its frequencies."""
+
     table: Mapping[str, Any]
     theta: float
     pairs: int
+    """How many pairs of a head's values are rotated."""
     context: float
     """The most tokens that the model takes."""
     original_context: float
-    """The most that it was trained on before it was stretched."""
+    """The most tokens that the model was trained on before its context was extended."""
 
     @property
     def frequencies(self) -> Floats:
@@ -37,8 +40,8 @@ class _Scaling:
         return positive(f"the rotary embedding's {key}", self.table.get(key))
 
 
-def read_rope(settings: ModelSettings, family: DecoderFamily, head_dim: int, layer_type: str) -> Rope:
-    """From `rope_theta` and `rope_scaling`, or from the `rope_parameters` of transformers 5."""
+def read_rope(settings: ModelSettings, family: Family, head_dim: int, layer_type: str) -> Rope:
+    """Reads `rope_theta` and `rope_scaling`, or the `rope_parameters` of transformers 5."""
     is_local = family.has_local_rope and layer_type == "sliding_attention"
     key, table, kind = _scaling_table(settings, family, layer_type)
     theta = table.get("rope_theta") or settings.number("rope_local_base_freq" if is_local else "rope_theta")
@@ -51,17 +54,17 @@ def read_rope(settings: ModelSettings, family: DecoderFamily, head_dim: int, lay
         if kind not in _SCALINGS:
             raise InputError(f"the rotary embedding's scaling {kind[:40]!r} is not modelled")
         share, theta = positive("partial_rotary_factor", share), positive("rope_theta", theta)
-        turning = int(head_dim * share)
-        if turning % 2 or not 0 < turning <= head_dim or (share != 1 and not family.turns_partly):
-            raise InputError(f"this family can't turn {turning} of a head's {head_dim} values")
+        rotated = int(head_dim * share)
+        if rotated % 2 or not 0 < rotated <= head_dim or (share != 1 and not family.has_partial_rope):
+            raise InputError(f"this family can't rotate {rotated} of a head's {head_dim} values")
         if theta <= 1:
             raise InputError(f"rope_theta must be more than 1, not {theta:g}")
         original_context = values.count(_ORIGINAL, original) if original else context
-        return _SCALINGS[kind](_Scaling(table, theta, turning // 2, context, original_context))
+        return _SCALINGS[kind](_Scaling(table, theta, rotated // 2, context, original_context))
 
 
-def longest_prompt(settings: ModelSettings, family: DecoderFamily) -> int | None:
-    """The most tokens that the config allows, or None if it doesn't say.
+def longest_prompt(settings: ModelSettings, family: Family) -> int | None:
+    """Returns the most tokens that the config allows, or None if it doesn't say.
 
     Some configs count their RoPE scaling in `max_position_embeddings`, and others leave it to be multiplied
     in, as vLLM does. Llama 3's scaling, LongRoPE and Gemma 3's linear scaling are always counted already.
@@ -81,7 +84,7 @@ def longest_prompt(settings: ModelSettings, family: DecoderFamily) -> int | None
 
 
 def _scaling_table(
-    settings: ModelSettings, family: DecoderFamily, layer_type: str
+    settings: ModelSettings, family: Family, layer_type: str
 ) -> tuple[str, Mapping[str, Any], str]:
     """Returns the key that holds this type of layer's RoPE settings, those settings, and their scaling."""
     is_local = family.has_local_rope and layer_type == "sliding_attention"
@@ -105,13 +108,13 @@ def _rope(frequencies: Floats, magnitude: float = 1.0, longest: float | None = N
 
 
 def _blended(scaling: _Scaling, factor: float, slowed: Floats) -> Floats:
-    """Each frequency between itself and `factor` times less, as far as its share in `slowed` says."""
+    """Blends each frequency with itself divided by `factor`. `slowed` is the weight of the latter."""
     share = np.clip(slowed, 0, 1)
     return np.asarray(scaling.frequencies * (1 - share + share / factor))
 
 
 def _llama3(scaling: _Scaling) -> Rope:
-    """Pairs that turn often within the original context are kept, and those that turn seldom are slowed."""
+    """Llama 3 keeps the frequencies with many cycles in the original context, and slows those with few."""
     turns = scaling.original_context * scaling.frequencies / math.tau
     seldom, often = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
     slowed = (often - turns) / (often - seldom) if often > seldom else np.where(turns < seldom, 1.0, 0.0)
@@ -119,7 +122,7 @@ def _llama3(scaling: _Scaling) -> Rope:
 
 
 def _yarn(scaling: _Scaling) -> Rope:
-    """Like Llama 3's, but the blend is linear in the pair's index, and the scores are scaled too."""
+    """YaRN blends as Llama 3 does, but linearly in the pair's index, and also scales the scores."""
     factor = scaling.number("factor", scaling.context / scaling.original_context)
     first, last = (
         scaling.pairs * math.log(scaling.original_context / (turns * math.tau), scaling.theta)
@@ -136,7 +139,7 @@ def _yarn(scaling: _Scaling) -> Rope:
 
 
 def _longrope(scaling: _Scaling) -> Rope:
-    """With the factors for prompts that fit the original context."""
+    """LongRoPE has two sets of factors. This takes the set for prompts that fit the original context."""
     written = scaling.table.get("short_factor")
     if not isinstance(written, list) or len(written) != scaling.pairs:
         raise InputError(f"the rotary embedding's short_factor must list {scaling.pairs} numbers")

@@ -9,6 +9,7 @@ from ctaflow.sim.errors import InputError
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.models import families
 from ctaflow.sim.inputs.models.config import ConfigFile
+from ctaflow.sim.inputs.models.settings import USUAL_NAMES
 
 _CROSS_ATTENTION = r"^is_encoder_decoder$|cross_att"
 _PARTS = {
@@ -18,6 +19,8 @@ _PARTS = {
     "a sparse attention indexer": r"^index_(topk|n_heads|head_dim)$|sparse_attention",
     "an encoder or cross-attention": _CROSS_ATTENTION,
     "attention that isn't causal": r"^use_bidirectional_attention$|^prefix_lm$",
+    "heads that differ from layer to layer": r"^(num_)?(global|swa)_.*head|^gemma4",
+    "one norm over all the heads of Q and of K": r"^(minimax_m2|olmo[23e]|flex_olmo)$",
     "attention and the MLP in parallel": r"^(use_)?parallel_(attn|residual|block)$",
     "ALiBi": r"alibi$",
     "layers of different shapes": r"^(per_layer_config|block_configs)$",
@@ -27,18 +30,21 @@ _PARTS = {
     "a gate on attention's output": r"attn_output_gate$",
     "dual chunk attention": r"^dual_chunk_attention_config$",
 }
-"""With what gives each away: a key that is set, a kind of layer or the family's name."""
+"""Each pattern matches a key that is set, a kind of layer or a family's name that shows the part."""
 _KEYS_OF_LAYER_KINDS = ("layer_types", "layers_block_type", "block_types")
 _WRAPPERS = {"paligemma": "attention that isn't causal"}
 _OTHER_USES = re.compile("bidirectional|eagle|draft|masked|diffusion")
 
 
 def unmodelled_part(file: ConfigFile) -> str | None:
-    """In any family, since a model may borrow a `model_type` and add to it."""
+    """Names an unmodelled part, if any. Known families are checked too, as a model may borrow their names."""
     config = file.settings
     if "_class_name" in config and not config.get("vocab_size"):
         return f"the layers of a diffusion transformer ({str(config['_class_name'])[:60]})"
-    signs = [key for key, value in config.items() if _is_set(value)]
+    # Qwen3.5 has a `mamba_ssm_dtype` but no state-space layers. Gemma 4 is bidirectional only within images.
+    signs = [
+        key for key, value in config.items() if _is_set(value) and "dtype" not in key and value != "vision"
+    ]
     signs += [values.tidy(kind) for key in _KEYS_OF_LAYER_KINDS for kind in _listed(config.get(key))]
     signs += [values.tidy(config.get("model_type"))]
     for outer in file.enclosing:
@@ -48,6 +54,9 @@ def unmodelled_part(file: ConfigFile) -> str | None:
     for part, pattern in _PARTS.items():
         if sign := next((sign for sign in signs if re.search(pattern, sign)), None):
             return f"{part} ({sign[:60]})"
+    for key in filter(USUAL_NAMES.__contains__, config):
+        if len(set(map(str, _listed(config[key])))) > 1:
+            return f"layers of different shapes ({key})"
     if config.get("is_causal") is False:
         return "attention that isn't causal (is_causal)"
     uses = (
@@ -57,7 +66,7 @@ def unmodelled_part(file: ConfigFile) -> str | None:
 
 
 def why_unknown(config: Mapping[str, Any]) -> str:
-    """For a family whose whole layers aren't modelled: a part that is known to differ, if any."""
+    """Returns a clause on why a family's whole layers aren't modelled, if the table of families tells."""
     with suppress(InputError):
         found = families.find(values.tidy(config.get("model_type")), config)
         if found and found[1].norm == "layer":

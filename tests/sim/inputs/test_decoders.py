@@ -201,7 +201,7 @@ def test_quantisation_wherever_it_is_stated(decoder_of, write, statement, dtype,
         config["quantization_config"] = statement
     decoder, notes = decoder_of(config)
     assert decoder.dtype == dtype
-    assert ("isn't modelled" if dtype == "bf16" else f"is read as {dtype}") in notes[-1]
+    assert ("isn't modelled" if dtype == "bf16" else f"is read as {dtype}") in " ".join(notes)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_a_model_may_quantise_its_experts_alone(decoder_of, excluded, only_exper
         ({"model_type": "t5", "is_encoder_decoder": True}, "an encoder"),
         ({"model_type": "gpt_neox", "use_parallel_residual": True}, "in parallel"),
         ({"model_type": "gpt2"}, "'gpt2'.*layer norms"),
-        ({"model_type": "olmo2"}, "'olmo2'"),
+        ({"model_type": "olmo2"}, "one norm over all the heads"),
         ({"model_type": None}, "no model_type"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "isn't causal"),
         ({"model_type": "paligemma", "text_config": LLAMA}, "isn't causal"),
@@ -260,7 +260,7 @@ def test_what_is_not_modelled_is_refused_by_name(decoder_of, changes, part):
         ({"rms_norm_eps": -1}, "rms_norm_eps must be a positive"),
         ({"rope_scaling": {"type": "spiral"}}, "'spiral' is not modelled"),
         ({"rope_scaling": {"type": "linear"}}, "factor must be"),
-        ({"partial_rotary_factor": 0.5}, "can't turn 32 of a head's 64"),
+        ({"partial_rotary_factor": 0.5}, "can't rotate 32 of a head's 64"),
         ({"layer_types": ["full_attention"]}, "an entry for each layer"),
         (EXPERTS | {"num_experts": 4}, "num_experts_per_tok is 8, past the limit of 4"),
         (EXPERTS | {"expert_dim": 64}, "unknown key expert_dim"),

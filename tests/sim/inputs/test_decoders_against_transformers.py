@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 
 from ctaflow.sim.graph.decoder_spec import ExpertMlp, GroupedHeads
-from ctaflow.sim.inputs.models.decoder_families import DECODER_FAMILIES
+from ctaflow.sim.inputs.models import load_model
+from ctaflow.sim.inputs.models.families import FAMILIES
 
 from .counting import parameters
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", minversion="5")
 
+DECODER_FAMILIES = {name: family for name, family in FAMILIES.items() if family.is_decoder}
 MODEL_TYPES = {"kimi_k2": "deepseek_v3"} | {
     name: f"{name}_text" for name in DECODER_FAMILIES if name in ("gemma3", "llama4") or "_vl" in name
 }
@@ -130,6 +132,18 @@ def test_a_familys_layers_as_written_and_as_saved_again(decoder_of, tmp_path, fa
     again, notes = decoder_of(json.loads(theirs.to_json_string()))
     assert again == decoder
     assert "speak of experts" not in " ".join(notes)
+
+
+@pytest.mark.parametrize("switched", [False, True], ids=["plain", "switched"])
+@pytest.mark.parametrize("family", DECODER_FAMILIES)
+def test_the_mlp_scope_takes_one_of_the_decoders_mlps(write, tmp_path, family, switched):
+    path = write(their_config(small(family, switched), tmp_path).to_json_string(), "config.json")
+    block, decoder = load_model(path), load_model(path, scope="model").decoder
+    mlps = [layer.mlp for layer in decoder.layers]
+    mlp = next((each for each in mlps if isinstance(each, ExpertMlp)), mlps[0])
+    assert block.dims == (decoder.hidden, mlp.width, decoder.hidden)
+    assert (block.activation, block.bias) == (mlp.activation, mlp.bias)
+    assert block.one_expert == isinstance(mlp, ExpertMlp)
 
 
 def logits_from_the_description(decoder, weights, tokens):

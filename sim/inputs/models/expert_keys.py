@@ -1,23 +1,13 @@
-"""The keys with which configs speak of experts. One that isn't known here is never passed over."""
+"""Finds the keys that speak of experts but aren't read, since any of them may change the shapes."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.inputs import values
-from ctaflow.sim.inputs.models.config import GROUPS, ConfigFile
-
-COUNT_KEYS = (
-    *("num_experts", "num_local_experts", "n_routed_experts", "num_routed_experts"),
-    *("moe_num_experts", "moe_num_expert"),
-)
-WIDTH_KEYS = (
-    *("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size"),
-    *("expert_hidden_dim", "moe_inter_dim"),
-)
-LATENT_KEYS = ("moe_latent_size", "moe_hidden_size")
-"""Beside one of `WIDTH_KEYS`: the width that tokens are projected down to, for experts to take and give."""
+from ctaflow.sim.inputs.models.config import GROUPS
+from ctaflow.sim.inputs.models.settings import ModelSettings
 
 _ABOUT_EXPERTS = re.compile(r"expert|(?<![a-z])moe(?![a-z])")
 _ABOUT_ROUTING = re.compile(
@@ -25,28 +15,30 @@ _ABOUT_ROUTING = re.compile(
     r"(per_tok|top_?k|moe_k$|activated|rout(er|ing)|scal(e|ing)|groups?$|capacity|loss|jitter|dropout|norm"
     r"|expert_bias|parallel|implementation)"
 )
-"""Which experts a token gets, and how they are trained or deployed, changes no shape."""
+"""These keys say which experts a token gets, or how they are trained or deployed. They change no shape."""
 _OTHER_PARTS = re.compile(r"vis(ion|ual)|audio|talker|quant|auto_map|label|mtp")
 _NARROWEST = 64
-"""A smaller number is no width."""
+"""A smaller number is taken for a count, and not for a width."""
 
 
-def check_unread_keys(file: ConfigFile, is_read: Callable[[str], object], width: int) -> list[str]:
-    """A note on any keys about experts that aren't read. Refuses one that may give another `width`."""
-    unread = {path: value for path, value in _keys_about_experts(file.settings) if not is_read(path)}
+def check_unread_keys(settings: ModelSettings, harmless: Collection[str], width: int) -> None:
+    """Notes the unread keys about experts, and refuses any that may give a width other than `width`."""
+    found = _keys_about_experts(settings.file.settings)
+    unread = {path: value for path, value in found if path not in settings.read and path not in harmless}
     for path, value in unread.items():
         if _may_be_another_width(path.rpartition(".")[2], value, width):
-            with file.at(path.partition(".")[0]):
+            with settings.file.at(path.partition(".")[0]):
                 raise InputError(
                     f"the unknown key {path} is {values.shown(value)}, which may give a width of the "
-                    f"experts. If it is their inner width, call it {WIDTH_KEYS[0]}; or give --dims"
+                    "experts. If it is their inner width, call it moe_intermediate_size; or give --dims"
                 )
-    listed = ", ".join(list(unread)[:8]) + (" and more" if len(unread) > 8 else "")
-    return [f"These keys speak of experts but are not read, so check the shapes: {listed}."] if unread else []
+    if unread:
+        listed = ", ".join(list(unread)[:8]) + (" and more" if len(unread) > 8 else "")
+        settings.notes.append(f"These keys speak of experts but are not read, so check the shapes: {listed}.")
 
 
 def _keys_about_experts(table: Mapping[str, Any], within: str = "") -> Iterator[tuple[str, Any]]:
-    """With dots between nested keys. Those that are empty, zero or false say that there are none."""
+    """Yields the dotted path and the value of each such key. One that is null, 0 or false is skipped."""
     for key, value in table.items():
         if not value or _OTHER_PARTS.search(key):
             continue
