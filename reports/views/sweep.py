@@ -172,7 +172,7 @@ def _cautions(sweep: StudyResults) -> list[Block]:
 def _caveats(sweep: StudyResults) -> list[str]:
     """Returns the notes on the study's decoders, such as that a prompt is longer than a model allows."""
     points = (sweep.study.cells_at(place) for place in sweep.contests)
-    names = ("model", "scope", "tokens", "blocks")
+    names = ("model", "scope", "tokens", "blocks", "dtype")
     decoders = dict.fromkeys(
         tuple((name, cells[name]) for name in names if name in cells)
         for cells in points

@@ -7,6 +7,7 @@ from typing import Any
 
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.graph.tensors import Dtype
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.timing import Timing
@@ -64,14 +65,17 @@ def workload_from_cells(given: Mapping[str, Any]) -> Workload:
         raise InputError(f"under the scope {scope}, the {fixed[0]} is the model's own")
     if "dims" in given:
         raise InputError("model and dims both give the widths; leave one of them out")
-    model = load_model(given["model"], activation=given.get("activation"), scope=scope)
+    model = load_model(
+        given["model"], activation=given.get("activation"), scope=scope, dtype=given.get("dtype")
+    )
     return replace(model, **fields)
 
 
 def cells_from_case(case: Case) -> dict[str, str]:
     """The cells that give `case` again, in the case table's order, less those that hold a default."""
     workload = case.workload
-    model = _model_again(workload)
+    by_default = _model_again(workload, None)
+    model = by_default or _model_again(workload, workload.dtype)
     cells: dict[str, object] = {
         "system": case.system.profile or case.system.name,
         "set": user_overrides(case.system) or None,
@@ -84,6 +88,7 @@ def cells_from_case(case: Case) -> dict[str, str]:
         **case.settings.given(),
         **_differences(case.timing, Timing(), columns.TIMING_COLUMNS),
         **_differences(workload, model or Workload(), columns.WORKLOAD_COLUMNS),
+        **({"dtype": workload.dtype} if model and not by_default else {}),
         "tokens": workload.tokens,
         "dims": None if model else workload.dims,
     }
@@ -92,12 +97,12 @@ def cells_from_case(case: Case) -> dict[str, str]:
     }
 
 
-def _model_again(workload: Workload) -> Workload | None:
+def _model_again(workload: Workload, dtype: Dtype | None) -> Workload | None:
     """What its `model` alone reads as; None if that can't be read, or no longer gives the widths."""
     if workload.model is None:
         return None
     try:
-        model = load_model(workload.model, scope=workload.scope)
+        model = load_model(workload.model, scope=workload.scope, dtype=dtype)
     except InputError:
         return None
     return model if model.dims == workload.dims else None

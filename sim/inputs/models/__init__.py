@@ -12,6 +12,7 @@ from typing import get_args
 
 from ctaflow.sim.errors import InputError, check_choice
 from ctaflow.sim.graph.elementwise import ActivationKind
+from ctaflow.sim.graph.tensors import Dtype
 from ctaflow.sim.graph.workload import Scope, Workload
 from ctaflow.sim.inputs.files import PathLike
 from ctaflow.sim.inputs.models.block import read_block
@@ -28,19 +29,22 @@ def load_model(
     *,
     activation: ActivationKind | None = None,
     scope: Scope = "mlp",
+    dtype: Dtype | None = None,
 ) -> Workload:
     """Returns the Workload for a `config.json`, its folder, the name of a shipped config or a hub name.
 
     The `scope` is one `mlp` block with its norm and residual, one whole `layer`, or the prefill of the whole
-    `model`. `activation` replaces an MLP block's own. The workload's notes say what was read.
+    `model`. `activation` replaces an MLP block's own. `dtype` replaces the type of the linear layers, and
+    is needed for a decoder whose quantisation isn't modelled. The workload's notes say what was read.
     """
     check_choice("scope", scope, get_args(Scope))
     name = os.fspath(path_or_name)
     if scope == "mlp":
-        return replace(read_block(translated(read_config(name)), activation), tokens=tokens, model=name)
+        block = read_block(translated(read_config(name)), activation)
+        return replace(block, tokens=tokens, model=name, dtype=dtype or block.dtype)
     if activation is not None:
         raise InputError(f"under the scope {scope}, the activation is the model's own")
-    decoder, notes = read_decoder(name)
+    decoder, notes = read_decoder(name, or_nearest=dtype is not None)
     mlp = decoder.layers[-1].mlp
     return Workload(
         tokens,
@@ -50,7 +54,7 @@ def load_model(
         norm="rms",
         residual=True,
         blocks=len(decoder.layers) if scope == "model" else 1,
-        dtype=decoder.dtype,
+        dtype=dtype or decoder.dtype,
         published_dtype=decoder.dtype,
         model=name,
         config_notes=notes,

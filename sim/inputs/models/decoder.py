@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from dataclasses import replace
 from functools import cache, partial
 
 from ctaflow.sim import limits
@@ -21,7 +20,7 @@ from ctaflow.sim.inputs.models import families, mlp, own_formats
 from ctaflow.sim.inputs.models.config import ConfigFile, read_config
 from ctaflow.sim.inputs.models.expert_keys import check_unread_keys
 from ctaflow.sim.inputs.models.family_spec import Family
-from ctaflow.sim.inputs.models.quantisation import read_quantisation
+from ctaflow.sim.inputs.models.operand_types import with_operand_type
 from ctaflow.sim.inputs.models.rope import longest_prompt, read_rope
 from ctaflow.sim.inputs.models.settings import USUAL_NAMES, ModelSettings, names_of
 from ctaflow.sim.inputs.models.unmodelled import unmodelled_part, why_unknown
@@ -32,13 +31,16 @@ _LARGEST_HEAD = 4096
 _PART_OF_EXPERTS = re.compile(r"^num_experts$|^moe_intermediate_size$|shared?_(expert|inter)")
 
 
-def read_decoder(path_or_name: PathLike) -> tuple[Decoder, tuple[str, ...]]:
-    """Returns the architecture of a model, named as for `load_model`, and the notes on its reading."""
+def read_decoder(path_or_name: PathLike, *, or_nearest: bool = False) -> tuple[Decoder, tuple[str, ...]]:
+    """Returns the architecture of a model, named as for `load_model`, and the notes on its reading.
+
+    A quantisation that isn't modelled is refused, unless `or_nearest` says that the caller chooses the type.
+    """
     file = own_formats.translated(read_config(path_or_name))
     with file.at():
         name = _family_name(file)
     reader = _Reader(file, families.FAMILIES[name])
-    decoder = reader.quantised(reader.decoder(name))
+    decoder = with_operand_type(reader.decoder(name), file, reader.notes, or_nearest=or_nearest)
     return decoder, (_summary(file, decoder), *reader.settings.all_notes())
 
 
@@ -213,29 +215,6 @@ class _Reader:
             self.notes.append("It is read as a language model, with logits in place of its own head.")
         if self.file.nested_in or config.get("vision_config") or config.get("vision_encoder"):
             self.notes.append("Only the language model is read, and the prompt is taken to be text.")
-
-    def quantised(self, decoder: Decoder) -> Decoder:
-        if (found := read_quantisation(self.file)) is None:
-            stored = values.tidy(self.file.settings.get("dtype") or self.file.settings.get("torch_dtype"))
-            if stored in ("float16", "float32"):
-                self.notes.append(f"Its weights are stored as {stored}, and are timed as BF16.")
-            return decoder
-        if found.dtype == "bf16":
-            self.notes.append(
-                f"Its quantisation ({found.method}) isn't modelled, so it is timed and sized as BF16."
-            )
-            return decoder
-        has_experts = any(isinstance(layer.mlp, ExpertMlp) for layer in decoder.layers)
-        # gpt-oss is published with MXFP4 experts, and BF16 for the rest.
-        is_partial = found.spares_attention(len(decoder.layers)) or found.method.lower() == "mxfp4"
-        self.notes.append(f"Its quantisation ({found.method}) is read as {found.dtype}.")
-        if is_partial:
-            self.notes.append(
-                "Only its experts are quantised."
-                if has_experts
-                else "Its attention isn't quantised, but is timed and sized as if it were."
-            )
-        return replace(decoder, dtype=found.dtype, only_experts_quantised=is_partial and has_experts)
 
 
 def _summary(file: ConfigFile, decoder: Decoder) -> str:

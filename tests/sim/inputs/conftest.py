@@ -45,4 +45,4 @@ def resave(request):
 @pytest.fixture
 def decoder_of(write):
     """Reads a config, given as a dict, as a whole decoder with its notes."""
-    return lambda config: read_decoder(write(json.dumps(config), "config.json"))
+    return lambda config, **options: read_decoder(write(json.dumps(config), "config.json"), **options)

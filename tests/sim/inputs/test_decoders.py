@@ -167,59 +167,6 @@ def test_mistrals_list_of_windows_repeats(decoder_of):
     assert [layer.attention.window for layer in decoder.layers] == [None, 512, 512] * 2
 
 
-def compressed(bits, kind="float", strategy="channel", inputs=True):
-    side = {"num_bits": bits, "type": kind, "strategy": strategy}
-    group = {"weights": side, "input_activations": side if inputs else None}
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
-
-
-@pytest.mark.parametrize(
-    ("statement", "dtype"),
-    [
-        ({"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}, "fp8"),
-        ({"quant_method": "fbgemm_fp8"}, "fp8"),
-        ({"qformat_weight": "fp8_e4m3"}, "fp8"),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}, "fp4"),
-        ({"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"}, "bf16"),
-        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "bf16"),
-        ({"quant_method": "awq", "bits": 4}, "bf16"),
-        ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "fp4"}, "bf16"),
-        (compressed(8), "fp8"),
-        (compressed(8, strategy="block"), "fp8_block"),
-        (compressed(4), "fp4"),
-        (compressed(8, "int"), "bf16"),
-        (compressed(4, inputs=False), "bf16"),
-    ],
-)
-@pytest.mark.parametrize("place", ["inside", "outside the nest", "beside"])
-def test_quantisation_wherever_it_is_stated(decoder_of, write, statement, dtype, place):
-    config = {"text_config": LLAMA} if place == "outside the nest" else dict(LLAMA)
-    if place == "beside":
-        write(json.dumps({"quantization": statement}), "hf_quant_config.json")
-    else:
-        config["quantization_config"] = statement
-    decoder, notes = decoder_of(config)
-    assert decoder.dtype == dtype
-    assert ("isn't modelled" if dtype == "bf16" else f"is read as {dtype}") in " ".join(notes)
-
-
-@pytest.mark.parametrize(
-    ("excluded", "only_experts"),
-    [
-        (["lm_head", "model.layers.0.mlp.gate", "model.layers.*.self_attn.q_norm"], False),
-        (["model.layers.0.self_attn.q_proj", "re:visual.*self_attn"], False),
-        (["re:.*self_attn.*"], True),
-        (["model.layers.*.self_attn"], True),
-        ([f"model.layers.{layer}.self_attn*" for layer in range(4)], True),
-    ],
-)
-def test_a_model_may_quantise_its_experts_alone(decoder_of, excluded, only_experts):
-    decoder, _ = decoder_of(EXPERTS | {"quantization_config": {"quant_method": "fp8", "ignore": excluded}})
-    assert decoder.only_experts_quantised == only_experts
-    assert shipped("gpt-oss-120b").only_experts_quantised
-
-
 @pytest.mark.parametrize(
     ("changes", "part"),
     [
@@ -227,6 +174,14 @@ def test_a_model_may_quantise_its_experts_alone(decoder_of, excluded, only_exper
         ({"layer_types": ["linear_attention"] * 4}, "linear attention"),
         ({"model_type": "jamba", "mamba_d_state": 16}, "state-space"),
         ({"model_type": "mamba2"}, "state-space"),
+        (
+            {"model_type": "qwen3_5", "mamba_ssm_dtype": "float32", "linear_num_key_heads": 16},
+            "has linear att",
+        ),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "vision"}, "heads that differ"),
+        ({"global_head_dim": 512}, "heads that differ"),
+        ({"model_type": "minimax_m2"}, "one norm over all the heads"),
+        ({"intermediate_size": [512, 512, 1024, 1024]}, "layers of different shapes"),
         ({"model_type": "deepseek_v3", "index_topk": 2048}, "indexer"),
         ({"model_type": None, "_class_name": "FluxTransformer2DModel"}, "diffusion transformer"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "an encoder"),

@@ -38,7 +38,8 @@ DECODER = """{"model_type": "qwen2_moe", "hidden_size": 64, "intermediate_size":
 "num_attention_heads": 16, "head_dim": 8, "use_sliding_window": true, "mlp_only_layers": [0], "vocab_size": 9,
 "layer_types": ["sliding_attention", "full_attention"], "architectures": ["Qwen2MoeForCausalLM"],
 "rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 32, "mscale": 1, "rope_theta": 100},
-"quantization_config": {"ignore": ["a"], "a": {"weights": {"type": "float"}, "input_activations": {}}}}"""
+"quantization_config": {"ignore": ["a", "re:.*b", "c*"], "a": {"targets": ["Linear"],
+"weights": {"type": "float", "num_bits": 8}, "input_activations": {"type": "float", "num_bits": 8}}}}"""
 PARAMS = """{"dim": 64, "n_layers": 2, "n_heads": 4, "hidden_dim": 64, "sliding_window": [null, 8],
 "vocab_size": -1, "yarn": {"factor": 2, "beta": 32}, "moe": null, "use_scaled_rope": false}"""
 JSON_LOG = """{"args": ["all_reduce_perf"], "config": {"nthreads": 1, "ngpus": 2, "devices": [{"rank": 0}]},
