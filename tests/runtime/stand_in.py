@@ -236,7 +236,9 @@ class StandIn:
             self.calls.append(("work", name))
             for array in (*reads, *writes):
                 gpu = self.locate(array.ctypes.data)[0].gpu
-                assert gpu in (None, stream.gpu) or (stream.gpu, gpu) in self.enabled, "no peer access"
+                if gpu not in (None, stream.gpu) and (stream.gpu, gpu) not in self.enabled:
+                    # CUDA stages a copy through the host, but no pair that could do better should need that.
+                    assert name == "copy" and not self.peer(stream.gpu, gpu).access, "no peer access"
             assert workspace is None or self.locate(workspace)[0].gpu == stream.gpu
             work = Work(name, stream, self._behind[stream], list(reads), list(writes), workspace)
             self.work.append(work)

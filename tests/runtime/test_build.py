@@ -90,9 +90,9 @@ def test_no_two_kernel_files_share_a_bare_name():
 @pytest.mark.parametrize(
     ("header", "name"),
     [
-        ("async", "TensorMap"),
-        ("async", "elect_one"),
-        ("curves", "gelu"),
+        ("tma", "TensorMap"),
+        ("warp", "elect_one"),
+        ("activations", "gelu"),
         ("ordering", "now_ns"),
         ("protocol", "Signal"),
         ("tensor_memory", "Barrier"),
@@ -100,7 +100,7 @@ def test_no_two_kernel_files_share_a_bare_name():
         ("vectors", "Floats"),
     ],
 )
-def test_a_users_kernel_can_include_a_released_header_alone(header, name):
+def test_a_users_kernel_can_include_a_header_alone(header, name):
     text = f'#include "{header}.cuh"\nusing ctaflow::{name};\n{TEXT}'
     assert "4711" in build(Source("put.cu", "sm_90a", (*SOURCE.defines, ("CTAFLOW_TARGETS", 1)), text)).ptx
 

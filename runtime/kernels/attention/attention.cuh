@@ -42,21 +42,21 @@ struct AttentionParams {
   float inverse_output_scale;  // if it is fixed
 };
 
-struct WorkTileInfo {
+struct QueryTileInfo {
   int tile;  // or NO_TILE at the end
   u32 epoch;
 };
 
-struct SharedStorage {
+struct AttentionSmem {
   unsigned char queries[BLOCK_BYTES], output[BLOCK_BYTES];
   unsigned char blocks[KV_STAGES][BLOCK_BYTES];  // in the order K0, K1, V0, K2, V1 and so on
-  WorkTileInfo work_tiles[SCHEDULER_STAGES];
+  QueryTileInfo work_tiles[SCHEDULER_STAGES];
   Barrier work_full_barriers[SCHEDULER_STAGES];
   Barrier full_barriers[KV_STAGES], empty_barriers[KV_STAGES];
   Barrier queries_full, queries_empty, output_full, output_empty;
   Barrier work_request_barrier;  // on which the producer warp asks the scheduler for the next tile
 };
-static_assert(sizeof(SharedStorage) <= ATTENTION_SHARED_BYTES, "the launch gives too little shared memory");
+static_assert(sizeof(AttentionSmem) <= ATTENTION_SHARED_BYTES, "the launch gives too little shared memory");
 
 __device__ inline int first_key(const AttentionParams &params, int row) {
   if constexpr (WINDOW == Window::sliding) return max(row - params.window + 1, 0);
@@ -72,7 +72,7 @@ struct Tile {
         first_block(first_key(params, diagonal * BLOCK) / BLOCK) {}
 };
 
-__device__ inline WorkTileInfo fetch_work(const SharedStorage &smem, u32 work_index) {
+__device__ inline QueryTileInfo fetch_work(const AttentionSmem &smem, u32 work_index) {
   smem.work_full_barriers[work_index % SCHEDULER_STAGES].wait(work_index / SCHEDULER_STAGES & 1);
   return smem.work_tiles[work_index % SCHEDULER_STAGES];
 }

@@ -11,8 +11,8 @@ namespace ctaflow {
 // `warpgroup` is 0 or 1.
 class AttentionWarpgroup {
  public:
-  __device__ AttentionWarpgroup(const Stage &stage, const AttentionParams &params, SharedStorage &smem,
-                               int warpgroup)
+  __device__ AttentionWarpgroup(const Stage &stage, const AttentionParams &params, AttentionSmem &smem,
+                                int warpgroup)
       : stage(stage), params(params), smem(smem), warpgroup(warpgroup) {}
 
   __device__ void run() {
@@ -38,7 +38,7 @@ class AttentionWarpgroup {
   static constexpr int MMA_M = 64, MMA_K = 16, WARP_M = 16;
   const Stage &stage;
   const AttentionParams &params;
-  SharedStorage &smem;
+  AttentionSmem &smem;
   const int warpgroup;
   PipelineState<KV_STAGES> pipe;
   float scores[SCORES], output[HEAD_DIM / 2];

@@ -25,7 +25,7 @@ __device__ inline void await_inputs(const Stage &stage, const FlagBox (&waits)[3
 }
 
 __device__ inline void run_scheduler_warp(const Stage &stage, const AttentionParams &params,
-                                          SharedStorage &smem) {
+                                          AttentionSmem &smem) {
   Taker<> taker(stage, blockIdx.x, gridDim.x);
   bool aborted = false;
   for (u32 work_index = 0;; work_index++) {

@@ -13,7 +13,7 @@ __device__ inline void load_block(void *target, const TensorMap &map, Barrier &f
   }
 }
 
-__device__ inline void run_producer_warp(const AttentionParams &params, SharedStorage &smem) {
+__device__ inline void run_producer_warp(const AttentionParams &params, AttentionSmem &smem) {
   if (!elect_one()) return;
   PipelineState<KV_STAGES> pipe;
   for (u32 work_index = 0;; work_index++) {
@@ -44,9 +44,9 @@ __device__ inline void run_producer_warp(const AttentionParams &params, SharedSt
 
 // It waits for the stores and the signal's fence, so that no consumer has to.
 __device__ inline void run_store_warp(const Stage &stage, const AttentionParams &params,
-                                      SharedStorage &smem) {
+                                      AttentionSmem &smem) {
   for (u32 work_index = 0;; work_index++) {
-    const WorkTileInfo work = fetch_work(smem, work_index);
+    const QueryTileInfo work = fetch_work(smem, work_index);
     if (work.tile == NO_TILE) return;
     Signal signal(stage, work.tile, work.epoch);
     if (elect_one()) {
@@ -65,7 +65,7 @@ __device__ inline void run_store_warp(const Stage &stage, const AttentionParams 
   }
 }
 
-__device__ inline void init_barriers(SharedStorage &smem) {
+__device__ inline void init_barriers(AttentionSmem &smem) {
   for (Barrier &full : smem.work_full_barriers) full.init(1);
   for (Barrier &full : smem.full_barriers) full.init(1);
   for (Barrier &empty : smem.empty_barriers) empty.init(CONSUMER_WARPS);
@@ -77,7 +77,7 @@ __device__ inline void init_barriers(SharedStorage &smem) {
 
 extern "C" __global__ void __launch_bounds__((WARPGROUP_WARPS + CONSUMER_WARPS) * WARP, 1)
 hopper_attention(const __grid_constant__ Stage stage, const __grid_constant__ AttentionParams params) {
-  SharedStorage &smem = dynamic_shared<SharedStorage>();
+  AttentionSmem &smem = dynamic_shared<AttentionSmem>();
   const int warp = warp_uniform(threadIdx.x / WARP);
   launch_dependents();
   if (warp == STORE_WARP && elect_one()) init_barriers(smem);

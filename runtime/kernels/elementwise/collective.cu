@@ -8,10 +8,10 @@ constexpr int UNROLL = 2;  // vectors that a thread has in flight
 // Whose buffers are read or written for a share of the rows. Rank i owns share i.
 enum class Who : u32 { everyone, root, owner };
 
-struct Ranks {
+struct RankRange {
   u32 first, past;
 
-  __device__ Ranks(Who who, u32 owner, u32 ranks)
+  __device__ RankRange(Who who, u32 owner, u32 ranks)
       : first(who == Who::owner ? owner : 0), past(who == Who::everyone ? ranks : first + 1) {}
 };
 
@@ -26,7 +26,7 @@ extern "C" __global__ void combine(const __grid_constant__ Buffers buffers, u32 
   u64 first = owner * share_vectors + u64(blockIdx.x / ranks) * blockDim.x * UNROLL + threadIdx.x;
   u64 past = min((owner + 1) * share_vectors, all_vectors);
   if (first >= past) return;
-  Ranks sources(from, owner, ranks), targets(to, owner, ranks);
+  RankRange sources(from, owner, ranks), targets(to, owner, ranks);
   Floats sums[UNROLL] = {};
 #pragma unroll 2
   for (u32 rank = sources.first; rank < sources.past; rank++) {
