@@ -1,4 +1,8 @@
-"""Devices, kernels and the protocol: runs and times a Plan on real GPUs."""
+"""Runs and times a Plan on real GPUs.
+
+The runtime executes the same Plan that the models predict, so a gap between a predicted and a measured time
+is the model's error and never a difference in schedule.
+"""
 
 from ctaflow.runtime.diagnosis import doctor
 from ctaflow.runtime.execution.model import Model, Prefill, prepare_model

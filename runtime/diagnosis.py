@@ -28,7 +28,7 @@ _MODELS = Finding(name="predict, compare, sweep, validate and reproduce", ok=Tru
 
 
 def doctor() -> Diagnosis:
-    """Never raises: what is missing is a finding, with the way to get it."""
+    """Reports this machine's software and GPUs. What is missing becomes a finding, and never an exception."""
     software = [_finding(name, functools.partial(_package, module)) for name, module in _PACKAGES.items()]
     software += [
         started := _finding("driver", lambda: machine.hardware(machine.start_driver(), ()).driver),
@@ -84,7 +84,7 @@ def _compiler() -> str:
 
 
 def _nccl_wheels() -> str:
-    """The wheels for different CUDA versions have different names, so installers see no conflict."""
+    """Lists NCCL's wheels, and raises if two overwrote each other. Installers don't see that conflict."""
     wheels = [wheel for name in _NCCL_WHEELS for wheel in metadata.distributions(name=name)]
     places = {(wheel.name, wheel.locate_file("")) for wheel in wheels}
     found = " and ".join(dict.fromkeys(f"{wheel.name} {wheel.version}" for wheel in wheels))

@@ -1,4 +1,4 @@
-"""What this machine is: its GPUs and clocks, and the preset that describes it."""
+"""Identifies this machine's GPUs, reads their clocks, and picks the preset that describes them."""
 
 import functools
 import re
@@ -14,18 +14,18 @@ from ctaflow.sim.errors import HardwareError
 
 _PRESETS = {"h100": "hgx-h100", "h200": "hgx-h200", "b200": "hgx-b200", "gb200": "gb200-nvl72"}
 _NEAREST: dict[str | int, str] = {"gb300": "gb200-nvl72", 9: "hgx-h100", 10: "hgx-b200"}
-"""For other GPUs, by their model or else their compute capability."""
+"""The nearest preset for a GPU that has none of its own, by its model or else its compute capability."""
 _THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
-"""NVML's reasons for a lowered clock, but for idling and settings."""
+"""The bits of NVML's reasons for a lowered clock. Idling and the user's own settings are left out."""
 
 
 def detect_preset() -> str:
-    """The name of the preset that comes nearest to this machine. Raises HardwareError if it has no GPU."""
+    """Returns the name of the preset nearest to this machine. Raises HardwareError if it has no GPU."""
     return preset_for(start_driver())
 
 
 def start_driver() -> Driver:
-    """The driver, or a HardwareError that names the service where CUDA only says that it isn't ready."""
+    """Returns the driver. Where CUDA only says that it isn't ready, the error names Fabric Manager."""
     try:
         return get_driver()
     except HardwareError as error:
@@ -49,12 +49,12 @@ def preset_for(driver: Driver) -> str:
 
 
 def preset_named(name: str) -> str | None:
-    """The preset of the very model that the driver calls `name`, if there is one."""
+    """Returns the preset of exactly the GPU model that the driver calls `name`, if there is one."""
     return _PRESETS.get(_model_in(name))
 
 
 def model_of(gpu: GpuInfo) -> str:
-    """Such as `h100`, from `NVIDIA H100 80GB HBM3`."""
+    """Returns the GPU's short model name, such as `h100` for `NVIDIA H100 80GB HBM3`."""
     return _model_in(gpu.name)
 
 
@@ -64,7 +64,7 @@ def _model_in(name: str) -> str:
 
 
 def mismatch(driver: Driver, case: Case) -> str | None:
-    """Says so if the case's system describes other GPUs than those that it will run on."""
+    """Returns a warning if the case's system describes other GPUs than this machine has."""
     gpu, described = driver.gpus()[0], case.system.gpu
     if (
         model_of(gpu).removeprefix("g") == described.model.lower().removeprefix("g")
@@ -86,7 +86,7 @@ def hardware(driver: Driver, gpus: Iterable[int]) -> MeasuredHardware:
 
 
 def clocks(gpus: Iterable[GpuInfo]) -> tuple[Clocks, ...]:
-    """Empty where NVML is missing or refuses: a measurement is worth having without."""
+    """Returns each GPU's clocks, or none if NVML is missing or refuses. A time is useful without them."""
     if (nvml := load_nvml()) is None:
         return ()
     try:
@@ -97,7 +97,7 @@ def clocks(gpus: Iterable[GpuInfo]) -> tuple[Clocks, ...]:
 
 @functools.cache
 def load_nvml() -> Any:
-    """The pynvml module, started, or None."""
+    """Returns the initialised pynvml module, or None if it is missing or can't start."""
     try:
         import pynvml
     except ImportError:
@@ -123,7 +123,7 @@ def _clocks(nvml: Any, gpu: GpuInfo) -> Clocks:
 
 
 def _has_direct_links(gpu: GpuInfo) -> bool:
-    """Whether its first NVLink ends at another GPU, and not at a switch."""
+    """Returns whether the GPU's first NVLink ends at another GPU, and not at a switch."""
     if (nvml := load_nvml()) is None:
         return False
     try:

@@ -1,4 +1,4 @@
-"""What `measure` and `doctor` return."""
+"""The records that `measure` and `doctor` return."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.plan.trace import Trace
 
 TOLERANCE = 1e-2
-"""The error against float64 that a block of two BF16 layers stays under."""
+"""The relative error against float64 that a block of two BF16 layers stays under."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,33 +40,33 @@ class Measurement:
     """A case's latency on real GPUs, with how it was taken and whether the result was right."""
 
     case: Case
-    """With every setting that its strategy uses filled in."""
+    """The case that ran, with every setting that its strategy uses filled in."""
     latency_us: float
-    """The median of `samples_us`; of their last half, where a looped case is left to settle."""
+    """The median of `samples_us`. A looped case without `repeats` counts only their last half."""
     samples_us: tuple[float, ...] = field(repr=False)
     spread: float
-    """The range of the middle eight in ten samples, as a share of the median."""
+    """The distance from the samples' 10th to their 90th percentile, as a share of the median."""
     method: str
-    """Duty, launch mode and number of runs, in words."""
+    """A description of the duty, the launch mode and the number of runs."""
     hardware: MeasuredHardware
     clocks: tuple[Clocks, ...]
-    """For each GPU in use. Empty where NVML is missing."""
+    """The clocks of each GPU in use, or none where NVML is missing."""
     error: float | None
     """The norm of the difference from a float64 reference, over the reference's; None if unchecked."""
     check_failure: str | None = None
     """What stopped the check, if one began and did not end. Such a time must not enter a fit."""
     tolerance: float = TOLERANCE
-    """What rounding to BF16 explains, for a chain of this length."""
+    """The largest `error` that rounding explains, for this workload's depth and dtype."""
     kernel: str
-    """The GEMM kernel, in words."""
+    """The GEMM kernel's name, as reports print it."""
     speed_vs_cublas: float | None
-    """That kernel's speed alone on the plan's largest GEMM; 1 for cuBLAS itself, None if not compared."""
+    """The GEMM kernel's speed over cuBLAS's, alone on the plan's largest GEMM. None if not compared."""
     fallback: bool = False
     """Whether the portable kernel stood in. Such a time must not enter a verdict or a fit."""
     notes: tuple[str, ...] = ()
     trace: Trace | None = field(default=None, repr=False)
     tile_cycles: Mapping[str, float] = field(default_factory=dict, repr=False)
-    """With a trace: for each tiled operation, the median of the SM cycles in a tile's main loop."""
+    """The median SM cycles of a tile's main loop, by operation. Only a traced run has them."""
 
     @property
     def strategy(self) -> str:
@@ -94,7 +94,7 @@ class Measurement:
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """Something that was looked for, or something that can or cannot run."""
+    """One result of `doctor`: a piece of software that it looked for, or a kind of run that it tried."""
 
     name: str
     ok: bool
@@ -107,10 +107,10 @@ class Diagnosis:
     """What this machine has, and what can run on it."""
 
     software: tuple[Finding, ...]
-    """The driver and each library."""
+    """A finding for the driver and for each library."""
     gpus: tuple[GpuInfo, ...]
     links: Mapping[tuple[int, int], PeerInfo]
-    """For each ordered pair of GPUs."""
+    """The peer access from each GPU to each other GPU."""
     preset: str | None
     """The preset that comes nearest to this machine, if any describes its kind of GPU."""
     abilities: tuple[Finding, ...]

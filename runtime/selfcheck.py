@@ -1,4 +1,7 @@
-"""Tries a GEMM kernel, in a process of its own: small pipelines on the first visible GPU, against float64."""
+"""Checks a GEMM kernel against float64, in small pipelines on the first visible GPU.
+
+`launchers/stages/selfcheck.py` runs this module in a process of its own.
+"""
 
 import sys
 
@@ -11,7 +14,7 @@ from ctaflow.sim.hardware.kernels import shipped_tiles
 from ctaflow.sim.inputs.profiles import load_system
 
 WORKLOAD = Workload(8203, (520, 1096, 776), "swiglu", bias=True)
-"""Ragged on every side, with more k-blocks than shared memory holds and several tiles for each CTA."""
+"""Every side ends in a partial tile, the k-blocks outnumber the pipeline stages, and CTAs get many tiles."""
 
 
 def main() -> None:

@@ -32,7 +32,7 @@ class Source:
     architecture: str
     defines: Defines = ()
     text: str | None = None
-    """A user's own code."""
+    """A user's own code, or None for a shipped file."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Binary:
 
 
 def architecture(capability: tuple[int, int]) -> str:
-    """The target for a GPU, with the instructions that only its own generation has."""
+    """Returns NVRTC's target for a GPU. The suffix `a` enables its generation's own instructions."""
     major, minor = capability
     return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
 
@@ -56,14 +56,14 @@ def cache_folder() -> Path:
 
 
 def digest(source: Source) -> str:
-    """Changes with the source, with any shipped kernel file, and with the compiler."""
+    """Returns a cache key that changes with the source, any shipped kernel file, and the compiler."""
     recipe = msgspec.msgpack.encode((source, _options(source), _shipped_files(), _call("nvrtcVersion")))
     return hashlib.sha256(recipe).hexdigest()
 
 
 @functools.cache
 def build(source: Source) -> Binary:
-    """The compiled kernel. A damaged cache entry is rebuilt, and one that can't be written is skipped."""
+    """Compiles a kernel, or reads it from the cache. A damaged cache entry is rebuilt."""
     path = cache_folder() / f"{digest(source)}.kernel"
     if binary := _read_entry(path):
         return binary
@@ -73,7 +73,7 @@ def build(source: Source) -> Binary:
 
 
 def build_all(sources: Iterable[Source]) -> dict[Source, Binary]:
-    """Builds side by side, as NVRTC releases Python's lock."""
+    """Compiles the sources in parallel threads, which works because NVRTC releases the GIL."""
     distinct = list(dict.fromkeys(sources))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return dict(zip(distinct, pool.map(build, distinct), strict=True))
@@ -98,7 +98,7 @@ def _write_entry(path: Path, binary: Binary) -> None:
 
 @functools.cache
 def _shipped_files() -> dict[str, str]:
-    """The text of each, by its bare name."""
+    """Returns the text of every file under `runtime/kernels`, by its name without the folder."""
     folders = (resources.files("ctaflow.runtime") / "kernels").iterdir()
     files = (file for folder in folders if folder.is_dir() for file in folder.iterdir())
     texts = {file.name: file.read_text("utf-8") for file in files if file.name.endswith((".cu", ".cuh"))}

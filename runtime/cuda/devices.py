@@ -24,11 +24,11 @@ class DeviceSet:
         return tuple(dict.fromkeys(device.gpu for device in self.devices))
 
     def stream(self, device: int, name: str = "main") -> Stream:
-        """The same stream for every case on these devices."""
+        """Returns a device's stream of this name. All cases on the same devices share it."""
         return self.joint_stream((device,), name)
 
     def joint_stream(self, devices: tuple[int, ...], name: str) -> Stream:
-        """A stream on the SMs of all these partitions, or of one whole GPU."""
+        """Returns a stream that runs on the SMs of all these partitions, or of one whole GPU."""
         first, partition = self.devices[devices[0]], None
         if first.partition:
             partition = _partition(self.driver, first, len(self.devices), tuple(sorted(devices)))
@@ -36,7 +36,7 @@ class DeviceSet:
 
 
 def home_stream(driver: Driver, gpu: int) -> Stream:
-    """The stream of a whole GPU that runs start from and return to, and that fills memory."""
+    """Returns the whole-GPU stream from which runs fork and to which they join. It also fills memory."""
     return _stream(driver, gpu, None, None)
 
 
@@ -61,7 +61,7 @@ def open_devices(driver: Driver, devices: Sequence[Device]) -> DeviceSet:
 
 
 def check_links(driver: Driver, plan: Plan) -> None:
-    """Refuses a plan that crosses between two GPUs in a way that they lack. NCCL finds its own way."""
+    """Refuses a plan that needs peer access or atomics between GPUs that lack them. NCCL needs neither."""
     for op in plan.operations.values():
         if len(op.devices) > 1:
             continue
@@ -86,7 +86,7 @@ def _check_pairs(
 @functools.cache
 def _groups(driver: Driver, like: Device, count: int) -> Sequence[object]:
     gpu, sms = like.gpu, like.sms
-    # Only a split that keeps each partition within the GPU's clusters lets cuBLAS use all its kernels.
+    # cuBLAS can use all its kernels only if the split keeps the SMs of each thread block cluster together.
     made = driver.split(gpu, count, sms) or driver.split(gpu, count, sms, keep_clusters=False)
     if not made:
         info = driver.gpus()[gpu]
@@ -105,5 +105,5 @@ def _partition(driver: Driver, like: Device, count: int, members: tuple[int, ...
 
 @functools.cache
 def _stream(driver: Driver, gpu: int, partition: Partition | None, name: str | None) -> Stream:
-    # NCCL would otherwise wait for SMs until the GEMM beside it had started its last wave.
+    # Without priority, NCCL would wait for SMs until the GEMM beside it had started its last wave.
     return driver.stream(gpu, partition, urgent=name == "collective")

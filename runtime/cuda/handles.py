@@ -1,4 +1,4 @@
-"""Plain descriptions of what the driver hands out. None of them needs CUDA."""
+"""Plain records of the GPUs, streams, events and memory that the driver hands out. None needs CUDA."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from ctaflow.sim.geometry import Span
 BF16_BYTES = 2
 
 Enqueue = Callable[[], None]
-"""Puts work whose arguments are already packed on its stream, and returns without waiting."""
+"""A function that puts prepared work on its stream, and returns without waiting for it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class Stream(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Event:
-    """Destroyed with this object."""
+    """A CUDA event, which is destroyed with this object."""
 
     gpu: int
     handle: int
@@ -61,7 +61,7 @@ class Memory:
     """An allocation, which is freed with this object. An address alone does not keep it alive."""
 
     gpu: int | None
-    """None for pinned host memory, which every GPU reaches at the same address."""
+    """The GPU that holds it, or None for pinned host memory, which all GPUs reach at one address."""
     address: int
     size: int
 
@@ -74,7 +74,7 @@ class Matrix(NamedTuple):
     rows: int
     columns: int
     pitch: int
-    """Elements from one row to the next."""
+    """The number of elements from the start of one row to the start of the next."""
     itemsize: int = BF16_BYTES
 
     @classmethod

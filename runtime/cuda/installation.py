@@ -19,7 +19,7 @@ _BINDINGS = {
 
 
 def import_cuda() -> tuple[Any, Any]:
-    """CuPy and the driver API, with the driver started."""
+    """Imports CuPy and the driver API, initialises CUDA, and returns both modules."""
     try:
         import cupy
         from cuda.bindings import driver
@@ -60,11 +60,12 @@ def cuda_version(number: int) -> str:
 
 @functools.cache
 def load_library(name: str) -> Any:
-    """NVIDIA's Python bindings for it."""
+    """Loads one of NVIDIA's libraries, and returns its Python bindings."""
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
-        # The bindings would report a missing library only at their first call. cuDNN's load it themselves.
+        # The bindings would report a missing library only at their first call, so load it now. cuDNN's
+        # bindings load their library themselves.
         if name == "cudnn":
             importlib.import_module(name).backend_version()
         else:

@@ -1,4 +1,4 @@
-"""Loads the kernels of `kernels/elementwise`, and launches those that surround a run."""
+"""Loads the kernels of `kernels/elementwise`, and launches the ones that prepare or clean up after a run."""
 
 import functools
 from collections.abc import Callable
@@ -18,7 +18,7 @@ MAX_RANKS = 80
 
 
 class Output(NamedTuple):
-    """The struct of output.cuh: BF16 values, or FP8 ones with a fixed scale or with one for each block."""
+    """Mirrors `Output` of output.cuh: BF16 values, or FP8 values with a fixed scale or with block scales."""
 
     values: Matrix
     inverse_scale: float = 1.0
@@ -47,7 +47,7 @@ def load_kernel(driver: Driver, gpu: int, file: str, entry: str, defines: Define
 def fill_normal(
     driver: Driver, stream: Stream, target: Matrix, corner: tuple[int, int], seed: int, deviation: float
 ) -> Enqueue:
-    """Fills the target with the part of one endless random tensor that starts at `corner`."""
+    """Fills the target with the part of the seed's unbounded normal tensor at the (row, column) `corner`."""
     output = Output(target)
     kernel = load_kernel(driver, stream.gpu, "harness.cu", "fill_normal", output.defines)
     place = [np.uint32(value) for value in (target.columns // VECTOR, corner[0], corner[1] // VECTOR)]
@@ -56,14 +56,14 @@ def fill_normal(
 
 
 def scale_columns(driver: Driver, stream: Stream, weights: Matrix, scales_address: int) -> Enqueue:
-    """In place. The scales are FP32."""
+    """Multiplies each column of the weights by its FP32 scale, in place."""
     kernel = load_kernel(driver, stream.gpu, "norm.cu", "scale_columns")
     arguments = rows_argument(weights), np.uint64(scales_address), np.uint32(weights.columns // VECTOR)
     return driver.launch(stream, kernel, weights.rows, THREADS, arguments)
 
 
 def transpose(driver: Driver, stream: Stream, target: Matrix, source: Matrix) -> Enqueue:
-    """Of FP32 values."""
+    """Writes the transpose of an FP32 matrix to `target`."""
     kernel = load_kernel(driver, stream.gpu, "transpose.cu", "transpose_floats")
     views = (np.array(float_rows(matrix), np.uint64) for matrix in (target, source))
     arguments: list[Argument] = [*views, np.uint32(source.rows), np.uint32(source.columns)]
@@ -73,7 +73,7 @@ def transpose(driver: Driver, stream: Stream, target: Matrix, source: Matrix) ->
 
 
 def spoiler(driver: Driver, stream: Stream, flag_address: int) -> Callable[[Matrix], None]:
-    """What fills a dense matrix with NaN if the 32-bit flag is set when the stream gets there."""
+    """Returns a function that enqueues a kernel to fill a dense matrix with NaN if the abort flag is set."""
     kernel = load_kernel(driver, stream.gpu, "harness.cu", "spoil_if")
     address, count = np.zeros((2, 1), np.uint64)
     launch = driver.launch(stream, kernel, 1, THREADS, (np.uint64(flag_address), address, count))
@@ -86,12 +86,12 @@ def spoiler(driver: Driver, stream: Stream, flag_address: int) -> Callable[[Matr
 
 
 def rows_argument(matrix: Matrix | None) -> NDArray[np.uint64]:
-    """The struct `Rows`."""
+    """Packs a matrix as the struct `Rows` of vectors.cuh. None gives a null view."""
     return np.array((matrix.address, matrix.pitch // VECTOR) if matrix else (0, 0), np.uint64)
 
 
 def float_rows(matrix: Matrix | None) -> tuple[int, int]:
-    """The fields of the struct `FloatRows`."""
+    """Returns the address and pitch that make the struct `FloatRows` of fp8.cuh. None gives a null view."""
     return (matrix.address, matrix.pitch) if matrix else (0, 0)
 
 

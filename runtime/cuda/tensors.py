@@ -1,4 +1,4 @@
-"""The caller's arrays, as the runtime sees them: CuPy's, and PyTorch's and others' by DLPack."""
+"""Converts between the runtime's matrices and the caller's arrays: CuPy's, PyTorch's, or any with DLPack."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ def bfloat16() -> np.dtype[Any]:
 
 @functools.cache
 def float_type(itemsize: int) -> np.dtype[Any]:
-    """BF16 or FP8, which NumPy lacks."""
+    """Returns ml_dtypes' FP8 (E4M3) for an item size of 1, or its BF16 for 2. NumPy has neither."""
     try:
         import ml_dtypes
     except ImportError as error:
@@ -39,7 +39,7 @@ def to_host(array: Any) -> NDArray[Any]:
 
 
 def as_cupy(driver: Driver, matrix: Matrix) -> Any:
-    """A BF16 array over the matrix, which keeps its memory alive."""
+    """Returns a BF16 CuPy array that views the matrix and keeps its memory alive."""
     cuda, memory = driver.cupy.cuda, matrix.memory
     unowned = cuda.UnownedMemory(memory.address, memory.size, memory, memory.gpu or 0)
     start = cuda.MemoryPointer(unowned, matrix.address - memory.address)
@@ -48,7 +48,7 @@ def as_cupy(driver: Driver, matrix: Matrix) -> Any:
 
 
 def as_matrix(driver: Driver, what: str, tensor: Any, gpu: int, width: int) -> Matrix:
-    """A view of a BF16 tensor, with all axes but the last as its rows. It does not keep the tensor alive."""
+    """Views a BF16 tensor as a matrix whose rows are all axes but the last. The caller must keep it alive."""
     array = _imported(driver, what, tensor)
     if array.dtype != bfloat16():
         raise InputError(
@@ -64,7 +64,7 @@ def as_matrix(driver: Driver, what: str, tensor: Any, gpu: int, width: int) -> M
 
 
 def contiguous(driver: Driver, what: str, tensor: Any) -> Any:
-    """A PyTorch tensor stays one, and anything else becomes a CuPy array."""
+    """Returns the tensor in contiguous memory: as PyTorch's if it was, and otherwise as a CuPy array."""
     if _torch_of(tensor):
         return tensor.contiguous()
     array = _imported(driver, what, tensor)
@@ -72,7 +72,10 @@ def contiguous(driver: Driver, what: str, tensor: Any) -> Any:
 
 
 def empty(driver: Driver, gpu: int, shape: tuple[int, ...], *, like: Any) -> Any:
-    """BF16, from PyTorch if `like` is, and else from CuPy. Their allocators know when a stream is done."""
+    """Allocates a BF16 array: PyTorch's if `like` is, and otherwise CuPy's.
+
+    The caller's own allocator knows not to reuse memory that a stream is still working on.
+    """
     if torch := _torch_of(like):
         return torch.empty(shape, dtype=torch.bfloat16, device=f"cuda:{gpu}")
     with driver.cupy.cuda.Device(gpu):
@@ -80,7 +83,7 @@ def empty(driver: Driver, gpu: int, shape: tuple[int, ...], *, like: Any) -> Any
 
 
 def current_stream(driver: Driver, gpu: int, tensor: Any) -> Any:
-    """The current stream of the tensor's library: PyTorch's, or else CuPy's."""
+    """Returns PyTorch's current stream for a PyTorch tensor, and CuPy's for any other."""
     if torch := _torch_of(tensor):
         return torch.cuda.current_stream(gpu)
     return driver.cupy.cuda.get_current_stream(gpu)
@@ -106,6 +109,6 @@ def _imported(driver: Driver, what: str, tensor: Any) -> Any:
 
 
 def _torch_of(value: object) -> Any:
-    """The torch module if the value is one of its tensors. A caller who has one has imported it."""
+    """Returns the torch module if the value is one of its tensors, without ever importing torch."""
     torch = sys.modules.get("torch")
     return torch if torch and isinstance(value, torch.Tensor) else None

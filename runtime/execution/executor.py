@@ -28,7 +28,10 @@ T = TypeVar("T")
 
 
 class Executor:
-    """Everything that runs of one Plan share. Whoever holds it must wait for those runs before letting go."""
+    """Holds the devices, buffers and weights that all runs of one Plan share.
+
+    Its memory is freed with it, so its owner must wait for any run in flight before dropping it.
+    """
 
     def __init__(self, driver: Driver, plan: Plan, parameters: Parameters, options: StageOptions) -> None:
         self.driver, self.plan, self.parameters, self._options = driver, plan, parameters, options
@@ -58,7 +61,10 @@ class Executor:
         return Stages(self._context, self._loaded_stages, options)
 
     def bind(self, tokens: int, tiled_by: Stages | None = None) -> StreamRun:
-        """Loads and allocates all that a run needs, as either could block behind a kernel that spins."""
+        """Prepares a run on `tokens` rows. `tiled_by` replaces the usual stages, such as by traced ones.
+
+        It loads and allocates all that the run needs, as either could later block behind a spinning kernel.
+        """
         binds: Mapping[str, Bind] = self._binds | (tiled_by or self.stages).binds(tokens)
         steps = schedule(self.plan, tokens, self.devices)
         work: list[Sequence[Enqueue]] = []
@@ -68,7 +74,7 @@ class Executor:
         return StreamRun(self.driver, steps, work)
 
     def write_ids(self, ids: NDArray[Any]) -> None:
-        """A model's prompt, to every device that reads it."""
+        """Writes a prompt's token ids to every device that reads them."""
         for region in self.plan.inputs:
             if (rows := region.share.rows(len(ids))).size:
                 view = self.buffers.view(region, rows, len(ids))
@@ -77,13 +83,13 @@ class Executor:
                 )
 
     def _with_progress(self, items: Collection[T]) -> Iterable[T]:
-        """A bar on the terminal while a checkpoint is read."""
+        """Wraps the items in a progress bar if their weights are read from files."""
         if not self.parameters.from_files:
             return items
         return track(items, "Loading the checkpoint", console=Console(stderr=True), transient=True)
 
     def _check_memory(self) -> None:
-        """Refuses at once what could never fit, before minutes go into loading it."""
+        """Refuses a plan that is larger than a GPU's whole memory, before minutes go into loading it."""
         needed: Counter[int] = Counter()
         for device, size in zip(self.plan.devices, self.plan.memory_bytes(), strict=True):
             needed[device.gpu] += size

@@ -11,7 +11,7 @@ from ctaflow.sim.geometry import Share, Span
 
 
 class ShardView(NamedTuple):
-    """Some rows and columns of the input or the output, and where a device holds them."""
+    """A shard of the input or the output, with a view of the buffer in which its device holds it."""
 
     device: int
     rows: Span
@@ -20,10 +20,10 @@ class ShardView(NamedTuple):
 
 
 class InputCopies:
-    """Each value leaves the first GPU once.
+    """Copies the input to all its shards, so that each value leaves the first GPU only once.
 
-    Replicas on other GPUs get a share of the rows each, and pass those on to one another all at once. That
-    takes under two crossings of a link, where a copy to each in turn would take one for each replica.
+    Replicas on other GPUs are filled by a scatter and then an all-gather. That takes less than the time of
+    two whole copies, where copying to each replica in turn would take one for each.
     """
 
     def __init__(self, driver: Driver, gpu: int, pieces: Sequence[ShardView]) -> None:
@@ -36,7 +36,7 @@ class InputCopies:
             if (share := Share(index, len(replicas)).rows(piece.rows.size)).size:
                 own = piece.view.cut(share)
                 self._sent.append(piece._replace(rows=share.shifted(piece.rows.start), view=own))
-                # Each starts with its neighbour, so that no port is written by all of them at once.
+                # Each GPU sends to its neighbour first, so that they don't all write to the same GPU at once.
                 others = (*replicas[index + 1 :], *replicas[:index])
                 self._forwards += [driver.copy(stream, other.view.cut(share), own) for other in others]
         self._branches, self._scattered = Branches(driver, streams), driver.event(gpu)

@@ -1,4 +1,4 @@
-"""From a Case to an Executor on this machine."""
+"""Plans a Case and loads it onto this machine's GPUs."""
 
 import warnings
 from dataclasses import replace
@@ -19,7 +19,7 @@ from ctaflow.sim.strategies import make_plan
 def load(
     driver: Driver, case: Case, weights: GivenWeights | None, options: StageOptions | None = None
 ) -> tuple[Case, Executor]:
-    """The case with its settings filled in, and its plan loaded onto the GPUs."""
+    """Returns the case with its settings filled in, and an Executor that has its plan on the GPUs."""
     check_runnable(case)
     case = resolve(case)
     host_link = case.sms is not None and case.system.link.between_partitions == "host"
@@ -30,7 +30,7 @@ def load(
 def load_for_calls(
     case: Case, weights: GivenWeights | None, *, deadline_s: float | None, stream_wait: bool = False
 ) -> tuple[Case, Executor]:
-    """The same for a user who will call it, and so needs its results."""
+    """Like `load`, for `prepare` and `prepare_model`, which need a plan that computes the whole result."""
     driver = get_driver()
     if deadline_s is not None and not 0 < deadline_s < 1e6:
         raise InputError(f"deadline_s must be a positive time, not {deadline_s!r}")

@@ -21,13 +21,13 @@ from ctaflow.sim.ops.regions import Region
 
 
 class Prefill(NamedTuple):
-    """BF16 arrays on the first GPU: PyTorch's if the ids were, and otherwise CuPy's."""
+    """A prefill's results, as BF16 arrays on the first GPU: PyTorch's if the ids were, or else CuPy's."""
 
     logits: Any
-    """Of the last token: one for each word of the vocabulary."""
+    """The last token's logits, with one for each entry of the vocabulary."""
     keys: tuple[Any, ...]
     values: tuple[Any, ...]
-    """For each layer, of shape (KV heads, tokens, head size). The keys have been turned."""
+    """Each layer's KV cache, of shape (KV heads, tokens, head size). The keys have RoPE applied."""
 
 
 def prepare_model(
@@ -46,11 +46,11 @@ def prepare_model(
 
 
 class Model:
-    """Made by `prepare_model`. Use it from one thread."""
+    """A model on its GPUs, which `prepare_model` makes. Call it with a prompt's ids, from one thread."""
 
     def __init__(self, case: Case, executor: Executor) -> None:
         self.case = case
-        """With every setting that its strategy uses filled in."""
+        """The case that was loaded, with every setting that its strategy uses filled in."""
         self._executor, self._pipeline = executor, Pipeline(case, executor)
         self._driver, self._gpu = executor.driver, executor.plan.devices[0].gpu
 

@@ -24,7 +24,7 @@ _KEPT_STREAMS = 8
 
 
 class ShardArray(NamedTuple):
-    """Some rows and columns of the input or the output, in the pipeline's own memory."""
+    """A shard of the input or the output, as an array over the pipeline's own memory."""
 
     device: int
     rows: slice
@@ -34,14 +34,14 @@ class ShardArray(NamedTuple):
 
 
 class _Bound(NamedTuple):
-    """A run of one token count."""
+    """The launches and copies that have been prepared for one token count."""
 
     launcher: StreamRun | Graphs
     start: Callable[[int], None]
-    """Starts it in the stream with this handle."""
+    """Starts the run in the stream whose handle it is given."""
     inputs: InputCopies
     outputs: list[ShardView]
-    """Each value once."""
+    """The shards of the output, with only one of any replicas."""
 
 
 def prepare(
@@ -55,8 +55,8 @@ def prepare(
     """Loads a case onto this machine's GPUs. The planner fills in any setting that is unset.
 
     `weights` are random by default, and may be just one (outputs, inputs) matrix for each layer. Whole
-    layers take theirs as `prepare_model` does. With `graph`,
-    calls replay a CUDA graph. `deadline_s` is how long a CTA waits for a tile: 5 s or more if None.
+    layers take theirs as `prepare_model` does. With `graph`, calls replay a CUDA graph.
+    `deadline_s` is how long a CTA waits for a tile: 5 s or more if None.
     `stream_wait` holds each consumer in its stream until its first tile is ready, so that its SMs don't spin.
     """
     if case.workload.scope == "model":
@@ -67,11 +67,14 @@ def prepare(
 
 
 class Pipeline:
-    """Made by `prepare`. Calls return at once, in order with the caller's stream. Use it from one thread."""
+    """A case on its GPUs, which `prepare` makes. Use it from one thread.
+
+    Calls return at once, and their work is ordered with the caller's stream.
+    """
 
     def __init__(self, case: Case, executor: Executor, *, graph: bool = True) -> None:
         self.case = case
-        """With every setting that its strategy uses filled in."""
+        """The case that was loaded, with every setting that its strategy uses filled in."""
         self._executor, self._driver, self._graph = executor, executor.driver, graph
         self._gpu = executor.plan.devices[0].gpu
         self._tokens = case.workload.tokens
@@ -92,7 +95,7 @@ class Pipeline:
         return f"<Pipeline of up to {self._tokens} tokens on {self.case.devices} devices: {settings}>"
 
     def __call__(self, x: Any, *, out: Any = None) -> Any:
-        """The output for a BF16 CuPy array or PyTorch tensor of shape (..., width), as one of the same kind.
+        """Runs on a BF16 CuPy array or PyTorch tensor of shape (..., width), and returns one of its kind.
 
         If the run stalls, the output is all NaN, and `synchronize` or the next call raises StallError.
         """
@@ -121,14 +124,14 @@ class Pipeline:
         )
 
     def inputs(self, tokens: int | None = None) -> tuple[ShardArray, ...]:
-        """Where `launch` reads. Fill every shard: replicas are separate copies.
+        """Returns the shards that `launch` reads. Fill every one, as replicas are separate copies.
 
         `launch` waits for no stream of another GPU than the first, so writes there must have ended.
         """
         return self._shards(self._executor.plan.inputs, tokens)
 
     def outputs(self, tokens: int | None = None) -> tuple[ShardArray, ...]:
-        """Where `launch` writes. They are valid once `synchronize` has returned, and until the next run."""
+        """Returns the shards that `launch` writes. They are valid from `synchronize` until the next run."""
         return self._shards(self._executor.plan.outputs, tokens)
 
     def synchronize(self) -> None:
@@ -147,7 +150,7 @@ class Pipeline:
             self._spoiler(stream)(target)
 
     def _follow(self, stream: Any) -> int:
-        """Puts the stream behind the last run, which uses the same buffers, and gives its handle."""
+        """Makes the stream wait for the last run, which uses the same buffers, and returns its handle."""
         if self._executor.stages.stalled:
             self.synchronize()
         last = self._last
@@ -179,12 +182,12 @@ class Pipeline:
         if isinstance(launcher, Graphs) and [stream.gpu for stream in launcher.streams] == [gpu]:
             return launcher.replays[0]
         branches, start = Branches(driver, launcher.streams), driver.event(gpu)
-        executor = self._executor  # And not self, which a cycle would keep from being freed at once.
+        executor = self._executor  # Capturing `self` would make a cycle, and delay freeing the memory.
 
         def start_branches(handle: int) -> None:
             try:
                 branches.run(Stream(gpu, handle), start, launcher.enqueue)
-            except BaseException:  # Such as Ctrl-C. Stages that were left out would be a run behind.
+            except BaseException:  # After Ctrl-C, stages that weren't launched would lag by one epoch.
                 for stream in launcher.streams:
                     driver.wait(stream, executor.deadline_s)
                 executor.stages.reset()
@@ -215,13 +218,13 @@ def check_tokens(case: Case, tokens: int) -> None:
 
 
 class _LastCall:
-    """The stream of the latest run. It outlives its Pipeline, so that no memory is freed under that run."""
+    """Remembers the latest run's stream. It outlives its Pipeline, so that run's memory stays alive."""
 
     def __init__(self, executor: Executor, handle: int, in_use: object) -> None:
         self._executor, self._in_use = executor, in_use
         self.handle = handle
         self.stream: Any = None
-        """The caller's object, which keeps the handle valid."""
+        """The caller's stream object, which is held so that `handle` stays valid."""
 
     def wait(self) -> None:
         self._executor.driver.wait(

@@ -1,4 +1,4 @@
-"""One run of a Plan with every argument packed: as launches on streams, or as a graph for each GPU."""
+"""Enqueues a run whose arguments are all packed: as launches on streams, or as a CUDA graph for each GPU."""
 
 import graphlib
 from collections import Counter, defaultdict
@@ -12,14 +12,14 @@ from ctaflow.sim.plan.plan import Phase, Plan
 
 
 class Branches:
-    """Streams that start from one stream and return to it."""
+    """Forks a set of streams from one stream, and joins them to it again."""
 
     def __init__(self, driver: Driver, streams: Iterable[Stream]) -> None:
         self._driver = driver
         self._ends = {stream: driver.event(stream.gpu) for stream in streams}
 
     def run(self, origin: Stream, start: Event, work: Enqueue) -> None:
-        """Records `start` on the origin. What `work` enqueues follows that, and the origin follows it."""
+        """Records `start` on the origin, forks the streams from there, calls `work`, and joins them."""
         driver, ends = self._driver, [item for item in self._ends.items() if item[0] != origin]
         driver.record(origin, start)
         for stream, _ in ends:
@@ -31,25 +31,28 @@ class Branches:
 
 
 class StreamRun:
-    """Launches in the host's order, which is upstream first, so a run ends even if they are serialised."""
+    """A run as launches on streams. Producers are launched first, so it ends even if they are serialised."""
 
     def __init__(self, driver: Driver, steps: Sequence[Step], work: Sequence[Sequence[Enqueue]]) -> None:
         self.driver, self.steps, self.work = driver, steps, work
         self.streams = tuple(dict.fromkeys(part.stream for step in steps for part in step.parts))
         self._events: dict[StreamPart, dict[int, Event]] = defaultdict(dict)
-        """One for each GPU that waits for the part: in a graph, an event is either inside or outside."""
+        """Each part's end event, for each GPU that waits for the part.
+
+        In a graph an event is either internal or external, so one can't serve both its own GPU and others.
+        """
         for part in (part for step in steps for part in step.parts):
             for other in part.waits:
                 self._events[other][part.stream.gpu] = driver.event(other.stream.gpu)
 
     @property
     def commands(self) -> int:
-        """How many entries a run takes in the GPUs' queues."""
+        """The number of entries that one run puts in the driver's queues, events included."""
         waits = sum(len(part.waits) for step in self.steps for part in step.parts)
         return sum(map(len, self.work)) + waits + len(self._events) + 3 * len(self.streams)
 
     def steps_within(self, commands: int) -> int:
-        """How many of its first steps put no more than so many entries in any one stream's queue."""
+        """Returns how many leading steps can be enqueued with at most `commands` entries in any stream."""
         queued: Counter[Stream] = Counter()
         for position, (step, launches) in enumerate(zip(self.steps, self.work, strict=True)):
             for part in step.parts:
@@ -63,7 +66,7 @@ class StreamRun:
             self.enqueue_step(position)
 
     def enqueue_step(self, position: int, *, captured: bool = False) -> None:
-        """`captured` says that its stream is being made into a graph, of which other GPUs are no part."""
+        """Enqueues one step with its waits. If `captured`, events shared with other GPUs are external."""
         parts = self.steps[position].parts
         for part in parts:
             gpu = part.stream.gpu
@@ -81,10 +84,10 @@ class Graphs:
     """A run as one CUDA graph for each GPU. Graphs of several GPUs have not been run on hardware."""
 
     def __init__(self, run: StreamRun, gpus: Sequence[int]) -> None:
-        self._run = run  # It owns what the graphs point at.
+        self._run = run  # The run owns the memory that the graphs point at.
         self.streams = tuple(home_stream(run.driver, gpu) for gpu in gpus)
         self.replays = tuple(self._capture(stream) for stream in self.streams)
-        """Each launches its graph in the stream of that GPU whose handle it is given."""
+        """For each GPU, a function that launches its graph in the stream whose handle it is given."""
 
     def enqueue(self) -> None:
         for stream, replay in zip(self.streams, self.replays, strict=True):
@@ -106,11 +109,14 @@ class Graphs:
 
 
 def as_graphs(plan: Plan, run: StreamRun) -> Graphs | StreamRun:
-    """The run as graphs, or as it is where graphs that one thread launches could hang or read stale events.
+    """Returns the run as CUDA graphs, or unchanged where graphs could hang or wait for stale events.
 
-    NCCL warns of the first. The second needs an order of the GPUs in which none waits for a later one, as a
-    graph waits for the record of an event that was launched last. And no graph knows the order of
-    bands that go from device to device by flags alone: only the host's order ends if launches are serialised.
+    Three kinds of plan stay on streams:
+    - Those with NCCL, which warns that graphs of several ranks can hang if one thread launches them.
+    - Those whose GPUs wait for one another in a cycle. A graph waits for the latest record of an event that
+      has been launched, so each GPU's graph must be launched after all that it waits for.
+    - Those that pass bands between devices by flags alone. A graph doesn't know that order, so it could hang
+      where launches are serialised.
     """
     if any(_hands_over_bands(plan, phase) for phase in plan.phases):
         return run

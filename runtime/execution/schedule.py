@@ -15,7 +15,7 @@ class StreamPart:
     """What one stream does for a launch. Only a collective of NCCL has several parts."""
 
     position: int
-    """Of its launch, in the host's order."""
+    """The index of its launch in the order in which the host enqueues them."""
     stream: Stream
     runs_on: tuple[int, ...]
     touches: frozenset[int]

@@ -1,4 +1,4 @@
-"""The launch of each kind of operation. A new one is a file here, its kernel, and an entry in a table.
+"""Launches each kind of operation. A new kind needs a file here, its kernel, and an entry in `LAUNCHERS`.
 
 Tiled operations have their table in `stages`, as they share the protocol's state.
 """

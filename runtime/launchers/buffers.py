@@ -13,7 +13,7 @@ from ctaflow.sim.plan.plan import Plan
 
 
 class Buffers(Mapping[Buffer, Matrix]):
-    """Each buffer on its device's GPU. With `host_link`, any that another device uses is on the host."""
+    """Holds each buffer on its device's GPU. With `host_link`, those that devices share are on the host."""
 
     def __init__(self, driver: Driver, plan: Plan, *, host_link: bool) -> None:
         self._driver, self._plan = driver, plan
@@ -46,7 +46,7 @@ class Buffers(Mapping[Buffer, Matrix]):
         return len(self._matrices)
 
     def view(self, region: Region, rows: Span, tokens: int) -> Matrix:
-        """These rows of a run on so many tokens."""
+        """Returns a view of some rows of a region, in a run on `tokens` rows."""
         buffer = region.buffer
         top, left = buffer.rows.rows(tokens).start, buffer.columns.start
         return self[buffer].cut(rows.shifted(-top), region.columns.shifted(-left))
@@ -61,7 +61,8 @@ class Buffers(Mapping[Buffer, Matrix]):
         tokens: int,
     ) -> None:
         """Enqueues copies to `target` of these rows and columns of a tensor, from the regions holding it."""
-        for region in {(each.columns, each.share): each for each in regions}.values():  # One of any replicas.
+        # Replicas are skipped.
+        for region in {(each.columns, each.share): each for each in regions}.values():
             own_rows, own_columns = region.share.rows(tokens).overlap(rows), region.columns.overlap(columns)
             if own_rows.size and own_columns.size:
                 source = self.view(region, own_rows, tokens)

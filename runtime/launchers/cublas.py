@@ -1,4 +1,4 @@
-"""cuBLAS's BF16 GEMM, through nvmath-python: CuPy refuses its own cuBLAS calls while a graph is captured."""
+"""Launches cuBLAS's BF16 GEMM through nvmath-python, as CuPy refuses to call cuBLAS in a graph capture."""
 
 import functools
 from typing import Any
@@ -12,7 +12,7 @@ from ctaflow.sim.errors import HardwareError
 from ctaflow.sim.ops.cublas import CublasGemm
 
 _WORKSPACE_BYTES = 32 * 2**20
-"""What cuBLAS's manual recommends for Hopper and Blackwell."""
+"""The workspace that cuBLAS's manual recommends for Hopper and Blackwell."""
 CUDA_R_16BF = 14
 ALPHA, BETA = np.ones(1, np.float32), np.zeros(1, np.float32)
 
@@ -28,7 +28,7 @@ def load_gemm(context: Context, op: CublasGemm) -> Bind:
 
 
 class Cublas:
-    """GEMMs with workspaces of their own, one for each stream, so that a call never allocates.
+    """Prepares one plan's cuBLAS calls. It owns a workspace for each stream, so a call never allocates.
 
     A graph keeps the workspace's address and may be replayed on any stream. So work that can overlap needs
     an instance each, even if it was captured on the same streams.
@@ -58,7 +58,7 @@ class Cublas:
         )
         handle, workspace = _handle(self._driver, stream), self.workspace(stream)
         with self._driver.on(stream.gpu):
-            handle.use(workspace)  # Now, so that a capture that follows holds nothing but the GEMMs.
+            handle.use(workspace)  # Setting it now keeps that call out of any graph capture.
         return self._driver.bind(stream.gpu, handle.gemm, workspace, arguments)
 
 
@@ -81,7 +81,7 @@ class _Handle:
 
     def use(self, workspace: Memory) -> None:
         if workspace.address != self._workspace_address:  # A needless call would slow eager baselines.
-            self._workspace_address = None  # It stays unknown if Ctrl-C comes next.
+            self._workspace_address = None  # If Ctrl-C interrupts the call, the next one sets it again.
             _call(self._library, "set_workspace", self._pointer, workspace.address, workspace.size)
             self._workspace_address = workspace.address
 
@@ -102,6 +102,6 @@ def _operand(matrix: Matrix) -> tuple[int, int, int]:
 def _call(library: Any, name: str, *arguments: int) -> Any:
     try:
         return getattr(library, name)(*arguments)
-    except (library.cuBLASError, RuntimeError) as error:  # The latter if there is no driver.
+    except (library.cuBLASError, RuntimeError) as error:  # RuntimeError means that there is no driver.
         cause = ". The GPU is out of memory" if "ALLOC_FAILED" in str(error) else ""
         raise HardwareError(f"cuBLAS's {name} failed: {error}{cause}") from error

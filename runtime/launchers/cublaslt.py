@@ -1,4 +1,4 @@
-"""cuBLASLt's FP8 GEMM, with a scale for each block or for each row of the weights."""
+"""Launches cuBLASLt's FP8 GEMM, with a scale for each block or for each row of the weights."""
 
 import functools
 import weakref
@@ -37,7 +37,8 @@ def load_fp8_gemm(context: Context, op: CublasGemm) -> Bind:
             if not any(transposed.is_written_by(name, *own_scales) for name in context.plan.after[op.name]):
                 launches.append(transpose(driver, stream, of_source, *own_scales))
         addresses = of_weights.address, (of_source if own_scales else scratch.ones(gpu, most_rows)).address
-        # The rows that it adds may go past a buffer's last, where there is room, but not onto other rows.
+        # cuBLASLt needs the rows padded to a multiple of LT_ROWS. The padding may go into a buffer's spare
+        # rows, but would overwrite another chunk's, so such a call writes to scratch memory first.
         rows = source.rows + -source.rows % LT_ROWS
         has_room = rows == source.rows or call.rows.stop == op.targets[0].buffer.rows.rows(call.tokens).stop
         result = target if has_room else scratch.matrix(stream, most_rows, target.columns)
@@ -52,7 +53,7 @@ def load_fp8_gemm(context: Context, op: CublasGemm) -> Bind:
 
 
 class _Scratch:
-    """What the GEMMs of one plan share."""
+    """Caches the scratch matrices and the vectors of ones that one plan's FP8 GEMMs share."""
 
     def __init__(self, driver: Driver) -> None:
         def matrix(stream: Stream, rows: int, columns: int) -> Matrix:
@@ -95,7 +96,7 @@ def _gemm(
         for matrix, kind in zip(operands, types, strict=True)
     )
     product = (ALPHA.ctypes.data, *a, *b, BETA.ctypes.data, *d, *d)
-    # With no algorithm given, it takes the first of its heuristic.
+    # With no algorithm given, cuBLASLt takes its heuristic's first choice.
     arguments = (description, *product, 0, workspace.address, workspace.size, stream.handle)
     launch = driver.bind(stream.gpu, _call, library, "matmul", _handle(driver, stream.gpu), *arguments)
     weakref.finalize(launch, library.matmul_desc_destroy, description).atexit = False

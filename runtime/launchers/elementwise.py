@@ -1,4 +1,4 @@
-"""Launches the kernels whose speed is that of memory. Their argument order is that of `kernels/`."""
+"""Launches the memory-bound kernels: biases, activations, residuals and the embedding lookup."""
 
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from ctaflow.sim.ops.elementwise import EmbeddingKernel, Pointwise, activation_o
 from ctaflow.sim.ops.quantise import QuantiseKernel
 
 _UNROLL = 2
-"""Vectors for each thread of `pointwise` and `combine`."""
+"""How many vectors each thread of the kernels `pointwise` and `combine` handles."""
 
 
 def load_pointwise(context: Context, op: Pointwise | QuantiseKernel) -> Bind:
@@ -31,7 +31,8 @@ def load_pointwise(context: Context, op: Pointwise | QuantiseKernel) -> Bind:
             "bias": bias,
             "addend": addends[0] if addends else None,
         }
-        if addends and targets[0] != output.values:  # The next residual, which is wanted in BF16 too.
+        # The sum is also the next residual, so it is stored in BF16 before it is quantised.
+        if addends and targets[0] != output.values:
             return [launch(targets[0], source, **terms), launch(output, targets[0])]
         return [launch(output, source, **terms)]
 

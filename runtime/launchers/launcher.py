@@ -1,4 +1,4 @@
-"""What a launcher is: it loads an operation's weights once, and then packs each of its launches."""
+"""Defines a launcher: a function that loads an operation's weights once, and returns its `Bind`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,14 +17,14 @@ Library = TypeVar("Library")
 
 
 class Call(NamedTuple):
-    """One launch, in a run on `tokens` rows."""
+    """One launch of an operation, on some `rows` of a run that has `tokens` rows in all."""
 
     rows: Span
     tokens: int
     streams: Sequence[Stream]
-    """One for each rank of NCCL, and otherwise just one."""
+    """The launch's stream, or for an NCCL collective one stream for each rank."""
     overlaps: bool = False
-    """Whether it may start beside the launch before it."""
+    """Whether the launch may start before the previous one on its stream has ended."""
 
     @property
     def stream(self) -> Stream:
@@ -47,7 +47,7 @@ class Context:
     _matrices: dict[tuple[int, tuple[Weight, ...]], Matrix] = field(default_factory=dict)
 
     def library(self, kind: Callable[[Driver], Library]) -> Library:
-        """This plan's own instance, with workspaces that no other plan touches."""
+        """Returns this plan's one instance of a helper class, whose workspaces no other plan touches."""
         if kind not in self._libraries:
             self._libraries[kind] = kind(self.driver)
         return cast(Library, self._libraries[kind])
@@ -56,30 +56,30 @@ class Context:
         return self.plan.devices[op.device].gpu
 
     def gpus(self, op: Operation) -> list[int]:
-        """One for each of its devices."""
+        """Returns the GPU of each of the operation's devices."""
         return [self.plan.devices[device].gpu for device in op.devices]
 
     def matrix(self, op: Operation) -> Matrix:
-        """Its weights, one below the other. A device's operations on different rows share them."""
+        """Returns the operation's matrices, stacked. Operations on one device share equal weights."""
         values = tuple(weight for weight in op.weights if weight.kind != "quantisation")
         if (key := (op.device, values)) not in self._matrices:
             self._matrices[key] = self.parameters.matrix(self.gpu(op), values)
         return self._matrices[key]
 
     def vector(self, op: Operation, kind: str, gpu: int | None = None) -> Memory | None:
-        """The operation's weights of this kind."""
+        """Uploads the operation's weights of this kind as one FP32 vector, or returns None if it has none."""
         return self.upload(self.gpu(op) if gpu is None else gpu, [w for w in op.weights if w.kind == kind])
 
     def upload(self, gpu: int, weights: Sequence[Weight]) -> Memory | None:
-        """As FP32 values, one after the other."""
+        """Uploads the weights as one FP32 vector, or returns None if there are none."""
         return self.driver.upload(gpu, self.parameters.vector(weights)) if weights else None
 
     def named_targets(self, op: Operation, call: Call) -> dict[str, Matrix]:
-        """By tensor, for a kernel that writes each to one place."""
+        """Returns the call's targets by tensor name, for a kernel that writes each tensor to one place."""
         return {t.buffer.tensor: self.buffers.view(t, call.rows, call.tokens) for t in op.targets}
 
     def views(self, op: Operation, call: Call) -> tuple[list[Matrix], list[Matrix]]:
-        """The call's rows of its sources, and of its targets."""
+        """Returns views of the call's rows in the operation's sources, and in its targets."""
         sources, targets = (
             [self.buffers.view(r, call.rows, call.tokens) for r in side] for side in (op.sources, op.targets)
         )

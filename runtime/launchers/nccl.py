@@ -1,4 +1,4 @@
-"""In-place collectives between GPUs by NCCL, with one thread driving every rank.
+"""Launches NCCL's in-place collectives between GPUs, with one thread driving every rank.
 
 Only the case of one rank has been run on hardware.
 """
@@ -17,13 +17,13 @@ from ctaflow.sim.ops.collective import CollectiveKind
 
 _ROOT = 0
 _TYPES = {1: "Uint8", 2: "Bfloat16", 4: "Float32"}
-"""By their sizes. Only BF16 is ever summed."""
+"""NCCL's type for each item size. Only BF16 is ever summed, so FP8 can travel as bytes."""
 _registered: weakref.WeakKeyDictionary[Memory, set[int]] = weakref.WeakKeyDictionary()
-"""For each allocation of NCCL's, the ids of the communicators that know it."""
+"""The ids of the communicators with which each of NCCL's allocations has been registered."""
 
 
 def allocate(driver: Driver, gpu: int, size: int) -> Memory:
-    """Memory that the switch can sum and fill in place, once it is registered."""
+    """Allocates memory that NVSwitch can reduce and multicast in place, once it is registered."""
     library = driver.library("nccl")
     try:
         with driver.on(gpu):
@@ -40,7 +40,7 @@ def allocate(driver: Driver, gpu: int, size: int) -> Memory:
 def collective(
     driver: Driver, kind: CollectiveKind, streams: Sequence[Stream], ranks: Sequence[Matrix]
 ) -> Enqueue:
-    """One launch for all ranks. To scatter or gather, their rows must divide evenly among them."""
+    """Prepares a collective for all ranks. To scatter or gather, the rows must divide evenly among them."""
     if len(ranks) > 1 and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
         # The host would block in the first rank's launch, where no deadline reaches it.
         raise HardwareError(
@@ -85,7 +85,7 @@ def _register(library: Any, communicators: list[Any], rank: int, memory: Memory)
     known.add(id(own))
 
     def deregister() -> None:
-        if communicators:  # An abort has done it otherwise.
+        if communicators:  # After an abort there is nothing left to deregister.
             _quietly(library, library.comm_deregister, own, handle)
 
     # Finalizers run latest first, so this one comes before the memory is freed.
@@ -93,13 +93,13 @@ def _register(library: Any, communicators: list[Any], rank: int, memory: Memory)
 
 
 def _quietly(library: Any, function: Callable[..., object], *arguments: object) -> None:
-    """For a release: after a fault every call fails, and the fault has been reported."""
+    """Calls a function that frees something, and ignores its error. After a fault every call fails."""
     with contextlib.suppress(library.NCCLError):
         function(*arguments)
 
 
 def _as_group(library: Any, calls: Sequence[Callable[[], object]]) -> None:
-    """Outside a group, the first rank's call could wait for a second that this thread has yet to make."""
+    """Makes the calls in one NCCL group. Otherwise the first rank's could block, waiting for the second's."""
     library.group_start()
     try:
         for call in calls:
@@ -109,7 +109,7 @@ def _as_group(library: Any, calls: Sequence[Callable[[], object]]) -> None:
 
 
 def _arguments(library: Any, kind: CollectiveKind, matrix: Matrix, rank: int, ranks: int) -> tuple[int, ...]:
-    """Those ahead of the communicator."""
+    """Returns one rank's arguments for NCCL's function, up to the communicator and the stream."""
     whole, count = matrix.address, matrix.rows * matrix.columns
     share = whole + rank * (count // ranks) * matrix.itemsize
     dtype, add = getattr(library.DataType, _TYPES[matrix.itemsize]), library.RedOp.Sum
@@ -124,7 +124,7 @@ def _arguments(library: Any, kind: CollectiveKind, matrix: Matrix, rank: int, ra
 
 @functools.cache
 def _communicators(driver: Driver, gpus: tuple[int, ...]) -> list[Any]:
-    """They take seconds to make, so they last as long as the process, unless an abort empties the list."""
+    """Returns a communicator for each GPU. They take seconds to make, so they are kept until an abort."""
     library = driver.library("nccl")
     try:
         communicators = list(library.comm_init_all(len(gpus), list(gpus)))

@@ -20,12 +20,12 @@ from ctaflow.sim.ops.elementwise import NormKernel
 from ctaflow.sim.ops.operation import Operation
 
 _HELD, _WARP, _MOST_WARPS = 4, 32, 32
-"""Four vectors a thread, all in flight at once."""
+"""The norm kernels keep `_HELD` vectors in each thread, so all of a row's loads are in flight at once."""
 _WIDEST_RESIDUAL = _HELD * _WARP * _MOST_WARPS * VECTOR
 
 
 class Rank(NamedTuple):
-    """As in add_norm.cu."""
+    """One rank's buffers for a residual addition and its norm, as in the struct `Rank` of add_norm.cu."""
 
     update: Matrix
     residual: Matrix
@@ -47,7 +47,7 @@ def load_norm(context: Context, op: NormKernel) -> Bind:
 
 
 def load_fused_all_reduce(context: Context, op: FusedAllReduce) -> Bind:
-    """Between GPUs it is NCCL's all-reduce, after which each rank adds and norms all rows."""
+    """Loads a fused all-reduce. Between GPUs, NCCL sums and then each rank adds and norms all rows."""
     driver, normed = context.driver, op.node(Norm)
     epsilon, gpus = context.parameters.epsilon(normed) if normed else 0.0, context.gpus(op)
     scales = {gpu: context.vector(op, "scale", gpu) for gpu in gpus}
@@ -78,7 +78,7 @@ def norm(
     shift: Memory | None,
     epsilon: float,
 ) -> Enqueue:
-    """The scale and the shift are FP32."""
+    """Prepares an RMS or layer norm of each row. The scale and the shift are FP32."""
     kernel = load_kernel(driver, stream.gpu, "norm.cu", "norm_rows", output.defines)
     views = output.argument, rows_argument(source), pointer(scale), pointer(shift)
     shape = np.uint32(source.columns // VECTOR), np.uint32(kind == "layer"), np.float32(epsilon)

@@ -1,4 +1,4 @@
-"""Where a small kernel's result goes, and the scales of FP8 operands, for every kernel that needs them."""
+"""Finds where an elementwise kernel writes its result, and supplies the scales of FP8 operands."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ LT_ROWS = 4
 
 
 def outputs(context: Context, op: Operation, call: Call) -> list[Output]:
-    """For each of its devices, where its last node's result goes."""
+    """Returns where the result of the operation's last node goes, on each of the operation's devices."""
     quantise, (tensor, *scales) = op.node(Quantise), op.nodes[-1].outputs
     values = targets_of(context, op, call, tensor)
     if quantise is None:
@@ -37,22 +37,22 @@ def targets_of(context: Context, op: Operation, call: Call, tensor: Tensor) -> l
 
 
 def inverse_scale(context: Context, quantise: Quantise) -> float:
-    """0 if its scales are found as it runs."""
+    """Returns one over the quantisation's fixed scale, or 0 if the kernel computes block scales itself."""
     fixed = fixed_scale(quantise.outputs[0])
     return 1 / float(context.parameters.vector(fixed)[0]) if fixed else 0.0
 
 
 def weight_scales(context: Context, linear: Linear) -> NDArray[np.float32]:
-    """One for each block of its weights; or one for each row, times the input's fixed scale."""
+    """Returns a linear layer's block scales, or else its row scales times the input's fixed scale."""
     scales = context.parameters.vector([w for w in linear.weights if w.kind == "quantisation"])
     fixed = fixed_scale(linear.inputs[0])
     return scales * context.parameters.vector(fixed) if fixed else scales
 
 
 class TransposedScales:
-    """A plan's scales lie row by row, and cuBLASLt reads those of one call block by block.
+    """Keeps a transposed copy of activations' block scales, which is the layout that cuBLASLt reads.
 
-    So a small kernel that quantises writes them both ways, and a GEMM on the same rows needs no other pass.
+    A kernel that quantises writes its scales both ways, so a GEMM on the same rows needs no transposing pass.
     """
 
     def __init__(self, driver: Driver) -> None:
@@ -61,7 +61,10 @@ class TransposedScales:
         self._written: set[tuple[str, Matrix]] = set()
 
     def of(self, scales: Matrix) -> Matrix:
-        """For dense scales. Each row has room for `LT_ROWS`, so the padding of one call meets no other."""
+        """Returns where the transposed copy of these dense scales lies.
+
+        The copy has `LT_ROWS` times the room, so that one call's padding never reaches another's scales.
+        """
         memory = scales.memory
         if memory not in self._shadows:
             self._shadows[memory] = self._driver.allocate(memory.gpu or 0, LT_ROWS * memory.size)

@@ -1,4 +1,4 @@
-"""Launches the baselines' kernel for rotary embedding, and gives the GEMM's epilogue the same frequencies."""
+"""Launches the baselines' RoPE kernel, and gives our GEMM's epilogue the same frequencies."""
 
 import math
 
@@ -22,7 +22,7 @@ _HEADS = np.dtype(
     ],
     align=True,
 )
-"""`Heads` of rotary.cu."""
+"""The layout of the struct `Heads` of rotary.cu."""
 
 
 def turned_pairs(node: Rotary) -> int:
@@ -34,7 +34,7 @@ def magnitude(node: Rotary) -> float:
 
 
 def upload_frequencies(context: Context, op: Operation) -> Memory | None:
-    """In the fixed point of rotation.cuh."""
+    """Uploads RoPE's frequencies in rotation.cuh's unit, 2^-32 turns a token. Returns None without RoPE."""
     if not (rope := op.anchor(Rotary).heads.rope):
         return None
     turns = np.round(np.array(rope.frequencies) / math.tau * 2**32) % 2**32

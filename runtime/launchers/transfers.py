@@ -42,7 +42,7 @@ def load_copy(context: Context, op: Copy) -> Bind:
 
 
 def load_sum(context: Context, op: SumKernel) -> Bind:
-    """Its target is its first source."""
+    """Loads a kernel that sums its sources in place, into the first of them."""
     return lambda call: [
         between_partitions(context.driver, call.stream, "reduce", context.views(op, call)[0])
     ]
@@ -71,7 +71,7 @@ def load_collective(context: Context, op: Collective) -> Bind:
 def _by_copies(
     driver: Driver, stream: Stream, kind: CollectiveKind, ranks: Sequence[Matrix]
 ) -> list[Enqueue]:
-    """A gather or a broadcast of FP8 values or their scales, which our kernel would take for BF16."""
+    """Gathers or broadcasts FP8 values or their scales by copies, as our own kernel only takes BF16."""
     owners = ranks if kind == "all_gather" else ranks[:1]
     shares = [Share(index, len(owners)).rows(ranks[0].rows) for index in range(len(owners))]
     return [
@@ -85,7 +85,7 @@ def _by_copies(
 def between_partitions(
     driver: Driver, stream: Stream, kind: CollectiveKind, ranks: Sequence[Matrix]
 ) -> Enqueue:
-    """In place, on dense matrices of one shape that all lie where the stream's GPU reaches them."""
+    """Prepares an in-place collective as one kernel, on dense matrices of one shape that its GPU reaches."""
     kernel = load_kernel(driver, stream.gpu, "collective.cu", "combine")
     addresses = np.zeros(MAX_RANKS, np.uint64)
     addresses[: len(ranks)] = [rank.address for rank in ranks]

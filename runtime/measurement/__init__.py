@@ -1,1 +1,4 @@
-"""Times, checks and traces runs."""
+"""Times, checks and traces runs.
+
+Every strategy goes through the same stopwatch and the same check, so their times can be compared.
+"""

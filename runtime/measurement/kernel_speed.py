@@ -16,7 +16,7 @@ _SAMPLES = 5
 
 
 def speed_vs_cublas(driver: Driver, case: Case, gemm: TiledGemm) -> float:
-    """cuBLAS's time for the bare product over ours with epilogue and protocol, on one whole device."""
+    """Returns cuBLAS's time for the bare GEMM over ours with its epilogue and protocol, on one device."""
     tokens, alone = case.workload.tokens, replace(case, devices=1, io="native")
     bare = Workload(tokens, (gemm.k, gemm.n), dtype=case.workload.dtype)
     fused = replace(bare, dims=(gemm.k, gemm.columns.size), activation=gemm.activation)

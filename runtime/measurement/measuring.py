@@ -1,4 +1,4 @@
-"""Measures cases: one harness for every strategy."""
+"""Measures cases, by the same method for every strategy."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -68,7 +68,7 @@ def take_turns(subjects: Sequence["Subject"], samples: int | None = None) -> Non
 
 
 def _adding(extra: Callable[[Measurement], Measurement], result: Measurement, otherwise: str) -> Measurement:
-    """Returns the result with an extra, or with the note `otherwise` if the machine can't provide that."""
+    """Returns `extra(result)`. If that fails, it returns `result` with the note `otherwise` and the cause."""
     try:
         return extra(result)
     except (CtaflowError, MemoryError) as failure:

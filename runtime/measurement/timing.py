@@ -14,7 +14,7 @@ from ctaflow.runtime.execution.runs import Branches
 from ctaflow.sim.collector import collection_paused
 
 GATE_S = 0.5
-"""The longest that the gate holds. It ends a wait on a host that is itself blocked, as by a profiler."""
+"""The longest that the gate stays closed, in case the host is itself blocked, as under a profiler."""
 
 
 class Stopwatch:
@@ -32,21 +32,21 @@ class Stopwatch:
         self._gate = _gate(driver, self._home)
         self._marks: list[Event] = []
         self.gate_expired = False
-        """Whether a gate has opened by its deadline, so that the host's time got into a result."""
+        """Whether a gate has ever timed out, so that the host's time got into a result."""
 
     def open_gate(self) -> None:
-        """For work that can't all be queued behind it."""
+        """Opens the gate early, for work that is too long to be queued behind it in full."""
         self._gate.open()
 
     def time(self, work: Enqueue, *, gated: bool = True) -> float:
-        """Microseconds for one run."""
+        """Returns the microseconds that one run takes."""
         return self.time_series(work, 1, ahead=1 if gated else None)[0]
 
     def time_series(self, work: Enqueue, count: int, *, ahead: int | None) -> list[float]:
-        """Microseconds for each of `count` runs with no pause, of which `ahead` are queued behind the gate.
+        """Returns the microseconds of each of `count` runs in a row. `ahead` are queued behind the gate.
 
-        With 0 the gate opens just before the first launch, so that the host's time for the launches counts
-        and that for the stopwatch's own events doesn't. With None there is no gate.
+        If `ahead` is 0, the gate opens just before the first launch, so the host's time for the launches
+        counts and its time for the stopwatch's own events doesn't. If it is None, there is no gate.
         """
         driver, home, gate = self._driver, self._home, self._gate
         self._marks += [driver.event(home.gpu, timed=True) for _ in range(count + 1 - len(self._marks))]
@@ -70,7 +70,7 @@ class Stopwatch:
 
 
 class _Gate:
-    """A kernel that spins until the host opens it. One that waited a fixed time would let a slow host in."""
+    """A kernel that spins until the host opens it. With a fixed delay, a slow host's time would count."""
 
     def __init__(self, driver: Driver, stream: Stream) -> None:
         memory = driver.allocate_host(8)

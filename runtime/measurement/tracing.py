@@ -21,7 +21,7 @@ _START, _END = 0, 1
 
 
 def record_trace(executor: Executor, *, gated: bool) -> tuple[Trace, dict[str, float]]:
-    """A rested run's trace, and each tiled operation's median cycles in a tile's main loop.
+    """Returns a rested run's trace, and each tiled operation's median cycles in a tile's main loop.
 
     The run is on streams, with events around each launch, so it is a few µs a launch slower than a timed one.
     """
@@ -39,7 +39,7 @@ def record_trace(executor: Executor, *, gated: bool) -> tuple[Trace, dict[str, f
 
 
 class _Marks:
-    """Timed events around every part of a run, and at its start on each GPU, as GPUs share no timer."""
+    """Adds timed events around every launch of a run, and an origin on each GPU, as GPUs share no timer."""
 
     def __init__(self, run: StreamRun) -> None:
         self._run, self._driver = run, run.driver
@@ -78,7 +78,7 @@ class _Marks:
         }
 
     def spans(self, step: Step, trace: Trace) -> list[tuple[int, int, float, float]]:
-        """The step's rows of `Trace.launches`."""
+        """Returns the step's rows of `Trace.launches`. Overlapping launches are timed by their CTAs."""
         op, rows = step.launch.operation, step.launch.rows
         number = trace.operations.index(op.name)
         if isinstance(op, Tiled) and op.name in self._overlapping:

@@ -1,4 +1,4 @@
-"""A Plan made ready for timing, on random input: its samples and its check."""
+"""Times single runs of a loaded Plan on random input, and checks its result."""
 
 import math
 import time
@@ -15,15 +15,15 @@ REST_S = 0.02
 _REST_PER_RUN, _LONGEST_REST_S = 3, 0.3
 """A long run earns a longer rest. On an H200, runs of 25 ms that are 20 ms apart bring on the power limit."""
 SETTLE_S = 0.6
-"""Of runs with no pause. The sustained power limit sets in within the first third."""
+"""How long a looped case runs without a pause. The sustained power limit sets in within the first third."""
 _QUEUE_COMMANDS = 400
-"""What safely fits behind the gate. The driver blocks the host once a stream's queue is full."""
+"""How many commands safely fit behind the gate. The driver blocks the host once a stream's queue is full."""
 _LONGEST_SERIES = 20_000
 
 
 class TimingTrial:
     _rested_at_s = 0.0
-    """Of the class, as trials that take turns warm the same GPUs."""
+    """When the GPUs will have rested enough. All trials share it, as they warm the same GPUs."""
 
     def __init__(self, executor: Executor, timing: Timing) -> None:
         self.executor, self.timing = executor, timing
@@ -33,7 +33,7 @@ class TimingTrial:
         self.launcher: StreamRun | Graphs = as_graphs(self._plan, run) if self._queued else run
         self._work: Enqueue = self._enqueue_queued if self._queued else self._enqueue_eagerly
         self.host_us: list[float] = []
-        """For each eager run, the host's mean time for a launch."""
+        """The host's mean time for a launch, in each eager run so far."""
         self.queueing_us = math.inf
         """The least time that the host has taken to queue a run."""
         self._gated_steps = run.steps_within(_QUEUE_COMMANDS)
@@ -50,7 +50,7 @@ class TimingTrial:
         return self._time(1, ahead=int(self._queued))[0]
 
     def looped_us(self) -> list[float]:
-        """`repeats` runs in a row, or as many as it takes to settle, starting from rest."""
+        """Times `repeats` runs in a row, or enough for the clock to settle, starting from rest."""
         count = self.timing.repeats or min(math.ceil(SETTLE_S * 1e6 / self.rested_us()) + 8, _LONGEST_SERIES)
         self._rest()
         if not self._queued:  # An eager caller waits for each result, so each run pays for its launches.
@@ -61,14 +61,14 @@ class TimingTrial:
         return samples
 
     def error(self) -> float:
-        """Against the reference, after a run on poisoned buffers."""
+        """Runs once on buffers that are filled with NaN, and returns the error against the reference."""
         self.executor.buffers.poison()
         fill_input(self.executor)
         self._time(1, ahead=None)
         return worst_error(self.executor)
 
     def _enqueue_queued(self) -> None:
-        """A run that is too long for the driver's queues opens the gate itself, once it has a head start."""
+        """Enqueues a run. One that is too long for the driver's queues opens the gate part of the way in."""
         run, began = self.launcher, time.perf_counter()
         if isinstance(run, Graphs) or not self.outruns_gate:
             run.enqueue()
@@ -87,11 +87,11 @@ class TimingTrial:
 
     @property
     def is_long_graph(self) -> bool:
-        """Its launch may block on a full queue until the gate's deadline, and so has its head start."""
+        """Whether the run is a graph that may fill the driver's queue, and so make the gate time out."""
         return isinstance(self.launcher, Graphs) and self._gated_steps < len(self._run.steps)
 
     def _enqueue_eagerly(self) -> None:
-        """With `launch_us`, as a host would that takes that long for each launch, if this one is as fast."""
+        """Enqueues a run while the clock is running, at no more than one launch every `launch_us`."""
         began, count, pace_s = time.perf_counter(), len(self._run.steps), (self.timing.launch_us or 0) / 1e6
         for position in range(count):
             _spin_until(began + (position + 1) * pace_s)

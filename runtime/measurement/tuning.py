@@ -1,4 +1,4 @@
-"""The best of a measured sweep, as a baseline's users would find it."""
+"""Finds a strategy's best settings by measuring them, as a baseline's users would."""
 
 import math
 from dataclasses import replace
@@ -47,7 +47,7 @@ def measure_best(
 
 
 def _latency_us(case: Case, samples: int | None) -> float:
-    """Endless for a setting that can't run here. If none can, measuring the first gives the reason."""
+    """Measures a case. One that can't run here gets infinity, and raises only if it is picked as the best."""
     try:
         subject = Subject(get_driver(), case)
     except (HardwareError, LimitError):

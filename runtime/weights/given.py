@@ -1,4 +1,4 @@
-"""A workload's parameters, as a caller gives them."""
+"""Describes and checks the weights that a caller gives for a workload."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -17,7 +17,7 @@ Array = Any
 """A NumPy or CuPy array or a PyTorch tensor, of any floating-point type."""
 _FLOATS = ("bfloat16", "float16", "float32", "float64", "float128", "<f", ">f", "BF16", "F16", "F32", "F64")
 _FP8 = ("float8_e4m3fn", "F8_E4M3")
-"""As NumPy, PyTorch and safetensors name them."""
+"""The names of floating-point types in NumPy, PyTorch and safetensors."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class LayerWeights:
     """`activation(x @ weight.T + bias)`, or `activation(x @ gate.T + gate_bias) * (x @ weight.T + bias)`."""
 
     weight: Array
-    """Of shape (outputs, inputs), as in `torch.nn.Linear`."""
+    """The matrix, of shape (outputs, inputs) as in `torch.nn.Linear`."""
     _: KW_ONLY
     bias: Array | None = None
     gate: Array | None = None
@@ -56,7 +56,7 @@ class NamedWeights(NamedTuple):
     """Weights by the names that a Graph gives them."""
 
     arrays: Mapping[str, Any]
-    """Each can be sliced like a NumPy array. A bias that is missing is zero."""
+    """Arrays that can be sliced as NumPy's can. A bias that is missing counts as zero."""
     epsilons: Mapping[str, float] = {}
     """The epsilon of each norm that overrides the Graph's."""
     tables: Mapping[str, Any] = {}
@@ -65,7 +65,7 @@ class NamedWeights(NamedTuple):
 
 
 def named(weights: Weights | Sequence[Array], graph: Graph) -> NamedWeights:
-    """The same weights as NumPy arrays, if they are exactly those that the graph needs."""
+    """Returns an MLP's weights as named NumPy arrays. Raises unless they are just what the graph needs."""
     if not isinstance(weights, Weights):
         weights = Weights([w if isinstance(w, LayerWeights) else LayerWeights(w) for w in weights])
     layers = [node for node in graph.nodes if isinstance(node, Linear)]

@@ -27,9 +27,9 @@ from ctaflow.sim.graph.tensors import BF16, Weight
 from ctaflow.sim.graph.workload import Workload
 
 _GAINS: dict[ActivationKind, float] = {"relu": 1.41, "gelu": 1.53, "swiglu": 1.68, "geglu": 1.53}
-"""One over the root mean square that each activation leaves of unit normal values."""
+"""Each activation's gain: one over the root mean square of its output, on unit normal input."""
 FP8_DEVIATION = 96.0
-"""Of random FP8 values, whose largest are then near the top of the range, as in a checkpoint."""
+"""The standard deviation of random FP8 values. As in a checkpoint, the largest are near the range's top."""
 _INPUT_SCALE = 1 / 8
 
 
@@ -40,7 +40,7 @@ class Parameters(ABC):
         self.driver, self.graph = driver, graph
 
     def matrix(self, gpu: int, weights: Sequence[Weight], columns: Span | None = None) -> Matrix:
-        """The slices one below the other, in new memory. `columns` narrows them, from their first."""
+        """Stacks the weights' slices in new GPU memory. `columns` picks some, counting from their first."""
         inputs = weights[0].spans[1]
         inputs = columns.shifted(inputs.start) if columns else inputs
         rows, top = sum(weight.spans[0].size for weight in weights), 0
@@ -55,7 +55,7 @@ class Parameters(ABC):
         return whole
 
     def vector(self, weights: Sequence[Weight]) -> NDArray[np.float32]:
-        """The slices one after the other, on the host."""
+        """Returns the weights' slices, concatenated on the host as FP32."""
         return np.concatenate([self._values(weight).astype(np.float32) for weight in weights])
 
     def epsilon(self, norm: Norm) -> float:
@@ -110,7 +110,7 @@ class _Given(Parameters):
 
 
 class _Random(Parameters):
-    """Scaled so that activations keep their size: a GPU draws less power, and runs faster, on zeros."""
+    """Random weights, scaled so that activations keep their size. A GPU would run too fast on zeros."""
 
     def __init__(self, driver: Driver, graph: Graph) -> None:
         super().__init__(driver, graph)

@@ -13,10 +13,10 @@ __all__ = ["WAIT_S", "Argument", "Driver", "get_driver", "out_of_memory"]
 
 
 class Driver(MemoryCalls, KernelCalls):
-    """Every call of this package, on one object that a test can replace."""
+    """Gathers all CUDA calls of this package on one object, which a test can replace."""
 
 
 @functools.cache
 def get_driver() -> Driver:
-    """The process's driver. Raises HardwareError, saying what to install, where CUDA cannot start."""
+    """Returns the process's driver. Where CUDA can't start, a HardwareError says what to install."""
     return Driver()

@@ -1,4 +1,4 @@
-"""Calls to the driver API, and what they are made on: GPUs, their contexts, peers and partitions."""
+"""Calls the driver API, and manages GPUs, their contexts, peer access and SM partitions."""
 
 import uuid
 import weakref
@@ -28,11 +28,11 @@ class GpuCalls:
         return values[0] if len(values) == 1 else values
 
     def library(self, name: str) -> Any:
-        """NVIDIA's bindings for `cublas`, `cublasLt`, `cudnn` or `nccl`."""
+        """Returns NVIDIA's bindings for `cublas`, `cublasLt`, `cudnn` or `nccl`."""
         return load_library(name)
 
     def version(self) -> int:
-        """The newest CUDA that the driver supports, such as 13000 for 13.0."""
+        """Returns the newest CUDA version that the driver supports, such as 13000 for 13.0."""
         return int(self.call("cuDriverGetVersion"))
 
     def gpus(self) -> tuple[GpuInfo, ...]:
@@ -84,7 +84,7 @@ class GpuCalls:
             self._cu.cuCtxPopCurrent()
 
     def bind(self, gpu: int, function: Callable[..., object], *arguments: object) -> Callable[..., None]:
-        """Like `functools.partial`, but the call is made with the GPU current, and cheaply."""
+        """Like `functools.partial`, but the call first makes the GPU current, unless it already is."""
         context, current = self._context(gpu), self.cupy.cuda.driver.ctxGetCurrent
 
         def enqueue(*more: object) -> None:
@@ -108,7 +108,7 @@ class GpuCalls:
         weakref.finalize(owner, release).atexit = False
 
     def split(self, gpu: int, count: int, sms: int, *, keep_clusters: bool = True) -> list[Any]:
-        """`count` disjoint groups of `sms` SMs, or none if the GPU has no such split."""
+        """Returns `count` disjoint groups of `sms` SMs, or an empty list if the GPU can't be split so."""
         flags = 0 if keep_clusters else 1  # CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
         kind = self._cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
         with self.on(gpu):
@@ -118,7 +118,7 @@ class GpuCalls:
         return list(groups) if exact else []
 
     def partition(self, gpu: int, groups: Sequence[Any]) -> Partition:
-        """A green context on some groups of one split. Partitions may have groups in common."""
+        """Creates a green context on some groups from one `split`. Two partitions may share groups."""
         flags = self._cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
         description = self._call_on(gpu, "cuDevResourceGenerateDesc", list(groups), len(groups))
         return Partition(int(self._call_on(gpu, "cuGreenCtxCreate", description, gpu, flags)))

@@ -45,7 +45,7 @@ class KernelCalls(GpuCalls):
 
     @functools.cache  # noqa: B019
     def _module(self, gpu: int, cubin: bytes, _cluster: int) -> Any:
-        """One for each size of cluster, which would otherwise hold for every use of its kernels."""
+        """Loads a module once for each cluster size, because that size is an attribute of its kernels."""
         return self._call_on(gpu, "cuModuleLoadData", cubin)
 
     def launch(
@@ -58,9 +58,9 @@ class KernelCalls(GpuCalls):
         *,
         overlaps: bool = False,
     ) -> Enqueue:
-        """Packs a launch, which reads any array among its arguments anew each time.
+        """Prepares a launch. Each call reads the arrays among its arguments again, so they can be edited.
 
-        One that `overlaps` may start beside the launch before it, as dependent_launch.cuh describes.
+        With `overlaps` it is a programmatic dependent launch, which may start before the previous one ends.
         """
         values = [np.asarray(argument, order="C") for argument in arguments]
         pointers = np.array([value.ctypes.data for value in values], np.uintp)
@@ -72,7 +72,7 @@ class KernelCalls(GpuCalls):
             shape = (blocks, 1, 1, threads, 1, 1, kernel.shared_bytes)
             call = (self.cupy.cuda.driver.launchKernel, kernel.handle, *shape, stream.handle)
         enqueue: Any = self.bind(stream.gpu, *call, pointers.ctypes.data, 0)
-        enqueue.arguments = values, pointers  # The launch holds only their addresses.
+        enqueue.arguments = values, pointers  # The launch holds only these arrays' addresses.
         return enqueue  # type: ignore[no-any-return]
 
     def _overlapping(self, stream: Stream, kernel: LoadedKernel, blocks: int, threads: int) -> Any:
@@ -86,7 +86,10 @@ class KernelCalls(GpuCalls):
         return config
 
     def tensor_map(self, matrix: Matrix, box: tuple[int, int], swizzle_bytes: int = 128) -> NDArray[Any]:
-        """A TMA descriptor for boxes of (rows, columns). Past the edge, loads give zeros and stores drop."""
+        """Returns a TMA descriptor for boxes of (rows, columns).
+
+        Past the matrix's edge, loads give zeros and stores are dropped.
+        """
         cu = self._cu
         swizzle = f"CU_TENSOR_MAP_SWIZZLE_{swizzle_bytes}B" if swizzle_bytes else "CU_TENSOR_MAP_SWIZZLE_NONE"
         made = self._call_on(

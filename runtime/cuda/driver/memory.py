@@ -1,4 +1,4 @@
-"""Memory on GPUs and pinned on the host, and copies between them."""
+"""Allocates GPU memory and pinned host memory, and copies between them."""
 
 import ctypes
 import gc
@@ -17,10 +17,10 @@ from ctaflow.sim.errors import HardwareError
 
 class MemoryCalls(StreamCalls):
     def allocate(self, gpu: int, size: int) -> Memory:
-        """Uninitialised memory on a GPU. Peers that have access can reach it."""
+        """Allocates uninitialised memory on a GPU, which peers with access can reach too."""
         with self.on(gpu):
             status, address = self._cu.cuMemAlloc(max(size, 1))
-            if status:  # Cases and arrays that nobody holds any more may be what fills the GPU.
+            if status:  # Unreachable cases and CuPy's cached blocks may be what fills the GPU.
                 gc.collect()
                 self.cupy.get_default_memory_pool().free_all_blocks()
                 status, address = self._cu.cuMemAlloc(max(size, 1))
@@ -33,9 +33,9 @@ class MemoryCalls(StreamCalls):
         return memory
 
     def allocate_host(self, size: int, *, through_gpu: int = 0) -> Memory:
-        """Uninitialised pinned host memory, which the host and every GPU can reach.
+        """Allocates uninitialised pinned host memory, which the host and every GPU can reach.
 
-        CUDA pins it through one GPU's context, which this opens.
+        CUDA needs a context to pin memory, so this opens that of `through_gpu`.
         """
         flags = self._cu.CU_MEMHOSTALLOC_PORTABLE | self._cu.CU_MEMHOSTALLOC_DEVICEMAP
         memory = Memory(None, int(self._call_on(through_gpu, "cuMemHostAlloc", max(size, 1), flags)), size)
@@ -46,25 +46,25 @@ class MemoryCalls(StreamCalls):
         return int(self._call_on(gpu, "cuMemGetInfo")[0])
 
     def host_view(self, memory: Memory, dtype: Any) -> NDArray[Any]:
-        """Pinned host memory as an array, which keeps it alive."""
+        """Returns a NumPy view of pinned host memory, which keeps that memory alive."""
         raw: Any = (ctypes.c_char * memory.size).from_address(memory.address)
         raw.owner = memory
         return np.frombuffer(raw, dtype)
 
     def upload(self, gpu: int, array: NDArray[Any]) -> Memory:
-        """New memory that holds the array's bytes by the time this returns."""
+        """Allocates GPU memory and copies the array into it, before returning."""
         memory = self.allocate(gpu, array.nbytes)
         self.write(memory, array)
         return memory
 
     def write(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
-        """Copies the array's bytes in, and waits for that but for no stream of ours."""
+        """Copies the array into the memory and waits for the copy. It doesn't wait for running kernels."""
         array, gpu = np.ascontiguousarray(array), memory.gpu or 0
         self._call_on(gpu, "cuMemcpy", memory.address + offset, array.ctypes.data, array.nbytes)
         self.wait(Stream(gpu, 0))
 
     def read(self, memory: Memory, dtype: Any) -> NDArray[Any]:
-        """A copy of the memory as it is now. It waits for no stream of ours."""
+        """Returns a host copy of the memory as it is now, without waiting for running kernels."""
         array = np.empty(memory.size // np.dtype(dtype).itemsize, dtype)
         self._call_on(memory.gpu or 0, "cuMemcpy", array.ctypes.data, memory.address, array.nbytes)
         return array
@@ -82,7 +82,7 @@ class MemoryCalls(StreamCalls):
                 self.cupy.get_default_memory_pool().free_all_blocks()
 
     def as_doubles(self, matrix: Matrix, dtype: Any) -> Any:
-        """A dense matrix of BF16 or FP8 as a float64 CuPy array. Call it while `computing_on` its GPU."""
+        """Converts a dense BF16 or FP8 matrix to a float64 CuPy array. Call it inside `computing_on`."""
         cuda, memory, unsigned = self.cupy.cuda, matrix.memory, f"u{matrix.itemsize}"
         start = cuda.UnownedMemory(matrix.address, memory.size, memory, memory.gpu or 0)
         bits = self.cupy.ndarray((matrix.rows, matrix.columns), unsigned, cuda.MemoryPointer(start, 0))
@@ -93,7 +93,7 @@ class MemoryCalls(StreamCalls):
         return doubles
 
     def fill(self, memory: Memory, byte: int = 0) -> None:
-        """Sets every byte, and waits for that. Bytes of 0xFF make every BF16 value a NaN."""
+        """Sets every byte of the memory before returning. Bytes of 0xFF make every BF16 value a NaN."""
         if memory.gpu is None:
             ctypes.memset(memory.address, byte, memory.size)
         else:
@@ -101,7 +101,7 @@ class MemoryCalls(StreamCalls):
             self.wait(Stream(memory.gpu, 0))
 
     def copy(self, stream: Stream, target: Matrix, source: Matrix) -> Enqueue:
-        """A copy engine's transfer between any two memories."""
+        """Prepares a copy by a copy engine, between matrices on any GPU or in pinned host memory."""
         runtime, row_bytes = self.cupy.cuda.runtime, source.columns * source.itemsize
         how = runtime.memcpyDefault, stream.handle
         if source.pitch == target.pitch == source.columns:

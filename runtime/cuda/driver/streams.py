@@ -1,4 +1,4 @@
-"""Streams, events and graphs: the order of work on a GPU, and the host's wait for it."""
+"""Orders work on a GPU with streams, events and graphs, and lets the host wait for it."""
 
 import time
 from collections.abc import Callable
@@ -17,12 +17,12 @@ class StreamCalls(GpuCalls):
     def __init__(self) -> None:
         super().__init__()
         self.rescues: list[Callable[[], None]] = []
-        """Each ends kernels that have no deadline of their own. `rescue` calls it once."""
+        """Functions that abort kernels with no deadline of their own, such as NCCL's. See `rescue`."""
 
     def stream(self, gpu: int, partition: Partition | None = None, *, urgent: bool = False) -> Stream:
-        """A new stream that doesn't wait for the default one. It is never destroyed, so reuse it.
+        """Creates a stream that doesn't wait for the default one. It is never destroyed, so reuse it.
 
-        The CTAs of an `urgent` one on a whole GPU get free SMs ahead of any others.
+        On a whole GPU, an `urgent` stream has the highest priority, so its CTAs get free SMs first.
         """
         flags = self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         if partition is None:
@@ -37,11 +37,11 @@ class StreamCalls(GpuCalls):
         return event
 
     def record(self, stream: Stream, event: Event, *, external: bool = False) -> None:
-        """`external` is for a captured stream: its graph then records the event for others to see."""
+        """Records the event. In a capture, `external` makes the record visible outside the graph."""
         self._call_on(stream.gpu, "cuEventRecordWithFlags", event.handle, stream.handle, int(external))
 
     def wait_event(self, stream: Stream, event: Event, *, external: bool = False) -> None:
-        """`external` is for a captured stream: its graph then waits for a record from outside."""
+        """Makes the stream wait for the event. In a capture, `external` waits for a record made outside."""
         self._call_on(stream.gpu, "cuStreamWaitEvent", stream.handle, event.handle, int(external))
 
     def wait_value(self, stream: Stream, address: int, value: int) -> None:
@@ -76,7 +76,7 @@ class StreamCalls(GpuCalls):
             raise HardwareError(f"GPU {stream.gpu} failed with {status.name}; restart the process to use it")
 
     def rescue(self) -> None:
-        """Ends what might otherwise spin for ever, after a wait has run out or a launch has failed."""
+        """Aborts kernels that might spin for ever, after a wait has timed out or a launch has failed."""
         while self.rescues:
             self.rescues.pop()()
 

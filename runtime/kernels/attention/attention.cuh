@@ -23,11 +23,13 @@ constexpr Window WINDOW = Window::ATTENTION_WINDOW;
 constexpr Dtype OUTPUT_DTYPE = Dtype::ATTENTION_OUTPUT_DTYPE;  // In FP8, a head is one box.
 constexpr int BLOCK = 128, BOX_COLUMNS = 64, BOXES = HEAD_DIM / BOX_COLUMNS;
 constexpr int ROW_BYTES = BOX_COLUMNS * 2, BOX_BYTES = BLOCK * ROW_BYTES, BLOCK_BYTES = BOXES * BOX_BYTES;
-constexpr int KV_STAGES = HEAD_DIM == 128 ? 5 : 8;  // blocks of keys or values in shared memory at once
-// The scheduler's pipeline has no empty barriers: the others keep it within four tiles of the store warp.
+constexpr int KV_STAGES = HEAD_DIM == 128 ? 5 : 8;  // how many key or value blocks shared memory holds
+// The scheduler's pipeline needs no empty barriers, because the other pipelines keep the scheduler within
+// four tiles of the store warp.
 constexpr int SCHEDULER_STAGES = 8;
 
-// The flags that a tile needs of one source: these rows of upstream's tiles, and these ranges of each.
+// The flags that a tile waits for in one source: those of the producer's tile rows from `top` to `bottom`,
+// and in each row the column ranges from `left` to `right`.
 struct alignas(16) FlagBox {
   u32 top, bottom, left, right;
 };
@@ -35,11 +37,11 @@ struct alignas(16) FlagBox {
 struct AttentionParams {
   TensorMap queries, keys, values, output;  // boxes of BLOCK rows
   const FlagBox (*waits)[3];                // for each tile and source, or null if nothing is upstream
-  FloatRows scales;                         // of the output's blocks, which are its heads
+  FloatRows scales;                         // the FP8 output's block scales, one for each head
   int rows, heads, kv_heads;
   int window;
-  float scale_log2;  // of the scores, times log2(e)
-  float inverse_output_scale;  // if it is fixed
+  float scale_log2;  // the softmax scale, times log2(e)
+  float inverse_output_scale;  // used only if the FP8 output has a fixed scale
 };
 
 struct QueryTileInfo {
@@ -63,7 +65,8 @@ __device__ inline int first_key(const AttentionParams &params, int row) {
   return WINDOW == Window::chunked ? row / params.window * params.window : 0;
 }
 
-// Blocks are walked down from the diagonal. Every query sees a key there, so its running maximum is finite.
+// A tile's head and its blocks of keys, which are visited from `diagonal` down to `first_block`. Every query
+// sees a key in the diagonal block, so its running maximum is finite from the first step.
 struct Tile {
   int head, diagonal, first_block;
 

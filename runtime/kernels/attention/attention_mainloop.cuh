@@ -1,14 +1,15 @@
 // A consumer warpgroup of the attention stage: 64 of a tile's queries, on one block of keys after another.
 //
-// The softmax is hidden twice over, as in FlashAttention-3. A block's runs while the values of the block
-// before are multiplied, and the two warpgroups take turns, so that one multiplies during the other's.
+// The softmax is hidden in two ways, as in FlashAttention-3. One block's softmax runs while the previous
+// block's values are multiplied, and the two warpgroups take turns, so that one uses the tensor cores during
+// the other's softmax.
 #pragma once
 #include "softmax.cuh"
 #include "wgmma.cuh"
 
 namespace ctaflow {
 
-// `warpgroup` is 0 or 1.
+// One of the two consumer warpgroups. `warpgroup` is 0 or 1.
 class AttentionWarpgroup {
  public:
   __device__ AttentionWarpgroup(const Stage &stage, const AttentionParams &params, AttentionSmem &smem,
@@ -86,7 +87,7 @@ class AttentionWarpgroup {
       take_scores(keys, block == tile.first_block);
       if (WINDOW != Window::none && block * BLOCK < window_edge) mask(scores, params, row, block);
       softmax.step(scores);
-      // Here its loop keeps the assembler from moving the wait for the output ahead of the softmax.
+      // The loop inside `await_block` keeps the assembler from moving the output's wait ahead of the softmax.
       warpgroup_fence_operand(scores);
       next = await_block();
       take_output(values);
@@ -119,14 +120,16 @@ class AttentionWarpgroup {
     warpgroup_commit_batch();
   }
 
-  // After the tile's last block of keys, the next tile's queries may be loaded.
+  // Releases a block of keys once its scores exist. After the tile's `last` block it also releases the
+  // queries, so that the next tile's can be loaded.
   __device__ void take_scores(u32 keys, bool last) {
     warpgroup_fence_operand(scores);
     release(smem.empty_barriers[keys]);
     if (last) release(smem.queries_empty);
   }
 
-  // The scores are packed only after this, as the wgmmas read the weights until then.
+  // Waits for the product with a block of values, and releases that block. The wgmmas read `weights` until
+  // then, so `pack_weights` must come after this.
   __device__ void take_output(u32 values) {
     warpgroup_wait<0>();
     warpgroup_fence_operand(output);

@@ -5,8 +5,8 @@
 
 namespace ctaflow {
 
-// Each lane polls flags of its own, across all three sources, so a short tile costs one round trip.
-// An aborted run goes on without waiting, and the host discards its output.
+// Waits until a tile's queries, keys and values exist. The lanes share out the flags of all three, so a short
+// tile costs one round trip. An aborted run goes on without waiting, and the host discards its output.
 __device__ inline void await_inputs(const Stage &stage, const FlagBox (&waits)[3], u32 epoch, bool &aborted) {
   const FlagBox queries = waits[0], keys = waits[1], values = waits[2];
   const auto size = [](FlagBox box) { return (box.bottom - box.top) * (box.right - box.left); };

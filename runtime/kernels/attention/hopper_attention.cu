@@ -31,7 +31,7 @@ __device__ inline void run_producer_warp(const AttentionParams &params, Attentio
     smem.queries_empty.wait(work_index & 1 ^ 1);
     load_block(smem.queries, params.queries, smem.queries_full, tile.diagonal, tile.head);
 
-    // Early enough for the scheduler to poll the next tile's flags, of which a longer tile has more.
+    // The next tile is requested early enough for the scheduler to poll its flags. Longer tiles have more.
     const int request_at = min(tile.first_block + 2 + (tile.diagonal - tile.first_block) / 16, tile.diagonal);
 #pragma unroll 1
     for (int block = tile.diagonal; block >= tile.first_block; block--) {
@@ -42,7 +42,8 @@ __device__ inline void run_producer_warp(const AttentionParams &params, Attentio
   }
 }
 
-// It waits for the stores and the signal's fence, so that no consumer has to.
+// Stores and signals each tile. This warp waits for the stores and the signal's fence, so that the consumer
+// warps can go on to the next tile.
 __device__ inline void run_store_warp(const Stage &stage, const AttentionParams &params,
                                       AttentionSmem &smem) {
   for (u32 work_index = 0;; work_index++) {

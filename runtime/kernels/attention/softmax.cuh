@@ -5,14 +5,14 @@
 
 namespace ctaflow {
 
-constexpr int SCORES = BLOCK / 2;  // of one block, in each thread
+constexpr int SCORES = BLOCK / 2;  // how many scores of one block each thread holds
 
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// Hides the keys of this block that a row doesn't see. `row` is the lane's first.
+// Masks the scores of the keys in this block that a query doesn't see. `row` is the first of the lane's two.
 __device__ inline void mask(float (&scores)[SCORES], const AttentionParams &params, int row, int block) {
   const int own = block * BLOCK + lane_id() % 4 * 2;
   const int first[] = {first_key(params, row) - own, first_key(params, row + 8) - own};
@@ -51,7 +51,7 @@ class Softmax {
     }
   }
 
-  // Brings the output of the earlier blocks to the maximum of the last step.
+  // Rescales the output of the earlier blocks, if the last step raised the running maximum.
   template <int SIZE>
   __device__ void rescale(float (&output)[SIZE]) const {
     if (moved) scale_rows(output, factor);
@@ -63,8 +63,8 @@ class Softmax {
   }
 
  private:
-  // The maximum only guards against overflow, so it may lag this far, and few steps then rescale the output.
-  // The idea is FlashAttention-4's.
+  // The running maximum only guards against overflow, so it is raised only once the true one is this far
+  // ahead. Few steps then have to rescale the output. The idea is FlashAttention-4's.
   static constexpr float SLACK_LOG2 = 8;
   const float scale_log2;
   float maximum[2] = {MINUS_INFINITY, MINUS_INFINITY}, sum[2] = {}, factor[2];

@@ -1,4 +1,4 @@
-// The smooth activations, the same in a GEMM's epilogue and in the baselines' kernel of their own.
+// GELU and SiLU, which our GEMM's epilogue and the baselines' pointwise kernel share.
 #pragma once
 
 namespace ctaflow {
@@ -8,7 +8,7 @@ __device__ inline float fast_tanh(float x) {
   return x;
 }
 
-// The tanh form. The constants are sqrt(2 / pi), and 0.044715 times that.
+// GELU in its tanh form. The constants are sqrt(2 / pi), and 0.044715 times that.
 __device__ inline float gelu(float x) {
   const float half = 0.5f * x;
   return fmaf(half, fast_tanh(x * fmaf(0.0356774081f * x, x, 0.7978845608f)), half);

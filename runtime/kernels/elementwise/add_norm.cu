@@ -1,7 +1,9 @@
-// A residual and the RMS norm after it in one pass, one CTA a row. Its sources and the sum are dense.
+// Adds a residual and applies the RMS norm after it in one pass, with a CTA for each row. The sources and the
+// sum must be dense.
 //
-// Between partitions it is the all-reduce too. Ranks own the rows in turn. The owner sums all updates and its
-// own residual, and gives all ranks the norm; or the sum, if there is no norm.
+// Between partitions the same pass also does the all-reduce. Ranks own the rows in turn. A row's owner adds
+// every rank's update to its own residual, and writes the normed row to all ranks, or the sum if no norm
+// follows.
 #include "output.cuh"
 using namespace ctaflow;
 
@@ -9,7 +11,7 @@ constexpr int HELD = 4;  // vectors that a thread keeps in registers
 
 struct Rank {
   const Vector *update, *residual;
-  Vector *sum;  // It may be null.
+  Vector *sum;  // null if the sum isn't kept
   Output normed;
 };
 

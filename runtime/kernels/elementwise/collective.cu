@@ -5,7 +5,7 @@ using namespace ctaflow;
 
 constexpr int UNROLL = 2;  // vectors that a thread has in flight
 
-// Whose buffers are read or written for a share of the rows. Rank i owns share i.
+// Says which ranks' buffers are read, or written, for one share of the rows. Rank i owns share i.
 enum class Who : u32 { everyone, root, owner };
 
 struct RankRange {

@@ -1,9 +1,9 @@
-// What surrounds a run: a gate that holds its start, random data, and NaNs over the output of a stall.
+// Kernels that surround a run: a gate that holds its start, random data, and NaNs over a stalled output.
 #include "output.cuh"
 
 using namespace ctaflow;
 
-// In pinned host memory.
+// The gate's two flags, which lie in pinned host memory.
 struct Gate {
   u32 open, expired;
 };
@@ -27,8 +27,8 @@ __device__ u64 scramble(u64 bits) {
   return bits ^ bits >> 31;
 }
 
-// Normal values that depend only on the seed and on their place in the tensor, however it is cut.
-// One CTA a row.
+// Writes normal values that depend only on the seed and on their place in the whole tensor, so that all ways
+// of sharding it agree. Each CTA writes one row.
 extern "C" __global__ void fill_normal(Output target, u32 columns, u32 first_row, u32 first_column, u64 seed,
                                        float deviation) {
   u64 row_key = scramble(scramble(seed) + first_row + blockIdx.x);

@@ -3,7 +3,7 @@
 
 using namespace ctaflow;
 
-// The mean of `term` over the row, in every thread.
+// Returns the mean of `term` over the row, to every thread.
 template <typename Term>
 __device__ float row_mean(const Vector *row, u32 columns, Term term) {
   float sum = 0;
@@ -13,7 +13,7 @@ __device__ float row_mean(const Vector *row, u32 columns, Term term) {
   return block_sum<Term>(sum) / (columns * VECTOR);
 }
 
-// `shift` may be null.
+// Applies a layer norm to each row if `centred`, and otherwise an RMS norm. `shift` may be null.
 extern "C" __global__ void norm_rows(Output target, Rows source, const Floats *scale, const Floats *shift,
                                      u32 columns, u32 centred, float epsilon) {
   const Vector *row = &source.at(blockIdx.x, 0);

@@ -1,4 +1,4 @@
-// Where a small kernel's results go: as BF16, or quantised to the OUTPUT_DTYPE that the build names.
+// Stores an elementwise kernel's results: as BF16, or quantised to the OUTPUT_DTYPE that the build names.
 #pragma once
 #include "fp8.cuh"
 #include "vectors.cuh"
@@ -20,9 +20,9 @@ struct Output {
 struct Output {
   uint2 *first;
   u32 pitch;            // in vectors
-  float inverse_scale;  // if it is fixed
+  float inverse_scale;  // used only with a fixed scale
   float *scales;
-  float *transposed;  // The scales once more, as cuBLASLt reads them. It may be null.
+  float *transposed;  // the scales again, transposed for cuBLASLt, or null
   u32 scales_pitch, transposed_pitch;
 
   // The 16 threads of a half warp call it together, with the vectors of one block.

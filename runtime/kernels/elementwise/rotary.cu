@@ -1,14 +1,15 @@
-// Splits a row of keys, values and queries, with their bias. It norms and turns keys and queries by head.
-// One CTA a row. A head has `lanes` threads, a power of two, each with one vector of it.
+// Splits each row of the QKV projection into keys, values and queries. It adds their bias, and applies any QK
+// norm and RoPE to each head of the keys and queries. A CTA handles one row. Each head gets `lanes` threads,
+// a power of two, and each of those holds one vector of it.
 #include "rotation.cuh"
 #include "vectors.cuh"
 using namespace ctaflow;
 
 struct Heads {
-  const Floats *bias, *scales;  // Either may be null. The scales are the keys' and then the queries'.
+  const Floats *bias, *scales;  // Either may be null. `scales` has the keys' norm, then the queries'.
   const u32 *frequencies;
   u32 kv_heads, heads, vectors, lanes;
-  u32 turned;  // Vector i of a head turns with vector i + turned, if it is among the first `turned`.
+  u32 turned;  // RoPE pairs vector i of a head with vector i + turned, for each i below `turned`.
   float epsilon, magnitude;
 };
 

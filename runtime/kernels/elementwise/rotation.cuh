@@ -1,4 +1,4 @@
-// The angles of rotary embedding, the same in a GEMM's epilogue and in the baselines' kernel of their own.
+// RoPE's rotation of one pair of values, which our GEMM's epilogue and the baselines' RoPE kernel share.
 #pragma once
 #include "basics.cuh"
 

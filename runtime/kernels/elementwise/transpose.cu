@@ -1,4 +1,4 @@
-// Lays out scales that came from another device as cuBLASLt reads them. One thread a value.
+// Transposes FP8 block scales that came from another device, for cuBLASLt. Each thread moves one value.
 #include "fp8.cuh"
 using namespace ctaflow;
 

@@ -1,4 +1,4 @@
-// Eight BF16 values at a time, for the kernels whose speed is that of memory.
+// Loads, converts and stores eight BF16 values at a time, for the memory-bound kernels.
 #pragma once
 #include "ordering.cuh"
 
@@ -50,7 +50,8 @@ __device__ inline void add(Floats &sums, Floats floats) {
   for (int i = 0; i < VECTOR; i++) sums.at[i] += floats.at[i];
 }
 
-// The sum over a CTA, in every thread. Each call in one kernel needs a USE, and so a scratch, of its own.
+// Returns the sum over a CTA to every thread. Each call in one kernel must pass a different type as USE,
+// which gives it its own scratch in shared memory.
 template <class USE = void>
 __device__ inline float block_sum(float sum) {
   __shared__ float warp_sums[WARP];

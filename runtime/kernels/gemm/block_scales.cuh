@@ -1,25 +1,26 @@
-// The scales of FP8 operands in blocks, as the consumer warps need them: for each k-block, one for each of a
-// lane's two rows of A, and one for each block of B in the tile.
+// Supplies the consumer warps with the block scales of FP8 operands. For each k-block, a lane needs a scale
+// for each of its two rows of A, and one for each block of B in the tile.
 #pragma once
 #include "gemm.cuh"
 
 namespace ctaflow {
 
-// Shared memory is full of k-blocks, so scales come straight from L2, and ahead of their use. The four lanes
-// of a row each hold one of a group of four k-blocks.
+// Shared memory is full of k-blocks, so scales are prefetched from L2 into registers, for a group of four
+// k-blocks at a time. Each of the four lanes that share a row holds the scales of one of those k-blocks.
 class BlockScales {
  public:
   static constexpr int GROUP = 4;
 
-  // `row` is the lane's first. A's scales exist only as far along K as A does, which `ready` tells.
+  // `row` is the first of the lane's two rows. `ready` counts the k-blocks of A, and so of A's scales, that
+  // upstream has written. That count includes the `earlier_k_blocks` of this CTA's earlier tiles.
   __device__ BlockScales(const GemmParams &params, int row, int column, const SharedCounter *ready,
                          u32 earlier_k_blocks)
       : params(params), row(row), column(column), ready(ready), earlier_k_blocks(earlier_k_blocks) {
     try_load(0);
   }
 
-  // Call it for each k-block in turn. A warp that waits for one load may wait for all that it has started,
-  // so a group's are used up before the next group's start.
+  // Moves on to k-block `k`, and must be called for each in turn. A warp that waits for one load may wait for
+  // all its loads, so a group's loaded values are used before the next group's loads start.
   __device__ void advance(int k) {
     if (k % GROUP == 0) {
       while (!loaded) try_load(k);
@@ -29,7 +30,7 @@ class BlockScales {
     for (int i = 0; i < PRODUCTS; i++) of_k_block[i] = __shfl_sync(ALL_LANES, of_group[i], k, GROUP);
   }
 
-  // For this value of a lane's accumulator.
+  // Returns the current k-block's scale for the value at `index` of a lane's accumulator.
   __device__ float of(int index) const {
     const int block = index / (TILE_N / 2 / B_BLOCKS), lower_row = index / 2 % 2;
     return of_k_block[2 * block + lower_row];
@@ -53,7 +54,7 @@ class BlockScales {
     }
     if (!loaded) return;
     const u32 k = min(first + int(lane_id() % GROUP), count - 1);
-    // From L2, as L1 may still have what an earlier layer left at this address.
+    // These loads bypass L1, which may still hold what an earlier layer left at this address.
     for (int i = 0; i < 2; i++)
       a[i] = __ldcg(&params.scales.of_a.at(min(row + 8 * i, params.fusion.rows - 1), k));
     for (int i = 0; i < B_BLOCKS; i++) {

@@ -1,5 +1,5 @@
-// From a warp's accumulator to subtiles in shared memory: bias, activation and rounding to BF16.
-// Accumulators have the layout that mma.cuh describes.
+// The GEMM's epilogue: adds the bias to a warp's accumulator, applies the activation, rounds to BF16 and
+// writes subtiles to shared memory. Accumulators have the layout that mma.cuh describes.
 #pragma once
 #include "activations.cuh"
 #include "gemm.cuh"
@@ -20,8 +20,8 @@ __device__ inline float activate(float x, float up) {
 // Where the up projection starts in a thread's accumulator for a whole tile.
 constexpr int UP_OFFSET = GATED ? OUTPUT_N / 2 : 0;
 
-// What a vector with a value for each row of B has for SIZE values of an accumulator that starts at this
-// column. `up` is for the up projection.
+// Loads a per-column vector, such as the bias, in the layout of SIZE values of an accumulator that starts at
+// `column`. With `up`, it reads the vector's second half, which belongs to the up projection.
 template <int SIZE>
 __device__ inline void load_by_column(float *values, const float *vector, const GemmParams &params,
                                       int column, bool up = false) {
@@ -45,13 +45,13 @@ __device__ inline void load_bias(float *values, const GemmParams &params, int co
 // Writes one warp's part of each subtile in turn: 16 rows, or 16 columns under SWAP_AB.
 class Epilogue {
  public:
-  static constexpr int VALUES = SUBTILE_N / 2;  // of one subtile, in each thread
-  static constexpr int WORDS = VALUES / 2;      // the same as pairs of BF16
+  static constexpr int VALUES = SUBTILE_N / 2;  // how many values of one subtile each thread holds
+  static constexpr int WORDS = VALUES / 2;      // how many words those values fill as BF16
 
   __device__ Epilogue(const GemmParams &params, SharedStorage &smem, int store_warp, int warp_in_subtile)
       : params(params), smem(smem), store_warp(store_warp), warp_in_subtile(warp_in_subtile) {}
 
-  // One subtile of the tile that starts at column `left`. `accum_up` is read only if the layer is gated.
+  // Writes one subtile of the tile that starts at column `left`. `accum_up` is read only in a gated layer.
   __device__ void write_subtile(const float *accum, const float *accum_up, int left, int epi_n) {
     float biased[VALUES], biased_up[VALUES];
     add_bias(biased, accum, left + subtile_column(epi_n), false, epi_n);
@@ -61,7 +61,7 @@ class Epilogue {
     copy_to_smem(words, epi_n);
   }
 
-  // All subtiles along N, from an accumulator of TILE_N / 2 values.
+  // Writes all subtiles along N, from an accumulator of TILE_N / 2 values.
   __device__ void write_tile(const float *accum, int left) {
 #pragma unroll
     for (int epi_n = 0; epi_n < SUBTILES_N; epi_n++) {
@@ -70,7 +70,8 @@ class Epilogue {
     }
   }
 
-  // This and `copy_to_smem` are `write_subtile` in two parts, for an accumulator that has its bias already.
+  // Applies the activation to one subtile of an accumulator that already has its bias, and packs it as BF16.
+  // `copy_to_smem` then writes the words.
   __device__ static void activate_and_pack(u32 *words, const float *accum, const float *accum_up, int epi_n) {
 #pragma unroll
     for (int i = 0; i < VALUES; i += 2)
@@ -109,7 +110,8 @@ class Epilogue {
       if (2 * i < subtile_width(epi_n)) biased[i] = HAS_BIAS ? biased[i] + accum[i] : accum[i];
   }
 
-  // Where TMA expects this lane's 16-byte chunk of a 16 x 16 block. The swizzle is as wide as the subtile.
+  // Returns the offset at which TMA expects this lane's 16-byte chunk of a 16 x 16 block. The swizzle is as
+  // wide as the subtile.
   __device__ u32 swizzled_offset(u32 block, int epi_n) const {
     const u32 lane = lane_id(), chunks = subtile_width(epi_n) / 8;
     const u32 row = SWAP_AB ? block * 16 + lane / 16 * 8 + lane % 8 : warp_in_subtile * 16 + lane % 16;

@@ -1,15 +1,17 @@
-// What a decoder's layer adds to the epilogue, on a warp's accumulator: 16 rows of a whole tile, in the
-// layout that mma.cuh describes. sim/graph/folding.py says how a norm is split between two GEMMs.
+// The parts of a decoder's layer that are fused into the GEMM's epilogue: norms, RoPE, the residual and
+// quantisation. They work on a warp's accumulator, which is 16 rows of a whole tile in the layout that
+// mma.cuh describes. sim/graph/folding.py says how a norm is split between two GEMMs.
 #pragma once
 #include "epilogue.cuh"
 #include "rotation.cuh"
 
 namespace ctaflow {
 
-constexpr int ROW_VALUES = TILE_N / 2;  // of a warp's 16 rows, in each thread
+constexpr int ROW_VALUES = TILE_N / 2;  // how many values of a warp's 16 rows each thread holds
 constexpr int SQUARED_COLUMNS = SCALE_BLOCK;
 
-// One over the root mean square of a row of A. The four lanes that share the row share its sums.
+// Returns one over the root mean square of a row of A, from the partial sums of squares that upstream stored.
+// The four lanes that share the row each add up a quarter of them.
 __device__ inline float folded_norm_scale(const Fusion &fusion, int row) {
   const float *sums = fusion.input_squares + u64(min(row, fusion.rows - 1)) * INPUT_SQUARES;
   constexpr int STEP = INPUT_SQUARES % 4 ? 1 : 4;
@@ -18,7 +20,7 @@ __device__ inline float folded_norm_scale(const Fusion &fusion, int row) {
   for (int i = 0; i < INPUT_SQUARES; i += 4 * STEP) {
     const int own = i + lane_id() % 4 * STEP;
     if (own >= INPUT_SQUARES) continue;
-    // From L2, as L1 may still have what an earlier layer left at this address.
+    // These loads bypass L1, which may still hold what an earlier layer left at this address.
     if constexpr (STEP == 4) {
       const float4 four = __ldcg(reinterpret_cast<const float4 *>(sums + own));
       total += four.x + four.y + four.z + four.w;
@@ -29,7 +31,7 @@ __device__ inline float folded_norm_scale(const Fusion &fusion, int row) {
   return rsqrtf(quad_sum(total) * fusion.one_over_k + fusion.norm_epsilon);
 }
 
-// Combines each value with what the vector has for its row of B.
+// Replaces each value of the accumulator by combine(value, the vector's entry for its column).
 template <class Combine>
 __device__ inline void apply_by_column(float (&accum)[ROW_VALUES], const float *vector,
                                        const GemmParams &params, int left, Combine combine) {
@@ -39,7 +41,7 @@ __device__ inline void apply_by_column(float (&accum)[ROW_VALUES], const float *
     const bool up = GATED && i >= UP_OFFSET;
     load_by_column<4>(own, vector, params, left + 2 * (i - up * UP_OFFSET), up);
     for (int j = 0; j < 4; j++) accum[i + j] = combine(accum[i + j], own[j]);
-    if (i % 32 == 28) __syncwarp();  // Or all the loads would be issued at once, and spill.
+    if (i % 32 == 28) __syncwarp();  // Without this, all loads would be issued at once, and spill.
   }
 }
 
@@ -51,7 +53,7 @@ __device__ inline void apply_fixed_scales(float (&accum)[ROW_VALUES], const Gemm
   apply_by_column(accum, params.scales.of_b, params, left, [](float x, float scale) { return x * scale; });
 }
 
-// The sums of squares of a lane's two rows, over SIZE of each lane's values.
+// Returns the sum of squares of each of a lane's two rows, over a block of which each lane has SIZE values.
 template <int SIZE>
 __device__ inline float2 square_sums(const float *values) {
   float sums[2] = {};
@@ -69,7 +71,8 @@ __device__ inline void norm_head(float *head, const Fusion &fusion, bool of_quer
   for (int i = 0; i < HEAD_DIM / 2; i++) head[i] *= factors[i / 2 % 2] * __ldg(scales + i / 4 * 8 + i % 2);
 }
 
-// The output's columns are keys, values and queries. Both values of a pair that turns are in one lane.
+// Applies any QK norm, and then RoPE, to the keys and queries in the accumulator. The output's columns are
+// keys, then values, then queries. Both values of a rotated pair lie in the same lane.
 __device__ inline void turn_heads(float (&accum)[ROW_VALUES], const Fusion &fusion, int row, int left) {
   constexpr int HEADS = TILE_N / HEAD_DIM;
   bool turns[HEADS];
@@ -92,7 +95,8 @@ __device__ inline void turn_heads(float (&accum)[ROW_VALUES], const Fusion &fusi
   }
 }
 
-// From a pipeline stage that holds two boxes of the residual. `top` is the warp's first row in the tile.
+// Adds the residual to the accumulator, from a pipeline stage that holds two boxes of it. `top` is the warp's
+// first row in the tile.
 __device__ inline void add_residual(float *accum, u32 boxes, int top) {
 #pragma unroll
   for (int column = 0; column < RESIDUAL_COLUMNS; column += 16) {
@@ -106,8 +110,8 @@ __device__ inline void add_residual(float *accum, u32 boxes, int top) {
   }
 }
 
-// Stores a value for each of a lane's two rows and one block of columns. It must precede one of the tile's
-// subtiles: their barriers order these stores before the signal.
+// Stores one FP32 value for each of a lane's two rows, for one block of columns. Call it before writing one
+// of the tile's subtiles, because their barriers are what orders these stores before the signal.
 template <int TARGETS>
 __device__ inline void store_by_block(const FloatRows (&targets)[TARGETS], float2 values,
                                       const GemmParams &params, int row, int column) {
@@ -126,7 +130,8 @@ __device__ inline void store_square_sums(const float (&accum)[ROW_VALUES], const
   }
 }
 
-// The FP8 subtile that starts at this column of the output, as `Epilogue::copy_to_smem` takes it.
+// Applies the activation to the subtile that starts at `column` of the output, and quantises it to FP8 words
+// for `Epilogue::copy_to_smem`. It also stores the subtile's block scales.
 __device__ inline void activate_and_quantise(u32 *words, const float *accum, const GemmParams &params,
                                              int row, int column) {
   constexpr int SIZE = FP8_SUBTILE_N / 2;

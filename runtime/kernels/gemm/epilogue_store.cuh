@@ -35,7 +35,8 @@ __device__ inline void store_subtiles(const GemmParams &params, SharedStorage &s
   tma_store_wait_complete();
 }
 
-// `store_warp` is 0 or 1. These warps wait for the stores and the signal's fence, so that no consumer has to.
+// Stores and signals tiles as store warp 0 or 1. These warps wait for the stores and the signal's fence, so
+// that the consumer warps can go on to the next tile.
 __device__ inline void run_store_warp(const Stage &stage, const GemmParams &params, SharedStorage &smem,
                                       int store_warp) {
   PipelineState<EPI_STAGES> pipe;

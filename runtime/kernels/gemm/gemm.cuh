@@ -21,11 +21,12 @@ enum class Activation { none, relu, gelu, swiglu, geglu };
 
 constexpr int SCHEDULER_WARP = 0, PRODUCER_WARP = 1, FIRST_STORE_WARP = 2;  // The consumers start at warp 4.
 
-// The type of A and B, and the one to which the epilogue quantises. A residual is stored in BF16 as well.
+// DTYPE is the type of A and B, and OUTPUT_DTYPE the one to which the epilogue quantises. An output that is
+// also the next residual is stored in BF16 as well.
 constexpr Dtype DTYPE = Dtype::GEMM_DTYPE, OUTPUT_DTYPE = Dtype::GEMM_OUTPUT_DTYPE;
 constexpr bool QUANTISES = OUTPUT_DTYPE != Dtype::bf16, STORES_BF16 = GEMM_STORES_BF16;
-constexpr int SCALE_TARGETS = GEMM_SCALE_TARGETS;  // that get the scales of the output's blocks
-constexpr bool HAS_GAINS = GEMM_HAS_GAINS;         // a folded norm's weights, which precede quantising
+constexpr int SCALE_TARGETS = GEMM_SCALE_TARGETS;  // how many targets get the output's block scales
+constexpr bool HAS_GAINS = GEMM_HAS_GAINS;         // whether a folded norm's weights precede quantising
 
 constexpr int ROW_BYTES = 128, BF16_BOX_COLUMNS = ROW_BYTES / 2;
 constexpr int TILE_M = GEMM_TILE_M, TILE_N = GEMM_TILE_N;
@@ -40,7 +41,7 @@ constexpr Activation ACTIVATION = Activation::GEMM_ACTIVATION;
 constexpr bool PINGPONG = GEMM_PINGPONG;
 constexpr int TILES_IN_FLIGHT = PINGPONG ? 2 : 1;
 
-// The MMA computes B x A^T, and the epilogue transposes it back.
+// Under SWAP_AB the MMA computes B x A^T, and the epilogue transposes the result back.
 constexpr bool SWAP_AB = GEMM_SWAP_AB;
 
 // Whether upstream kernels write A while this one runs. If not, it needs no proxy fence, and may preload: the
@@ -54,10 +55,11 @@ constexpr int MAX_PRELOAD_CTAS = GEMM_MAX_PRELOAD_CTAS;
 
 // What epilogue_fusion.cuh adds for a decoder's layer. Each count is 0 for a GEMM that lacks that part.
 constexpr int INPUT_SQUARES = GEMM_INPUT_SQUARES;    // sums of squares in a row of A, for a folded norm
-constexpr int SQUARE_TARGETS = GEMM_SQUARE_TARGETS;  // that get the output's sums of squares
+constexpr int SQUARE_TARGETS = GEMM_SQUARE_TARGETS;  // how many targets get the output's sums of squares
 constexpr int HEAD_DIM = GEMM_HEAD_DIM, TURNED_PAIRS = GEMM_TURNED_PAIRS;
 constexpr bool HAS_ROTARY = GEMM_HAS_ROTARY, HAS_HEAD_NORM = GEMM_HAS_HEAD_NORM;
-// A tile's residual follows its k-blocks through the main loop's pipeline, two boxes like A's to a stage.
+// A tile's residual is loaded through the main loop's pipeline, after its k-blocks. Each pipeline stage then
+// holds two boxes of the size of A's.
 constexpr int RESIDUAL_COLUMNS = 2 * BF16_BOX_COLUMNS;
 constexpr int RESIDUAL_STAGES = GEMM_HAS_RESIDUAL ? TILE_N / RESIDUAL_COLUMNS : 0;
 
@@ -88,19 +90,20 @@ constexpr int NUM_SUBTILES = SUBTILES_M * SUBTILES_N / (SWAP_AB ? STORE_WARPS : 
 // `epi_n` is a subtile's index along N.
 __device__ constexpr bool is_quantised(int epi_n) { return QUANTISES && epi_n >= BF16_SUBTILES_N; }
 
-// In pairs of bytes.
+// Returns a subtile's width in units of two bytes, which for BF16 is its number of columns.
 __device__ constexpr int subtile_width(int epi_n) {
   if (is_quantised(epi_n)) return FP8_SUBTILE_N / 2;
   return epi_n < BF16_SUBTILES_N - 1 ? SUBTILE_N : LAST_SUBTILE_N;
 }
 
-// Widths are powers of two, so the last subtile may overlap its neighbour and write some values again.
+// Returns a subtile's first column in the tile. Widths are powers of two, so the last subtile may overlap its
+// neighbour and write some values again.
 __device__ constexpr int subtile_column(int epi_n) {
   if (is_quantised(epi_n)) return (epi_n - BF16_SUBTILES_N) * FP8_SUBTILE_N;
   return epi_n < BF16_SUBTILES_N - 1 ? epi_n * SUBTILE_N : OUTPUT_N - LAST_SUBTILE_N;
 }
 
-// Under SWAP_AB the last one along M may overlap too.
+// Returns a subtile's first row among a store warp's. Under SWAP_AB the last may overlap its neighbour.
 __device__ constexpr int subtile_row(int epi_m) {
   return STORE_M % SUBTILE_M && epi_m == SUBTILES_M - 1 ? STORE_M - SUBTILE_M : epi_m * SUBTILE_M;
 }
@@ -120,28 +123,28 @@ static_assert(NUM_STAGES + TILES_IN_FLIGHT * (EPI_STAGES + 3) < SCHEDULER_STAGES
 
 struct Target {
   TensorMap map, last_map;  // for a subtile, and for the last one along N
-  int first_row, past_row;  // It gets every tile that touches these rows.
-  int first_column, past_column;  // Of the output. Only keys, values and queries have some columns each.
+  int first_row, past_row;  // The target gets every tile that touches these rows.
+  int first_column, past_column;  // With RoPE, the output's columns that the target gets.
   int quantised;
 };
 
 struct Fusion {
   TensorMap map_residual;  // boxes of TILE_M rows
   const float *input_squares;
-  const float *head_scales;  // the keys' and then the queries'
+  const float *head_scales;  // the QK norm's weights: the keys' and then the queries'
   const u32 *frequencies;
   FloatRows squares[SQUARE_TARGETS ? SQUARE_TARGETS : 1];
   int rows, kv_columns;
   float one_over_k, norm_epsilon, head_epsilon, magnitude;
 };
 
-// Of FP8 operands and results.
+// The scales of FP8 operands and results.
 struct Scales {
   FloatRows of_a;     // for each block
-  const float *of_b;  // for each block; or for each row of B, times A's fixed scale
+  const float *of_b;  // B's block scales; or its row scales, times A's fixed scale
   const float *gains;
   FloatRows targets[SCALE_TARGETS ? SCALE_TARGETS : 1];
-  float inverse_output_scale;  // if it is fixed
+  float inverse_output_scale;  // used only if the FP8 output has a fixed scale
 };
 
 struct GemmParams {
@@ -151,10 +154,10 @@ struct GemmParams {
   Fusion fusion;
   Scales scales;
   const float *bias;
-  int columns;  // of the output
+  int columns;  // the output's width
   int grid_columns;
   int num_k_blocks;
-  int k_block_rows;                      // of the packed B
+  int k_block_rows;                      // the rows of one k-block in the packed B
   int evict_b_from_k_block;              // from here on, B is loaded with the evict-first policy
   int evict_a_from_column;               // likewise A, for tiles from this column of the output on
   int preload_k_blocks;                  // 0 for no preload
@@ -164,7 +167,7 @@ struct GemmParams {
 // A CTA's next tile.
 struct alignas(16) WorkTileInfo {
   int tile;       // or NO_TILE at the end
-  int peer_tile;  // of the other CTA of the cluster
+  int peer_tile;  // the tile of the cluster's other CTA
   u32 epoch;
   int duplicate;  // If the queue ends on half a pair, the spare CTA repeats its peer's and stores nothing.
 };
@@ -178,7 +181,7 @@ struct SharedStorage {
   Barrier epi_full_barriers[STORE_WARPS][EPI_STAGES], epi_empty_barriers[STORE_WARPS][EPI_STAGES];
   Barrier work_request_barrier;  // on which the producer warp asks the scheduler for the next tile
   SharedCounter ready_k_blocks;  // how many k-blocks of A upstream has written, over all tiles so far
-  u64 mainloop[8];               // for what each architecture's main loop adds
+  u64 mainloop[8];               // room for the barriers of each architecture's main loop
 };
 
 static_assert(sizeof(SharedStorage) <= GEMM_SHARED_BYTES, "the launch gives too little shared memory");
@@ -195,8 +198,8 @@ __device__ inline TileOrigin tile_origin(const GemmParams &params, u32 tile) {
   return {int(row * TILE_M), int((tile - row * params.grid_columns) * OUTPUT_N)};
 }
 
-// Initialises all but the producer's `full_barriers`, ahead of `setup_arrive`. A warp initialises only one
-// barrier at a time, so WARPS warps, numbered by `part`, share the work.
+// Initialises all barriers but the producer's `full_barriers`. Call it before `setup_arrive`. A warp can only
+// initialise one barrier at a time, so WARPS warps, numbered by `part`, share the work.
 template <int WARPS = 1>
 __device__ inline void init_barriers(SharedStorage &smem, u32 consumer_arrivals, u32 part = 0) {
   static_assert(SCHEDULER_STAGES % WARPS == 0);

@@ -20,16 +20,17 @@ namespace ctaflow {
 
 constexpr int CONSUMER_WARPS = 2 * WARPGROUP_WARPS;
 constexpr int MMA_M = 64, MMA_K_BYTES = 32;
-constexpr int NUM_MMAS = SWAP_AB ? 2 : SUBTILES_M;           // that a warpgroup issues for each step of K
-constexpr int ACCUM_SIZE = (SWAP_AB ? TILE_M : TILE_N) / 2;  // of one of those, in each thread
+constexpr int NUM_MMAS = SWAP_AB ? 2 : SUBTILES_M;           // a warpgroup's MMAs for each step of K
+constexpr int ACCUM_SIZE = (SWAP_AB ? TILE_M : TILE_N) / 2;  // a thread's values of one MMA
 constexpr bool BLOCK_SCALED = DTYPE == Dtype::fp8_block;
 constexpr int WGMMA_SIZE = BLOCK_SCALED ? SCALE_BLOCK / 2 : ACCUM_SIZE;
 
-// A tile's last subtiles that stay in registers until the next tile's main loop has started.
+// How many of a tile's last subtiles stay in registers until the next tile's main loop has started.
 constexpr int DEFERRED_SUBTILES = GEMM_DEFERRED_SUBTILES;
 constexpr int FIRST_DEFERRED = NUM_SUBTILES - DEFERRED_SUBTILES;
 
-// Whether the accumulator starts as the bias. What scales the whole product must not scale that.
+// Whether the accumulator is initialised with the bias. It can't be where a folded norm or a fixed FP8 scale
+// multiplies the whole accumulator later, as that would scale the bias too.
 constexpr bool BIAS_FIRST = HAS_BIAS && !INPUT_SQUARES && DTYPE != Dtype::fp8;
 
 static_assert(!PINGPONG || RESIDUAL_STAGES <= 1, "a warpgroup waits for one stage of residual in its turn");
@@ -45,7 +46,8 @@ __device__ inline void wgmma(float *accum, u64 desc_a, u64 desc_b, int accumulat
                : WGMMA_ACCUM(accum) : "l"(desc_a), "l"(desc_b), "r"(accumulate));
 }
 
-// `top` is the warpgroup's first row of the MMA's first operand, and `left` its first of the second.
+// Issues the wgmmas for one k-block. `top` is the warpgroup's first row in the MMA's first operand, and
+// `left` its first row in the second.
 template <int SIZE>
 __device__ inline void mma_k_block(float (&accum)[NUM_MMAS][SIZE], u32 k_block, int top, int left,
                                    bool clear) {
@@ -76,7 +78,7 @@ __device__ inline Barrier &order_barrier(SharedStorage &smem, int turn) {
   return reinterpret_cast<Barrier &>(smem.mainloop[turn]);
 }
 
-// `warpgroup` is 0 or 1.
+// One of the two consumer warpgroups. `warpgroup` is 0 or 1.
 class ConsumerWarpgroup {
  public:
   __device__ ConsumerWarpgroup(const Stage &stage, const GemmParams &params, SharedStorage &smem,
@@ -100,7 +102,8 @@ class ConsumerWarpgroup {
       if constexpr (BLOCK_SCALED) block_scaled_mainloop(tile_origin(params, tile), work_index);
       else mainloop();
       if constexpr (PINGPONG) {
-        // The other warpgroup tells a stage's uses apart by parity alone, so this one's must all be full.
+        // The other warpgroup tells a pipeline stage's uses apart only by the barrier's parity. So every
+        // stage of this tile, the residual's too, must be full before the turn passes.
         if constexpr (RESIDUAL_STAGES) smem.full_barriers[pipe.index].wait(pipe.phase);
         if (lane_id() == 0) order_barrier(smem, 1 - turn).arrive();
       }
@@ -128,7 +131,7 @@ class ConsumerWarpgroup {
   bool has_deferred = false;
   float row_scales[NUM_MMAS][2];
 
-  // All warps of a warpgroup must take the same branch to every wgmma.
+  // Returns whether all threads of the warpgroup vote true. They must all take the same branch to a wgmma.
   __device__ bool warpgroup_all(bool vote) const {
     return named_barrier_and<WARPGROUP_WARPS>(2 + (top > 0), vote);
   }
@@ -137,7 +140,8 @@ class ConsumerWarpgroup {
     return warpgroup_all(smem.full_barriers[pipe.index].test_wait(pipe.phase));
   }
 
-  // Adding the bias in the epilogue would take registers that the largest tiles don't have.
+  // Starts the accumulator at the bias. Adding it in the epilogue would take more registers than large tiles
+  // have.
   __device__ void init_accum_with_bias(int column) {
     load_bias<OUTPUT_N / 2>(accum[0], params, column);
     if constexpr (GATED) load_bias<OUTPUT_N / 2>(accum[0] + UP_OFFSET, params, column, true);
@@ -189,8 +193,9 @@ class ConsumerWarpgroup {
     for (; k < params.num_k_blocks; k++) consume_k_block(k);
   }
 
-  // While a warpgroup scales, the other one's multiplies are all that the tensor cores have. So everything
-  // else is done while its own are in flight, the wait for the next k-block too.
+  // The main loop under block scales. While one warpgroup applies scales, only the other feeds the tensor
+  // cores. So a warpgroup does all other work, such as waiting for the next k-block, while its own wgmmas are
+  // in flight.
   __device__ void block_scaled_mainloop(TileOrigin origin, u32 work_index) {
     const SharedCounter *ready = HAS_UPSTREAM && stage.ranges ? &smem.ready_k_blocks : nullptr;
     BlockScales scales(params, lane_row(origin, 0), origin.column, ready, work_index * params.num_k_blocks);
@@ -217,15 +222,16 @@ class ConsumerWarpgroup {
     }
   }
 
-  // In the tile, for one of the warpgroup's MMAs.
+  // Returns this warp's first row in the tile, for the warpgroup's MMA number `m`.
   __device__ int warp_top(int m) const {
     return top + m * MMA_M + threadIdx.x / WARP % WARPGROUP_WARPS * WARP_M;
   }
 
-  // In the output: the first of a lane's two.
+  // Returns the first of this lane's two rows in the output, for the warpgroup's MMA number `m`.
   __device__ int lane_row(TileOrigin origin, int m) const { return origin.row + warp_top(m) + lane_id() / 4; }
 
-  // All of A's row exists once its last k-block does, and these loads hide behind that one's wgmmas.
+  // Loads the folded norm's scale for each of this lane's rows. A whole row of A exists once its last k-block
+  // does, so these loads hide behind that k-block's wgmmas.
   __device__ void load_row_scales(int tile_row) {
 #pragma unroll
     for (int i = 0; i < 2 * NUM_MMAS; i++)

@@ -10,12 +10,12 @@ namespace ctaflow {
 
 constexpr int FIRST_CONSUMER_WARP = 4, CONSUMER_WARPS = TILE_M / WARP_M;
 constexpr int MMA_N = 8, MMA_K = 16;
-constexpr int ACCUM_SIZE = TILE_N / 2;  // in each thread
+constexpr int ACCUM_SIZE = TILE_N / 2;  // how many values each thread holds
 
 static_assert(TILE_M == 128 && TILE_N <= 256, "a tile has rows for eight warps, and 256 columns at most");
 static_assert(CLUSTER_SIZE == 1 && !PINGPONG, "a CTA works alone, on one tile at a time");
 
-// `chunk` counts 16 bytes along the row.
+// Returns the address of a row's 16-byte chunk number `chunk`, under the 128-byte swizzle.
 __device__ inline u32 swizzled_address(u32 operand, u32 row, u32 chunk) {
   return operand + row * ROW_BYTES + (chunk ^ row % 8) * 16;
 }

@@ -46,7 +46,8 @@ __device__ inline void load_a(const GemmParams &params, SharedStorage &smem, u32
   else load_halves<A_BYTES>(address, params.map_a, full, rows, k * TILE_K, multicast, policy...);
 }
 
-// Upstream's flags vouch for the residual too, as A was computed from it.
+// Loads two boxes of the residual. It needs no wait of its own: A was computed from the residual, so
+// upstream's flags for A show that the residual exists too.
 __device__ inline void load_residual(const GemmParams &params, SharedStorage &smem, u32 index, int row,
                                      int column) {
   const u32 address = smem_address(smem.k_blocks[index]);
@@ -56,7 +57,7 @@ __device__ inline void load_residual(const GemmParams &params, SharedStorage &sm
   TmaLoad{address + A_BYTES, params.fusion.map_residual, full, row, column + BF16_BOX_COLUMNS}.copy();
 }
 
-// The producer warp calls it ahead of `setup_arrive`. It initialises the barriers that the preload needs.
+// Initialises the barriers that the preload needs. The producer warp calls it before `setup_arrive`.
 __device__ inline void init_producer(const GemmParams &params, SharedStorage &smem) {
   if (!elect_one()) return;
   prefetch_tensor_map(params.map_b);
@@ -65,7 +66,8 @@ __device__ inline void init_producer(const GemmParams &params, SharedStorage &sm
   fence_barrier_init();
 }
 
-// It may call this ahead of `setup_wait`, as the preload depends only on the parameters, and not on the peer.
+// Loads the first k-blocks of the CTA's first tile, if nothing is upstream. The producer warp may call it
+// before `setup_wait`, as it depends only on the parameters, and not on the cluster's other CTA.
 __device__ inline void preload(const GemmParams &params, SharedStorage &smem) {
   if (elect_one()) {
     const uchar2 first = params.first_tiles[min(blockIdx.x, MAX_PRELOAD_CTAS - 1)];
@@ -82,7 +84,8 @@ __device__ inline void preload(const GemmParams &params, SharedStorage &smem) {
   __syncwarp();
 }
 
-// B runs ahead of A: while a k-block waits for upstream to write its A, the next ones' B is loaded.
+// Loads each tile's k-blocks. B may run ahead of A: while one k-block waits for upstream to write its A, the
+// B of the following k-blocks is loaded.
 __device__ inline void run_producer_warp(const Stage &stage, const GemmParams &params, SharedStorage &smem) {
   if (!elect_one()) return;
   int k = HAS_UPSTREAM ? 0 : params.preload_k_blocks;

@@ -5,7 +5,7 @@
 
 namespace ctaflow {
 
-// Lane i has the tile for CTA i of the cluster.
+// Hands the next tiles to the warps of the cluster. Lane i passes the tile for CTA i.
 __device__ inline void publish_work(SharedStorage &smem, u32 work_index, int tile, u32 epoch) {
   const u32 lane = lane_id(), slot = work_index % SCHEDULER_STAGES;
   const int peer = __shfl_xor_sync(ALL_LANES, tile, CLUSTER_SIZE - 1);
@@ -21,7 +21,8 @@ __device__ inline void publish_work(SharedStorage &smem, u32 work_index, int til
   }
 }
 
-// The scheduler that acquired the tile's input may be in the peer CTA, hence the wait at cluster scope.
+// Waits for the CTA's tile number `work_index`, and returns it. The scheduler that acquired the tile's input
+// may be in the peer CTA, so a cluster waits at cluster scope.
 __device__ inline WorkTileInfo fetch_work(const SharedStorage &smem, u32 work_index) {
   const Barrier &full = smem.work_full_barriers[work_index % SCHEDULER_STAGES];
   if constexpr (CLUSTER_SIZE == 1) full.wait(work_index / SCHEDULER_STAGES & 1);
@@ -29,7 +30,7 @@ __device__ inline WorkTileInfo fetch_work(const SharedStorage &smem, u32 work_in
   return smem.work_tiles[work_index % SCHEDULER_STAGES];
 }
 
-// The same, but a preloaded first tile comes from the parameters, with no wait and no epoch.
+// Like `fetch_work`, but a preloaded first tile comes from the parameters, with no wait and no epoch.
 __device__ inline WorkTileInfo fetch_work_or_preloaded(const Stage &stage, const GemmParams &params,
                                                        const SharedStorage &smem, u32 work_index) {
   if (HAS_UPSTREAM || work_index || !params.preload_k_blocks) return fetch_work(smem, work_index);
@@ -53,7 +54,8 @@ __device__ inline void poll_k_ranges(const Stage &stage, const GemmParams &param
   }
 }
 
-// It calls `setup_wait` itself. The first CTA of a cluster takes the tiles for both.
+// Takes and hands out tiles until the queue is empty. The first CTA of a cluster takes the tiles for both.
+// Unlike the other warps' functions, this one calls `setup_wait` itself.
 __device__ inline void run_scheduler_warp(const Stage &stage, const GemmParams &params, SharedStorage &smem) {
   const bool polls = HAS_UPSTREAM && stage.ranges;
   bool aborted = false;

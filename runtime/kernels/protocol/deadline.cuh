@@ -1,4 +1,4 @@
-// The bound on every spin for a word that another kernel writes.
+// Puts a deadline on every spin for a word that another kernel writes, so that no run can hang.
 #pragma once
 #include "stage.cuh"
 
@@ -8,8 +8,8 @@ class SpinDeadline {
  public:
   __device__ explicit SpinDeadline(const Stage &stage) : stage(stage) {}
 
-  // False once the deadline has passed or another stage has aborted the run. It then sets the abort flag, and
-  // tells the host which word of the inbox it waited for.
+  // Returns false once the deadline has passed or another stage has aborted the run. It then sets the abort
+  // flag, and tells the host which word of the inbox this stage waited for.
   __device__ bool keep_waiting(u32 word) {
     const u64 now = now_ns();
     if (now - checked < ABORT_POLL_NS) return true;

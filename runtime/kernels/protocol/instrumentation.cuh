@@ -18,7 +18,7 @@ constexpr bool ATTENTION_WAITS = false;
 constexpr bool ATTENTION_WAITS = WAITS;
 #endif
 
-// Call it before a tile's stores.
+// Delays a tile by a random time if CTAFLOW_DELAY_NS is set. Call it before the tile's stores.
 __device__ inline void delay_for_tests(int tile) {
 #ifdef CTAFLOW_DELAY_NS
   u32 noise = (tile + u32(now_ns())) * 0x9e3779b1u;
@@ -26,12 +26,12 @@ __device__ inline void delay_for_tests(int tile) {
 #endif
 }
 
-// The moment from which the tile could be started.
+// Records the moment from which the tile could be started.
 __device__ inline void trace_taken(const Stage &stage, int tile) {
   if (stage.times) stage.times[tile].taken_ns = now_ns();
 }
 
-// One thread calls these two, around the work on a tile.
+// `trace_start` and `trace_end` record a tile's times. One thread calls them, around the work on the tile.
 __device__ inline void trace_start(const Stage &stage, int tile) {
   if (!stage.times) return;
   stage.times[tile].start_ns = now_ns();
@@ -43,7 +43,7 @@ __device__ inline void trace_end(const Stage &stage, int tile) {
   const u64 cycles = clock64();
   stage.times[tile].end_ns = now_ns();
   stage.times[tile].sm = sm_id();
-  atomicAdd(&stage.times[tile].cycles, -cycles);  // Leaves minus the duration, without waiting for a load.
+  atomicAdd(&stage.times[tile].cycles, -cycles);  // This leaves the duration negated, and needs no load.
 }
 
 }  // namespace ctaflow

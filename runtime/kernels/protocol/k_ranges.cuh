@@ -1,4 +1,4 @@
-// For a GEMM that takes a tile before its input exists, and starts on each range of K as it arrives.
+// Lets a GEMM take a tile before its input exists, and start on each range of K as that arrives.
 #pragma once
 #include "deadline.cuh"
 #include "instrumentation.cuh"

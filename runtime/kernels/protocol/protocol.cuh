@@ -12,8 +12,9 @@
 // stage counts for itself, and every counter is cleared by its last user. Counters stay with the producer, so
 // only plain stores cross a link. A run must not start before the last one has ended.
 //
-// A decoder's stage is launched once for each band of rows, and each launch may start beside the one before
-// it on its stream. That one has all its SMs by then, so a CTA that waits never keeps its producer from one.
+// A decoder's stage is launched once for each band of rows, and each launch may start before the previous one
+// on its stream has ended. The previous one has all its SMs by then, so a waiting CTA never holds an SM that
+// its producer needs.
 #pragma once
 #include "k_ranges.cuh"
 #include "signal.cuh"
@@ -27,7 +28,8 @@ class Cta {
  public:
   __device__ explicit Cta(const Stage &stage) : stage(stage), taker(stage, blockIdx.x, gridDim.x) {}
 
-  // The next tile, once all that it reads exists, or NO_TILE when the kernel should return.
+  // Waits until all that the next tile reads exists, and returns it. NO_TILE means that the kernel should
+  // return.
   __device__ int prologue() {
     __shared__ int shared_tile;
     if (threadIdx.x < WARP) {
@@ -42,7 +44,7 @@ class Cta {
     return tile;
   }
 
-  // Call it once after each tile's stores.
+  // Signals the tile to its consumers. Call it once after each tile's stores.
   __device__ void epilogue() {
     __syncthreads();  // Orders every thread's stores before the first warp's signal.
     if (threadIdx.x >= WARP) return;

@@ -15,7 +15,8 @@ class Signal {
     read_edge();
   }
 
-  // The tile's stores must be complete, and ordered before this warp by a barrier if others made them.
+  // Counts the tile towards each group that reads it, and publishes the groups that become ready. The tile's
+  // stores must be complete. If other warps made them, a barrier must order them before this warp.
   __device__ void send() {
     __syncwarp();
     while (__any_sync(ALL_LANES, next < end)) {
@@ -41,7 +42,8 @@ class Signal {
     if (next < end) edge = stage.edges[next];
   }
 
-  // The last arriver acquires the other tiles' stores through the counter, and clears it for the next run.
+  // Counts the tile, and returns whether it was the last that its group needed. That last tile acquires the
+  // other tiles' stores through the counter, and clears the counter for the next run.
   __device__ bool completes_group() const {
     if (edge.needed == 1) return true;
     u32 *const counter = stage.scoreboard + edge.counter;
@@ -60,7 +62,7 @@ class Signal {
   __device__ void publish(u32 owner) const {
     const bool owns = lane_id() == owner;
     const u32 tail = owns ? atomicAdd(stage.scoreboard + edge.tail, edge.size) : 0;
-    fence(stage.scope);  // Likewise, in every lane that writes an entry.
+    fence(stage.scope);  // Releases the group's stores, in every lane that writes an entry.
     const auto from_owner = [owner](auto value) { return __shfl_sync(ALL_LANES, value, owner); };
     u64 *const slots = reinterpret_cast<u64 *>(from_owner(reinterpret_cast<u64>(edge.inbox + tail)));
     const u32 first = from_owner(edge.first);

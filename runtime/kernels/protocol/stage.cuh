@@ -35,7 +35,7 @@ struct Edge {
 // What a stage that timed out leaves for the host.
 struct Stall {
   u32 word;    // index in the inbox of the word that it waited for
-  u32 tokens;  // of the call, whose tables tell what that word stands for
+  u32 tokens;  // the run's token count, whose tables tell what that word stands for
 };
 
 struct TileTimes {
@@ -63,7 +63,7 @@ struct Stage {
   u32 static_rounds;        // how many tickets each taker gets by its index, with no atomic: 1 or more
   u32 ranges;               // K ranges in a row of tiles. If not 0, the inbox holds only a flag for each
   u32 range_flags;          // how many of those flags this run uses
-  u32 ends_run;             // whether it is the last of the launches, one for each band, in this run
+  u32 ends_run;             // whether this is the stage's last launch in the run, as each band has one
   Scope scope;
 };
 

@@ -83,7 +83,7 @@ class Taker {
 
   // Prepares the next run. Every taker fetches after its last `take`, so none still reads the queue.
   __device__ void close() const {
-    // A launch that started beside the one before must not end ahead of it, or advance the epoch under it.
+    // A launch that overlaps the previous one must not end first, or change the epoch while that one runs.
     await_prerequisites();
     *stage.tickets = 0;
     if (!stage.ends_run) return;

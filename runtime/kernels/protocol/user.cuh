@@ -11,7 +11,8 @@
 
 namespace ctaflow {
 
-// What one tile writes. `bottom` and `right` lie just past it, and columns are multiples of VECTOR.
+// The rows and columns that one tile writes. `bottom` and `right` are exclusive, and columns are multiples of
+// VECTOR.
 struct Box {
   int top, bottom, left, right;
 };
@@ -29,7 +30,7 @@ struct Tensors {
     return {top, min(top + tile_rows, rows), left, min(left + tile_columns, columns)};
   }
 
-  // An ordinary load. The producer is still writing, so the read-only path (`__ldg`) could give stale data.
+  // Loads eight values. The producer is still writing, so the read-only path (`__ldg`) could give stale data.
   __device__ Floats load(int row, int column) const { return widen(source.at(row, column / VECTOR)); }
 
   // Rounds to BF16 and stores to every target.

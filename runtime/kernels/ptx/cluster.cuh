@@ -4,7 +4,7 @@
 
 namespace ctaflow {
 
-// The same address in the shared memory of the CTA with this rank.
+// Maps a shared-memory address to the same place in the cluster's CTA with this rank.
 __device__ inline u32 map_shared_rank(u32 address, u32 rank) {
   u32 mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));

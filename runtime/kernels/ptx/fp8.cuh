@@ -20,10 +20,10 @@ __device__ inline u32 pack_fp8(float a, float b, float c, float d) {
   return packed;
 }
 
-// What a block's values are multiplied by. One of zeros has the scale 0.
+// Returns the factor that quantises a block with this scale. A block of zeros has the scale 0, and gets 1.
 __device__ inline float inverse_of(float scale) { return scale > 0 ? __frcp_rn(scale) : 1; }
 
-// FP32 values that a kernel's threads store themselves, such as scales.
+// A row-major view of FP32 values, such as scales, that threads store directly and not by TMA.
 struct FloatRows {
   float *first;
   u64 pitch;
@@ -31,7 +31,8 @@ struct FloatRows {
   __device__ float &at(u32 row, u32 column) const { return first[row * pitch + column]; }
 };
 
-// The scales of a lane's two rows in an accumulator, for a block of which each lane has SIZE values.
+// Returns the FP8 scales of a lane's two rows of an accumulator, for a block of which each lane has SIZE
+// values.
 template <int SIZE>
 __device__ inline float2 block_scales(const float *values) {
   float largest[2] = {};
@@ -40,8 +41,8 @@ __device__ inline float2 block_scales(const float *values) {
   return {quad_max(largest[0]) * (1 / FP8_LARGEST), quad_max(largest[1]) * (1 / FP8_LARGEST)};
 }
 
-// Gives SIZE / 4 words for `stmatrix_x4`, which needs four neighbouring bytes in each lane. A lane has two
-// pairs that are 8 columns apart, so the four lanes of a row swap pairs.
+// Quantises SIZE values of an accumulator into SIZE / 4 words for `stmatrix_x4`. That needs four neighbouring
+// bytes in each lane, but a lane has two pairs that are 8 columns apart. So a row's four lanes swap pairs.
 template <int SIZE>
 __device__ inline void quantise_fragments(u32 *words, const float *values, float2 factors) {
   const u32 source = lane_id() % 2 * 2, halves = lane_id() % 4 < 2 ? 0x5410 : 0x7632;

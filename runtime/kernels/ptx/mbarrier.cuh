@@ -26,7 +26,7 @@ struct Barrier {
                  ::"r"(map_shared_rank(address(), rank)) : "memory");
   }
 
-  // The phase completes only once that many bytes have been written too.
+  // Arrives, and keeps the phase from completing until TMA has also written this many bytes.
   __device__ void arrive_and_expect_tx(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  ::"r"(address()), "r"(bytes) : "memory");
@@ -48,7 +48,7 @@ struct Barrier {
                  "@!done bra AGAIN; }" ::"r"(address()), "r"(phase), "r"(SUSPEND_NS) : "memory");
   }
 
-  // The same at cluster scope, so that this thread also sees what another CTA acquired before it arrived.
+  // Waits at cluster scope, so that this thread also sees what another CTA acquired before it arrived.
   __device__ void wait_acquire_cluster(u32 phase) const {
     asm volatile("{ .reg .pred done; AGAIN:"
                  "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1, %2;"
@@ -91,7 +91,8 @@ struct PipelineState {
 struct SharedCounter {
   u32 count;
 
-  // The fence is needed because the cluster's barrier that follows is relaxed, and releases nothing.
+  // Clears the count. It needs a fence because the cluster barrier that follows is relaxed, and releases
+  // nothing.
   __device__ void init() {
     count = 0;
     asm volatile("fence.acq_rel.cta;" ::: "memory");

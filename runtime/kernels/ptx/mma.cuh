@@ -21,7 +21,7 @@ __device__ inline u32 pack_bf16(float low, float high) {
   return packed;
 }
 
-// These two move four 8 x 8 matrices. Each quarter of the warp gives the addresses of one matrix's rows.
+// ldmatrix and stmatrix move four 8 x 8 matrices. Each quarter of the warp gives the addresses of one's rows.
 __device__ inline void ldmatrix_x4(u32 (&words)[4], u32 smem) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(smem) : "memory");
@@ -37,19 +37,19 @@ __device__ inline void stmatrix_x4(u32 smem, const u32 *words) {
                  ::"r"(smem), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
-// Where this lane points either of those two, for the 16 x 16 values at (row, column) of a box that has 64
-// columns and the 128-byte swizzle. The words are then in an accumulator's order.
+// Returns the offset that this lane gives to ldmatrix or stmatrix, for the 16 x 16 values at (row, column) of
+// a box with 64 columns and the 128-byte swizzle. The words are then in an accumulator's order.
 __device__ inline u32 fragment_offset(u32 row, u32 column) {
   const u32 lane = lane_id();
   return (row + lane % 16) * 128 + ((column / 8 + lane / 16) ^ lane % 8) * 16;
 }
 
-// The offset of a row's 16-byte chunk, in a box whose swizzle is as wide as its rows of so many chunks.
+// Returns the offset of a 16-byte chunk in a box whose rows, and whose swizzle, are `chunks` chunks wide.
 __device__ inline u32 swizzled_chunk(u32 row, u32 chunk, u32 chunks) {
   return (row * chunks + (chunk ^ (row * chunks / 8 % chunks))) * 16;
 }
 
-// Over the four lanes that share a row of an accumulator.
+// `quad_sum` and `quad_max` reduce over the four lanes that share a row of an accumulator.
 __device__ inline float quad_sum(float x) {
   x += __shfl_xor_sync(ALL_LANES, x, 1);
   return x + __shfl_xor_sync(ALL_LANES, x, 2);

@@ -37,7 +37,7 @@ __device__ inline u32 atomic_increment_acq_rel(u32 *counter, Scope scope) {
   return old;
 }
 
-// Every relaxed store after it acts as a release, so several stores pay for one fence.
+// After this fence every relaxed store acts as a release, so several stores can share the cost of one fence.
 __device__ inline void fence(Scope scope) {
   if (scope == Scope::system)
     asm volatile("fence.acq_rel.sys;" ::: "memory");

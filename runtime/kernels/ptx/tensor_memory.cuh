@@ -7,14 +7,14 @@
 
 namespace ctaflow {
 
-// A whole warp calls it. The address is written to `result`, in shared memory.
+// Allocates tensor memory, and writes its address to `result` in shared memory. A whole warp calls it.
 __device__ inline void tmem_allocate(u32 *result, u32 columns) {
   asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;"
                ::"r"(smem_address(result)), "r"(columns) : "memory");
   asm volatile("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;" ::: "memory");
 }
 
-// The warp that allocated calls it. The hardware frees nothing when a CTA exits.
+// Frees tensor memory, which the hardware doesn't do when a CTA exits. The warp that allocated it calls this.
 __device__ inline void tmem_free(u32 address, u32 columns) {
   asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;"
                ::"r"(address), "r"(columns) : "memory");

@@ -35,7 +35,7 @@ struct TmaLoad {
   __device__ void copy() const { CTAFLOW_LOAD("", ""); }
   __device__ void copy(u64 policy) const { CTAFLOW_LOAD(".L2::cache_hint", ", %5", "l"(policy)); }
 
-  // To the same address and barrier in both CTAs of a cluster of two.
+  // A multicast writes to the same address, and signals the same barrier, in both CTAs of a cluster of two.
   static constexpr unsigned short CTA_MASK = 0b11;
   __device__ void multicast() const { CTAFLOW_LOAD(".multicast::cluster", ", %5", "h"(CTA_MASK)); }
   __device__ void multicast(u64 policy) const {
@@ -61,8 +61,8 @@ __device__ inline void tma_store_wait_read() {
 // Waits until this thread's stores are complete, as they must be before a signal.
 __device__ inline void tma_store_wait_complete() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-// TMA reaches memory through the async proxy, which other fences don't cover. These order its later accesses
-// after what ordinary accesses have written, read or acquired.
+// TMA reaches memory through the async proxy, which other fences don't cover. The next two fences order TMA's
+// later accesses after what ordinary accesses have written, read or acquired.
 __device__ inline void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 __device__ inline void fence_proxy_async_shared() {

@@ -4,14 +4,14 @@
 
 namespace ctaflow {
 
-// True in one lane of a converged warp, always the same.
+// Returns true in exactly one lane of a converged warp, and always in the same one.
 __device__ inline bool elect_one() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
 }
 
-// Lane 0's value. The compiler then knows that all lanes agree, and may use the uniform registers.
+// Returns lane 0's value. The compiler then knows that all lanes agree, and may use the uniform registers.
 __device__ inline int warp_uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
 // A CTA's dynamic shared memory.
@@ -22,7 +22,7 @@ __device__ inline Storage &dynamic_shared() {
   return *static_cast<Storage *>(__cvta_shared_to_generic(warp_uniform(smem_address(bytes))));
 }
 
-// ID 0 belongs to __syncthreads. WARPS counts those that wait and those that only arrive.
+// Arrives on a named barrier. ID 0 belongs to __syncthreads. WARPS counts all warps that wait or arrive.
 template <u32 WARPS>
 __device__ inline void named_barrier_arrive(u32 id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(WARPS * WARP) : "memory");
@@ -33,7 +33,7 @@ __device__ inline void named_barrier_sync(u32 id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(WARPS * WARP) : "memory");
 }
 
-// The same, and true if the vote is true in all threads of those warps.
+// Waits on a named barrier, and returns whether `vote` is true in all threads of its WARPS warps.
 template <u32 WARPS>
 __device__ inline bool named_barrier_and(u32 id, bool vote) {
   u32 all;

@@ -12,7 +12,7 @@ __device__ inline u64 make_gmma_desc(u32 smem, u32 box_bytes = 16) {
   return (smem & 0x3ffff) >> 4 | u64(box_bytes >> 4) << 16 | u64(1024 >> 4) << 32 | 1ull << 62;
 }
 
-// Inline PTX can't take an array.
+// Inline PTX can't take an array, so these macros spell out an operand for each register.
 #define CTAFLOW_4(a) "+f"((a)[0]), "+f"((a)[1]), "+f"((a)[2]), "+f"((a)[3])
 #define CTAFLOW_16(a) CTAFLOW_4(a), CTAFLOW_4(a + 4), CTAFLOW_4(a + 8), CTAFLOW_4(a + 12)
 #define CTAFLOW_32(a) CTAFLOW_16(a), CTAFLOW_16(a + 16)

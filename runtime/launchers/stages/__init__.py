@@ -1,4 +1,7 @@
-"""The tiled operations of a Plan: their kernels, the protocol's state, and their launches."""
+"""Launches a Plan's tiled operations, or stages, which hand tiles to one another while they run.
+
+Unlike other launchers, stages share state: each one's kernel writes into the queues of its consumers.
+"""
 
 from ctaflow.runtime.launchers.stages.choice import load_stage
 from ctaflow.runtime.launchers.stages.stages import StageOptions, Stages

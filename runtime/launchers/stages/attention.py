@@ -1,4 +1,4 @@
-"""The attention kernel of `hopper_attention.cu`, as a stage."""
+"""Builds the attention kernel of `hopper_attention.cu` as a stage, and packs its arguments."""
 
 import math
 from functools import partial
@@ -25,7 +25,7 @@ _PARAMS = aligned_struct(
     *((name, "i4") for name in ("rows", "heads", "kv_heads", "window")),
     *((name, "f4") for name in ("scale_log2", "inverse_output_scale")),
 )
-"""`AttentionParams` of attention.cuh."""
+"""The layout of the struct `AttentionParams` of attention.cuh."""
 
 
 def attention_kernel(op: TiledAttention, gpu: GpuInfo) -> StageKernel:

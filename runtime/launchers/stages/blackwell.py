@@ -1,4 +1,4 @@
-"""The `tcgen05` kernel of `blackwell.cu`, and the `mma.sync` fallback of `portable.cu`, as stages."""
+"""Builds the `tcgen05` kernel of `blackwell.cu`, or the `mma.sync` fallback of `portable.cu`, as a stage."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from ctaflow.sim.ops.gemm import TiledGemm
 
 
 def blackwell_kernel(op: TiledGemm, architecture: str) -> StageKernel:
-    _check_tile(op, "tcgen05", shipped_tiles("blackwell", "tuned"))  # Those that the self-check tries.
+    _check_tile(op, "tcgen05", shipped_tiles("blackwell", "tuned"))  # The self-check tries only these.
     return _kernel(op, "tcgen05", "blackwell", architecture, threads=416)
 
 

@@ -1,4 +1,4 @@
-"""Which kernel serves a tiled operation."""
+"""Chooses the kernel for a tiled operation, by the operation's kind and the GPU's generation."""
 
 import os
 import warnings
@@ -26,7 +26,7 @@ from ctaflow.sim.plan.plan import Plan
 
 _FALLBACK = "mma.sync"
 _NATIVE = {9: "wgmma", 10: "tcgen05"}
-"""By the major compute capability."""
+"""The tensor-core instruction of each generation, by its major compute capability."""
 
 
 def load_stage(context: Context, op: Tiled) -> LoadedStage:
@@ -35,7 +35,7 @@ def load_stage(context: Context, op: Tiled) -> LoadedStage:
 
 
 def kernel_in(plan: Plan, op: Tiled, gpu: GpuInfo) -> StageKernel:
-    """Its kernel, built for its place in the plan."""
+    """Returns an operation's kernel, adapted to whether it has producers and shares its device."""
     kernel = choose_kernel(op, gpu)
     if isinstance(op, UserStage) and op.sms < plan.devices[op.device].sms:
         # A lone CTA would take one SM of a pair, and a GEMM's cluster would then wait for this stage to end.
@@ -48,7 +48,7 @@ def kernel_in(plan: Plan, op: Tiled, gpu: GpuInfo) -> StageKernel:
 
 
 def build_ahead(plans: Iterable[Plan], gpu: GpuInfo) -> None:
-    """Compiles all their kernels side by side, where loading plan after plan would do so one by one."""
+    """Compiles the kernels of all these plans in parallel, which is faster than loading the plans in turn."""
     build_all(kernel_in(plan, op, gpu).source for plan in plans for op in plan.tiled.values())
 
 

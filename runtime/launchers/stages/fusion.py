@@ -1,4 +1,4 @@
-"""The settings and arguments of `epilogue_fusion.cuh`: what a decoder's layer adds to a GEMM."""
+"""Sets up `epilogue_fusion.cuh`, which fuses a decoder's norms, RoPE and residuals into a GEMM."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The settings and arguments of `gemm.cuh`, on which every GEMM kernel of ours is built."""
+"""Sets the macros and packs the arguments of `gemm.cuh`, on which all our GEMM kernels are built."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -20,19 +20,19 @@ from ctaflow.sim.graph.tensors import FP32
 from ctaflow.sim.ops.gemm import TiledGemm
 
 SHARED_BYTES = 227 * 1024
-"""The most that one CTA can have on Hopper and on Blackwell."""
+"""The most shared memory that one CTA can have, on Hopper and on Blackwell."""
 _BARRIER_BYTES = 2048
 _SUBTILE_M = 64
 _STORE_WARPS = 2
 _NEEDED_STAGES, _MAX_STAGES = 5, 8
 _MIN_EPI_STAGES, _MAX_EPI_STAGES = 2, 8
-"""For each store warp."""
+"""The fewest and the most epilogue subtiles that shared memory holds for each store warp."""
 _CLUSTER_PRELOAD_K_BLOCKS = 3
 """A preload can't multicast, so a cluster preloads only as much as fits in its set-up time."""
 _MAX_PRELOAD_CTAS = 174
-"""More than any GPU's SMs."""
+"""The length of the table of first tiles, which is more than any GPU's SM count."""
 _MAX_PRELOAD_PLACE = 255
-"""Of a tile in the grid: a byte holds its row, and another its column."""
+"""The last row or column of the grid from which a tile can be preloaded, as each is held in a byte."""
 _TARGET = aligned_struct(
     ("maps", TENSOR_MAP, 2), ("rows", "i4", 2), ("columns", "i4", 2), ("quantised", "i4")
 )
@@ -59,7 +59,10 @@ class GemmLayout:
 
     @property
     def num_stages(self) -> int:
-        """The first five hide memory's latency. Past those, room for a whole tile's epilogue gains more."""
+        """The main loop's pipeline depth.
+
+        Five stages hide memory's latency. Further room gains more if it holds a whole tile's epilogue.
+        """
         rows, columns = self.op.tile_shape
         subtiles = int(ceil_div(rows, _SUBTILE_M) * ceil_div(columns, self.subtile_n))
         whole_tile = subtiles if self.pingpong else subtiles // _STORE_WARPS
@@ -85,7 +88,7 @@ class GemmLayout:
 
     @property
     def _stored(self) -> list[int]:
-        """Which of its targets TMA stores to. Threads store sums of squares and scales themselves."""
+        """The indices of the targets that TMA stores. Threads store the FP32 targets directly."""
         return [index for index, target in enumerate(self.op.targets) if target.buffer.dtype != FP32]
 
     def defines(self) -> Defines:
@@ -125,7 +128,7 @@ class GemmLayout:
         scales: Scales,
         operands: Operands,
     ) -> list[Argument]:
-        """The struct `GemmParams`."""
+        """Packs the struct `GemmParams` for one launch."""
         op, tokens = self.op, operands.call.tokens
         params = np.zeros(1, _params_struct(len(self._stored), fusion.struct, scales.struct))
         params["map_a"] = driver.tensor_map(operands.sources[0], (op.tile.m // self.cluster, op.tile.k))
@@ -158,7 +161,7 @@ class GemmLayout:
         return [params]
 
     def _eviction(self, operands: Operands, gpu: GpuInfo) -> tuple[int, int]:
-        """The k-block from which B is evicted first, and the output column from which A is."""
+        """Returns the k-block from which B's loads are evict-first, and the output column from which A's are."""
         op, fed = self.op, operands.ready_tiles is None
         kept_bytes, drops_source = op.eviction(operands.call.rows, fed, gpu.l2_bytes / gpu.sms)
         kept_k_blocks = min(kept_bytes / (op.n * ROW_BYTES), self.op.k_blocks)
@@ -167,7 +170,7 @@ class GemmLayout:
 
     @property
     def _preload_k_blocks(self) -> int:
-        """One k-block is left to the producer warp's loop, which is where it requests the next tile."""
+        """How many k-blocks are preloaded. The producer's loop needs one left, to request the next tile."""
         most = _CLUSTER_PRELOAD_K_BLOCKS if self.cluster > 1 else _MAX_STAGES
         return min(self.num_stages, self.op.k_blocks - 1, most)
 

@@ -1,4 +1,4 @@
-"""The `wgmma` kernel of `hopper.cu`, as a stage."""
+"""Builds the `wgmma` kernel of `hopper.cu` as a stage."""
 
 from ctaflow.runtime.cuda.build import Defines, Source
 from ctaflow.runtime.launchers.stages.gemm import SHARED_BYTES, GemmLayout
@@ -41,7 +41,7 @@ def hopper_kernel(op: TiledGemm) -> StageKernel:
 
 
 def _deferred_subtiles(layout: GemmLayout) -> int:
-    """Cooperative warpgroups hide half the epilogue in the next main loop, if they have the registers."""
+    """Returns how many subtiles wait in registers until the next tile's main loop, to hide their stores."""
     op = layout.op
     scales_take_them = op.dtype.block or (op.dtype != BF16 and op.node(Add))
     epilogue_takes_them = op.node(Quantise) or (op.node(Rotary) and op.node(Bias))
@@ -50,7 +50,7 @@ def _deferred_subtiles(layout: GemmLayout) -> int:
 
 
 def _wgmma_defines(columns: int, dtype: ElementType) -> Defines:
-    # Neither operand is negated or, where the type could be, transposed.
+    # The flags say that neither operand is negated or transposed. Only BF16 has flags for the latter.
     types, flags = ("k16.f32.bf16.bf16", "1, 1, 0, 0") if dtype == BF16 else ("k32.f32.e4m3.e4m3", "1, 1")
     size = columns // 2
     registers = ", ".join(f"%{index}" for index in range(size))

@@ -1,4 +1,4 @@
-"""What a kernel must say about itself to serve as a stage."""
+"""Describes a kernel that serves as a stage: its source, its launch shape and its arguments."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,35 +12,35 @@ from ctaflow.sim.arrays import Ints
 
 
 class Operands(NamedTuple):
-    """The memory that one launch works on: the operation's columns of all rows in its share."""
+    """The memory that one launch works on. The views hold all rows of the operation, even for one band."""
 
     call: Call
     sources: Sequence[Matrix]
     targets: Sequence[Matrix]
     ready_tiles: Ints | None
-    """The launch's tiles in their order, if it waits for no producer."""
+    """The launch's tiles in their planned order, or None if it has to wait for producers."""
     waits: int = 0
-    """The address of `TileDependencies.waits`, if it has those."""
+    """The address of attention's table `TileDependencies.waits` on the GPU, or 0 if there is none."""
 
 
 PackArguments = Callable[[Operands], Sequence[Argument]]
-"""Packs those that follow the first, which is the protocol's `Stage`."""
+"""Packs the kernel's arguments after the first, which is always the protocol's `Stage`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageKernel:
     name: str
-    """In words, for results."""
+    """The kernel's name, as reports print it."""
     source: Source
     entry: str
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
-    """CTAs that start together on neighbouring SMs. Those of a GEMM also take their tiles together."""
+    """The number of CTAs in a thread block cluster. A GEMM's cluster takes its tiles together."""
     fallback: bool = False
-    """Whether it is the slow stand-in, whose timings must not enter a verdict or a fit."""
+    """Whether this is the slow portable kernel, whose times must not enter a verdict or a fit."""
     load: Callable[[Context], PackArguments]
-    """Puts its weights on its GPU."""
+    """Puts the kernel's weights on its GPU, and returns the function that packs its arguments."""
 
 
 class LoadedStage(NamedTuple):

@@ -10,15 +10,16 @@ from ctaflow.sim.graph.tensors import FP32
 from ctaflow.sim.ops.gemm import TiledGemm
 
 ROW_BYTES = 128
-"""Of a k-block, whatever the type."""
+"""The bytes in one row of a k-block, whatever the dtype."""
 _FETCHED_BYTES = 2**27
-"""At a time, so that a layer that fills most of a GPU is never held twice."""
+"""How many bytes of weights are repacked at a time, so that a huge layer is never on the GPU twice."""
 
 
 def pack_weights(context: Context, op: TiledGemm) -> Matrix:
-    """Cuts the weights into k-blocks, and stacks those. Zeros fill each to whole tiles.
+    """Cuts the weights into k-blocks, pads each with zeros to whole tiles, and stacks them.
 
-    With a gate, its rows come first and then the up projection's. A folded norm's weights scale BF16 ones.
+    In a gated layer, the gate's rows come before the up projection's. In BF16, the weights of a folded norm
+    are multiplied into the columns.
     """
     driver, gpu, depth = context.driver, context.gpu(op), op.tile.k
     stream = home_stream(driver, gpu)

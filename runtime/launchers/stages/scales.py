@@ -1,4 +1,4 @@
-"""The settings and arguments of a GEMM stage's FP8 operands and results: the struct `Scales` of gemm.cuh."""
+"""Sets the macros and packs the struct `Scales` of gemm.cuh, for a GEMM's FP8 operands and results."""
 
 from typing import Any
 

@@ -28,7 +28,10 @@ _OPENS_CONTEXT = "cuDevicePrimaryCtxRetain"
 
 @functools.cache
 def find_failure(gpu: GpuInfo, instruction: str) -> str | None:
-    """What went wrong, or None. A pass is kept on disk; a failure may be a passing one, so it is not."""
+    """Runs the kernel's self-check, and returns what went wrong, or None.
+
+    A pass is remembered on disk. A failure is not, as its cause may be temporary.
+    """
     trial = Source(instruction, architecture(gpu.capability), (("GPU", gpu.uuid),))
     record = cache_folder() / f"{digest(trial)}.passed"
     if os.path.exists(record):  # noqa: PTH110 (Path.exists raises where the folder can't be read)
@@ -43,7 +46,7 @@ def find_failure(gpu: GpuInfo, instruction: str) -> str | None:
 
 
 def explain_failure(gpu: GpuInfo, instruction: str, failure: str) -> str:
-    """The failure in words for a user. A trial that could not open the GPU says nothing about the kernel."""
+    """Describes a failure for the user. A trial that couldn't open the GPU doesn't blame the kernel."""
     where = f"on GPU {gpu.index} ({gpu.name})"
     if _OPENS_CONTEXT not in failure:
         return f"the {instruction} kernel failed its self-check {where}: {failure}"
@@ -57,7 +60,7 @@ def explain_failure(gpu: GpuInfo, instruction: str, failure: str) -> str:
 
 
 def run_apart(arguments: Sequence[str], settings: Mapping[str, str], deadline_s: float) -> str | None:
-    """Runs Python with these arguments. None if it prints that it passed and exits, else what went wrong."""
+    """Runs Python in a child process, and returns what went wrong, or None if it printed `PASSED`."""
     # -P and the path give the child this process's packages, and nothing from the working folder.
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), **settings}
     try:

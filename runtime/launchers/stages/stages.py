@@ -25,7 +25,7 @@ from ctaflow.sim.plan.trace import Trace
 
 _LEAST_DEADLINE_S = 5.0
 _SLOW_SM_FLOP_S = 2e11
-"""A thirtieth of an SM of Hopper. No healthy wait is as long as all the plan's work at that speed."""
+"""A thirtieth of a Hopper SM's speed. The default deadline is the whole plan's work at this speed."""
 _KEPT_TOKEN_COUNTS = 64
 
 
@@ -39,16 +39,16 @@ class StageOptions:
     host_link: bool = False
     """Keep the queues in pinned host memory, and fence as between GPUs."""
     defines: Defines = ()
-    """For tests: the switches of `instrumentation.cuh`."""
+    """Macros that tests set, to turn on the switches of `instrumentation.cuh`."""
     first_epoch: int = 1
-    """For tests: where the epoch starts."""
+    """The epoch of the first run, which tests set close to where it wraps."""
 
 
 class Stages:
     """The kernels and the protocol's state for every tiled operation of a Plan.
 
-    A run launches each of them upstream first, once or for each band. It starts only when the last run has
-    ended.
+    A run launches producers before their consumers, each once or once for each band. A run must not start
+    before the previous one has ended.
     """
 
     def __init__(self, context: Context, loaded: Mapping[str, LoadedStage], options: StageOptions) -> None:
@@ -71,7 +71,7 @@ class Stages:
         self.reset()
 
     def binds(self, tokens: int) -> dict[str, Bind]:
-        """For each operation. A launch keeps its tables alive: hold it as long as a graph has it."""
+        """Returns each stage's `Bind`. A launch keeps its tables alive, so hold it while a graph uses it."""
         check_count("tokens", tokens, self._plan.workload.tokens)
         return {name: functools.partial(self._bind, tables) for name, tables in self._upload(tokens).items()}
 
@@ -81,14 +81,14 @@ class Stages:
 
     @property
     def abort_address(self) -> int:
-        """Of the 32-bit flag behind `stalled`, which every GPU can read."""
+        """The address of the 32-bit abort flag that `stalled` reads. Every GPU can reach it."""
         return self._alarm.address
 
     def check(self) -> None:
-        """Raises StallError if a run gave up, and is ready for the next. Call it with no run in flight."""
+        """If a run stalled, resets the protocol and raises StallError. Call it with no run in flight."""
         if not self.stalled:
             return
-        # Stages further down stall because of the first that did.
+        # The most upstream stage that stalled is the cause, and the others stalled waiting for it.
         first = np.flatnonzero(self._stalls["tokens"])[0]
         name, (word, tokens) = list(self._ops)[first], self._stalls[first].item()
         cause = describe_stall(self._driver, wire(self._plan, tokens)[name], self._states[name], word)
@@ -98,17 +98,17 @@ class Stages:
         )
 
     def reset(self) -> None:
-        """Starts afresh, as is needed after a run in which not every stage was launched and finished."""
+        """Resets the protocol's state, which is needed after a run in which some stage didn't finish."""
         for state in self._states.values():
             state.reset(self._options.first_epoch)
         self.abort_flag[0], self._stalls[:] = 0, 0
 
     def trace(self, tokens: int, starts_us: Mapping[str, float] | None = None) -> Trace:
-        """The last run, which had this many tokens. Its launches began at `starts_us`, or else at 0."""
+        """Returns the trace of the last run, on `tokens` rows. `starts_us` says when each stage began."""
         return make_trace(self._plan, self._times(tokens), starts_us or {})
 
     def tile_cycles(self, tokens: int) -> dict[str, Ints]:
-        """The SM cycles of each tile's main loop in the last run."""
+        """Returns the SM cycles of each tile's main loop in the last run, by stage."""
         return {name: -rows["cycles"].astype(np.int64) for name, rows in self._times(tokens).items()}
 
     def _times(self, tokens: int) -> dict[str, NDArray[np.void]]:
@@ -169,7 +169,7 @@ class Stages:
     def _bind(self, tables: Tables, call: Call) -> list[Enqueue]:
         op, dependencies, stream = tables.wiring.op, tables.wiring.dependencies, call.stream
         kernel, pack_arguments = self._loaded[op.name]
-        # Its views hold all its rows. A launch on one band only takes a stretch of the tiles' order.
+        # The views hold all of the operation's rows. A launch on one band only gets fewer tiles to take.
         rows = op.share.rows(call.tokens)
         tiles = Span(*(int(op.grid_rows(Span(rows.start, row))) * op.grid_columns for row in call.rows))
         ready_tiles = None if dependencies.in_edges else dependencies.tiles[slice(*tiles)]
@@ -195,8 +195,9 @@ class Stages:
             if wiring.dependencies.in_edges:
                 driver.wait_value(stream, states[wiring.op.name].doorbell, 1)
             launch()
-            # A stream's wait has no deadline, so a producer rings once more as it ends, however it ended.
-            # If that ring is late, the next run merely spins.
+            # A stream's wait for a doorbell has no deadline, so the producer's stream rings once more after
+            # the kernel, even if that stalled. A ring that comes late only lets the next run's consumer start
+            # early.
             for doorbell in led:
                 driver.write_value(stream, doorbell, 1)
 

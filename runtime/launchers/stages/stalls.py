@@ -9,7 +9,7 @@ from ctaflow.runtime.launchers.stages.wiring import Wiring
 
 
 def describe_stall(driver: Driver, wiring: Wiring, state: State, word: int) -> str:
-    """Which tile a stage lacked, and from whom, given the word of its inbox that it waited for."""
+    """Says which tile a stage stalled at and which producer it waited for, from the inbox word it polled."""
     dependencies = wiring.dependencies
     if dependencies.range_ends:
         in_edge = next(index for index, each in enumerate(dependencies.in_edges) if each.counts[word])
@@ -22,7 +22,7 @@ def describe_stall(driver: Driver, wiring: Wiring, state: State, word: int) -> s
         in_edge, tile = (
             0,
             missing[0] if len(missing) else dependencies.tiles[word],
-        )  # It may have come too late.
+        )  # If no tile is missing, the awaited one arrived after the deadline.
     else:
         other, group = divmod(word - wiring.tile_count, dependencies.groups)
         in_edge, tile = other + 1, dependencies.tiles[dependencies.offsets[group]]

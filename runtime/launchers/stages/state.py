@@ -18,7 +18,7 @@ _LINE_BYTES = 128
 
 
 class State:
-    """One stage's part. Its queue lives with it, and so does the scoreboard of its consumers."""
+    """One stage's protocol memory, on its GPU: its inbox, and the scoreboard for its consumers' tiles."""
 
     def __init__(self, driver: Driver, gpu: int, largest: Wiring, *, host_link: bool, trace: bool) -> None:
         self._driver = driver
@@ -26,7 +26,7 @@ class State:
         self.inbox_words = largest.inbox_words
         self.counters = driver.allocate(gpu, COUNTERS.itemsize)
         self.tickets = driver.allocate(gpu, 4 * largest.tile_count // largest.op.grid_columns)
-        """A count for the launch that starts at each row of tiles."""
+        """A ticket counter for each row of tiles, which the launch that starts at that row uses."""
         size = 8 * self.inbox_words
         self.inbox = driver.allocate_host(size) if host_link else driver.allocate(gpu, size)
         self.scoreboard = driver.allocate(gpu, 4 * max(largest.scoreboard_words, 1))
@@ -37,7 +37,7 @@ class State:
         return self.counters.address + _DOORBELL_OFFSET
 
     def reset(self, epoch: int) -> None:
-        """Makes it as it would be just before the run with this epoch. No kernel may be using it."""
+        """Resets the state for the run with this epoch. No kernel may be using it."""
         stale = (epoch - 1) % 2**EPOCH_SHIFT << EPOCH_SHIFT
         self._driver.write(self.counters, pack(COUNTERS, {"epoch": epoch}))
         self._driver.write(self.inbox, np.full(self.inbox_words, stale, np.uint64))
@@ -47,12 +47,12 @@ class State:
 
 @dataclass(frozen=True)
 class Tables:
-    """A stage's wiring on its GPU."""
+    """A stage's wiring, uploaded to its GPU."""
 
     wiring: Wiring
     memory: Memory
     addresses: Mapping[str, int]
-    """By their field of `Stage`, but for attention's `waits`."""
+    """Each table's address, by its field of the struct `Stage`. Attention's own table is under `waits`."""
 
 
 def upload_tables(driver: Driver, wiring: Wiring, states: Mapping[str, State]) -> Tables:

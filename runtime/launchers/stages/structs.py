@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 
 def _struct(*, wide: str = "", narrow: str = "") -> np.dtype[np.void]:
-    """Fields of 64 bits and then fields of 32, padded as C pads them."""
+    """Returns a struct of the 64-bit fields `wide` and then the 32-bit fields `narrow`, padded as in C."""
     fields = [(name, "u8") for name in wide.split()] + [(name, "u4") for name in narrow.split()]
     return np.dtype(fields, align=True)
 
 
 def aligned_struct(*fields: tuple[Any, ...]) -> np.dtype[np.void]:
-    """One that starts with tensor maps, and so is padded to their alignment."""
+    """Returns a struct that starts with tensor maps, and so is padded to a multiple of their alignment."""
     size = np.dtype(list(fields), align=True).itemsize
     return np.dtype([*fields, ("padding", "u1", (-size % _TENSOR_MAP_ALIGNMENT,))], align=True)
 
@@ -34,7 +34,7 @@ EPOCH_SHIFT = 32
 
 
 def pack(struct: np.dtype[np.void], fields: Mapping[str, Any]) -> NDArray[np.void]:
-    """One struct, with zeros in the fields that aren't given."""
+    """Returns one instance of the struct, with zeros in the fields that aren't given."""
     packed = np.zeros(1, struct)
     for name, value in fields.items():
         packed[name] = value

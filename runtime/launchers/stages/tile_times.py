@@ -10,9 +10,9 @@ from ctaflow.sim.plan.trace import CTA, LAUNCH, Trace
 
 
 def make_trace(plan: Plan, times: Mapping[str, NDArray[np.void]], starts_us: Mapping[str, float]) -> Trace:
-    """GPUs have no common timer, so each is placed by its first tile.
+    """Builds a Trace from each stage's tile times. GPUs share no timer, so each is aligned by its first tile.
 
-    That starts with the launch of a source, at its time in `starts_us`, or else when its producers feed it.
+    That tile starts when its producers have signalled their first row, or at `starts_us` if it has none.
     """
     names = tuple(plan.operations)
     origins_ns: dict[int, int] = {}

@@ -21,7 +21,7 @@ _SM_REGISTERS = 65_536
 _ENTRY = re.compile(r"\.entry (\w+)\((.*?)\)(.*?){", re.DOTALL)
 _PARAMETER = re.compile(r"\.param .*?\.[bfsu](\d+) .*?(?:\[(\d+)\])?,?$", re.MULTILINE)
 _PROTOCOL_STEPS = {"prologue": "ld.acquire.sys", "epilogue": "atom.acq_rel"}
-"""An instruction that each leaves in the PTX."""
+"""The PTX instruction by which each step of the protocol can be recognised in a compiled kernel."""
 
 
 def user_stage_kernel(op: UserStage, gpu: GpuInfo) -> StageKernel:
@@ -100,7 +100,7 @@ def _check_threads(user: UserKernel, bounds: str, log: str) -> None:
 
 
 def _tensors_struct(targets: int) -> np.dtype[np.void]:
-    """`Tensors` of user.cuh."""
+    """Returns the layout of the struct `Tensors` of user.cuh."""
     return np.dtype([("matrices", "u8", (1 + targets, 2)), ("shape", "i4", 2), ("tile_shape", "i4", 2)])
 
 

@@ -20,13 +20,13 @@ from ctaflow.sim.plan.plan import Plan
 
 @dataclass(frozen=True)
 class OutEdge:
-    """A producer's way to one consumer."""
+    """The edges by which a producer's tiles signal one consumer."""
 
     consumer: str | None
-    """None for a lone stage. It signals into its own inbox, which it never reads, being a source."""
+    """The consuming stage, or None for a lone stage. That signals into its own inbox, and never reads it."""
     producer_tiles: Ints
     edges: NDArray[np.void]
-    """One for each of `producer_tiles`, with counters numbered by group."""
+    """An `Edge` for each entry of `producer_tiles`. Its `counter` is still the group's number."""
     groups: int
     leads: bool
 
@@ -45,12 +45,12 @@ class Wiring:
 
     @property
     def queued(self) -> bool:
-        """Whether producers fill its queue. If not, it takes its tiles in their planned order."""
+        """Whether producers fill the stage's queue. If not, it takes its tiles in their planned order."""
         return bool(self.dependencies.in_edges) and not self.range_flags
 
     @property
     def static_rounds(self) -> int:
-        """Rounds of tiles that are assigned by CTA index. A short tile would wait for the first atomic."""
+        """How many tiles a CTA gets by its index. With only one, a short tile would wait for the atomic."""
         return 2 if self.op.starts_by_ranges else 1
 
     @property
@@ -63,15 +63,15 @@ class Wiring:
 
     @property
     def scoreboard_words(self) -> int:
-        """For each consumer, the tail of its queue and then a counter for each of its groups."""
+        """The scoreboard's length: for each consumer, its queue's tail and then a counter for each group."""
         return sum(out_edge.groups + 1 for out_edge in self.out_edges)
 
     def flag(self, in_edge: int, group: int) -> int:
-        """Where in the inbox a producer other than the lead signals a group."""
+        """Returns the inbox index of the flag by which a producer other than the lead signals a group."""
         return self.tile_count + (in_edge - 1) * self.dependencies.groups + group
 
     def joins(self) -> tuple[Ints, Ints]:
-        """For each tile, the flags that it waits for, as offsets and places in the inbox."""
+        """Returns the inbox indices of the flags that each tile waits for, as CSR offsets and values."""
         group = np.empty(self.tile_count, np.int64)
         group[self.dependencies.tiles] = _owners(self.dependencies.offsets)
         fed = np.stack([in_edge.counts[group] > 0 for in_edge in self.dependencies.in_edges[1:]], axis=1)
@@ -82,7 +82,7 @@ class Wiring:
         return _offsets(tile, self.tile_count), first_flags[other] + group[tile]
 
     def dependency_array(self, addresses: Sequence[tuple[int, int]]) -> tuple[Ints, NDArray[np.void]]:
-        """For each tile, its edges towards all consumers, given each out_edge's inbox and doorbell."""
+        """Returns each tile's edges in CSR form, given each consumer's inbox and doorbell in `addresses`."""
         parts, tail = [], 0
         for out_edge, (inbox, doorbell) in zip(self.out_edges, addresses, strict=True):
             edges = out_edge.edges.copy()
@@ -95,7 +95,7 @@ class Wiring:
 
 
 def wire(plan: Plan, tokens: int) -> dict[str, Wiring]:
-    """The tables of every tiled operation, upstream first."""
+    """Returns the wiring of every tiled operation, producers first."""
     wirings = {op.name: Wiring(op, tile_dependencies(plan, op, tokens)) for op in plan.tiled.values()}
     for name, wiring in wirings.items():
         for index, in_edge in enumerate(wiring.dependencies.in_edges):
@@ -129,14 +129,17 @@ def _out_edge(producer: Tiled, consumer: Wiring, index: int, name: str | None) -
 
 
 def _level_with(lead: Tiled, in_edge: InEdge, consumer: Wiring, groups: Ints) -> Ints:
-    """The lead's tiles that queue the groups which read nothing of it: those that end the same rows."""
+    """Picks a tile of the lead to queue each of these groups, which read none of the lead's output.
+
+    Only the lead may fill the queue, so each group goes to the lead's last tile in the same rows.
+    """
     first_tiles = consumer.dependencies.tiles[consumer.dependencies.offsets[groups]]
     top = first_tiles // consumer.op.grid_columns * consumer.op.tile_shape[0]
     return np.minimum((top // lead.tile_shape[0] + 1) * lead.grid_columns, len(in_edge.offsets) - 1) - 1
 
 
 def _owners(offsets: Ints) -> Ints:
-    """For each entry of a CSR array, its row."""
+    """Returns the row of each entry of a CSR array."""
     return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
 
 

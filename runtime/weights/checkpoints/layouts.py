@@ -10,17 +10,17 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """Names are relative to a layer's prefix, and lack `.weight` and `.bias`."""
+    """How one family stores an MLP block. Names follow the layer's prefix, and lack `.weight` or `.bias`."""
 
     up: str
     down: str
     gate: str | None = None
     norms: tuple[str, ...] = ("post_attention_layernorm",)
-    """The first of these that the layer has."""
+    """The names that the norm ahead of the MLP can have. The first that the layer stores is taken."""
     epsilon: float = 1e-5
-    """For a config that gives none."""
+    """The norm's epsilon, if the config gives none."""
     norm_offset: float = 0.0
-    """Added to the stored scale."""
+    """What is added to the norm's stored scale. Gemma stores the scale less one."""
     transposed: bool = False
     """Whether matrices are stored as (inputs, outputs)."""
     differs: str | None = None
@@ -59,7 +59,7 @@ _MEMBERS: Mapping[str, Layout] = {
     "bert roberta xlm-roberta": _BERT,
 }
 LAYOUTS: Mapping[str, Layout] = {name: layout for names, layout in _MEMBERS.items() for name in names.split()}
-"""By `model_type`."""
+"""The layout of each family, by its `model_type`."""
 
 EXPERT_NAMES = (
     ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj", "mlp.experts.{}.down_proj"),
@@ -72,6 +72,6 @@ SWITCHES: Mapping[str, tuple[object, str]] = {
     "residual_multiplier": (1, "scales the MLP's output"),
     "apply_residual_connection_post_layernorm": (False, "takes its residual after the norm"),
 }
-"""Keys of a config that change the block: the value that gives ours, and what any other does."""
+"""Config keys that change the block, each with the value that gives our block and what any other does."""
 
 EPSILON_KEYS = ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps", "norm_epsilon", "norm_eps")
