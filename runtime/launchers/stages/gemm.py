@@ -161,7 +161,7 @@ class GemmLayout:
         return [params]
 
     def _eviction(self, operands: Operands, gpu: GpuInfo) -> tuple[int, int]:
-        """Returns the k-block from which B's loads are evict-first, and the output column from which A's are."""
+        """Returns the k-block from which B is evict-first, and the output column from which A is."""
         op, fed = self.op, operands.ready_tiles is None
         kept_bytes, drops_source = op.eviction(operands.call.rows, fed, gpu.l2_bytes / gpu.sms)
         kept_k_blocks = min(kept_bytes / (op.n * ROW_BYTES), self.op.k_blocks)
