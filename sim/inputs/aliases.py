@@ -38,7 +38,7 @@ _NAMES = {
 ALIASES = {values.fold(alias): name for name, aliases in _NAMES.items() for alias in aliases.split()}
 ALIASES |= {f"{alias}tokens": name for alias, name in ALIASES.items() if name in ("tokens", "cached")}
 ALIASES |= {"moeep": "ep", "moeepsize": "ep", "moeexpertparallelsize": "ep"}
-"""From the key of a column's name to the column of ours, or the degree, that it stands for.
+"""Maps the `header_key` of an alias to the column of ours, or the degree, that it stands for.
 
 A length may have its unit behind it, as in "Input length (tokens)".
 """

@@ -1,4 +1,4 @@
-"""The case table: one CSV format for measurements, batch prediction and validation."""
+"""Reads a case table, the one CSV format for measurements, batch prediction and validation."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,7 +16,7 @@ from ctaflow.sim.inputs.degrees import layout_cells
 from ctaflow.sim.inputs.files import PathLike, as_path, exists, located
 from ctaflow.sim.inputs.footers import footer_lines
 from ctaflow.sim.inputs.profiles import DEFAULT_PRESET, PRESETS
-from ctaflow.sim.inputs.tables import Row, TextTable, is_own, lines_text, notes_with_lines, read_table
+from ctaflow.sim.inputs.tables import TextRow, TextTable, is_own, lines_text, notes_with_lines, read_table
 from ctaflow.sim.inputs.unread_columns import check_unread, resemblances
 
 _KNOWN_COLUMNS = (*CASE_COLUMNS, *RESULT_COLUMNS, "version")
@@ -24,9 +24,11 @@ _KNOWN_COLUMNS = (*CASE_COLUMNS, *RESULT_COLUMNS, "version")
 
 @dataclass(frozen=True)
 class CaseRow:
+    """One row of a case table, with the Case that it describes."""
+
     case: Case
     cells: Mapping[str, str]
-    """Every column of the table, as it will be printed."""
+    """The row's cell in every column, with the command's options in its gaps, ready to be printed."""
     path: str
     line: int
 
@@ -36,7 +38,10 @@ class CaseRow:
 
     @property
     def latency_us(self) -> float | None:
-        """The measurement: `latency_us`, or else the `measured_us` that `run` prints. Read only on demand."""
+        """The measured time, from `latency_us` or else from the `measured_us` that `run` prints.
+
+        It is parsed only here, so that a bad measurement doesn't stop a prediction.
+        """
         for name in ("latency_us", "measured_us"):
             if not is_blank(cell := self.cells.get(name)):
                 with self.located():
@@ -108,7 +113,7 @@ class _RowReader:
         self.row_notes: list[tuple[int, str]] = []
         self.lines_without_system: list[int] = []
 
-    def read(self, row: Row) -> CaseRow:
+    def read(self, row: TextRow) -> CaseRow:
         with located(f"{self._table.path}, line {row.line}"):
             if not is_blank(row.cells.get("version")):
                 values.check_version(row.cells["version"])
@@ -140,8 +145,12 @@ class _RowReader:
         return CaseRow(case, cells, self._table.path, row.line)
 
     def _given_elsewhere(self, filled: Mapping[str, str]) -> Iterator[str]:
-        """Yields the columns that an option settles. An option never overrules what may be a size."""
+        """Yields the columns that an option settles, and the options themselves, such as `--tokens`.
+
+        An option settles no size, since it would hide a column of the user's that gives that size.
+        """
         yield from (name for name in ("system", "model", "dims", "strategy") if name in filled)
+        yield from (f"--{name}" for name in filled)
         yield from ("system",) if self._system else ()
 
     def _case(self, cells: dict[str, str]) -> Case:
@@ -150,7 +159,7 @@ class _RowReader:
             self._cases[key] = case_from_cells(_resolved(cells, folder), system=self._system)
         return self._cases[key]
 
-    def _overruled(self, row: Row, stated: Mapping[str, str]) -> Iterator[str]:
+    def _overruled(self, row: TextRow, stated: Mapping[str, str]) -> Iterator[str]:
         """Yields a note on each cell or option that gives way to another."""
         if "model" in stated and "dims" in stated:
             yield "Beside dims, the model is only a label."
@@ -196,7 +205,7 @@ def _check_set_once(cells: Mapping[str, str]) -> None:
 
 
 def _displaced_options(stated: Mapping[str, str]) -> tuple[str, ...]:
-    """A row that gives its widths one way takes no option that would give them the other way."""
+    """Returns the options that a row doesn't take, since `dims` and `model` would both give the widths."""
     return ("model",) if "dims" in stated else ("dims", "activation") if "model" in stated else ()
 
 

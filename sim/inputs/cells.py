@@ -1,4 +1,4 @@
-"""From the cells of a row, the options of a command or the point of a study to a Case, and back."""
+"""Converts between a Case and its cells: a table's row, a command's options or a study's point."""
 
 import shlex
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from ctaflow.sim.inputs.profiles import DEFAULT_PRESET, load_system, user_overri
 
 
 def case_from_cells(cells: Mapping[str, object], *, system: System | None = None) -> Case:
-    """The Case for cells that are named as the case table's columns, or as parameters such as `gpu.sms`.
+    """Returns the Case for cells named as the case table's columns, or as parameters such as `gpu.sms`.
 
     Values are text or typed. What is missing or blank takes its default, and with no cells at all this is
     the paper's case. `system`, if given, stands in for the cells that describe one.
@@ -35,7 +35,7 @@ def case_from_cells(cells: Mapping[str, object], *, system: System | None = None
 
 
 def parse_cells(cells: Mapping[str, object]) -> dict[str, Any]:
-    """Each cell that isn't blank, typed, under its column's name. Parameters gather under `set`."""
+    """Parses each cell that isn't blank. Parameters such as `gpu.sms` are gathered under `set`."""
     named = {name: cell for name, cell in cells.items() if "." not in name}
     given = {
         name: columns.CASE_COLUMNS[name](name, cell)
@@ -72,8 +72,9 @@ def workload_from_cells(given: Mapping[str, Any]) -> Workload:
 
 
 def cells_from_case(case: Case) -> dict[str, str]:
-    """The cells that give `case` again, in the case table's order, less those that hold a default."""
+    """Returns the cells that describe `case`, in the case table's order. Defaults are left out."""
     workload = case.workload
+    # A model whose quantisation isn't modelled loads only with a dtype, which must then be among the cells.
     by_default = _model_again(workload, None)
     model = by_default or _model_again(workload, workload.dtype)
     cells: dict[str, object] = {
@@ -98,7 +99,7 @@ def cells_from_case(case: Case) -> dict[str, str]:
 
 
 def _model_again(workload: Workload, dtype: Dtype | None) -> Workload | None:
-    """What its `model` alone reads as; None if that can't be read, or no longer gives the widths."""
+    """Reads the workload's model afresh. Returns None if that fails, or no longer gives the same widths."""
     if workload.model is None:
         return None
     try:
@@ -113,7 +114,7 @@ def _differences(record: object, default: object, names: Mapping[str, object]) -
 
 
 def cell_text(column: str, value: object) -> str:
-    """A typed value as a cell of `column`."""
+    """Spells a typed value as a cell of `column`."""
     if isinstance(value, Mapping):
         return " ".join(f"{key}={cell_text(key, item)}" for key, item in value.items())
     if isinstance(value, tuple | list):
@@ -122,7 +123,7 @@ def cell_text(column: str, value: object) -> str:
 
 
 def command_line(case: Case, command: str = "run") -> str:
-    """The shell command for `case`, such as `ctaflow run --system hgx-h200 --devices 2 ...`."""
+    """Returns the shell command for `case`, such as `ctaflow run --system hgx-h200 --devices 2 ...`."""
     words = ["ctaflow", command]
     for name, text in cells_from_case(case).items():
         if name == "set":

@@ -1,7 +1,7 @@
 """Refuses an output that would replace another output, or a file that the same job reads.
 
-One input can name another, as a table names a profile and that its base. So a job declares its outputs with
-`writing`, and each file is checked as it is read, which is before the work.
+A job's inputs aren't all known at its start: a table may name a profile, and that profile a base. So a job
+declares its outputs with `writing`, and each input is checked against them when it is read.
 """
 
 import os
@@ -19,12 +19,12 @@ class Destination:
     """A file that a job will write or, with a `suffix`, a folder in which it may write any such file."""
 
     what: str
-    """For messages, such as `--report`."""
+    """The output's name in messages, such as `--report`."""
     path: Path
     suffix: str = ""
 
     def files(self) -> list[Path]:
-        """In a folder, those already there count one by one, since any may be a link to somewhere else."""
+        """Returns the paths that may be written, with a folder's existing files, since any may be a link."""
         if not self.suffix:
             return [self.path]
         return [self.path / f"*{self.suffix}", *self.path.glob(f"*{self.suffix}")]
@@ -53,7 +53,10 @@ def writing(*destinations: Destination) -> Iterator[None]:
 
 
 def check_destination(new: Destination) -> None:
-    """Enough by itself for an output that the job reads back."""
+    """Refuses an output that collides with a declared one.
+
+    Call this in place of `writing` for an output that the job also reads, such as a sweep that resumes.
+    """
     for old in _declared.get():
         for one, other in ((old, new), (new, old)):
             if file := next(filter(other.replaces, one.files()), None):
@@ -71,13 +74,14 @@ def check_input(file: Path) -> None:
 
 
 def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # Path.resolve raises on a loop of links
+    return Path(os.path.realpath(path))  # Path.resolve would raise on a loop of links.
 
 
 def _clash(first: Path, second: Path) -> bool:
+    """Returns whether writing one of these paths would destroy or block the other."""
     with suppress(OSError):
         if first.samefile(second):
-            return first.is_file()  # a device such as /dev/null takes any number of outputs
+            return first.is_file()  # A device such as /dev/null takes any number of outputs.
     shorter, longer = sorted((first, second))
-    # One may be the folder that the other needs. If that is there already, writing to it is refused anyway.
+    # One path may be a folder that the other needs. An existing folder is refused as an output elsewhere.
     return longer.is_relative_to(shorter) and not os.path.isdir(shorter)  # noqa: PTH112 (never raises)

@@ -1,4 +1,4 @@
-"""Reading text as editors and spreadsheets save it, and writing files that are never half there."""
+"""Reads text as editors and spreadsheets save it, and writes files atomically."""
 
 import os
 import re
@@ -19,7 +19,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 _ENCODINGS = ("utf-8", "windows-1252", "latin-1")
 """These are tried in order on a file with no byte-order mark. Latin-1 has the 5 bytes that 1252 lacks."""
 _DEBRIS = re.compile(r"\ufeff|\x1b\[[\d;]{0,20}m|^```\w{0,10}$", re.MULTILINE)
-"""What joining files, or copying from a terminal or a web page, leaves in them."""
+"""Byte-order marks, colour codes and code fences, which joining files or pasting text leaves behind."""
 _PACKED_FORMATS = {
     b"PK\x03\x04": "a workbook or a zip archive; save it as CSV or unpack it",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
@@ -38,7 +38,7 @@ def located(where: str) -> Iterator[None]:
 
 
 def as_path(path: PathLike) -> Path:
-    """With `~` expanded, which no shell has done for a path in a file or after `--option=`."""
+    """Expands `~`, since no shell has done so for a path inside a file or after `--option=`."""
     if "\0" in os.fspath(path):
         raise InputError(f"{os.fspath(path)!r} is not a path")
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on an unknown user
@@ -49,7 +49,7 @@ def exists(path: PathLike) -> bool:
 
 
 def read_text(path: PathLike, *, max_bytes: int = limits.MAX_FILE_BYTES) -> str:
-    """A file's text, in any documented encoding, with `\\n` for line ends. `-` is standard input."""
+    """Reads a file in any documented encoding, with `\\n` for line ends. `-` is standard input."""
     from bs4 import UnicodeDammit  # It is slow to import, and most commands read no file of the user's.
 
     check_input(as_path(path))
@@ -100,13 +100,16 @@ def check_writable(path: PathLike) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    """A pipe or a device, such as /dev/stdout, which renaming would replace."""
+    """Returns whether the path is a pipe or a device, such as /dev/stdout, which a rename would replace."""
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
 @contextmanager
 def _draft_for(path: PathLike) -> Iterator[tuple[Path, Path]]:
-    """A path that no other writer has, and on the same file system the file to replace, behind any link."""
+    """Yields a private path to write to, and the file to rename it to, with any link resolved.
+
+    Both are in one folder's file system, so that the rename is atomic.
+    """
     target = Path(os.path.realpath(as_path(path)))
     if target.is_dir():
         raise InputError(f"cannot write {path}: it is a folder; name a file in it")

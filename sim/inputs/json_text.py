@@ -1,4 +1,4 @@
-"""JSON as people write it, with the line of each key."""
+"""Parses JSON as people write it, and records the line of each key for messages."""
 
 import math
 import re
@@ -27,19 +27,19 @@ _DEEPEST = 200
 
 
 class JsonObject(dict[str, Any]):
-    """With keys in snake case."""
+    """A JSON object whose keys are respelt in snake case, and which knows the line of each."""
 
     def __init__(self) -> None:
         self.lines: dict[str, int] = {}
         self.overwritten: dict[str, Any] = {}
-        """The earlier value of each key that is given twice, with two values."""
+        """The earlier value of each key that is given twice with different values."""
 
 
 def parse_json(text: str, path: str) -> Any:
-    """The file's value, in which every object is a JsonObject."""
+    """Returns the file's value, in which every object is a JsonObject."""
     if text.startswith("version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
-    if re.search(r"0[xXob][\da-fA-F_]{1000}", text):  # Python would read it, but refuse to print it
+    if re.search(r"0[xXob][\da-fA-F_]{1000}", text):  # Python can read such a number, but not print it.
         raise LimitError(f"{path}: a number has too many digits")
     if not text.lstrip().startswith("{"):
         text = _TITLE.sub(lambda title: _line_ends(title[0]), text)
@@ -59,7 +59,7 @@ def parse_json(text: str, path: str) -> Any:
 def _as_json5(token: re.Match[str]) -> str:
     """Respells what the parser lacks: curly quotes, `True`, `None`, `#`, decimal commas, `1e999`, semicolons.
 
-    A key also gets its place in the text, as the parser keeps neither that nor a key's first value.
+    Each key gets its offset in the text appended, since the parser keeps neither positions nor duplicates.
     """
     if word := token["word"]:
         quote = "'" if word[0] == "'" else '"'
@@ -67,7 +67,8 @@ def _as_json5(token: re.Match[str]) -> str:
         if token["is_key"] is not None:
             return f"{quote}{word if bare else word[1:-1]}\\0@{token.start()}{quote}"
         return _LITERALS.get(word.lower(), word) if word[0].isascii() else f'"{word[1:-1]}"'
-    if number := token["decimal_comma"]:  # `4,096` proves nothing, and stays text for the reader of its key
+    if number := token["decimal_comma"]:
+        # `4,096` may be a count or a fraction, so it stays text until its key's type is known.
         return f":{number.replace(',', '.')}" if values.decimal_mark(number) else f':"{number}"'
     if number := token["number"]:
         return "Infinity" if math.isinf(float(number)) else number
@@ -79,6 +80,7 @@ def _line_ends(text: str) -> str:
 
 
 def _with_lines(value: Any, line_ends: list[int]) -> Any:
+    """Turns each dict into a JsonObject, and the offsets that `_as_json5` put in its keys into lines."""
     if isinstance(value, list):
         return [_with_lines(item, line_ends) for item in value]
     if not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""CSV as people and spreadsheets write it, and CSV that a spreadsheet can safely open."""
+"""Reads CSV as people and spreadsheets write it, and writes CSV that a spreadsheet can safely open."""
 
 import csv
 import difflib
@@ -17,36 +17,36 @@ from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.files import PathLike, located, read_text
 
 OWN_PREFIX = "x_"
-"""Marks a column as the user's own, however much it looks like one of ours."""
+"""This prefix marks a column as the user's own, however much it looks like one of ours."""
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 100
 _LINES_LISTED = 8
 _SURE_HEADER = 2
-"""Known names on a line that is no title."""
+"""A line with this many known names is the header, and can't be a title."""
 _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
 _SIGNED_NUMBER = re.compile(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _NO_DATA = re.compile(r"[-:=]*|[(\[]?[uµμ]s[)\]]?")
-"""A cell of an empty row, of a rule or of a row of units."""
+"""A row is skipped if all its cells match this: an empty row, a ruled line or a row of units."""
 _COMMON_WORDS = ("title", "time", "file", "mode", "type", "group", "latency")
-"""Close to the name of a column of ours, but more likely meant as they stand."""
+"""These words are close to names of our columns, but are never taken for misspellings of them."""
 
 
 @dataclass(frozen=True)
-class Row:
+class TextRow:
     line: int
     cells: dict[str, str]
-    """Every column, in order, with no space at the ends."""
+    """The row's stripped cell in every column, in the header's order."""
 
 
 @dataclass(frozen=True)
 class TextTable:
     path: str
     columns: tuple[str, ...]
-    """Known columns in their own spelling, and others as the file has them."""
-    rows: tuple[Row, ...]
+    """The columns' names: known ones in our spelling, and others as the file has them."""
+    rows: tuple[TextRow, ...]
     short_lines: tuple[int, ...]
-    """Of rows with fewer cells than the header: typed without the last commas, or cut off."""
+    """The lines of the rows that have fewer cells than the header, and so may have been cut off."""
 
 
 def read_table(
@@ -64,8 +64,8 @@ def read_table(
     _, header = next(records)
     with located(f"{path}, line {header_line}"):
         names = _column_names(header, known, aliases)
-    _check_cells(text.count("\n") * len(names), path)  # short rows are filled up
-    rows: list[Row] = []
+    _check_cells(text.count("\n") * len(names), path)  # Short rows are padded, so those cells count too.
+    rows: list[TextRow] = []
     short_lines = []
     for line, cells in records:
         if all(map(_NO_DATA.fullmatch, cells)) or cells == header or _is_comment(cells, len(header)):
@@ -77,7 +77,7 @@ def read_table(
             )
         if any(header[len(cells) :]):
             short_lines.append(line)
-        rows.append(Row(line, dict(zip(names, (cells + [""] * len(names))[: len(names)], strict=True))))
+        rows.append(TextRow(line, dict(zip(names, (cells + [""] * len(names))[: len(names)], strict=True))))
     columns = _drop_empty_margins(names, header, rows)
     _respell_numbers(rows, [name for name in columns if name in numeric or header_key(name) in aliases])
     return TextTable(str(path), columns, tuple(rows), tuple(short_lines))
@@ -89,7 +89,7 @@ def _check_cells(cells: int, path: PathLike) -> None:
 
 
 def _find_header(text: str, path: str, known: Collection[str], aliases: Collection[str]) -> tuple[int, str]:
-    """The line and the delimiter that give the most known names, or near misses of them."""
+    """Returns the header's line and delimiter: the pair that gives the most known names or near misses."""
     folded = {*map(values.fold, known), *aliases}
     lines = ((number, line) for number, line in enumerate(io.StringIO(text), 1) if line.strip(" \n,;\t|"))
     best, header = 0.0, None
@@ -103,7 +103,7 @@ def _find_header(text: str, path: str, known: Collection[str], aliases: Collecti
                 score = 0.5 * any(_near_miss(cell, known) for cell in cells)
             if score > best:
                 best, header = score, (number, delimiter)
-        if best >= _SURE_HEADER:  # a better one further down would hide the rows between
+        if best >= _SURE_HEADER:  # Taking a better header further down would lose the rows above it.
             break
     if header is None:
         raise InputError(
@@ -114,8 +114,8 @@ def _find_header(text: str, path: str, known: Collection[str], aliases: Collecti
 
 
 def _records(text: str, path: str, first_line: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each record from `first_line` on, with the line that it starts on."""
-    # A quote that never closes would swallow every later row, and with them this last line.
+    """Yields each record from `first_line` on, with the line that it starts on."""
+    # An unclosed quote swallows every later row. A marker is appended, so that this shows in the last cell.
     lines = islice(io.StringIO(f"{text}\n\x1e"), first_line - 1, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     line = first_line
@@ -134,12 +134,12 @@ def _records(text: str, path: str, first_line: int, delimiter: str) -> Iterator[
 
 
 def _is_comment(cells: Sequence[str], width: int) -> bool:
-    """A first cell such as `# 1` may be a label, so a full row is never a comment."""
+    """Returns whether a record is a `#` comment. A full row never is, since `# 1` may be its label."""
     return cells[0].startswith("#") and (len(cells) < width or not any(cells[1:]))
 
 
 def header_key(cell: str) -> str:
-    """Also takes a unit as spreadsheets have it: `Latency (µs)` is `latency_us`."""
+    """Returns a key for comparing headers, which is the same for `Latency (µs)` and `latency_us`."""
     return re.sub(r"[][()#]", "", values.fold(cell)).replace("μ", "u")
 
 
@@ -162,28 +162,31 @@ def _column_names(header: Sequence[str], known: Collection[str], aliases: Collec
 
 
 def is_own(column: str) -> bool:
-    """Whether the user has marked a column as one that ctaflow is never to read or question."""
+    """Returns whether the user has marked a column as one that ctaflow is never to read or question."""
     return values.tidy(column).startswith(OWN_PREFIX)
 
 
 def _near_miss(cell: str, known: Collection[str]) -> str | None:
+    """Returns the known name that a header's cell seems to misspell. A rate such as `tokens/s` is none."""
     key = header_key(cell)
-    if is_own(cell) or key in _COMMON_WORDS or len(key) > 40:
+    if is_own(cell) or key in _COMMON_WORDS or "/" in key or len(key) > 40:
         return None
-    is_time = values.tidy(cell).endswith("_us")  # `kernel_us` is no slip for `kernel`
+    is_time = values.tidy(cell).endswith("_us")  # `kernel_us` is a time, and no misspelling of `kernel`.
     by_key = {values.fold(name): name for name in known if name.endswith("_us") or not is_time}
     slips = [other for other in by_key if _one_slip_apart(key, other)]
     return next((by_key[other] for other in slips + difflib.get_close_matches(key, by_key, cutoff=0.8)), None)
 
 
 def _one_slip_apart(typed: str, name: str) -> bool:
-    """Swapped letters or a wrong one, which difflib rates low in a short name."""
+    """Detects swapped letters or one wrong letter, which difflib misses in a short name."""
     if len(typed) != len(name):
         return False
     return sorted(typed) == sorted(name) or (len(name) > 3 and sum(map(operator.ne, typed, name)) == 1)
 
 
-def _drop_empty_margins(names: Sequence[str], header: Sequence[str], rows: Sequence[Row]) -> tuple[str, ...]:
+def _drop_empty_margins(
+    names: Sequence[str], header: Sequence[str], rows: Sequence[TextRow]
+) -> tuple[str, ...]:
     """Removes columns with neither a name nor a value, which spreadsheets leave at the sides."""
     nameless = [name for name, cell in zip(names, header, strict=True) if not cell]
     empty = [name for name in nameless if not any(row.cells[name] for row in rows)]
@@ -193,8 +196,8 @@ def _drop_empty_margins(names: Sequence[str], header: Sequence[str], rows: Seque
     return tuple(name for name in names if name not in empty)
 
 
-def _respell_numbers(rows: Sequence[Row], numeric: Sequence[str]) -> None:
-    """Settles cells such as `1,234` by the decimal mark that the file's other numbers prove."""
+def _respell_numbers(rows: Sequence[TextRow], numeric: Sequence[str]) -> None:
+    """Respells ambiguous cells such as `1,234`, if the file's other numbers show its decimal mark."""
     spellings = {row.cells[name] for row in rows for name in numeric if not row.cells[name].isdigit()}
     proven = {mark for text in spellings if (mark := values.decimal_mark(text))}
     if len(proven) != 1:
@@ -207,7 +210,7 @@ def _respell_numbers(rows: Sequence[Row], numeric: Sequence[str]) -> None:
 
 
 def lines_text(lines: Sequence[int]) -> str:
-    """For a note: `line 3`, or `lines 3, 4` with the first few of many."""
+    """Returns `line 3` or `lines 3, 4` for a note. Of many lines, only the first few are listed."""
     listed = ", ".join(map(str, lines[:_LINES_LISTED]))
     more = f" and {len(lines) - _LINES_LISTED:,} more" if len(lines) > _LINES_LISTED else ""
     return f"{'line' if len(lines) == 1 else 'lines'} {listed}{more}"
@@ -223,7 +226,7 @@ def notes_with_lines(notes: Iterable[tuple[int, str]], rows: int) -> Iterator[st
 
 
 def safe_cell(value: object) -> str:
-    """A cell that a spreadsheet shows as it stands and never runs as a formula. None is empty."""
+    """Returns the value as a cell that no spreadsheet runs as a formula. None gives an empty cell."""
     text = "" if value is None else str(value)
     return f"'{text}" if _FORMULA.match(text) and not _SIGNED_NUMBER.fullmatch(text[:100]) else text
 
@@ -234,7 +237,7 @@ def _unguarded(cell: str) -> str:
 
 
 def csv_line(cells: Iterable[object]) -> str:
-    """One record with its line end, safe for a spreadsheet."""
+    """Returns one record with its line end, safe for a spreadsheet."""
     return delimited_line([safe_cell(cell) for cell in cells], ",")
 
 
@@ -249,5 +252,5 @@ def delimited_line(cells: Sequence[str], delimiter: str) -> str:
 
 
 def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
-    """A whole table. A row that lacks a column leaves its cell empty."""
+    """Returns a whole table as CSV. A row that lacks a column leaves its cell empty."""
     return csv_line(columns) + "".join(csv_line(row.get(name) for name in columns) for row in rows)

@@ -1,4 +1,4 @@
-"""TOML as people write it. Valid TOML is read as it stands; common slips are mended only if it isn't."""
+"""Parses TOML as people write it. Common slips are mended only in a file that isn't valid as it stands."""
 
 import difflib
 import re
@@ -32,7 +32,7 @@ _TOML_LITERAL = re.compile(r"true|false|0x[\da-f]+|[+-]?(0|[1-9](_?\d)*)(\.\d(_?
 
 @dataclass(frozen=True, eq=False)
 class TomlFile:
-    """A file's tables. A value that wasn't valid TOML, such as `16k` or `1,5`, is text for `values`."""
+    """A parsed file. A value that isn't valid TOML, such as `16k` or `1,5`, is kept as text."""
 
     path: str
     text: str
@@ -48,7 +48,7 @@ class TomlFile:
 
     @cached_property
     def _lines(self) -> dict[tuple[str, ...], int]:
-        """Where each key first stands. tomllib keeps no positions."""
+        """Maps each nested key to the first line that has it, since tomllib keeps no positions."""
         lines: dict[tuple[str, ...], int] = {}
         table: tuple[str, ...] = ()
         for number, line in enumerate(self.text.split("\n"), 1):
@@ -88,7 +88,7 @@ def parse_toml(text: str, path: str, keys: Collection[str]) -> TomlFile:
 def _add(data: dict[str, Any], key: str, value: object, keys: Collection[str]) -> None:
     outer, _, inner = key.partition(".")
     name = values.choice("key", outer, [*keys, "version"])
-    if inner:  # a dotted key in quotes
+    if inner:  # This was a dotted key in quotes.
         value = {inner: value}
     if name not in data:
         data[name] = value
@@ -102,7 +102,7 @@ def _tables(text: str, path: str, keys: Collection[str]) -> dict[str, Any]:
     # tomllib's time and memory grow with the square of a dotted key's depth.
     if re.search(r"(\.[ \t]*+[\w\"'-]++[ \t]*+){64}", text):
         raise LimitError(f"{path}: a key is nested more than 64 deep")
-    if re.search(r"0[xXob][\da-fA-F_]{1000}", text):  # Python would read it, but refuse to print it
+    if re.search(r"0[xXob][\da-fA-F_]{1000}", text):  # Python can read such a number, but not print it.
         raise LimitError(f"{path}: a number has too many digits")
     try:
         try:
@@ -124,7 +124,7 @@ def _syntax_error(message: str, text: str, path: str) -> InputError:
 
 
 def _without_title(text: str, keys: Collection[str]) -> str:
-    """Blanks prose above the first key or table, but not a line such as `base: x`, which means something."""
+    """Blanks any title above the first key or table. A mistyped setting, such as `base: x`, is no title."""
     lines = text.split("\n")
     for index, line in enumerate(lines):
         if line.lstrip().startswith("#") or not line.strip():
@@ -146,6 +146,7 @@ def _is_like_a_setting(line: str, keys: Collection[str]) -> bool:
 
 
 def _mend(slip: re.Match[str]) -> str:
+    """Returns valid TOML for one match of `_SLIPS`. Strings and comments come back unchanged."""
     found = slip[slip.lastgroup or 0]
     match slip.lastgroup:
         case "kept":
@@ -157,7 +158,7 @@ def _mend(slip: re.Match[str]) -> str:
         case "bare_items":
             # Between semicolons, a comma is a decimal mark.
             items = [item for item in found.split(";" if ";" in found else ",") if item.strip()]
-            line_ends = "\n" * found.count("\n")  # so that later lines keep their numbers
+            line_ends = "\n" * found.count("\n")  # Later lines must keep their numbers.
             return f"= [{', '.join(map(_literal, items))}{line_ends}]"
         case "spare":
             return " "

@@ -27,7 +27,7 @@ class Parameter:
     """For a parameter that only an earlier release had, the note that says why its value is ignored."""
 
     def read(self, value: object, current: object = None) -> Any:
-        """The value, typed and in range. Text such as `2x` is that multiple of `current`."""
+        """Parses a value and checks its range. Text such as `2x` gives that multiple of `current`."""
         if current is not None and (factor := re.fullmatch(r"(.+)x", values.tidy(value))) and self.is_numeric:
             value = _scaled(current, values.number(f"the factor for {self.key}", factor[1]), self.kind)
         result = convert(self.key, value, self.kind, self.spec.unit)
@@ -52,7 +52,7 @@ def _scaled(current: Any, factor: float, kind: Any) -> Any:
 
 @cache
 def parameters() -> Mapping[str, Parameter]:
-    """Every parameter of a System, by key."""
+    """Returns every parameter of a System, by its key."""
     sections = field_types(System)
     result = {}
     for key, spec in System(name="").specs():
@@ -99,7 +99,7 @@ def field_types(record: Any) -> dict[str, Any]:
 
 
 def convert(what: str, value: object, kind: Any, unit: str = "") -> Any:
-    """`value` as a number, a flag, text, a Literal, or a tuple or a dataclass of those."""
+    """Converts `value` to `kind`: a number, a flag, text, a Literal, or a tuple or dataclass of those."""
     try:
         return msgspec.convert(_respelt(what, value, kind, unit), kind)
     except msgspec.ValidationError as error:
@@ -107,7 +107,7 @@ def convert(what: str, value: object, kind: Any, unit: str = "") -> Any:
 
 
 def _respelt(what: str, value: object, kind: Any, unit: str = "") -> object:
-    """With `16k`, `1,5`, `Yes` and names in any letter case as msgspec takes them."""
+    """Parses spellings such as `16k`, `1,5` and `Yes` at any depth, so that msgspec accepts the value."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
         return _respelt(what, value, arguments[0], unit)

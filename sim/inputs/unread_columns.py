@@ -25,7 +25,7 @@ class Resemblance:
     cell: str = r"\d[\d.,' ]*[km%]?( ?[-/x] ?\d+k?)?( ?[a-z]+)?"
     """A pattern for a cell that could be a value of our column."""
     unless: tuple[str, ...] = ()
-    """Other columns of ours that settle the matter when a row gives them."""
+    """Other columns of ours, or options, that settle the matter when they are given."""
 
 
 def _is_one_of(*harmless: object) -> Callable[[Case, object], bool]:
@@ -37,7 +37,7 @@ def _counts_devices(case: Case, value: object) -> bool:
 
 
 def _counts_layers(case: Case, value: object) -> bool:
-    """Beside a model's MLP, a count of layers only describes the model."""
+    """Under the scope mlp, a count of layers beside a model only describes that model."""
     workload = case.workload
     if workload.decoder:
         return value in (workload.blocks, len(workload.decoder.layers))
@@ -46,6 +46,11 @@ def _counts_layers(case: Case, value: object) -> bool:
 
 def _holds_the_prompt(case: Case, value: object) -> bool:
     return isinstance(value, int) and not 0 < value < case.workload.tokens
+
+
+def _is_no_round_length(case: Case, value: object) -> bool:
+    is_round = isinstance(value, int) and value >= 128 and (value % 128 == 0 or value % 500 == 0)
+    return not is_round or value == case.workload.tokens
 
 
 _NOT_TP = "[pcde]p|dpa|parallel(ism)?"
@@ -78,23 +83,30 @@ _RESEMBLANCES = (
     Resemblance("system", "preset|profile|machine|node|device|platform", cell=r".*([abhl]\d{2,3}|\.toml).*"),
 )
 
+_ANY_LENGTH = Resemblance("tokens", "", _is_no_round_length, unless=("--tokens",))
+"""A column whose name tells us nothing, such as `S` or `Länge`, may still hold the prompts' lengths."""
+
 _NO_SIZE = re.compile(
-    r"\b(out(put)?|osl|gen(erated)?|decode|completion|[mnμu]?s|sec(onds?)?|time|latency|ttft|tpot|throughput"
-    r"|tput|tps|util(i[sz]ation)?|mem(ory)?|[kmg]i?b|bytes|power|w|watts|temp|clock|[mg]hz|cost|price|hours?"
-    r"|id|index|max model len|kv.*(d?type|quant))\b"
+    r"\b(out(put)?|osl|gen(erated)?|decode|completion|[mnμu]s|(?<= )s|sec(onds?)?|time|latency|ttft|tpot"
+    r"|throughput|tput|tps|util(i[sz]ation)?|mem(ory)?|[kmg]i?b|bytes|power|w|watts|temp|clock|[mg]hz"
+    r"|cost|price|hours?|id|index|max model len|kv.*(d?type|quant))\b"
 )
 """The words that mark a column as a result, or as about something other than a prefill's size."""
 
 
+_INPUT_AND_OUTPUT = re.compile(r"\b(isl|in(put)?|prompt)\b.* (osl|out(put)?)\b")
+
+
 def resemblances(columns: Iterable[str]) -> dict[str, list[Resemblance]]:
-    """For each of these unread columns, the columns of ours that its name resembles."""
+    """Maps each of these unread columns to the columns of ours that it may be meant as."""
     found = {}
     for column in columns:
         words = re.findall(r"[^\W\d_]+", values.tidy(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column[:80])))
-        if not _NO_SIZE.search(" ".join(words)):
-            found[column] = [
-                each for each in _RESEMBLANCES if any(re.fullmatch(each.words, word) for word in words)
-            ]
+        if _INPUT_AND_OUTPUT.search(" ".join(words)):  # One column, such as `ISL/OSL`, has both lengths.
+            found[column] = [Resemblance("tokens", "", cell=r"\d.*")]
+        elif not _NO_SIZE.search(" ".join(words)):
+            alike = [each for each in _RESEMBLANCES if any(re.fullmatch(each.words, word) for word in words)]
+            found[column] = alike or [_ANY_LENGTH]
     return found
 
 

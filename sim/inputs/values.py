@@ -1,4 +1,4 @@
-"""Values as people type them: `16k`, `8192-8192`, `128x256x64`, `1,5`, `Yes`.
+"""Parses values as people type them: `16k`, `8192-8192`, `128x256x64`, `1,5`, `Yes`.
 
 Each parser takes the value's name, for its message, and either text or a value of the right type.
 """
@@ -17,7 +17,7 @@ DecimalMark = Literal[".", ","]
 Value = TypeVar("Value")
 
 FORMAT_VERSION = 1
-"""Of profiles, case tables and studies."""
+"""The version of the formats of profiles, case tables and studies that this release writes."""
 
 _LONGEST_NUMBER = 100
 _LARGEST_COUNT = 10**18
@@ -32,7 +32,7 @@ _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false
 
 
 def tidy(value: object) -> str:
-    """Lower case, with plain dashes and spaces for those of word processors, and none at the ends."""
+    """Returns the value as stripped lower-case text, with a word processor's dashes and spaces made plain."""
     text = str(value)
     if not text.isascii():
         # A superscript would otherwise turn into one more digit.
@@ -41,18 +41,18 @@ def tidy(value: object) -> str:
 
 
 def fold(name: object) -> str:
-    """What `Chunk Rows`, `chunk-rows` and `chunkRows` have in common with `chunk_rows`."""
+    """Returns a key for comparing names, which is the same for `Chunk Rows`, `chunkRows` and `chunk_rows`."""
     return re.sub(r"[\s_-]", "", tidy(name))
 
 
 def shown(value: object) -> str:
-    """For a message: quoted, and cut if it is long."""
+    """Quotes a value for a message, and shortens it if it is long."""
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def choice(what: str, value: object, choices: Iterable[str]) -> str:
-    """The one of `choices` that `value` spells."""
+    """Returns the choice that `value` spells, ignoring case, spaces and dashes."""
     names = list(choices)
     if value in names:
         return str(value)
@@ -64,7 +64,7 @@ def choice(what: str, value: object, choices: Iterable[str]) -> str:
 
 
 def known_keys(what: str, table: Mapping[str, Value], keys: Iterable[str]) -> dict[str, Value]:
-    """`table` with its keys spelt as in `keys`. Any other key is refused, with a suggestion."""
+    """Returns `table` with its keys spelt as in `keys`. Any other key is refused, with a suggestion."""
     names = list(keys)
     result: dict[str, Value] = {}
     for key, value in table.items():
@@ -82,7 +82,7 @@ def flag(what: str, value: object) -> bool:
 
 
 def decimal_mark(value: str) -> DecimalMark | None:
-    """The decimal mark that a number's spelling proves, if it proves one."""
+    """Returns a number's decimal mark, or None if its spelling leaves that open, as `1,234` does."""
     text = tidy(value)
     if _EITHER_WAY.fullmatch(text) or not re.fullmatch(
         r"[+-]?[\d.,' ]*\d(e[+-]?\d+)?", text[:_LONGEST_NUMBER]
@@ -91,12 +91,12 @@ def decimal_mark(value: str) -> DecimalMark | None:
     marks = re.findall("[.,]", text)
     if not marks:
         return None
-    repeated = marks.count(marks[-1]) > 1  # only a mark between thousands can repeat
+    repeated = marks.count(marks[-1]) > 1  # Only a thousands separator can repeat.
     return "." if (marks[-1] == ".") != repeated else ","
 
 
 def plain_number(what: str, value: str, mark: DecimalMark | None = None) -> str:
-    """A number spelt with a decimal point and no grouping. Other text comes back as it is.
+    """Respells a number with a decimal point and no grouping. Other text comes back as it is.
 
     `mark` is the file's decimal mark, which settles `1,234`. With none, that is refused as ambiguous,
     and `1.234` is taken as Python takes it.
@@ -115,7 +115,7 @@ def plain_number(what: str, value: str, mark: DecimalMark | None = None) -> str:
 
 
 def number(what: str, value: object, *, unit: str = "") -> float:
-    """A finite number. Text may end in `unit`."""
+    """Parses a finite number, which may be followed by `unit`."""
     text = tidy(value)
     if unit:
         for spelling in (tidy(unit), tidy(unit).replace("μ", "u"), tidy(unit).replace("us", "μs")):
@@ -130,7 +130,7 @@ def number(what: str, value: object, *, unit: str = "") -> float:
 
 
 def share(what: str, value: object) -> float:
-    """A share above 0, written as `0.05` or `5%`."""
+    """Parses a share above 0, written as `0.05` or `5%`."""
     is_percent = tidy(value).endswith("%")
     amount = number(what, tidy(value).removesuffix("%"))
     if amount <= 0:
@@ -141,7 +141,7 @@ def share(what: str, value: object) -> float:
 
 
 def integer(what: str, value: object) -> int:
-    """A whole number of any sign. `k` is 1024 and `M` is 1024 k, as with tokens and widths."""
+    """Parses a whole number of any sign. `k` is 1024 and `M` is 1024 k, as with tokens and widths."""
     if isinstance(value, Integral) and not isinstance(value, bool) and abs(int(value)) <= _LARGEST_COUNT:
         return int(value)
     text = tidy(value)
@@ -163,14 +163,14 @@ def integer(what: str, value: object) -> int:
 
 
 def count(what: str, value: object) -> int:
-    """A whole number of 1 or more."""
+    """Parses a whole number of 1 or more."""
     if (result := integer(what, value)) < 1:
         raise InputError(f"{what} must be a whole number of 1 or more, not {result}")
     return result
 
 
 def dims(what: str, value: object) -> tuple[int, ...]:
-    """The widths along a chain, such as `4096-14336-4096`."""
+    """Parses the widths of a chain of linear layers, such as `4096-14336-4096`."""
     widths = _parts(value)
     if len(widths) < 2 or "" in widths:
         raise InputError(f"{what} needs two or more positive widths, such as 8192-8192, not {shown(value)}")
@@ -178,7 +178,7 @@ def dims(what: str, value: object) -> tuple[int, ...]:
 
 
 def tile(what: str, value: object) -> tuple[int, ...]:
-    """A tile's three sides, such as `128x256x64`."""
+    """Parses a tile's three sides, such as `128x256x64`."""
     sides = _parts(value)
     if len(sides) != 3 or "" in sides:
         raise InputError(f"{what} needs three positive sides, such as 128x256x64, not {shown(value)}")
@@ -191,13 +191,13 @@ def _parts(value: object) -> list[object]:
     text = tidy(value).strip("[]()")
     if len(text) > 10_000:
         raise LimitError(f"{shown(value)} is too long for a list of sizes")
-    # Where dashes or crosses part the sizes, commas and spaces are left to group digits.
+    # If dashes or crosses separate the sizes, then commas and spaces are thousands separators.
     separator = r"->|[-x*→]" if re.search(r"[-x*→]", text) else r"\s*[,;]\s*|\s+"
     return [part.strip() for part in re.split(separator, text.strip())]
 
 
 def assignments(what: str, value: object) -> dict[str, object]:
-    """`KEY=VALUE` pairs, from a mapping, from several texts, or from one with spaces between the pairs."""
+    """Parses `KEY=VALUE` pairs from a mapping, a list of strings, or one string with spaces between them."""
     if isinstance(value, Mapping):
         return {str(key): item for key, item in value.items()}
     result: dict[str, object] = {}

@@ -28,6 +28,7 @@ def cases_of(table):
         ("hardware,precision\nGB200,nvfp4", {"system": "gb200-nvl72", "dtype": "fp4"}),
         ("model_id,quantization\nqwen3-8b,None", {"model": "qwen3-8b"}),
         ("isl,tokens_per_s,ttft_ms,gpu_util,kv_cache_dtype\n8,1,2,3,fp8", {"tokens": 8}),
+        ("isl,tokens/s\n8,4096", {"tokens": 8}),
         ("isl,x_batch,max_num_batched_tokens,max_model_len\n8,4,8192,4096", {"tokens": 8}),
     ],
 )
@@ -91,6 +92,7 @@ def test_a_gpus_name_gives_way_to_a_chosen_system(write):
         ("tp,dp_attn\n8,true", "'dp_attn' isn't read, but seems to give the row's strategy"),
         ("isl,parallel\n8,tp4pp2", "'parallel' .* strategy"),
         ("tp,Context Size\n8,32k", "'Context Size' .* tokens"),
+        ("tp,ISL/OSL\n8,1024/2048", "'ISL/OSL' .* tokens"),
         ("isl,gpu\n8,4", "'gpu' .* devices"),
         ("isl,nnodes\n8,2", "'nnodes' .* devices"),
         ("isl,conc\n8,64", "'conc' .* requests"),
@@ -106,6 +108,14 @@ def test_a_gpus_name_gives_way_to_a_chosen_system(write):
 def test_no_default_or_option_stands_in_for_what_a_row_seems_to_give(write, text, cause):
     with pytest.raises(InputError, match=f"line 2: .*{cause}"):
         read_cases(write(text), DECODER | {"devices": 8, "tokens": 4096})
+
+
+def test_the_default_length_never_stands_in_for_a_column_of_round_lengths(write):
+    path = write("devices,Länge,seed\n8,2k,1234")
+    with pytest.raises(InputError, match=r"'Länge' .* tokens"):
+        read_cases(path)
+    assert read_cases(path, {"tokens": 64}).rows[0].case.workload.tokens == 64
+    assert len(read_cases(write("devices,seed\n8,1234")).rows) == 1
 
 
 ROWS = "name,tokens,devices,latency_us\na,1024,2,10\nb,2048,4,20\n"
@@ -137,7 +147,7 @@ def test_a_footer_in_a_column_of_ours_is_no_case(write, footer):
 
 
 def test_a_subtotal_between_the_cases_is_no_case(write):
-    table = read_cases(write(ROWS + "Subtotal,3072,6,30\nb Total,,,20\nc,8,1,5"))
+    table = read_cases(write(ROWS + "Subtotal,3072,6,30\nTotal,3072,6,30\nb Total,,,20\nc,8,1,5"))
     assert [row.cells["name"] for row in table.rows] == ["a", "b", "c"]
 
 
