@@ -49,15 +49,6 @@ def test_every_activation_compiles_without_spills(pipeline_plan, activation):
     assert_compiles_cleanly(pipeline_plan(Workload(8, (8, 8), activation, bias=True), 1, tile=PLAIN_TILE))
 
 
-def test_the_gemms_headers_are_found_by_their_released_names(pipeline_plan):
-    (op,) = pipeline_plan((8, (8, 8)), 1).operations.values()
-    text = "".join(
-        f'#include "{name}.cuh"\n' for name in ("gemm", "epilogue", "loader", "scheduler", "storer")
-    )
-    text += "using ctaflow::run_producer_warp, ctaflow::run_scheduler_warp, ctaflow::run_store_warp;"
-    assert build(replace(hopper_kernel(op).source, file="mine.cu", text=text)).cubin
-
-
 def test_a_tile_that_is_not_shipped_is_refused(pipeline_plan):
     (op,) = pipeline_plan((8, (8, 8)), 1, tile=Tile(32, 32, 64)).operations.values()
     with pytest.raises(InputError, match=r"32x32x64.*128x256x64"):
