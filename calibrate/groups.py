@@ -119,7 +119,7 @@ def pick_losses(rows: Sequence[CheckedRow]) -> Iterator[float]:
     contests: dict[Hashable, list[CheckedRow]] = defaultdict(list)
     for row in rows:
         if row.case.as_device is None:  # A share leaves out the links, so its time decides nothing.
-            workload = replace(row.case, settings=Settings(), io=row.case.layout)
+            workload = replace(row.case, settings=Settings(), io=row.case.io_in_effect)
             contests[workload, row.source, row.part].append(row)
     for entries in contests.values():
         if len({row.case.settings for row in entries}) > 1:

@@ -87,8 +87,12 @@ def case_batches(rows: Sequence[MeasuredCase]) -> list[CaseBatch]:
     """Groups rows that share a plan and differ only in their tokens. Their settings must be filled in."""
     batches: dict[Hashable, list[MeasuredCase]] = defaultdict(list)
     for row in rows:
-        but_for_tokens = replace(row.case, workload=replace(row.case.workload, tokens=1))
-        batches[but_for_tokens, row.part, trial_of(row.case, row.part).plan.phases].append(row)
+        but_for_tokens = replace(
+            row.case, workload=replace(row.case.workload, tokens=row.case.workload.cached + 1)
+        )
+        batches[
+            but_for_tokens, row.part, tuple(plan.phases for plan in trial_of(row.case, row.part).plans)
+        ].append(row)
     return [CaseBatch(batch) for batch in batches.values()]
 
 

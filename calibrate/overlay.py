@@ -20,8 +20,7 @@ def overlay(case: Case, measured: Trace) -> Overlay:
 
     Its settings must be filled in.
     """
-    simulated = Trial(case).simulate(trace=True).trace
-    assert simulated is not None
+    simulated = Trial(case).trace()
     measured, simulated = _from_first_tile(measured), _from_first_tile(simulated)
     names = [measured.operations[index] for index in np.unique(measured.ctas["operation"])]
     stages = {name: (_stage_times(measured, name), _stage_times(simulated, name)) for name in names}

@@ -54,9 +54,8 @@ def paper_band(system: System) -> int:
 
 def stage_ends_us(system: System, band: int) -> tuple[float, float]:
     """Returns the simulated end times of the producer and the consumer in the paper's two-GPU pipeline."""
-    estimate = Trial(Case(Workload(), system, settings=paper_pipeline(band))).simulate(trace=True)
-    assert estimate.trace is not None
-    return float(estimate.trace.launches["end_us"].min()), float(estimate.latency_us)
+    trial = Trial(Case(Workload(), system, settings=paper_pipeline(band)))
+    return float(trial.trace().launches["end_us"].min()), trial.latency_us("des")
 
 
 def _alone_us(settings: Settings, system: System) -> float:

@@ -37,6 +37,10 @@ class PartTrial:
     case: Case
     plan: Plan
 
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        return (self.plan,)
+
     def analyse(self, system: System, *, tokens: Quantity | None = None) -> Estimate:
         return analytic.estimate(self.plan, system, self.case.timing, tokens=tokens, itemised=False)
 

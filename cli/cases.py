@@ -1,6 +1,7 @@
 """`compare`, `predict` and `run`: the commands that take a case, or a table of them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -54,11 +55,13 @@ def compare(
     For a model's time to first token: --model llama-3.1-70b --scope model --tokens 8k --devices 8
     """
     _check_trace(trace, outputs, engine)
+    strategies, case = options.read_strategies(case.strategy), replace(case, strategy=None)
     asked = _on_this_machine(case, case_from_cells) if measure else case_from_cells(case.cells())
     kept = _kept_measurements(measure, raw)
     with showing_progress(_COMPARING) as progress:
         comparison = planner.compare(
             asked,
+            strategies=strategies,
             engine=options.read_engine(engine),
             trace=_traces(trace, outputs, engine),
             progress=partial(progress, _COMPARING),

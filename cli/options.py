@@ -35,6 +35,9 @@ _SPLIT = (
     "layers or balanced: stages of a block or layer. contiguous: a run of whole layers to each device. "
     "interleaved: whole layers dealt out in turn."
 )
+_STRATEGY = f"{', '.join(STRATEGIES)}. compare takes several, as in tp,pipeline, and ranks only those."
+_GROUPS = "The devices form this many TP groups. On 8 GPUs, microbatch with 2 is TP4 × PP2."
+_KERNEL = "vendor (the baselines' default), tuned (ours), or for an MLP's pipeline plain or classical."
 _BAND = "Tile rows in a band. With attention: those, of 128 tokens, that pass through a layer together."
 _LAUNCH = "queued (the default), eager, or served: with a serving engine's own time, as its client sees it."
 
@@ -59,6 +62,14 @@ JobsOption = Annotated[Text, option("N", "Processes to use. Default: all cores."
 
 def read_engine(name: Text) -> Engine:
     return cast(Engine, values.choice("engine", "des" if name is None else name, get_args(Engine)))
+
+
+def read_strategies(names: Text) -> list[str] | None:
+    """Reads a list of strategies such as "tp,pipeline". "best" and "auto" stand for all of them."""
+    if names is None or values.tidy(names) in ("best", "auto"):
+        return None
+    refuse("needs a value", strategy=is_blank(names))
+    return [values.choice("strategy", name, STRATEGIES) for name in names.replace(",", " ").split()]
 
 
 def read_count(what: str, text: Text) -> int | None:
@@ -101,6 +112,12 @@ class CaseOptions(SystemOptions):
         Text,
         option("N", "Rows of the input, or the prompt's length: 4096, or 16k (the default).", "Workload"),
     ] = None
+    cached: Annotated[
+        Text, option("N", "How many of a request's tokens are in the KV cache. Default: 0.", "Workload")
+    ] = None
+    requests: Annotated[Text, option("N", "Such requests that arrive together. Default: 1.", "Workload")] = (
+        None
+    )
     dims: Annotated[Text, option("W-W-W", "Widths along the chain. Default: 8192-8192-8192.", "Workload")] = (
         None
     )
@@ -119,12 +136,14 @@ class CaseOptions(SystemOptions):
     ] = None
     io: Annotated[Text, option("NAME", _IO, "Workload")] = None
 
-    strategy: Annotated[Text, option("NAME", f"{', '.join(STRATEGIES)}.", _SETTINGS)] = None
+    strategy: Annotated[Text, option("NAME", _STRATEGY, _SETTINGS)] = None
     split: Annotated[Text, option("NAME", _SPLIT, _SETTINGS)] = None
-    groups: Annotated[Text, option("N", "Groups of devices in a hybrid.", _SETTINGS)] = None
-    chunk_rows: Annotated[Text, option("N", "Rows in a micro-batch.", _SETTINGS)] = None
+    groups: Annotated[Text, option("N", _GROUPS, _SETTINGS)] = None
+    chunk_rows: Annotated[
+        Text, option("N", "Rows in a micro-batch, or in a chunk of tp's prefill.", _SETTINGS)
+    ] = None
     handoff: Annotated[Text, option("NAME", "direct or copy.", _SETTINGS)] = None
-    kernel: Annotated[Text, option("NAME", "tuned, plain or classical.", _SETTINGS)] = None
+    kernel: Annotated[Text, option("NAME", _KERNEL, _SETTINGS)] = None
     tile: Annotated[Text, option("MxNxK", "Such as 128x256x64.", _SETTINGS)] = None
     first_tile: Annotated[Text, option("MxNxK", "For the first layer of each pair.", _SETTINGS)] = None
     band: Annotated[Text, option("N", _BAND, _SETTINGS)] = None

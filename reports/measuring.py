@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class MeasuredComparison:
-    """The outcome of running each strategy of a comparison. The mappings are by strategy name."""
+    """The outcome of running each strategy of a comparison. The mappings are by `Prediction.name`."""
 
     runs: Mapping[str, Measurement]
     predicted_us: Mapping[str, float]
@@ -63,12 +63,13 @@ class MeasuredComparison:
     def _winner(self) -> str:
         if len(self.counted_us) < 2:
             return "Too few strategies were measured to name a winner."
-        first, second = (self.runs[name] for name in list(self.counted_us)[:2])
+        winner, runner_up = list(self.counted_us)[:2]
+        first, second = self.runs[winner], self.runs[runner_up]
         lead = 1 - first.latency_us / second.latency_us
         if lead <= max(first.spread, second.spread):
-            return f"Measured, {first.strategy} and {second.strategy} tie: the gap is within their spread."
-        margin = f"{words.percent(lead)} less latency than {second.strategy}"
-        return f"Measured, {first.strategy} wins, with {margin}."
+            return f"Measured, {winner} and {runner_up} tie: the gap is within their spread."
+        margin = f"{words.percent(lead)} less latency than {runner_up}"
+        return f"Measured, {winner} wins, with {margin}."
 
 
 def objection(run: Measurement) -> str | None:
@@ -96,13 +97,18 @@ def _to_measure(case: Case, planned: Case) -> Case:
     """Returns the planned case, with a baseline's open settings left for a measured sweep to choose."""
     if planned.settings.tile is not None:
         return planned
-    given = case.settings.given().keys() | {"strategy"}
+    # A decoder's layout is what its row in the ranking stands for, so the sweep keeps that.
+    given = (
+        case.settings.given().keys()
+        | {"strategy"}
+        | ({"split", "groups"} if case.workload.decoder else set())
+    )
     return replace(planned, settings=Settings(**{name: getattr(planned.settings, name) for name in given}))
 
 
 def _measure(case: Case, result: Prediction, kept: KeptMeasurements | None) -> Measurement:
     if not result.fits:
-        raise InputError(f"{result.strategy} does not fit in memory")
+        raise InputError(f"{result.name} does not fit in memory")
     measure = partial(measure_at_best, case, result.case)
     if kept is None:
         return measure()
@@ -125,12 +131,12 @@ def measure_comparison(
         if progress:
             progress(done, len(comparison.results))
         try:
-            runs[result.strategy] = run = _measure(comparison.case, result, kept)
+            runs[result.name] = run = _measure(comparison.case, result, kept)
         except CtaflowError as error:
-            errors[result.strategy] = error
+            errors[result.name] = error
         else:
-            predicted_us[result.strategy] = latency_us(run.case, result.engine)
+            predicted_us[result.name] = latency_us(run.case, result.engine)
     if not runs:
-        raise errors[comparison.results[0].strategy]
+        raise errors[comparison.results[0].name]
     skipped = {name: str(error) for name, error in errors.items()}
     return MeasuredComparison(runs, predicted_us, skipped, (kept.note,) if kept else ())

@@ -9,6 +9,7 @@ STRATEGY_COLOURS = {
     "tp_overlap": "#E69F00",
     "tp_async": "#8C510A",
     "context": "#56B4E9",
+    "dp_attention": "#6A3D9A",
     "single": "#7F7F7F",
 }
 _OTHER_STRATEGY = "#22262B"

@@ -15,6 +15,7 @@ Io = Literal["native", "replicated", "sharded", "first"]
 Split = Literal["layers", "balanced", "contiguous", "interleaved"]
 Handoff = Literal["direct", "copy"]
 ExpertSplit = Literal["width", "expert"]
+KernelChoice = Literal[KernelKind, "vendor"]
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,11 @@ class Settings:
     groups: int | None = None
     chunk_rows: int | None = None
     handoff: Handoff | None = None
-    kernel: KernelKind | None = None
-    """None means `tuned`."""
+    kernel: KernelChoice | None = None
+    """None means `tuned` for a strategy that pipelines tiles, and `vendor` for a baseline."""
     tile: Tile | None = None
     first_tile: Tile | None = None
-    """For the first layer of each pair. Beside a given `tile`, None means that one."""
+    """The tile of the first layer in each pair. If `tile` is given, None means that same tile."""
     band: int | None = None
     release: Release | None = None
     expert_split: ExpertSplit | None = None
@@ -40,7 +41,7 @@ class Settings:
         for name, kind in (
             ("split", Split),
             ("handoff", Handoff),
-            ("kernel", KernelKind),
+            ("kernel", KernelChoice),
             ("release", Release),
             ("expert_split", ExpertSplit),
         ):
@@ -128,12 +129,16 @@ class Case:
             raise InputError(f"as_device is {self.as_device!r}, and the devices are 0 to {self.devices - 1}")
 
     @property
-    def layout(self) -> Io:
+    def io_in_effect(self) -> Io:
         """`io`, with its default filled in."""
         return self.io or ("replicated" if self.workload.model and self.workload.scope == "mlp" else "native")
 
     @property
     def placement(self) -> tuple[Device, ...]:
+        return self.first_devices(self.devices)
+
+    def first_devices(self, count: int) -> tuple[Device, ...]:
+        """Returns so many devices like the case's own. A model's sample of a ring may need fewer, or more."""
         if self.sms is None:
-            return tuple(Device(gpu, self.system.gpu.sms) for gpu in range(self.devices))
-        return (Device(0, self.sms, partition=True),) * self.devices
+            return tuple(Device(gpu, self.system.gpu.sms) for gpu in range(count))
+        return (Device(0, self.sms, partition=True),) * count

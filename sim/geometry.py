@@ -1,8 +1,12 @@
 """Ranges of rows and columns."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 from ctaflow.sim.arrays import Quantity, ceil_div, larger, smaller
+
+_SINGLE_ROWS = 2**30
+"""A step has fewer rows than this, so each of so many parts is one row."""
 
 
 class Span(NamedTuple):
@@ -32,39 +36,77 @@ class Span(NamedTuple):
 
 
 class Share(NamedTuple):
-    """`length` of `parts` equal parts of the rows, from part `first` on. It holds for any token count."""
+    """Some of a step's rows, stated so that it holds for any number of them.
+
+    The rows are cut into `parts`, and the share has `length` of those, starting with part `first`.
+    """
 
     first: int = 0
     parts: int = 1
     length: int = 1
+    rounds_up: bool = True
+    """Whether all parts are rounded up to one size, as NCCL needs. The last may then be short or empty.
 
-    def rows(self, tokens: Quantity) -> Span:
-        """Parts are rounded up, as NCCL needs them equal; the last ones may be short or empty."""
+    Otherwise each edge is rounded by itself, so that edges can fall on the ends of requests.
+    """
+
+    def rows(self, count: Quantity) -> Span:
+        """Returns the share's rows in a step that has `count` rows."""
         if self.first < 0:
-            return Span(tokens - 1, tokens)
-        size = ceil_div(tokens, self.parts)
-        return Span(smaller(self.first * size, tokens), smaller((self.first + self.length) * size, tokens))
+            return Span(count + self.first, count + self.stop)
+        if not self.rounds_up:
+            return Span(count * self.first // self.parts, count * self.stop // self.parts)
+        size = ceil_div(count, self.parts)
+        return Span(smaller(self.first * size, count), smaller(self.stop * size, count))
 
     @property
-    def with_earlier(self) -> "Share":
-        """Its own rows, and all before them."""
-        length = self.first + self.length
-        return ALL_ROWS if length == self.parts else Share(0, self.parts, length)
+    def stop(self) -> int:
+        return self.first + self.length
 
     @property
     def fraction(self) -> float:
         return self.length / self.parts
 
+    def between(self, first: int, stop: int) -> "Share":
+        """Returns the share that has the same parts as this one, from `first` up to `stop`."""
+        return ALL_ROWS if stop - first == self.parts else self._replace(first=first, length=stop - first)
+
+    def pieces(self, count: int) -> tuple["Share", ...]:
+        """Cuts the share into about equal pieces. Unless it has all rows, it needs a part for each."""
+        if self == ALL_ROWS:
+            return tuple(Share(index, count) for index in range(count))
+        edges = (self.first + self.length * index // count for index in range(count + 1))
+        return tuple(self.between(*pair) for pair in pairwise(edges))
+
+    def overlap(self, other: "Share") -> "Share":
+        """Returns the rows that two shares which meet have in common, or `other` if their parts differ."""
+        if other.covers(self):
+            return self
+        if not self._is_cut_like(other):
+            return other
+        return self.between(max(self.first, other.first), min(self.stop, other.stop))
+
     def meets(self, other: "Share") -> bool:
-        """Whether they may have rows in common, at some token count."""
-        return self.parts != other.parts or -self.length < self.first - other.first < other.length
+        """Whether the two shares have rows in common, for some number of rows."""
+        return not self._is_cut_like(other) or -self.length < self.first - other.first < other.length
 
     def covers(self, other: "Share") -> bool:
-        """Whether it has all of the other's rows, at every token count."""
-        if self.parts != other.parts:
+        """Whether this share has all of the other's rows, for every number of rows."""
+        if not self._is_cut_like(other):
             return self == ALL_ROWS
         return 0 <= other.first - self.first <= self.length - other.length
 
+    def _is_cut_like(self, other: "Share") -> bool:
+        return self.parts == other.parts and self.rounds_up == other.rounds_up
+
 
 ALL_ROWS = Share()
-LAST_ROW = Share(-1, 2**30)
+
+
+def last_tokens(requests: Span, count: int) -> Share:
+    """Returns the rows of a tensor that has one row for each request, such as the logits.
+
+    Such a tensor uses the step's last `count` rows, one for each of its `count` requests in order. For a lone
+    request that is the very row of its last token.
+    """
+    return Share(requests.start - count, _SINGLE_ROWS, requests.size)

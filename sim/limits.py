@@ -1,6 +1,7 @@
 """The largest inputs that ctaflow takes. Past one, it refuses before it allocates anything."""
 
 MAX_TOKENS = 2**24
+MAX_REQUESTS = 2**16
 MAX_WIDTH = 2**20
 MAX_LAYERS = 256
 MAX_BLOCKS = 256
@@ -9,9 +10,11 @@ MAX_REPEATS = 1_000_000
 MAX_OPERATIONS = 50_000
 """Operations in one plan."""
 MAX_CTAS = 4_000_000
-"""CTAs in one simulation or run. The analytical model has no such limit."""
+"""CTAs in one run on GPUs, or in one trace."""
 MAX_LAUNCHES = 200_000
-"""Launches in one simulation or run. The analytical model has no such limit."""
+"""Launches in one run on GPUs, or in one trace."""
+SIMULATION_FACTOR = 5
+"""A simulation with no trace may have this many times as many of both, and then takes a few minutes."""
 MAX_SWEEP_POINTS = 1_000_000
 MAX_FILE_BYTES = 64 * 2**20
 """A log or a case table. Weights and traces may be larger."""

@@ -8,7 +8,9 @@ from graphlib import TopologicalSorter
 import numpy as np
 
 from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.batch import Batch
 from ctaflow.sim.graph.node import evaluate
+from ctaflow.sim.plan.launches import launches_of
 
 
 @lru_cache(maxsize=256)
@@ -30,10 +32,16 @@ def reference(graph, x, fetch=random_weights):
 
 
 class Interpreter:
-    """Buffers start as NaN, so that a read ahead of its write spoils the output."""
+    """Buffers start as NaN, so that a read ahead of its write spoils the output.
 
-    def __init__(self, plan, x, fetch=random_weights, dtype=np.float64):
-        self.plan, self.tokens, self.fetch = plan, len(x), fetch
+    `x` has the new tokens of all requests. `past` maps each tensor of the cache to its values for the cached
+    tokens, by request.
+    """
+
+    def __init__(self, plan, x, fetch=random_weights, dtype=np.float64, past=None):
+        self.plan, self.tokens, self.fetch, self.past = plan, len(x), fetch, past
+        _, cached, requests = plan.workload.batch
+        self.batch = Batch(cached + len(x) // requests, cached, requests)
         self.memory = {b: np.full((len(x), b.columns.size), np.nan, dtype) for b in plan.buffers}
         for region in plan.inputs:
             self.store(region, Span(0, len(x)), x)
@@ -48,23 +56,47 @@ class Interpreter:
             assert region.buffer.rows.rows(self.tokens).covers(own)
             self.view(region, own)[:] = values[slice(*own.shifted(-rows.start))]
 
-    def launch(self, op, rows):
-        earlier = {tensor.name for node in op.nodes for tensor in node.inputs if node.looks_back(tensor)}
+    def read(self, op, tensor, rows):
+        """A collective gives each row the sum of the ranks that have it."""
         summed = op.sources[: len(op.devices)] if len(op.devices) > 1 else op.sources[:1]
-        values = {}
-        for source in op.sources:
-            read = Span(0, rows.stop) if source.buffer.tensor in earlier else rows
-            own = source.share.rows(self.tokens).overlap(read)
-            total = values.setdefault(source.buffer.tensor, np.zeros_like(self.view(source, read)))
-            if own.size:  # A collective gives each row the sum of the ranks that have it.
-                part = total[slice(*own.shifted(-read.start))]
+        sources = [source for source in op.sources if source.buffer.tensor == tensor]
+        total = np.zeros_like(self.view(sources[0], rows))
+        for source in sources:
+            if (own := source.share.rows(self.tokens).overlap(rows)).size:
+                part = total[slice(*own.shifted(-rows.start))]
                 part[:] = self.view(source, own) + (part if source in summed else 0)
-        values = evaluate(op.nodes, values, self.fetch, rows)
+        return total
+
+    def launch(self, op, rows):
+        if not op.nodes:
+            values = {each.buffer.tensor: self.read(op, each.buffer.tensor, rows) for each in op.sources}
+            self.write(op, rows, values)
+        elif op.nodes[-1].outputs[0].last_row:
+            for row in range(*rows):
+                end = self.batch.rows_of(row - self.tokens + self.batch.requests).stop
+                read = Span(row, row + 1) if op.nodes[0].inputs[0].last_row else Span(end - 1, end)
+                values = {each.buffer.tensor: self.read(op, each.buffer.tensor, read) for each in op.sources}
+                self.write(op, Span(row, row + 1), evaluate(op.nodes, values, self.fetch, read))
+        else:
+            for request, own in self.batch.pieces(rows):
+                self.write(op, own, self.compute(op, request, own))
+
+    def compute(self, op, request, rows):
+        earlier = {tensor.name for node in op.nodes for tensor in node.inputs if node.looks_back(tensor)}
+        start, values = self.batch.rows_of(request).start, {}
+        for source in op.sources:
+            name = source.buffer.tensor
+            values[name] = self.read(op, name, Span(start, rows.stop) if name in earlier else rows)
+            if name in earlier and self.batch.cached:
+                values[name] = np.vstack([self.past[name][request][:, slice(*source.columns)], values[name]])
+        return evaluate(op.nodes, values, self.fetch, rows.shifted(self.batch.cached - start))
+
+    def write(self, op, rows, values):
         for target in op.targets:
             self.store(target, rows, values.get(target.buffer.tensor, values[op.sources[0].buffer.tensor]))
 
     def run(self, seed=0):
-        launches, waits, ends, latest = self.plan.launches(self.tokens), [], {}, {}
+        launches, waits, ends, latest = launches_of(self.plan, self.tokens), [], {}, {}
         for index, (op, _, after, _) in enumerate(launches):
             streams = [(device, op.stream) for device in op.devices]
             fed_by = [latest[name] for name in self.plan.producers[op.name]]
@@ -85,4 +117,4 @@ class Interpreter:
         for region in (*self.plan.outputs, *self.plan.cache):
             if region.buffer.tensor == tensor.name:
                 values[slice(*region.share.rows(self.tokens)), slice(*region.columns)] = self.view(region)
-        return values[-1:] if tensor.last_row else values
+        return values[-self.batch.requests :] if tensor.last_row else values

@@ -11,7 +11,7 @@ from ctaflow.sim.arrays import Ints, ceil_div
 from ctaflow.sim.case import Case
 from ctaflow.sim.ops.attention import BLOCK
 from ctaflow.sim.plan.trace import Trace
-from ctaflow.sim.strategies import strategy_of
+from ctaflow.sim.strategies import layout_of
 
 _SPAN = np.dtype([("device", "i4"), ("layer", "i4"), ("band", "i4"), ("start_us", "f8"), ("end_us", "f8")])
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
@@ -44,12 +44,12 @@ class Bands:
 def bands_of(run: TracedRun) -> Bands:
     case, trace = run.case, run.trace
     assert trace is not None
-    tokens, settings = case.workload.tokens, case.settings
-    rows = min(settings.band * BLOCK if settings.band else settings.chunk_rows or tokens, tokens)
+    tokens, layout = case.workload.rows, layout_of(case)
+    rows = min(layout.chunk_rows or tokens, tokens)
     spans = _spans(trace, tokens, rows)
     if trace.origin == "simulated":
         spans = _through_all_layers(spans, run, float(trace.launches["end_us"].max()))
-    return Bands(spans, rows, ceil_div(tokens, rows), settings.split is not None and case.devices > 1)
+    return Bands(spans, rows, ceil_div(tokens, rows), case.settings.split is not None and case.devices > 1)
 
 
 def _spans(trace: Trace, tokens: int, rows: int) -> NDArray[np.void]:
@@ -86,7 +86,8 @@ def _through_all_layers(spans: NDArray[np.void], run: TracedRun, traced_us: floa
     lap, so their spans are only scaled.
     """
     case, last = run.case, int(spans["layer"].max())
-    lap = strategy_of(case).period(case)
+    layout = layout_of(case)
+    lap = layout.groups if layout.is_ring else 1
     if lap <= last and case.settings.split != "contiguous":
         lap_us = spans["end_us"].max() - spans["end_us"][spans["layer"] <= last - lap].max()
         laps, repeated = [spans], spans[spans["layer"] > last - lap]
@@ -98,7 +99,7 @@ def _through_all_layers(spans: NDArray[np.void], run: TracedRun, traced_us: floa
             traced_us += lap_us
         spans = np.concatenate(laps)
     # The host's time for a request is in no trace.
-    host_us = case.system.launch.once_us(case.devices, case.timing, case.workload.tokens)
+    host_us = case.system.launch.once_us(case.devices, case.timing, case.workload.batch.all_tokens)
     for time in ("start_us", "end_us"):
         spans[time] = host_us + spans[time] * (run.latency_us - host_us) / traced_us
     return spans

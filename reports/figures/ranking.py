@@ -30,7 +30,7 @@ def draw_ranking(figure: Figure, results: Sequence[Prediction], measured_us: Map
     metric = metric_of(results[0].case)
     axes = _bar_axes(figure, results, metric.name)
     reaches_us = {
-        result: max(result.latency_us * (1 + result.evidence.band), measured_us.get(result.strategy, 0))
+        result: max(result.latency_us * (1 + result.evidence.band), measured_us.get(result.name, 0))
         for result in results
     }
     widest_us = max(reaches_us[result] for result in _contenders(results))
@@ -58,8 +58,8 @@ def draw_ranking(figure: Figure, results: Sequence[Prediction], measured_us: Map
         label=f"Physical floor, {metric.text(floor_us)}",
     )
     if measured_us:
-        rows = [row for row, result in enumerate(results) if result.strategy in measured_us]
-        times_us = [measured_us[results[row].strategy] for row in rows]
+        rows = [row for row, result in enumerate(results) if result.name in measured_us]
+        times_us = [measured_us[results[row].name] for row in rows]
         axes.plot(times_us, rows, "D", color=INK, markerfacecolor="white", markersize=7, label="Measured")
     for validated in sorted({result.evidence.validated for result in results}, reverse=True):
         axes.plot([], [], **_WHISKER, linestyle=_LINES[validated], label=_WHISKER_MEANINGS[validated])
@@ -125,7 +125,7 @@ def _bar_axes(figure: Figure, results: Sequence[Prediction], what: str) -> Axes:
     metric = metric_of(results[0].case)
     figure.set_size_inches(10, 1.0 + min(0.42 * len(results), 1.7 + 0.22 * len(results)))
     axes = figure.subplots()
-    axes.set_yticks(range(len(results)), [result.strategy for result in results])
+    axes.set_yticks(range(len(results)), [result.name for result in results])
     axes.set(xlabel=f"Predicted {what} ({metric.unit})", ylim=(len(results) - 0.4, -0.6))
     axes.xaxis.set_major_formatter(lambda time_us, _: f"{time_us / metric.unit_us:,.10g}")
     axes.tick_params(axis="y", length=0)

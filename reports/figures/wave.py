@@ -14,7 +14,7 @@ from ctaflow.reports.traces import device_name
 from ctaflow.reports.words import counted
 from ctaflow.sim.arrays import Floats, ceil_div
 from ctaflow.sim.planner.metric import metric_of
-from ctaflow.sim.strategies.ring import RING_SPLITS
+from ctaflow.sim.strategies.layout import RING_SPLITS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,6 +37,7 @@ _METHODS = {
     "tp_async": "asynchronous tensor parallelism",
     "hybrid": "CTA-pipelining through groups of tensor parallelism",
     "context": "context parallelism",
+    "dp_attention": "data-parallel attention",
 }
 
 

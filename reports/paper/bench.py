@@ -76,8 +76,8 @@ def fitted_band() -> int:
 def predict_time(case: Case, trace: bool, *, engine: Engine) -> Timed:
     """Predicts a case with `engine`, or with the simulator if a trace is wanted, as only it makes one."""
     trial = best_trial(case, engine)
-    estimate = trial.simulate(trace=True) if trace else trial.estimate(engine)
-    return Timed(float(estimate.latency_us), estimate.trace)
+    recorded = trial.trace() if trace else None
+    return Timed(trial.latency_us("des" if trace else engine), recorded)
 
 
 def measure_time(case: Case, trace: bool, *, notes: list[str], kept: KeptMeasurements | None = None) -> Timed:

@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from ctaflow.sim.analytic import peak_us
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import CtaflowError
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.cells import cell_text
 from ctaflow.sim.inputs.columns import SETTING_COLUMNS
 from ctaflow.sim.plan.estimate import TERMS
-from ctaflow.sim.planner.deployment import deployable, is_deployed, no_room_to_replicate
 from ctaflow.sim.planner.evidence import evidence
 from ctaflow.sim.planner.results import Engine
-from ctaflow.sim.planner.search import best_trial, omission
+from ctaflow.sim.planner.search import best_trial, best_trials, omission
 from ctaflow.sim.planner.trial import Trial
-from ctaflow.sim.planner.utilisation import attention_us, peak_us
+from ctaflow.sim.planner.utilisation import attention_us
 
 Status = Literal["ok", "failed", "skipped"]
 
@@ -99,13 +99,12 @@ def evaluate_point(case: Case, engine: Engine, *, named: bool) -> Outcome:
     strategy = str(case.settings.strategy)
     if not named and (reason := omission(case, strategy)):
         return Outcome("skipped", reason)
-    trial = best_trial(case, engine)
+    trials = best_trials(case, engine) if case.as_device is None else [best_trial(case, engine)]
+    trial = trials[0]
     outcome = _outcome(trial, engine)
     if not case.workload.decoder:
         return outcome
-    deployed = None
-    if (offered := deployable(case)) and not (strategy == "context" and no_room_to_replicate(case)):
-        deployed = trial if is_deployed(trial.case) else best_trial(offered, engine)
+    deployed = next((each for each in trials if each.layout.is_deployed), None)
     return replace(
         outcome,
         peak_share=round(peak_us(case) / outcome.latency_us, 6),

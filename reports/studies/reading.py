@@ -27,7 +27,7 @@ def load_study(path: PathLike) -> Study:
     """Reads and checks a study. The profiles and models that it names are loaded too, to check them."""
     file = read_toml(path, [*_OWN_KEYS, *_COLUMNS, *typed.readable_sections()])
     with file.at("engine"):
-        engine: Any = values.choice("engine", file.data.get("engine", "analytic"), get_args(Engine))
+        engine: Any = values.choice("engine", file.data.get("engine", "des"), get_args(Engine))
     cells = _cells(file, {key: value for key, value in file.data.items() if key not in _OWN_KEYS})
     varied = _varied(file, cells)
     variants = _variants(file, {*varied, STRATEGY})

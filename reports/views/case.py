@@ -10,7 +10,7 @@ from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.timing import Timing
 
-_LAYOUTS = {
+_IO_MEANINGS = {
     "native": "input and output lie wherever suits each strategy",
     "replicated": "every device starts with the input and ends with the output",
     "sharded": "input and output are spread over the devices by rows",
@@ -26,7 +26,7 @@ def case_section(case: Case) -> Section:
         "Scope": scope_hint(case.workload),
         "System": f"{case.system.name}, {describe_devices(case)}",
         "Changed": assignments(changes(case.system).items()),
-        "Layout": f"{case.layout}: {_LAYOUTS[case.layout]}",
+        "Input and output": f"{case.io_in_effect}: {_IO_MEANINGS[case.io_in_effect]}",
         "Timing": _describe_timing(case.timing),
     }
     return Section("", [Facts.nonempty(facts)])
@@ -53,16 +53,26 @@ def _describe_model(workload: Workload) -> str:
     return ": ".join(filter(None, (workload.model, f"{sizes} of KV cache a token")))
 
 
+def describe_tokens(workload: Workload) -> str:
+    """Returns a text such as "4 requests of 8,192 tokens (6,000 cached)"."""
+    requests = f"{workload.requests:,} requests of " * (workload.requests > 1)
+    return (
+        requests
+        + words.counted(workload.tokens, "token")
+        + f" ({workload.cached:,} cached)" * bool(workload.cached)
+    )
+
+
 def describe_workload(workload: Workload) -> str:
     if workload.decoder:
-        layers, tokens = words.counted(workload.blocks, "layer"), words.counted(workload.tokens, "token")
+        layers, tokens = words.counted(workload.blocks, "layer"), describe_tokens(workload)
         if workload.blocks != len(workload.decoder.layers):
             layers += f" of the model's {len(workload.decoder.layers)}"
         what = "prefill of " * (workload.scope == "model") + f"{tokens} through {layers}"
         what += f", {workload.routing} routing" * workload.has_experts
         return f"{what}, {workload.dtype.upper()}, {workload.flop / 1e12:,.2f} TFLOP"
     parts = [
-        words.counted(workload.tokens, "token"),
+        describe_tokens(workload),
         f"dims {'-'.join(map(str, workload.dims))}",
         "no activation" if workload.activation == "none" else workload.activation,
         "bias" if workload.bias else "",
@@ -124,6 +134,8 @@ def case_data(case: Case) -> dict[str, object]:
             "model": workload.model,
             "scope": workload.scope,
             "tokens": workload.tokens,
+            "cached": workload.cached,
+            "requests": workload.requests,
             "dims": list(workload.dims),
             "activation": workload.activation,
             "bias": workload.bias,
@@ -139,6 +151,6 @@ def case_data(case: Case) -> dict[str, object]:
         "devices": case.devices,
         "sms": case.sms,
         "as_device": case.as_device,
-        "io": case.layout,
+        "io": case.io_in_effect,
         "timing": asdict(case.timing),
     }

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Block, Column, Facts, Paragraph, Section, Table
@@ -20,18 +21,18 @@ from ctaflow.reports.views.headings import ENGINES
 from ctaflow.reports.views.run import measured_data, measured_section
 from ctaflow.reports.views.system import parameters_section
 from ctaflow.sim.plan.estimate import TERMS
-from ctaflow.sim.planner.deployment import is_deployed
 from ctaflow.sim.planner.metric import metric_of
 from ctaflow.sim.planner.results import Comparison, Prediction
 from ctaflow.sim.planner.sensitivity import DOUBT
+from ctaflow.sim.planner.verdict import tied
 
 _UPSETS = 3
 _FAR_BEHIND = 1.6
-"""Times the winner's latency. A timeline so long would squeeze those that matter."""
+"""A strategy that takes this many times the winner's latency would squeeze the timelines that matter."""
 
 
 def comparison_report(comparison: Comparison, measurements: MeasuredComparison | None = None) -> Report:
-    """The verdict, the ranking and the reasons, with the measured times if there are any."""
+    """Returns the report of the verdict, the ranking and the reasons, with any measured times."""
     case, results = comparison.case, comparison.results
     pick, metric = results[0], metric_of(case)
     fitting = [result for result in results if result.fits]
@@ -65,6 +66,7 @@ def comparison_report(comparison: Comparison, measurements: MeasuredComparison |
             else {}
         ),
         "baseline": comparison.baseline and view.prediction_data(comparison.baseline),
+        "lead": comparison.lead and asdict(comparison.lead),
         "ties": comparison.ties,
         "upsets": comparison.upsets,
         "notes": comparison.notes,
@@ -96,7 +98,8 @@ def _ranking(comparison: Comparison, measurements: MeasuredComparison | None) ->
     first, metric = comparison.results[0], metric_of(comparison.case)
     unit, device = metric.unit, "partition" if comparison.case.sms else "GPU"
     cells: dict[Column, Callable[[Prediction], str]] = {
-        Column("strategy", "name"): lambda result: result.strategy,
+        Column("strategy", "name"): lambda result: result.name,
+        Column("layout", "text"): lambda result: str(result.layout),
         Column(f"{metric.short} {unit}"): lambda result: metric.number(result.latency_us),
         Column("error band"): view.band,
         Column("behind best"): lambda result: _standing(result, comparison),
@@ -110,7 +113,7 @@ def _ranking(comparison: Comparison, measurements: MeasuredComparison | None) ->
         cells[Column(f"attention {unit}")] = lambda result: metric.number(
             result.attention_us, first.latency_us
         )
-        looped[Column("deployed today")] = lambda result: "yes" if is_deployed(result.case) else "no"
+        looped[Column("deployed today")] = lambda result: "yes" if result.deployed else "no"
         key = f"The tensor cores' peak is {view.describe_peak(first)}. Attention is that of a mean {device},"
     else:
         cells[Column("over floor", optional=True)] = view.over_floor
@@ -132,17 +135,17 @@ def _standing(result: Prediction, comparison: Comparison) -> str:
         return "best"
     behind = result.latency_us / comparison.results[0].latency_us - 1
     text = f"{behind:+.1%}" if behind < 0.0995 else f"{behind:+.0%}"
-    return f"{text} tie" if result.strategy in comparison.ties else text
+    return f"{text} tie" if tied(comparison.results[0], result) else text
 
 
 def _contrasted(comparison: Comparison) -> list[Prediction]:
-    """The best strategy that pipelines CTAs and the best that doesn't, the faster first.
+    """Returns the best strategy that pipelines CTAs and the best that doesn't, the faster first.
 
     For a decoder the second is the deployed baseline, and plain TP comes last, as engines run it by default.
     """
     results = comparison.results
-    tiled = [result for result in results if result.case.settings.tile][:1]
-    untiled = [result for result in results if not result.case.settings.tile][:1]
+    tiled = [result for result in results if result.layout.pipelines_tiles][:1]
+    untiled = [result for result in results if not result.layout.pipelines_tiles][:1]
     if comparison.baseline:
         plain = [
             r for r in results if r.strategy == "tp" and r.latency_us < _FAR_BEHIND * results[0].latency_us
@@ -159,7 +162,7 @@ def _terms_table(results: Sequence[Prediction]) -> Table:
         return text if text.strip("0.") else "-"
 
     terms = [term for term in TERMS if any(cell(result.terms_us[term]) != "-" for result in results)]
-    rows = [[r.strategy, *(cell(r.terms_us[term]) for term in terms), cell(r.latency_us)] for r in results]
+    rows = [[r.name, *(cell(r.terms_us[term]) for term in terms), cell(r.latency_us)] for r in results]
     titles = [Column(term.replace("_", " ")) for term in terms]
     return Table([Column("strategy", "name"), *titles, Column("total", optional=True)], rows)
 
@@ -167,7 +170,7 @@ def _terms_table(results: Sequence[Prediction]) -> Table:
 def _memory_table(results: Sequence[Prediction]) -> Table:
     devices = enumerate(zip(*(result.memory_bytes for result in results), strict=True))
     rows = [[str(device), *map(words.gigabytes, sizes)] for device, sizes in devices]
-    return Table([Column("device"), *(Column(result.strategy) for result in results)], rows)
+    return Table([Column("device"), *(Column(result.name) for result in results)], rows)
 
 
 def _glossary() -> Facts:
@@ -182,5 +185,5 @@ def _by_strategy(results: Sequence[Prediction], describe: Callable[[Prediction],
     """Strategies that have the same description share a line."""
     sharing = defaultdict(list)
     for result in results:
-        sharing[describe(result)].append(result.strategy)
+        sharing[describe(result)].append(result.name)
     return Facts({", ".join(strategies): text for text, strategies in sharing.items()})

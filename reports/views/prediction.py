@@ -22,6 +22,7 @@ from ctaflow.sim.planner.metric import metric_of
 from ctaflow.sim.planner.results import Prediction
 from ctaflow.sim.planner.runnable import why_not_run
 from ctaflow.sim.planner.sensitivity import WORSE
+from ctaflow.sim.planner.trial import USABLE_MEMORY
 from ctaflow.sim.planner.verdict import ONE_EXPERT
 
 _LISTED_DEVICES = 16
@@ -53,6 +54,7 @@ def _facts(prediction: Prediction) -> Facts:
     share = prediction.attention_us / prediction.latency_us
     attention = f"{metric.text(prediction.attention_us)} on a mean device, {share:.0%} of the time"
     facts = {
+        "Layout": str(prediction.layout),
         "Settings": describe_settings(case.settings),
         "Kernel": describe_kernel(prediction),
         "Tensor cores": f"{prediction.peak_share:.0%} of their peak of {describe_peak(prediction)}",
@@ -108,15 +110,18 @@ def describe_evidence(prediction: Prediction) -> str:
 def cautions(predictions: Sequence[Prediction]) -> list[Block]:
     """What a reader must not miss, even one who reads no further than the first number."""
     texts, system = [], predictions[0].case.system
-    if too_big := [prediction.strategy for prediction in predictions if not prediction.fits]:
+    if too_big := [prediction.name for prediction in predictions if not prediction.fits]:
         texts.append(
-            f"Not fitting in a GPU's memory of {system.gpu.memory_gb:,.1f} GB: {words.listed(too_big)}."
+            f"Too big for the {USABLE_MEMORY:.0%} of a GPU's {system.gpu.memory_gb:,.1f} GB that an engine "
+            f"can use: {words.listed(too_big)}."
         )
     if any(prediction.evidence.extrapolated for prediction in predictions):
         texts.append("This is an extrapolation: the case lies outside the sizes that were measured.")
     for each in (each for each in predictions[:2] if each.binding):
         costs = {name_parameter(system, key): cost for key, cost in each.binding.items()}
-        texts.append(f"{each.strategy} is bound by {describe_binding(costs)}.")
+        texts.append(
+            f"{each.name} depends on values that nobody measured for this system: {describe_binding(costs)}."
+        )
     return [Paragraph(text, "warning") for text in texts]
 
 
@@ -153,7 +158,7 @@ def levers_section(prediction: Prediction) -> Section:
     specs = dict(prediction.case.system.specs())
     rows = [(key, words.percent(saved), specs[key].doc) for key, saved in prediction.levers.items()]
     columns = [Column("if twice as good", "name"), Column("saves"), Column("what it is", "text")]
-    return Section(f"What would help {prediction.strategy} most", [Table(columns, rows)] if rows else [])
+    return Section(f"What would help {prediction.name} most", [Table(columns, rows)] if rows else [])
 
 
 def prediction_data(prediction: Prediction) -> dict[str, object]:
@@ -161,6 +166,8 @@ def prediction_data(prediction: Prediction) -> dict[str, object]:
     evidence = prediction.evidence
     return {
         "strategy": prediction.strategy,
+        "layout": str(prediction.layout),
+        "deployed": prediction.deployed,
         "latency_us": prediction.latency_us,
         "engine": prediction.engine,
         "settings": settings_data(prediction.case.settings),

@@ -91,19 +91,19 @@ def measured_section(results: Sequence[Prediction], measurements: MeasuredCompar
 
 def measured_data(result: Prediction, measurements: MeasuredComparison) -> dict[str, object]:
     """Returns the JSON fields that a comparison's measurements add to one strategy's result."""
-    if (run := measurements.runs.get(result.strategy)) is None:
-        return {"measured_us": None, "not_measured": measurements.skipped[result.strategy]}
-    details = _measurement_data(run) | {"predicted_us": measurements.predicted_us[result.strategy]}
+    if (run := measurements.runs.get(result.name)) is None:
+        return {"measured_us": None, "not_measured": measurements.skipped[result.name]}
+    details = _measurement_data(run) | {"predicted_us": measurements.predicted_us[result.name]}
     return {"measured_us": run.latency_us, "measurement": details}
 
 
 def _regret(pick: Prediction, measurements: MeasuredComparison) -> list[str]:
     """Returns a sentence on how much slower the predicted winner ran than the fastest, if it was slower."""
     times_us = measurements.counted_us
-    if pick.strategy not in times_us or times_us[pick.strategy] == min(times_us.values()):
+    if pick.name not in times_us or times_us[pick.name] == min(times_us.values()):
         return []
-    lost = times_us[pick.strategy] / min(times_us.values()) - 1
-    return [f"The predicted winner, {pick.strategy}, took {words.percent(lost)} longer than the best."]
+    lost = times_us[pick.name] / min(times_us.values()) - 1
+    return [f"The predicted winner, {pick.name}, took {words.percent(lost)} longer than the best."]
 
 
 def _miss(predicted_us: float, run: Measurement) -> str:

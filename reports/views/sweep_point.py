@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_TRACED = 100_000
-"""A case with more CTAs and launches gets no timeline, which would take longer than the whole study."""
+"""A case that costs more than simulating so many CTAs gets no timeline, which would take longer than
+the whole study.
+"""
 
 
 def point_section(study: Study, contests: Mapping[Point, Contest]) -> Section:
@@ -60,5 +62,4 @@ def point_section(study: Study, contests: Mapping[Point, Contest]) -> Section:
 
 
 def _is_small(case: Case) -> bool:
-    plan = Trial(case).plan
-    return plan.ctas + plan.launch_count <= _MOST_TRACED
+    return Trial(case).trace_cost <= _MOST_TRACED

@@ -22,6 +22,8 @@ from ctaflow.runtime.launchers.stages import StageOptions, Stages, load_stage
 from ctaflow.runtime.weights.parameters import Parameters
 from ctaflow.sim.ops.operation import Operation, for_kind
 from ctaflow.sim.ops.tiled import Tiled
+from ctaflow.sim.plan.launches import check_size
+from ctaflow.sim.plan.memory import memory_bytes
 from ctaflow.sim.plan.plan import Plan
 
 T = TypeVar("T")
@@ -38,7 +40,7 @@ class Executor:
         self.devices = open_devices(driver, plan.devices)
         check_links(driver, plan)
         self._check_memory()
-        plan.check_size()
+        check_size(plan, recorded=True)
         launchers: dict[type[Operation], Any] = {**LAUNCHERS, Tiled: load_stage}
         loaders = {name: for_kind(launchers, op) for name, op in plan.operations.items()}
         self.buffers = Buffers(driver, plan, host_link=options.host_link)
@@ -91,7 +93,7 @@ class Executor:
     def _check_memory(self) -> None:
         """Refuses a plan that is larger than a GPU's whole memory, before minutes go into loading it."""
         needed: Counter[int] = Counter()
-        for device, size in zip(self.plan.devices, self.plan.memory_bytes(), strict=True):
+        for device, size in zip(self.plan.devices, memory_bytes(self.plan), strict=True):
             needed[device.gpu] += size
         for gpu, size in needed.items():
             if size > self.driver.gpus()[gpu].memory_bytes:

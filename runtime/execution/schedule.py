@@ -7,7 +7,8 @@ from ctaflow.runtime.cuda.devices import DeviceSet
 from ctaflow.runtime.cuda.handles import Stream
 from ctaflow.runtime.launchers.transfers import uses_nccl
 from ctaflow.sim.ops.operation import Operation
-from ctaflow.sim.plan.plan import Launch, Plan
+from ctaflow.sim.plan.launches import Launch, launches_of
+from ctaflow.sim.plan.plan import Plan
 
 
 @dataclass(eq=False)
@@ -33,7 +34,7 @@ class Step:
 def schedule(plan: Plan, tokens: int, devices: DeviceSet) -> list[Step]:
     steps: list[Step] = []
     order = _Order()
-    for position, launch in enumerate(plan.launches(tokens)):
+    for position, launch in enumerate(launches_of(plan, tokens)):
         parts = _parts(plan, launch.operation, position, devices)
         earlier = [part for index in sorted(launch.after, reverse=True) for part in steps[index].parts]
         for part in parts:

@@ -1,7 +1,10 @@
-"""The analytical model: formulas over a Plan's operations, for one case or for arrays of cases."""
+"""The analytical model: formulas over a Plan's operations, for one case or for arrays of cases.
 
-from ctaflow.sim.analytic.floor import floor_us
+It never looks at a single CTA, so its cost doesn't grow with the prompt. That lets the planner screen
+hundreds of settings, and the fit try many sets of parameters at once.
+"""
+
+from ctaflow.sim.analytic.floor import floor_us, peak_us
 from ctaflow.sim.analytic.model import estimate
-from ctaflow.sim.analytic.ring import SAMPLE_LAYERS, Ring
 
-__all__ = ["SAMPLE_LAYERS", "Ring", "estimate", "floor_us"]
+__all__ = ["estimate", "floor_us", "peak_us"]

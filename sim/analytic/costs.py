@@ -10,13 +10,15 @@ from ctaflow.sim.analytic.sharing import shared_row_us
 from ctaflow.sim.analytic.terms import Levels
 from ctaflow.sim.arrays import Floats, Quantity, as_key, larger
 from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.batch import Batch
 from ctaflow.sim.hardware.link import exposed_bytes
 from ctaflow.sim.hardware.roofline import elapsed
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.collective import Collective
-from ctaflow.sim.ops.operation import Copy, Kernel, Operation
-from ctaflow.sim.plan.plan import Overlap, Plan
+from ctaflow.sim.ops.operation import Copy, Kernel, Operation, Site
+from ctaflow.sim.plan.launches import Overlap
+from ctaflow.sim.plan.plan import Plan
 
 
 class Cost(NamedTuple):
@@ -36,8 +38,8 @@ class Cost(NamedTuple):
 class Costs:
     """The schedule sets `busy_sms`, `sending` and `overlaps` for each phase in turn."""
 
-    def __init__(self, plan: Plan, system: System, levels: Levels, tokens: Quantity) -> None:
-        self.plan, self.system, self.levels, self.tokens = plan, system, levels, tokens
+    def __init__(self, plan: Plan, system: System, levels: Levels, batch: Batch) -> None:
+        self.plan, self.system, self.levels, self.batch, self.rows = plan, system, levels, batch, batch.rows
         self.busy_sms: dict[int, Quantity] = {}
         """On each GPU that several kernels share: the mean over the phase."""
         self.sending: dict[str, Sending] = {}
@@ -50,6 +52,9 @@ class Costs:
         }
         """By the operations that compute."""
 
+    def site(self, op: Operation) -> Site:
+        return self.plan.site(op, self.system, self.batch)
+
     def likeness(self, op: Operation) -> Hashable:
         """The same for equal shards of some nodes that meet equal conditions. They are worked out once."""
         gpu, name = self.plan.devices[op.device].gpu, op.name
@@ -58,7 +63,7 @@ class Costs:
             tuple(node.name for node in op.nodes) or name,
             tuple(region.row_bytes for region in (*op.sources, *op.targets)),
             (op.sent_row_bytes, self.held_sms.get(name), self.overlaps.get(name)),
-            self.plan.site(op, self.system)[2:],
+            self.site(op)[3:],
             *map(as_key, conditions),
         )
 
@@ -83,7 +88,7 @@ class Costs:
         return Cost(time, time, power.energy_uj(count * power.work_nj(work), cycles))
 
     def kernel(self, op: Kernel, rows: Span) -> Cost:
-        site = self.plan.site(op, self.system)
+        site = self.site(op)
         contention = self.contention(op, site.device.sms)
         work = op.work(site, rows, contention)
         cost = self.computing(op, work, contention)
@@ -99,17 +104,17 @@ class Costs:
     def copy(self, op: Copy, rows: Span) -> Cost:
         """To each target in turn."""
         sending = self.sending[op.name]
-        sent = [op.sent_rows(target, rows, self.tokens).size for target in op.targets]
+        sent = [op.sent_rows(target, rows, self.rows).size for target in op.targets]
         transfers = sum(count > 0 for count in sent)
         starting_us = transfers * (self.system.launch.copy_us + sending.latency_us)
         moving_us = (transfers > 0) * rows.size * sending.row_us
-        if op.is_strided and (site := self.plan.site(op, self.system)).device.partition:
+        if op.is_strided and (site := self.site(op)).device.partition:
             byte_us = op.byte_work(site).cycles / self.system.power.top_clock_ghz / 1e3
             moving_us = larger(moving_us, sum(sent) * op.targets[0].row_bytes * byte_us)
         return Cost(self.levels.transfer(op, starting_us + moving_us))
 
     def collective(self, op: Collective, rows: Span) -> Cost:
-        system, site = self.system, self.plan.site(op, self.system)
+        system, site = self.system, self.site(op)
         work, power = op.work(site, rows), system.power
         sharers = len(op.devices) if site.device.partition else 1
         moving = self.computing(op, work, sharers)

@@ -5,20 +5,44 @@ import numpy as np
 from ctaflow.sim.arrays import Quantity
 from ctaflow.sim.case import Case
 from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.attention import Attention
+from ctaflow.sim.graph.batch import Batch
+from ctaflow.sim.graph.experts import Experts
+from ctaflow.sim.graph.node import Node
+from ctaflow.sim.ops.routing import routed
 
 
 def floor_us(case: Case) -> Quantity:
-    """The longer of all FLOP at the peak of the case's SMs, and all weights at the peak of their HBM.
+    """Returns the longer of `peak_us` and the time to read the weights and the cached prefix once.
 
-    It depends on the workload and the devices alone. The clock is the top one, and L2 is taken to be full of
+    It depends only on the workload and the devices. HBM runs at its peak, and L2 is taken to be full of
     weights when the run starts.
     """
-    system = case.system
-    graph, gpu, rows = case.workload.graph, system.gpu, Span(0, case.workload.tokens)
-    sm_cycles = sum(
-        node.flop(rows) / gpu.peak_flop_per_cycle(node.inputs[0].dtype.itemsize) for node in graph.nodes
-    )
-    computing_us = sm_cycles / sum(device.sms for device in case.placement) / system.power.top_clock_ghz / 1e3
+    gpu, batch = case.system.gpu, case.workload.batch
     gpus = len({device.gpu for device in case.placement})
-    weight_bytes = sum(w.size * w.dtype.itemsize for w in graph.weights.values() if w.kind == "matrix")
-    return np.maximum(computing_us, (weight_bytes / gpus - gpu.l2_mb * 1e6) / (gpu.hbm_gb_s * 1e3))
+    read_bytes = sum(_read_bytes(node, batch) for node in case.workload.graph.nodes)
+    return np.maximum(peak_us(case), (read_bytes / gpus - gpu.l2_mb * 1e6) / (gpu.hbm_gb_s * 1e3))
+
+
+def peak_us(case: Case) -> float:
+    """Returns the time for all FLOP at the peak of all the case's SMs, at the top clock."""
+    gpu, batch = case.system.gpu, case.workload.batch
+    sm_cycles = batch.requests * sum(
+        node.flop(Span(batch.cached, batch.tokens)) / gpu.peak_flop_per_cycle(node.inputs[0].dtype.itemsize)
+        for node in case.workload.graph.nodes
+    )
+    sms = sum(device.sms for device in case.placement)
+    return float(sm_cycles / sms / case.system.power.top_clock_ghz / 1e3)
+
+
+def _read_bytes(node: Node, batch: Batch) -> float:
+    """An expert's weights are read only if some token goes to it."""
+    if isinstance(node, Experts):
+        return float(
+            routed(node, batch.rows).active / node.mlp.experts * sum(m.nbytes for m in node.matrices)
+        )
+    size = sum(weight.nbytes for weight in node.weights if weight.kind == "matrix")
+    if isinstance(node, Attention):
+        past = batch.requests * (batch.cached - node.first_key(batch.cached))
+        size += past * sum(tensor.width * tensor.dtype.itemsize for tensor in node.inputs[1:])
+    return size

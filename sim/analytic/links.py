@@ -48,7 +48,7 @@ def port_us(op: Operation, phase: Phase, plan: Plan, system: System) -> tuple[di
     link, source, copies = system.link, plan.devices[op.device], isinstance(op, Copy)
     multicast = link.multicasts and not copies and not source.partition
     times_us: dict[Port, Quantity] = defaultdict(float)
-    latency_us, tokens = 0.0, plan.workload.tokens
+    latency_us, tokens = 0.0, plan.workload.rows
     at_once = (
         op.sms / max(op.tile_count(tokens), 1)
         if isinstance(op, Tiled)

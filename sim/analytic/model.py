@@ -6,7 +6,8 @@ from functools import reduce
 import numpy as np
 
 from ctaflow.sim.analytic.costs import Costs
-from ctaflow.sim.analytic.ring import Ring, ring_totals
+from ctaflow.sim.analytic.period import repeated_totals
+from ctaflow.sim.analytic.ring import ring_totals
 from ctaflow.sim.analytic.schedule import Schedule
 from ctaflow.sim.analytic.terms import Levels, named
 from ctaflow.sim.arrays import Floats, Quantity
@@ -14,8 +15,9 @@ from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.plan.estimate import ABOUT_AS_SLOW, TERMS, Estimate
 from ctaflow.sim.plan.plan import Plan
+from ctaflow.sim.plan.ring import Ring
 
-_BATCH = 2048
+_CASES_AT_ONCE = 2048
 """Cases that are worked out together. It bounds the memory that a long array takes."""
 
 
@@ -27,7 +29,9 @@ def estimate(
     tokens: Quantity | None = None,
     itemised: bool = True,
 ) -> Estimate:
-    """`tokens` replaces the workload's. It and the system's values may be arrays, which broadcast.
+    """Returns the latency by its terms. `tokens` replaces the length of the workload's requests.
+
+    `tokens` and the system's values may be arrays, which broadcast.
 
     Unless `itemised`, the whole latency counts as `compute`, and long arrays are several times as fast.
     """
@@ -35,20 +39,20 @@ def estimate(
     varied = system.arrays()
     shape = np.broadcast_shapes(np.shape(tokens), *(values.shape for values in varied.values()))
     table = np.zeros((len(TERMS) + 1, math.prod(shape)))
-    for start in range(0, math.prod(shape), _BATCH):
-        batch = slice(start, start + _BATCH)
-        values = {key: _part(each, shape, batch) for key, each in varied.items()}
+    for start in range(0, math.prod(shape), _CASES_AT_ONCE):
+        cases = slice(start, start + _CASES_AT_ONCE)
+        values = {key: _part(each, shape, cases) for key, each in varied.items()}
         own = system.varied(values) if values else system
-        results = _terms_and_energy(plan, own, timing, _part(tokens, shape, batch), itemised)
+        results = _terms_and_energy(plan, own, timing, _part(tokens, shape, cases), itemised)
         for row, result in zip(table, results, strict=True):
-            row[batch] = result
+            row[cases] = result
     *terms_us, energy_uj = table.reshape(len(table), *shape)
     rested = Estimate(dict(zip(TERMS, terms_us, strict=True)), energy_uj)
     return rested.under(system.power, timing, plan.busy_gpus)
 
 
-def _part(values: Quantity, shape: tuple[int, ...], batch: slice) -> Quantity:
-    return np.broadcast_to(values, shape).flat[batch] if isinstance(values, np.ndarray) else values
+def _part(values: Quantity, shape: tuple[int, ...], cases: slice) -> Quantity:
+    return np.broadcast_to(values, shape).flat[cases] if isinstance(values, np.ndarray) else values
 
 
 def _samples(plan: Plan | Ring) -> tuple[Plan, ...]:
@@ -59,11 +63,15 @@ def _terms_and_energy(
     plan: Plan | Ring, system: System, timing: Timing, tokens: Quantity, itemised: bool
 ) -> list[Quantity]:
     levels, issue_us = Levels(itemised), system.launch.issue_us(timing)
-    schedules = [Schedule(Costs(each, system, levels, tokens), issue_us) for each in _samples(plan)]
+    batch = _samples(plan)[0].workload.batch._replace(tokens=tokens)
+    schedules = [Schedule(Costs(each, system, levels, batch), issue_us) for each in _samples(plan)]
     for schedule in schedules:
         for phase in schedule.plan.phases:
             schedule.add(phase)
-    totals = ring_totals(plan, schedules) if isinstance(plan, Ring) else schedules[0].totals
+    if isinstance(plan, Ring):
+        totals = ring_totals(plan, schedules)
+    else:
+        totals = repeated_totals(schedules[0], plan.period) if plan.period else schedules[0].totals
 
     steady: Floats = levels.zero
     lead: Floats = levels.zero
@@ -72,6 +80,6 @@ def _terms_and_energy(
         busier = work[-1] >= ABOUT_AS_SLOW * steady[-1]
         start = totals.first_start.get(stream, levels.zero)
         steady, lead = np.where(busier, work, steady), np.where(busier, start, lead)
-    once_us = system.launch.once_us(len(schedules[0].plan.devices), timing, tokens)
+    once_us = system.launch.once_us(len(schedules[0].plan.devices), timing, batch.all_tokens)
     terms = named(*np.broadcast_arrays(totals.end + levels(launches=once_us), steady, lead))
     return [*terms.values(), reduce(np.maximum, totals.energy_uj.values())]

@@ -15,6 +15,7 @@ from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.collective import Collective
 from ctaflow.sim.ops.operation import Copy, Kernel, Operation, for_kind
 from ctaflow.sim.ops.tiled import Tiled
+from ctaflow.sim.plan.launches import overlaps_in, waits_across_streams
 from ctaflow.sim.plan.plan import Phase
 
 Stream = tuple[int, str]
@@ -39,6 +40,15 @@ class Totals(NamedTuple):
     """By GPU."""
 
 
+class Launches(NamedTuple):
+    """Some launches of one operation that cost the same."""
+
+    count: Quantity
+    time: Floats
+    """How long each takes, with any wait for an event."""
+    cost: Cost
+
+
 class Schedule:
     def __init__(self, costs: Costs, issue_us: Quantity) -> None:
         self._costs, self.plan, zero = costs, costs.plan, costs.levels.zero
@@ -51,8 +61,7 @@ class Schedule:
         self.work: dict[Stream, Quantity] = defaultdict(float)
         self.first_start: dict[Stream, Floats] = {}
         self.energy_uj: dict[int, Quantity] = defaultdict(float)
-        self.launches: dict[str, list[tuple[Quantity, Floats, Quantity]]] = defaultdict(list)
-        """For each operation, counts of like launches, each with their time and slack."""
+        self.launches: dict[str, list[Launches]] = defaultdict(list)
         self._sm_time: dict[int, Quantity] = defaultdict(float)
         self._event = costs.levels(launches=costs.system.launch.event_us)
         self._events: dict[str, Quantity] = {}
@@ -63,11 +72,15 @@ class Schedule:
     def totals(self) -> Totals:
         return Totals(self.end, self.work, self.first_start, self.energy_uj)
 
+    def end_of(self, op: Operation) -> Floats:
+        """Returns when an operation's last launch ended."""
+        return self._ends[op.name][1][-1]
+
     def add(self, phase: Phase) -> None:
         """Kernels that share a GPU slow one another by their mean load, which takes a first pass to find."""
         costs, devices = self._costs, self.plan.devices
         costs.sending = sending_in(phase, self.plan, costs.system)
-        costs.overlaps = self.plan.overlaps_in(phase)
+        costs.overlaps = overlaps_in(self.plan, phase)
         held = {
             (op.device, op.stream): sms for op in phase.operations if (sms := costs.held_sms.get(op.name))
         }
@@ -98,19 +111,19 @@ class Schedule:
 
     def _run(self, phase: Phase) -> None:
         self._ends |= {op.name: (phase.chunk_rows, []) for op in phase.operations}
-        self._events = {op.name: self._event * self.plan.waits_across_streams(op) for op in phase.operations}
+        self._events = {op.name: self._event * waits_across_streams(self.plan, op) for op in phase.operations}
         self._likes, self._known = {op.name: self._costs.likeness(op) for op in phase.operations}, {}
         if phase.chunk_rows:
             self._run_chunks(phase.operations, phase.chunk_rows)
             return
         stages = [op for op in phase.operations if isinstance(op, Tiled)]
-        marks = marks_of(stages, self._costs.tokens) if stages else Span(0, 0)
+        marks = marks_of(stages, self._costs.rows) if stages else Span(0, 0)
         reached: dict[str, Progress] = {}
         for op in phase.operations:
             if isinstance(op, Tiled):
                 self._run_stage(op, marks, reached)
             else:
-                self._launch(op, Span(0, self._costs.tokens))
+                self._launch(op, Span(0, self._costs.rows))
 
     def _run_stage(self, op: Tiled, marks: Span, reached: dict[str, Progress]) -> None:
         costs, system = self._costs, self._costs.system
@@ -119,7 +132,7 @@ class Schedule:
         producers = sorted(map(self.plan.tiled.__getitem__, self.plan.producers[op.name]), key=_left_edge)
         feeds = {reached[p.name]: _left_edge(p) - op.sources[0].columns.start for p in reversed(producers)}
         if (key := (self._likes[op.name], op.share, as_key(start), *feeds.items())) not in self._known:
-            waves = Waves(costs, op, _some(op.share.rows(costs.tokens)))
+            waves = Waves(costs, op, _some(op.share.rows(costs.rows)))
             self._known[key] = progress(costs, waves, marks, start, feeds)
         own = self._known[key]
         if op.name in costs.shared_row_us:
@@ -130,7 +143,7 @@ class Schedule:
 
     def _run_chunks(self, operations: Sequence[Operation], size: int) -> None:
         """The first chunk and the last two are scheduled. Those between only keep their streams busy."""
-        tokens = self._costs.tokens
+        tokens = self._costs.rows
         count = ceil_div(tokens, size)
         between = Span(size, larger(count - 2, 1) * size)
         self._run_chunk(operations, Span(0, size))
@@ -158,7 +171,7 @@ class Schedule:
 
     def _launch(self, op: Operation, chunk: Span) -> Quantity:
         """Returns its slack."""
-        rows = op.share.rows(self._costs.tokens).overlap(chunk)
+        rows = op.share.rows(self._costs.rows).overlap(chunk)
         (chunk_rows, ends), runs = self._ends[op.name], rows.size > 0
         skipped = ends[-1] if ends else self._costs.levels.zero
         if not _any(runs):
@@ -171,10 +184,10 @@ class Schedule:
         return runs * cost.slack
 
     def _cost(self, op: Operation, rows: Span) -> Cost:
-        """Chunks with as many rows and FLOP cost the same. A copy's targets may each take other rows."""
-        if isinstance(size := rows.size, np.ndarray) or type(op) is Copy:
+        """Equal launches are worked out once. Copies are not, since each target may take other rows."""
+        if isinstance(rows.size, np.ndarray) or type(op) is Copy:
             return for_kind(_COSTS, op)(self._costs, op, rows)
-        if (key := (self._likes[op.name], size, op.flop(rows))) not in self._known:
+        if (key := (self._likes[op.name], op.cost_key(self._costs.batch, rows))) not in self._known:
             self._known[key] = for_kind(_COSTS, op)(self._costs, op, rows)
         cost: Cost = self._known[key]
         return cost
@@ -190,7 +203,7 @@ class Schedule:
         return start
 
     def _charge(self, op: Operation, cost: Cost, times: Quantity, start: Floats | None = None) -> None:
-        self.launches[op.name].append((times, cost.time + self._events[op.name], cost.slack))
+        self.launches[op.name].append(Launches(times, cost.time + self._events[op.name], cost))
         for device in op.devices:
             gpu, stream = self.plan.devices[device].gpu, (device, op.stream)
             self.energy_uj[gpu] = self.energy_uj[gpu] + times * cost.energy_uj

@@ -64,7 +64,7 @@ def _row_us(op: Operation, phase: Phase, plan: Plan, system: System) -> dict[Por
     if not isinstance(op, Collective):
         ports, _ = port_us(op, phase, plan, system)
         return {port: row_us for port, row_us in ports.items() if port[0] != COPY_ENGINE}
-    ranks, rows = [plan.devices[each] for each in op.devices], phase.chunk_rows or plan.workload.tokens
+    ranks, rows = [plan.devices[each] for each in op.members], phase.chunk_rows or plan.workload.rows
     work = op.work(plan.site(op, system), Span(0, rows))
     ring = [(source, end) for source, end in pairwise([*ranks, ranks[0]]) if source.gpu != end.gpu]
     return {port: (work.fixed_us + work.link_us) / rows for hop in ring for port in system.link.ports(*hop)}

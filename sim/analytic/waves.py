@@ -35,7 +35,7 @@ class Waves:
     """The pace of one tiled operation on some rows."""
 
     def __init__(self, costs: Costs, op: Tiled, rows: Span) -> None:
-        system, levels, site = costs.system, costs.levels, costs.plan.site(op, costs.system)
+        system, levels, site = costs.system, costs.levels, costs.site(op)
         self.op, self.rows, self._costs = op, rows, costs
         self.tiles = op.grid_rows(rows) * op.grid_columns
         self.band_tiles = op.walked_band(site.fed) * op.grid_columns
@@ -150,8 +150,8 @@ def _arrival(costs: Costs, consumer: Waves, marks: Span, fed_by: Progress, colum
     op, producer, done = consumer.op, fed_by.waves, fed_by.done
     steps = producer.op.handover(costs.system, op, producer.sending.latency_us)
     delay = costs.levels(fences=steps.visibility_us + steps.prologue_us * (op.kernel != "classical"))
-    if ahead := op.rows_ahead(costs.plan.workload.tokens):  # Those rows come at the producer's mean pace.
-        done = done + (done[-1] - done) * np.minimum(ahead / np.maximum(costs.tokens - marks.stop, 1), 1)
+    if ahead := op.rows_ahead(costs.plan.workload.rows):  # Those rows come at the producer's mean pace.
+        done = done + (done[-1] - done) * np.minimum(ahead / np.maximum(costs.rows - marks.stop, 1), 1)
     if op.starts_by_ranges:
         done = done - _head_start(producer, consumer, marks, column)
     arrival: Floats = done + delay

@@ -11,6 +11,8 @@ import simpy
 
 from ctaflow.sim.collector import collection_paused
 from ctaflow.sim.des.critical_path import START, Milestone, later, terms_us
+from ctaflow.sim.des.jumping import SimulatedRun, over_periods, round_the_ring
+from ctaflow.sim.des.layer_ends import LayerEnds
 from ctaflow.sim.des.stage import Stage
 from ctaflow.sim.des.untiled import CollectiveRunner, CopyRunner, KernelRunner
 from ctaflow.sim.des.world import Process, World
@@ -22,7 +24,9 @@ from ctaflow.sim.ops.collective import Collective
 from ctaflow.sim.ops.operation import Copy, Kernel, Operation, for_kind
 from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.estimate import Estimate
-from ctaflow.sim.plan.plan import Launch, Plan
+from ctaflow.sim.plan.launches import Launch, check_size, launches_of
+from ctaflow.sim.plan.plan import Plan
+from ctaflow.sim.plan.ring import Ring
 
 
 class _Runner(Protocol):
@@ -42,25 +46,39 @@ _RUNNERS: Mapping[type[Operation], Callable[[World, Any], _Runner]] = {
 # Events and milestones form no cycles, and walking them takes a quarter of a long simulation's time.
 @collection_paused()
 def simulate(
-    plan: Plan,
+    plan: Plan | Ring,
     system: System,
     timing: Timing,
     *,
     trace: bool = False,
     launch_ended: Callable[[], None] | None = None,
 ) -> Estimate:
-    """Raises `StallError` if the run ends with work undone."""
-    launches = plan.launches()
-    world = World(plan, system, trace=trace)
-    last = _Host(world, launches, timing, launch_ended).run()
+    """Simulates every launch, and then jumps over any layers that are left out.
 
-    terms = terms_us(plan, last, world.occupancy)
-    terms["launches"] += float(system.launch.once_us(len(plan.devices), timing, plan.workload.tokens))
-    rested = Estimate(terms, max(chip.energy_uj for chip in world.chips))
+    A trace has only the launches that were simulated. Raises `StallError` if the run ends with work undone.
+    """
+    worlds, runs = [], []
+    for sample in plan.samples if isinstance(plan, Ring) else (plan,):
+        check_size(sample, recorded=trace)
+        worlds.append(World(sample, system, trace=trace))
+        runs.append(_run(worlds[-1], timing, launch_ended))
+    if isinstance(plan, Ring):
+        rested = round_the_ring(plan, runs)
+    else:
+        rested = over_periods(runs[0], plan.period) if plan.period else runs[0].rested
     estimate = rested.under(system.power, timing, plan.busy_gpus)
-    if world.recorder:
-        return replace(estimate, trace=world.recorder.trace(estimate.latency_us / rested.latency_us))
+    if recorder := worlds[0].recorder:
+        return replace(estimate, trace=recorder.trace(estimate.latency_us / rested.latency_us))
     return estimate
+
+
+def _run(world: World, timing: Timing, launch_ended: Callable[[], None] | None) -> SimulatedRun:
+    plan, host = world.plan, _Host(world, timing, launch_ended)
+    terms = terms_us(plan, host.run(), world.occupancy)
+    terms["launches"] += float(
+        world.system.launch.once_us(len(plan.devices), timing, plan.workload.batch.all_tokens)
+    )
+    return SimulatedRun(plan, Estimate(terms, max(chip.energy_uj for chip in world.chips)), host.layer_ends)
 
 
 def _awaited(launches: list[Launch]) -> list[list[int]]:
@@ -80,10 +98,10 @@ def _awaited(launches: list[Launch]) -> list[list[int]]:
 class _Host:
     """Starts each launch as a process of its own, once all that it waits for has ended."""
 
-    def __init__(
-        self, world: World, launches: list[Launch], timing: Timing, launch_ended: Callable[[], None] | None
-    ) -> None:
+    def __init__(self, world: World, timing: Timing, launch_ended: Callable[[], None] | None) -> None:
+        launches = launches_of(world.plan)
         self._world, self._launches, self._launch_ended = world, launches, launch_ended
+        self.layer_ends = LayerEnds(world, launches)
         self._runners = {
             name: for_kind(_RUNNERS, op)(world, op) for name, op in world.plan.operations.items()
         }
@@ -130,6 +148,7 @@ class _Host:
         self._ends[position] = yield from ending
         if world.recorder:
             world.recorder.launch(op, start[0], world.env.now)
+        self.layer_ends.launch_ended(op, self._ends[position])
         self._release(position, False, self._ends[position])
         if self._launch_ended:
             self._launch_ended()

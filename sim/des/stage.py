@@ -1,6 +1,6 @@
 """A tiled operation: what all its launches share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 
 from ctaflow.sim.des.chip import KernelLane
@@ -18,16 +18,16 @@ from ctaflow.sim.plan.dependencies import tile_dependencies
 class Stage:
     def __init__(self, world: World, op: Tiled) -> None:
         self._world, self._op, self._site = world, op, world.plan.site(op, world.system)
-        self._rows = op.share.rows(world.plan.workload.tokens)
-        self._dependencies = dependencies = tile_dependencies(world.plan, op, world.plan.workload.tokens)
+        self._rows = op.share.rows(world.plan.workload.rows)
+        self._dependencies = dependencies = tile_dependencies(world.plan, op, world.plan.workload.rows)
         self._queue = WorkQueue(world.env, dependencies)
         self._flags = (
             RangeFlags(world.env, dependencies, op.grid_columns) if dependencies.range_ends else None
         )
         self.stores = TileStores(world, op)
         self._scoreboards: list[Scoreboard] = []
-        self._lanes: dict[tuple[int, int], KernelLane] = {}
-        """Bands with as many rows and FLOP cost the same."""
+        self._lanes: dict[Hashable, KernelLane] = {}
+        """Bands that cost the same share a lane."""
 
     def connect(self, stages: Mapping[str, "Stage"]) -> None:
         """Gives each of its producers a scoreboard that fills its queue, or raises its flags."""
@@ -40,7 +40,7 @@ class Stage:
     ) -> Process:
         """With `resident`, its CTAs start as SMs come free, and that is called once all have one."""
         world, op = self._world, self._op
-        if (key := (rows.size, op.flop(rows))) not in self._lanes:
+        if (key := op.cost_key(self._site.batch, rows)) not in self._lanes:
             cost = partial(op.tile_work, self._site, rows)
             self._lanes[key] = KernelLane(world.chips[op.device], op.device, op.stream, op.sms, cost)
         queue = self._queue if rows == self._rows else self._queue.split(op.grid_rows(rows) * op.grid_columns)

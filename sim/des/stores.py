@@ -19,7 +19,7 @@ Computed: TypeAlias = tuple[int, int, float, float, float]
 
 class TileStores:
     def __init__(self, world: World, op: Tiled) -> None:
-        plan, system, tokens = world.plan, world.system, world.plan.workload.tokens
+        plan, system, tokens = world.plan, world.system, world.plan.workload.rows
         self._world, self._op = world, op
         rows = op.share.rows(tokens)
         held = [(target.device, target.share.rows(tokens)) for target in op.targets]

@@ -1,5 +1,6 @@
 """Operations that run as one piece: cuBLAS, small kernels, copies and collectives."""
 
+from collections.abc import Hashable
 from contextlib import ExitStack
 from functools import cache, partial
 
@@ -16,12 +17,12 @@ class KernelRunner:
     def __init__(self, world: World, op: Kernel) -> None:
         self._world, self._op, self._site = world, op, world.plan.site(op, world.system)
         self._flows = world.fabric.flows(op.device, [target.device for target in op.targets], "sm")
-        self._lanes: dict[tuple[int, int], KernelLane] = {}
-        """Chunks with as many rows and FLOP cost the same."""
+        self._lanes: dict[Hashable, KernelLane] = {}
+        """Chunks that cost the same share a lane."""
 
     def run(self, cause: Milestone, rows: Span) -> Process:
         world, op, site, env = self._world, self._op, self._site, self._world.env
-        if (key := (rows.size, op.flop(rows))) not in self._lanes:
+        if (key := op.cost_key(site.batch, rows)) not in self._lanes:
             cost = partial(op.work, site, rows)
             self._lanes[key] = KernelLane(world.chips[op.device], op.device, op.stream, site.device.sms, cost)
         lane = self._lanes[key]
@@ -69,7 +70,7 @@ class CopyRunner:
     def run(self, cause: Milestone, rows: Span) -> Process:
         world, op, env = self._world, self._op, self._world.env
         for target in op.targets:
-            if not (size := op.sent_rows(target, rows, world.plan.workload.tokens).size * target.row_bytes):
+            if not (size := op.sent_rows(target, rows, world.plan.workload.rows).size * target.row_bytes):
                 continue
             yield env.timeout(world.system.launch.copy_us)
             flows = world.fabric.flows(op.device, [target.device], "copy")
@@ -105,7 +106,7 @@ class CollectiveRunner:
         yield env.timeout(float(work.fixed_us))
         parts = [lane.serve(1.0) for lane in lanes]
         if work.link_us > 0:
-            parts.append(world.fabric.among(op.devices).serve(float(work.link_us)))
+            parts.append(world.fabric.among(op.members).serve(float(work.link_us)))
         yield env.all_of(parts)
         for device, peer in zip(op.devices, op.devices[1:] + op.devices[:1], strict=True):
             world.chips[device].release(device, float(work.sms))

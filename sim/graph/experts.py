@@ -16,6 +16,8 @@ from ctaflow.sim.graph.quantise import fetch_widened, requantised, widened, with
 from ctaflow.sim.graph.tensors import BF16, Axis, ElementType, Weight
 
 Routing = Literal["even", "skewed"]
+SHARED_REPLICA = "replica of the shared expert"
+"""The name of an axis that numbers the ranks which hold the same shard of a shared expert."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,10 @@ class Experts(Node):
     """What its cost assumes of the routes."""
     own_experts: Span
     own_columns: Span
+    repeats_shared: bool = False
+    """Whether another shard adds the very same part of the shared expert's result, so that this one
+    must not.
+    """
 
     contracts = True
 
@@ -80,6 +86,8 @@ class Experts(Node):
         return self.expert_axis, self.width_axis
 
     def shard(self, axis: Axis, span: Span) -> Self:
+        if axis.name == SHARED_REPLICA:
+            return replace(self, repeats_shared=span.start > 0)
         if axis == self.expert_axis:
             return replace(self, own_experts=span)
         return replace(self, own_columns=span) if axis == self.width_axis else self
@@ -119,7 +127,7 @@ class Experts(Node):
         *up_biases, down_bias = (
             fetch(_bias_of(m)) if self.mlp.bias else np.zeros((len(down), 1)) for m in self.matrices
         )
-        y = inputs[-1].copy() if self.adds_shared else np.zeros_like(x)
+        y = inputs[-1].copy() if self.adds_shared and not self.repeats_shared else np.zeros_like(x)
         for index, expert in enumerate(range(*self.own_experts)):
             tokens, slots = np.nonzero(picks == expert)
             product = [x[tokens] @ up[index].T + bias[index] for up, bias in zip(ups, up_biases, strict=True)]

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from ctaflow.sim.arrays import Quantity
 from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.batch import Batch
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.tensors import ElementType, Tensor, Weight
 
@@ -54,5 +55,5 @@ class Graph:
     def cache_bytes_per_token(self) -> int:
         return int(sum(tensor.width * tensor.dtype.itemsize for tensor in self.cache))
 
-    def flop(self, tokens: Quantity) -> Quantity:
-        return sum(node.flop(Span(0, tokens)) for node in self.nodes)
+    def flop(self, batch: Batch) -> Quantity:
+        return batch.requests * sum(node.flop(Span(batch.cached, batch.tokens)) for node in self.nodes)

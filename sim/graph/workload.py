@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import pairwise
+from numbers import Integral
 from typing import Literal, get_args
 
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, LimitError, check_choice, check_count, store_count
+from ctaflow.sim.graph.batch import Batch
 from ctaflow.sim.graph.decoder import decoder_graph
 from ctaflow.sim.graph.decoder_spec import Decoder, DecoderLayer, ExpertMlp, LatentHeads
 from ctaflow.sim.graph.elementwise import GATED, ActivationKind, NormKind
@@ -48,6 +50,10 @@ class Workload:
     activation: ActivationKind = "none"
     """Follows the first layer of each pair."""
     _: KW_ONLY
+    cached: int = 0
+    """How many of each request's `tokens` the KV cache already holds."""
+    requests: int = 1
+    """How many such requests arrive together. The latency runs until the last one has its token."""
     bias: bool = False
     norm: NormKind = "none"
     residual: bool = False
@@ -76,6 +82,7 @@ class Workload:
         object.__setattr__(self, "dims", dims)
         object.__setattr__(self, "kernels", tuple(self.kernels))
         store_count(self, "tokens", limits.MAX_TOKENS)
+        self._check_batch()
         store_count(self, "blocks", limits.MAX_BLOCKS)
         check_choice("activation", self.activation, get_args(ActivationKind))
         check_choice("norm", self.norm, get_args(NormKind))
@@ -100,6 +107,23 @@ class Workload:
                     f"but the layers are numbered 0 to {self.depth - 1}"
                 )
 
+    def _check_batch(self) -> None:
+        store_count(self, "requests", limits.MAX_REQUESTS)
+        is_whole = isinstance(self.cached, Integral) and not isinstance(self.cached, bool)
+        if not (is_whole and self.cached >= 0):
+            raise InputError(f"cached must be a whole number of tokens, 0 or more, not {self.cached!r}")
+        object.__setattr__(self, "cached", int(self.cached))
+        if self.cached >= self.tokens:
+            raise InputError(
+                f"cached is {self.cached:,} and tokens is {self.tokens:,}, which leaves nothing to compute. "
+                "tokens is a request's whole length, with its cached tokens"
+            )
+        if self.rows > limits.MAX_TOKENS:
+            raise LimitError(
+                f"{self.requests:,} requests have {self.rows:,} new tokens in all, "
+                f"past the limit of {limits.MAX_TOKENS:,}"
+            )
+
     def _check_dims(self) -> None:
         if len(self.dims) < 2:
             raise InputError("dims needs at least two widths, such as 8192-8192 for one layer")
@@ -116,6 +140,15 @@ class Workload:
                 "a residual or a stack of blocks needs dims to end at the width that it starts with, "
                 f"not to go from {self.dims[0]} to {self.dims[-1]}"
             )
+
+    @property
+    def batch(self) -> Batch:
+        return Batch(self.tokens, self.cached, self.requests)
+
+    @property
+    def rows(self) -> int:
+        """The tokens that the step computes, over all of its requests."""
+        return (self.tokens - self.cached) * self.requests
 
     @property
     def depth(self) -> int:
@@ -214,7 +247,7 @@ class Workload:
 
     @property
     def flop(self) -> int:
-        return int(self.graph.flop(self.tokens))
+        return int(self.graph.flop(self.batch))
 
 
 def _tally(kinds: Counter[str]) -> str:

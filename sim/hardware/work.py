@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from ctaflow.sim.arrays import Quantity
 
+ADDITIVE = ("tensor_cycles", "scores", "l2_bytes", "hbm_bytes")
+"""The fields of `Work` that add up over its parts, whether those run side by side or in turn."""
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Work:

@@ -22,8 +22,8 @@ _NAMES = {
         random_input_len prompt_len prompt_length prompt_tokens num_prompt_tokens prefill_len prefill_tokens
         num_prefill_tokens seq_len seq_length sequence_length num_tokens n_tokens""",
     "devices": "gpus num_gpus n_gpus gpu_count total_gpus num_total_gpus num_devices device_count world_size",
-    "requests": "requests batch batch_size bs",
-    "cached": "cached prefix prefix_len prefix_length prefix_tokens cached_len cached_tokens",
+    "requests": "batch batch_size bs",
+    "cached": "prefix prefix_len prefix_length prefix_tokens cached_len cached_tokens",
     "model": "model_name model_id model_path hf_id hf_model",
     "dims": "dimensions widths",
     "dtype": "precision data_type gemm_dtype gemm_quant_mode weight_dtype quantization quantisation quant",
@@ -74,8 +74,7 @@ def read_aliases(
         if name == "system" and (has_system or not _GPU_NAME.search(values.tidy(cell).replace("_", " "))):
             continue
         with located(f"{column} is read as {name} (call it {OWN_PREFIX}{column} if it is only a label)"):
-            if (text := _our_spelling(name, cell)) is None:
-                continue
+            text = _our_spelling(name, cell)
         if given.setdefault(name, text) != text:
             raise InputError(
                 f"{origins[name][0]} and {column} both give {name}, and they differ. "
@@ -85,15 +84,11 @@ def read_aliases(
     return given, [column for columns in origins.values() for column in columns]
 
 
-def _our_spelling(name: str, cell: str) -> str | None:
+def _our_spelling(name: str, cell: str) -> str:
     if name == "system":
         return _preset_of(cell)
     if name == "dtype":
         return str(CASE_COLUMNS[name](name, _DTYPES.get(values.tidy(cell), cell)))
-    if name in ("requests", "cached") and name not in CASE_COLUMNS:
-        if values.integer(name, cell) != (name == "requests"):
-            raise InputError(f"it is {cell}, but a case is one request with nothing cached")
-        return None
     value = CASE_COLUMNS.get(name, values.count)(name, cell)
     return str(value) if isinstance(value, int) else cell
 

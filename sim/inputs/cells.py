@@ -85,7 +85,7 @@ def cells_from_case(case: Case) -> dict[str, str]:
         "as_device": case.as_device,
         "model": workload.model if model else None,
         "scope": None if workload.scope == "mlp" else workload.scope,
-        "io": case.layout if workload.model and not model else case.io,
+        "io": case.io_in_effect if workload.model and not model else case.io,
         **case.settings.given(),
         **_differences(case.timing, Timing(), columns.TIMING_COLUMNS),
         **_differences(workload, model or Workload(), columns.WORKLOAD_COLUMNS),

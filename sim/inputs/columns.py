@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any, TypeAlias, get_args
 
 from ctaflow.sim import strategies
-from ctaflow.sim.case import ExpertSplit, Handoff, Io, Split
+from ctaflow.sim.case import ExpertSplit, Handoff, Io, KernelChoice, Split
 from ctaflow.sim.graph.elementwise import ActivationKind, NormKind
 from ctaflow.sim.graph.experts import Routing
 from ctaflow.sim.graph.tensors import Dtype
 from ctaflow.sim.graph.workload import Scope
-from ctaflow.sim.hardware.kernels import KernelKind, Release
+from ctaflow.sim.hardware.kernels import Release
 from ctaflow.sim.hardware.timing import Duty, LaunchMode
 from ctaflow.sim.inputs import values
 
@@ -27,6 +27,8 @@ def _text(what: str, value: object) -> str:
 
 WORKLOAD_COLUMNS: Mapping[str, Parser] = {
     "tokens": values.count,
+    "cached": values.integer,
+    "requests": values.count,
     "dims": values.dims,
     "activation": _one_of(get_args(ActivationKind)),
     "bias": values.flag,
@@ -42,7 +44,7 @@ SETTING_COLUMNS: Mapping[str, Parser] = {
     "groups": values.count,
     "chunk_rows": values.count,
     "handoff": _one_of(get_args(Handoff)),
-    "kernel": _one_of(get_args(KernelKind)),
+    "kernel": _one_of(get_args(KernelChoice)),
     "tile": values.tile,
     "first_tile": values.tile,
     "band": values.count,

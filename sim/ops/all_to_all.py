@@ -27,6 +27,9 @@ class AllToAll(Collective):
         if site.device.partition:
             return super().work(site, Span(0, sent_rows * row_bytes / self.ranks[0].row_bytes))
         nccl, link, sent_bytes = system.collectives, system.link, sent_rows * row_bytes * (1 - 1 / ranks)
+        # Where only some ranks own rows, their ports carry more than those of the experts do.
+        owners = self.sources if self.kind == "all_gather" else self.targets
+        sent_bytes = sent_bytes * ranks / len({region.device for region in owners})
         port_share = link.group_share(system.node.gpus, ranks)
         return Work(
             cycles=0.0,

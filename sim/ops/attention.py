@@ -15,7 +15,7 @@ from ctaflow.sim.graph.attention import Attention
 from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.hardware.kernels import AttentionKernel
 from ctaflow.sim.hardware.system import System
-from ctaflow.sim.hardware.work import Work
+from ctaflow.sim.hardware.work import ADDITIVE, Work
 from ctaflow.sim.ops.operation import Kernel, Site
 from ctaflow.sim.ops.regions import Region
 from ctaflow.sim.ops.tiled import Tiled, Tiling
@@ -29,27 +29,27 @@ _SOFTMAX_SHARPNESS = 3
 
 
 def blocks_seen(node: Attention, top: Quantity, bottom: Quantity) -> Quantity:
-    """By the tile with these rows."""
+    """Returns the blocks of keys that a tile walks, whose queries lie at positions `top` to `bottom`."""
     return ceil_div(bottom, BLOCK) - node.first_key(top) // BLOCK
 
 
-def _mean_blocks(node: Attention, rows: Span) -> Quantity:
-    """A tile's rows see half a block less than it has, on average, at each of its masked edges."""
-    mean_keys = node.scores(rows) / rows.size
+def _mean_blocks(node: Attention, positions: Span) -> Quantity:
+    """Returns the blocks that a mean tile walks. A tile wastes half a block at each masked edge."""
+    mean_keys = node.scores(positions) / positions.size
     sliding = smaller(mean_keys / node.window, 1) if node.window and not node.chunked else 0
     return larger(mean_keys / BLOCK + 0.5 + 0.5 * sliding, 1.0)
 
 
 def _tile_work(
-    system: System, kernel: AttentionKernel, node: Attention, rows: Span, blocks: Quantity
+    system: System, kernel: AttentionKernel, node: Attention, positions: Span, blocks: Quantity
 ) -> Work:
-    """Of a tile that sees so many blocks."""
+    """Returns the work of a tile that walks `blocks`, in a launch on these positions of its request."""
     row_bytes = (node.head_dim + node.value_dim) * node.inputs[0].dtype.itemsize
     tensor_cycles = 2 * BLOCK * BLOCK * (node.head_dim + node.value_dim) / system.gpu.flop_per_cycle
     block_cycles = softly_larger(tensor_cycles / kernel.efficiency, kernel.softmax_cycles, _SOFTMAX_SHARPNESS)
     # The tiles that share keys and values run together, so those come from HBM once for the whole launch.
-    sharers = ceil_div(rows.size, BLOCK) * node.heads / node.kv_heads
-    keys = rows.stop - node.first_key(rows.start)
+    sharers = ceil_div(positions.size, BLOCK) * node.heads / node.kv_heads
+    keys = positions.stop - node.first_key(positions.start)
     return Work(
         cycles=blocks * block_cycles + kernel.tile_cycles * (node.head_dim + node.value_dim) / (2 * BLOCK),
         tensor_cycles=blocks * tensor_cycles,
@@ -59,22 +59,37 @@ def _tile_work(
     )
 
 
-def cudnn_work(system: System, node: Attention, rows: Span, sms: Quantity) -> Work:
-    """Tiles of equal length run in whole waves. Unequal ones fill the SMs evenly, but for a tail."""
-    tiles, cudnn = ceil_div(rows.size, BLOCK) * node.heads, system.cudnn
-    mean = _tile_work(system, cudnn, node, rows, _mean_blocks(node, rows))
-    most_blocks = larger(blocks_seen(node, larger(rows.stop - BLOCK, 0), rows.stop), _mean_blocks(node, rows))
-    longest_cycles = _tile_work(system, cudnn, node, rows, most_blocks).cycles
-    unequal = smaller(2 * (1 - mean.cycles / longest_cycles), 1)
-    evenly_cycles = tiles / sms * mean.cycles + cudnn.tail_share * longest_cycles
-    cycles = unequal * evenly_cycles + (1 - unequal) * ceil_div(tiles, sms) * mean.cycles
+def _head_totals(site: Site, kernel: AttentionKernel, node: Attention, rows: Span) -> dict[str, Quantity]:
+    """Adds up the fields of `Work` over one head's tiles in a launch. Each request starts a new tile."""
+    totals: dict[str, Quantity] = dict.fromkeys(("cycles", *ADDITIVE), 0.0)
+    for requests, positions in site.batch.segments(rows):
+        mean = _tile_work(site.system, kernel, node, positions, _mean_blocks(node, positions))
+        tiles = requests * ceil_div(positions.size, BLOCK)
+        totals = {name: total + tiles * getattr(mean, name) for name, total in totals.items()}
+    return totals
+
+
+def cudnn_work(site: Site, node: Attention, rows: Span) -> Work:
+    """Returns the work of one launch of cuDNN's attention.
+
+    Tiles of equal length run in whole waves. Unequal ones fill the SMs evenly, but for a tail.
+    """
+    system, cudnn, sms = site.system, site.system.cudnn, site.device.sms
+    tiles = node.heads * site.batch.total(lambda positions: ceil_div(positions.size, BLOCK), rows)
+    totals = {name: node.heads * total for name, total in _head_totals(site, cudnn, node, rows).items()}
+    mean_cycles = longest_cycles = totals.pop("cycles") / tiles
+    for requests, positions in site.batch.segments(rows):
+        blocks = blocks_seen(node, larger(positions.stop - BLOCK, 0), positions.stop)
+        last_cycles = _tile_work(system, cudnn, node, positions, blocks).cycles
+        longest_cycles = larger(longest_cycles, (requests > 0) * last_cycles)
+    unequal = smaller(2 * (1 - mean_cycles / longest_cycles), 1)
+    evenly_cycles = tiles / sms * mean_cycles + cudnn.tail_share * longest_cycles
+    cycles = unequal * evenly_cycles + (1 - unequal) * ceil_div(tiles, sms) * mean_cycles
     return Work(
         cycles=larger(cycles * (tiles > sms), longest_cycles),
         sms=smaller(tiles, sms),
         fixed_us=cudnn.launch_us,
-        **{
-            name: tiles * getattr(mean, name) for name in ("tensor_cycles", "scores", "l2_bytes", "hbm_bytes")
-        },
+        **totals,
     )
 
 
@@ -83,7 +98,7 @@ class CudnnAttention(Kernel):
     pattern = required = (Attention,)
 
     def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
-        return cudnn_work(site.system, self.anchor(Attention), rows, site.device.sms)
+        return cudnn_work(site, self.anchor(Attention), rows)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +133,9 @@ class TiledAttention(Tiled):
     def reads(self, boxes: Ints) -> Ints:
         node, (top, bottom, left, _) = self.attention, boxes.T
         head = (left - self.columns.start) // node.value_dim
-        shared, first = head * node.kv_heads // node.heads, node.first_key(top)
+        # This bound on the first key holds wherever the requests and their windows start.
+        first = np.maximum(top - node.window + 1, 0) if node.window else 0 * top
+        shared = head * node.kv_heads // node.heads
         read = []
         for source, start, index, width in zip(
             self.sources,
@@ -143,16 +160,18 @@ class TiledAttention(Tiled):
         return np.lexsort((-row, column, row // band)).astype(np.int64)
 
     def tile_work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
-        system, node = site.system, self.attention
-        work = _tile_work(system, system.attention, node, rows, _mean_blocks(node, rows))
-        return replace(work, cycles=work.cycles / self.parameters(system).speed)
+        totals = _head_totals(site, site.system.attention, self.attention, rows)
+        work = Work(**{name: total / self.grid_rows(rows) for name, total in totals.items()})
+        return replace(work, cycles=work.cycles / self.parameters(site.system).speed)
 
     def tile_shares(self, site: Site, rows: Span) -> Floats:
-        system, tops = site.system, np.arange(*rows, BLOCK)
-        blocks = blocks_seen(self.attention, tops, np.minimum(tops + BLOCK, rows.stop))
-        cycles = _tile_work(system, system.attention, self.attention, rows, blocks).cycles
-        shares: Floats = cycles / self.parameters(system).speed / self.tile_work(site, rows).cycles
-        return shares
+        system, batch, node = site.system, site.batch, self.attention
+        tops = batch.cached + np.arange(*rows, BLOCK) % batch.new_tokens
+        blocks = blocks_seen(node, tops, np.minimum(tops + BLOCK, batch.tokens))
+        cycles: Floats = _tile_work(system, system.attention, node, rows, blocks).cycles
+        if batch.requests > 1:  # Each request starts a new tile, whose work the packed tiles share out.
+            return cycles / float(cycles.mean())
+        return cycles / float(self.parameters(system).speed * self.tile_work(site, rows).cycles)
 
     def loading_us(self, system: System) -> Quantity:
         return system.attention.tile_cycles / system.power.top_clock_ghz / 1e3

@@ -1,6 +1,7 @@
 """Collectives: NCCL's between GPUs, and one summing kernel between partitions of a GPU."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from ctaflow.sim.arrays import Quantity, choose
@@ -27,19 +28,27 @@ class Collective(Operation):
     multimem: bool = False
     """Whether an all-reduce may use the switch directly, on registered buffers, where that is faster."""
 
-    @property
+    fold: int = 1
+    """The number of equal ranks that each of `ranks` stands for."""
+
+    @cached_property
     def devices(self) -> tuple[int, ...]:
         return tuple(rank.device for rank in self.ranks)
+
+    @cached_property
+    def members(self) -> tuple[int, ...]:
+        """The devices of all ranks, with those that a folded Plan leaves out."""
+        return tuple(device + offset for device in self.devices for offset in range(self.fold))
 
     def work(self, site: Site, rows: Span) -> Work:
         """Of each rank, from when the last one arrives."""
         buffer_bytes = rows.size * self.ranks[0].row_bytes
         if site.device.partition:
             return _partition_work(site, self.kind, len(self.ranks), buffer_bytes)
-        work = nccl_work(site.system, self.kind, len(self.ranks), buffer_bytes)
+        work = nccl_work(site.system, self.kind, len(self.members), buffer_bytes)
         if not (self.multimem and self.kind == "all_reduce" and _switch_helps(site.system, self.kind)):
             return work
-        other = multimem_work(site.system, len(self.ranks), buffer_bytes)
+        other = multimem_work(site.system, len(self.members), buffer_bytes)
         faster = other.fixed_us + other.link_us < work.fixed_us + work.link_us
         return Work(**{name: choose(faster, value, vars(work)[name]) for name, value in vars(other).items()})
 
@@ -57,7 +66,7 @@ class FusedAllReduce(Collective):
     def work(self, site: Site, rows: Span) -> Work:
         work, residual_bytes = (
             super().work(site, rows),
-            2 * rows.size * self.ranks[0].row_bytes / len(self.ranks),
+            2 * rows.size * self.ranks[0].row_bytes / len(self.members),
         )
         if site.device.partition:
             work = replace(work, cycles=work.cycles * (1 + residual_bytes / work.l2_bytes))

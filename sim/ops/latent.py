@@ -29,11 +29,12 @@ class LatentAttentionKernel(Kernel):
 
     def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
         system, sms, node = site.system, site.device.sms, self.anchor(LatentAttention)
-        shape, seen, n = node.shape, rows.stop, node.expansion.spans[0].size
+        shape, n = node.shape, node.expansion.spans[0].size
+        seen = site.batch.total(lambda positions: positions.stop, rows)
         expanding = gemm_work(
             system, seen, n, shape.kv_rank, sms=sms, dtype=node.dtype, contention=contention, cold=site.cold
         )
         # Each head's keys are put beside the part that all share, and its queries are turned in place.
         head_values = seen * (shape.plain_dim + node.head_dim) + rows.size * 2 * shape.rope_dim
         joining = moving_work(system, node.heads * head_values * BF16.itemsize, sms, contention=contention)
-        return in_turn(site, expanding, joining, cudnn_work(system, node, rows, sms))
+        return in_turn(site, expanding, joining, cudnn_work(site, node, rows))

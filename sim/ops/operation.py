@@ -5,13 +5,15 @@ and a `Collective`. It asks each for its regions and its cost, and has no defaul
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from ctaflow.sim.arrays import Quantity
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.geometry import ALL_ROWS, Share, Span
+from ctaflow.sim.graph.batch import Batch
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.tensors import Weight
 from ctaflow.sim.hardware.device import Device
@@ -28,6 +30,7 @@ class Site(NamedTuple):
 
     system: System
     device: Device
+    batch: Batch
     fed: bool = False
     """Whether producers write its input while it runs."""
     host_readers: int = 0
@@ -85,8 +88,16 @@ class Operation(ABC):
     def weights(self) -> tuple[Weight, ...]:
         return tuple(weight for node in self.nodes for weight in node.weights)
 
-    def flop(self, rows: Span) -> Quantity:
-        return sum(node.flop(rows) for node in self.nodes)
+    def cost_key(self, batch: Batch, rows: Span) -> Hashable:
+        """Returns a key that two of its launches share if they cost the same.
+
+        Only attention's cost depends on which rows a launch has, and not just on how many.
+        """
+        return tuple(batch.segments(rows)) if self._looks_back else rows.size
+
+    @cached_property
+    def _looks_back(self) -> bool:
+        return any(node.looks_back(tensor) for node in self.nodes for tensor in node.inputs)
 
     def node(self, kind: type[NodeT]) -> NodeT | None:
         return next((node for node in self.nodes if isinstance(node, kind)), None)

@@ -1,17 +1,15 @@
 """The work of an operation that is several kernels, one after another."""
 
 from ctaflow.sim.arrays import larger
-from ctaflow.sim.hardware.work import Work
+from ctaflow.sim.hardware.work import ADDITIVE, Work
 from ctaflow.sim.ops.operation import Site
-
-_ADDING_UP = ("tensor_cycles", "scores", "l2_bytes", "hbm_bytes")
 
 
 def in_turn(site: Site, *works: Work) -> Work:
     """None hides another's wait for HBM, so the whole takes as long as each does alone, added up."""
     gpu, gap_us = site.system.gpu, site.system.launch.gap_us
     bytes_per_cycle = gpu.hbm_bytes_per_us / site.system.power.top_clock_ghz / 1e3
-    totals = {name: sum(getattr(work, name) for work in works) for name in _ADDING_UP}
+    totals = {name: sum(getattr(work, name) for work in works) for name in ADDITIVE}
     alone = sum(gpu.overlapped(work.cycles, work.hbm_bytes / bytes_per_cycle) for work in works)
     # The engines overlap its cycles with its traffic again, so this undoes `overlapped`.
     exposed = 1 - (totals["hbm_bytes"] / bytes_per_cycle / alone) ** gpu.overlap_sharpness

@@ -34,6 +34,8 @@ class Tiling(NamedTuple):
     """Whether attention is our own kernel's, and GEMMs' epilogues take rotations, residuals and norms."""
     may_halve: bool = False
     """Whether a GEMM takes tiles of half the width where those still fit in one wave."""
+    feeds_links: bool = True
+    """Whether tiles start their readers on other devices. If not, those wait for the whole launch."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,9 @@ class Tiled(Operation):
     starts_by_ranges: bool = False
     """Whether it takes its tiles in their planned order, ready or not, and watches flags for their input."""
 
+    feeds_links: bool = True
+    """Whether its tiles start their readers on other devices, or only those on its own."""
+
     reads_whole_rows: ClassVar[bool] = True
     """Whether `reads` is left as it is here, so that a row of tiles becomes ready all at once."""
 
@@ -64,7 +69,8 @@ class Tiled(Operation):
     @classmethod
     def configured(cls, tiling: Tiling, sms: int, shares_device: bool, **fields: Any) -> Self:
         """With the fields of `Operation`, and what it takes from the strategy's choices."""
-        return cls(kernel=tiling.kernel, sms=sms, band=tiling.band, release=tiling.release, **fields)
+        fields |= {name: getattr(tiling, name) for name in ("kernel", "band", "release", "feeds_links")}
+        return cls(sms=sms, **fields)
 
     @property
     @abstractmethod

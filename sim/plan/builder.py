@@ -87,7 +87,10 @@ class Builder:
 
     def _feeds(self, access: _Access, op: Operation) -> bool:
         """Whether the operation can wait for this write tile by tile."""
-        if not (isinstance(op, Tiled) and isinstance(access.op, Tiled) and access.writes):
+        producer = access.op
+        if not (isinstance(op, Tiled) and isinstance(producer, Tiled) and access.writes):
+            return False
+        if producer.share != op.share or not (producer.feeds_links or producer.device == op.device):
             return False
         beside = access.phase == len(self._phases) - 1 or (
             self.chunked and bool(self._phases[access.phase][1])
@@ -95,7 +98,7 @@ class Builder:
         return beside and any(access.region.meets(source) for source in op.watched)
 
     def _conflicts(self, op: Operation) -> list[_Access]:
-        """Earlier writes to what it reads, and earlier reads and writes of what it writes."""
+        """Returns earlier writes to what the operation reads, and earlier accesses to what it writes."""
         return [
             access
             for regions, writes in ((op.sources, False), (op.targets, True))

@@ -67,7 +67,8 @@ def tile_dependencies(plan: Plan, op: Tiled, tokens: int) -> TileDependencies:
         :, None, None
     ]
     ends = np.add(flagged.range_ends, op.sources[0].columns.start)
-    top, down = _touched(read[..., :2].reshape(-1, 2) - op.share.rows(tokens).start, op.tile_shape[0])
+    own = op.share.rows(tokens)
+    top, down = _touched(read[..., :2].reshape(-1, 2).clip(*own) - own.start, op.tile_shape[0])
     left, right = (
         np.searchsorted(ends, read[..., 2].ravel(), "right"),
         np.searchsorted(ends, read[..., 3].ravel()) + 1,

@@ -31,9 +31,11 @@ class Estimate:
     rested_terms_us: Mapping[str, Quantity]
     """Every key of `TERMS`, none negative. Arrays if the analytical model was given arrays."""
     energy_uj: Quantity
-    """Of the hungriest GPU."""
+    """The energy of the GPU that draws the most."""
     throttled_us: Quantity = 0.0
     """What the limit on mean power adds to those terms."""
+    doubt_us: float = 0.0
+    """How far the latency may be from that of every layer, where the simulator jumped over some."""
     trace: Trace | None = None
 
     @property
@@ -49,25 +51,31 @@ class Estimate:
         return self.rested_us + self.throttled_us
 
     def under(self, power: Power, timing: Timing, gpus: int) -> "Estimate":
-        """With what the limit on mean power adds, on so many GPUs that wait for one another."""
+        """Adds the time that the limit on mean power costs, where `gpus` GPUs wait for one another."""
         return replace(self, throttled_us=power.throttled_us(timing, self.rested_us, self.energy_uj, gpus))
 
     def steady_state(self) -> "Estimate":
-        """Only the work of its slowest stage."""
+        """Returns only the terms in which the slowest stage works."""
         terms = {term: time_us * (term in WORK_TERMS) for term, time_us in self.rested_terms_us.items()}
         return Estimate(terms, self.energy_uj)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        """A difference, whose terms may be negative."""
+        """Returns the difference term by term, in which some may be negative."""
         terms = {term: us - other.rested_terms_us[term] for term, us in self.rested_terms_us.items()}
         return Estimate(terms, self.energy_uj - other.energy_uj)
+
+    def __add__(self, other: "Estimate") -> "Estimate":
+        return self - other * -1
 
     def __mul__(self, times: Quantity) -> "Estimate":
         terms = {term: times * time_us for term, time_us in self.rested_terms_us.items()}
         return Estimate(terms, times * self.energy_uj)
 
     def extended(self, work: "Estimate", *waits: "Estimate") -> "Estimate":
-        """As if rested, with more work for its hungriest GPU, and time in which that waits for others."""
+        """Returns a longer run, before any throttling.
+
+        Its busiest GPU does `work` as well, and spends `waits` waiting for others, which costs no energy.
+        """
         parts = (self, work, *waits)
         terms = {term: larger(sum(part.rested_terms_us[term] for part in parts), 0.0) for term in TERMS}
         # A term that shrinks with depth stops at zero, and the others give up what that adds.

@@ -4,21 +4,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.geometry import ALL_ROWS, LAST_ROW
+from ctaflow.sim.geometry import ALL_ROWS
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.tensors import Tensor
 from ctaflow.sim.ops import OPERATIONS
 from ctaflow.sim.ops.collective import FusedAllReduce
 from ctaflow.sim.ops.operation import Operation
 from ctaflow.sim.ops.regions import Buffer, Region
-from ctaflow.sim.plan.placement import Placed, Section, Shard
+from ctaflow.sim.plan.placement import Placed, PlacedSection, Shard
 
 
 def region_of(tensor: Tensor, shard: Shard) -> Region:
-    """The tensor on the shard's device, in a buffer of just its own columns."""
-    rows = LAST_ROW if tensor.last_row else ALL_ROWS
-    buffer = Buffer(tensor.name, shard.device, tensor.columns, tensor.dtype, rows)
-    return buffer.region(share=LAST_ROW if tensor.last_row else shard.share)
+    """Returns the shard's rows of a tensor on the shard's device, in a buffer of just the tensor's
+    columns.
+    """
+    rows = shard.share if tensor.last_row else ALL_ROWS
+    return Buffer(tensor.name, shard.device, tensor.columns, tensor.dtype, rows).region(share=shard.share)
 
 
 class Task:
@@ -32,7 +33,9 @@ class Task:
         self.writes: dict[str, Region] = {}
         for node in nodes:
             for tensor in (tensor for tensor in node.inputs if tensor.name not in self.writes):
-                share = shard.share.with_earlier if node.looks_back(tensor) else shard.share
+                picks_last_tokens = node.outputs[0].last_row and not tensor.last_row
+                reads_others = node.looks_back(tensor) or picks_last_tokens
+                share = shard.history if shard.history and reads_others else shard.share
                 self.reads[tensor.name] = region_of(tensor, shard._replace(share=share))
             self.writes |= {t.name: region_of(t, shard) for t in node.outputs}
 
@@ -45,9 +48,9 @@ class Group:
     nodes: tuple[Node, ...]
     placed: Placed
     tasks: list[Task]
-    """Empty if it runs wherever its input turns out to lie."""
+    """One for each shard, or none if the group runs wherever its input turns out to lie."""
     needs: dict[str, list[Region]] = field(default_factory=dict)
-    """For each tensor that leaves it, where that will be read. An empty list means anywhere."""
+    """For each tensor that leaves the group, where it will be read. An empty list means anywhere."""
 
     @property
     def is_partial(self) -> bool:
@@ -58,8 +61,8 @@ class Group:
         return self.placed.result if self.nodes[-1] is self.placed.nodes[-1] else ()
 
 
-def fuse(sections: Sequence[Section]) -> list[list[Group]]:
-    """The groups of each section."""
+def fuse(sections: Sequence[PlacedSection]) -> list[list[Group]]:
+    """Returns the groups of each section. It finds their results' readers by walking them backwards."""
     fused = [[group for placed in section.placed for group in _groups(placed)] for section in sections]
     wanted: dict[str, list[Region]] = {}
     for group in reversed([group for groups in fused for group in groups]):

@@ -13,39 +13,41 @@ from ctaflow.sim.ops.regions import Region
 from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.builder import Builder
 from ctaflow.sim.plan.fusion import Group, Task, fuse, region_of
-from ctaflow.sim.plan.movement import Layout, Mover
-from ctaflow.sim.plan.placement import Placement, Section, Shard, Transport
+from ctaflow.sim.plan.movement import Mover, Regions
+from ctaflow.sim.plan.placement import PlacedSection, Placement, Shard, Transport
 from ctaflow.sim.plan.plan import Plan
 
 
 def lower(workload: Workload, devices: tuple[Device, ...], placement: Placement) -> Plan:
-    lowering, graph = _Lowering(devices, is_decoder=workload.scope != "mlp"), workload.graph
-    inputs, layouts = (
+    lowering = _Lowering(devices, placement.fold, is_decoder=workload.decoder is not None)
+    graph = workload.graph
+    inputs, holders = (
         tuple(region_of(graph.input, shard) for shard in placement.inputs),
-        lowering.mover.layouts,
+        lowering.mover.holders,
     )
     lowering.mover.hold(inputs)
     for section, groups in zip(placement.sections, fuse(placement.sections), strict=True):
         lowering.add_section(section, groups)
-    cache = tuple(region for tensor in graph.cache for region in layouts[tensor.name])
-    return replace(lowering.builder.plan(workload, devices, inputs, layouts[graph.output.name]), cache=cache)
+    cache = tuple(region for tensor in graph.cache for region in holders[tensor.name])
+    plan = lowering.builder.plan(workload, devices, inputs, holders[graph.output.name])
+    return replace(plan, cache=cache, fold=placement.fold)
 
 
 class _Lowering:
-    def __init__(self, devices: tuple[Device, ...], *, is_decoder: bool) -> None:
-        self._devices, self._is_decoder = devices, is_decoder
+    def __init__(self, devices: tuple[Device, ...], fold: int, *, is_decoder: bool) -> None:
+        self._devices, self._fold, self._is_decoder = devices, fold, is_decoder
         self.builder = Builder()
         # A serving engine has its own all-reduce for the switch. Tests of one MLP, as the paper's, call NCCL.
-        self.mover = Mover(self.builder, devices, multimem=is_decoder)
+        self.mover = Mover(self.builder, devices, fold, multimem=is_decoder)
 
-    def add_section(self, section: Section, groups: Sequence[Group]) -> None:
+    def add_section(self, section: PlacedSection, groups: Sequence[Group]) -> None:
         # NCCL runs its calls in order, so all chunks are fetched in a phase of their own, ahead of any sum.
         fetches_ahead = section.transport in ("collective", "rooted") or not section.chunk_rows
         self.builder.begin_phase(None if section.transport == "collective" else section.chunk_rows)
         # On the stream of later layers' residuals, a chunk of the first would wait for the chunk before it
         # to come round the ring.
         is_first_lap = self._is_decoder and section.takes_input and not fetches_ahead
-        given = set(self.mover.layouts) if is_first_lap else set()
+        given = set(self.mover.holders) if is_first_lap else set()
         for group, following in zip(groups, [*groups[1:], None], strict=True):
             tasks, first = group.tasks or list(self._beside_input(group)), group is groups[0]
             experts = tasks[0].nodes[0]
@@ -67,19 +69,23 @@ class _Lowering:
                 needs = group.needs[group.nodes[-1].outputs[0].name]
                 self.mover.hold(self.mover.bring(needs, "output", self._transport(section), for_io=True))
 
-    def _transport(self, section: Section) -> Transport:
-        """An all-gather can't gather a chunk's rows, as its shares are not those of the whole."""
+    def _transport(self, section: PlacedSection) -> Transport:
+        """Within a chunk it is copies, since an all-gather's shares of a chunk are not those of all rows."""
         return "copy" if self.builder.chunked and section.transport != "rooted" else section.transport
 
     def _beside_input(self, group: Group) -> Iterator[Task]:
         tensor = group.nodes[0].inputs[0]
-        for region in self.mover.layouts[tensor.name]:
+        for region in self.mover.holders[tensor.name]:
             yield Task(group.nodes, Shard(region.device, region.share, ((tensor.axis, region.columns),)))
 
     def _fetch(
-        self, tasks: Sequence[Task], section: Section, given: set[str], *, for_io: bool
-    ) -> list[Layout]:
-        """The sources of each task. Each kind of transfer has a stream, so that it waits for no other."""
+        self, tasks: Sequence[Task], section: PlacedSection, given: set[str], *, for_io: bool
+    ) -> list[Regions]:
+        """Brings each task's inputs to its device, and returns the regions that then hold them.
+
+        The step's input, the residuals and the other tensors each travel on a stream of their own, so that
+        none waits for another. `given` names the tensors that count as the step's input.
+        """
         fetched = []
         for position, name in enumerate(tasks[0].reads):
             is_input = name in given or (for_io and position == 0)
@@ -89,7 +95,7 @@ class _Lowering:
         return list(zip(*fetched, strict=True))
 
     def _add_group(
-        self, section: Section, group: Group, tasks: Sequence[Task], sources: Sequence[Layout]
+        self, section: PlacedSection, group: Group, tasks: Sequence[Task], sources: Sequence[Regions]
     ) -> None:
         written: dict[str, list[Region]] = {name: [] for name in group.needs}
         made = {name: {task.shard.device: task.writes[name] for task in tasks} for name in group.needs}
@@ -106,20 +112,19 @@ class _Lowering:
                 written[name] += regions
                 targets += regions
             self._add_operation(group, task, read, tuple(targets))
-        for layout in written.values():
-            self.mover.hold(layout)
+        for regions in written.values():
+            self.mover.hold(regions)
 
-    def _sum(self, section: Section, group: Group) -> None:
+    def _sum(self, section: PlacedSection, group: Group) -> None:
         ((name, needs),) = group.needs.items()
         if section.transport == "async":
-            self.mover.sum_by_copies(self.mover.layouts[name])
+            self.mover.sum_by_copies(self.mover.holders[name])
         else:
-            beside = section.chunk_rows and section.transport in ("collective", "rooted")
-            stream = "collective" if beside else "main"
-            self.mover.sum(self.mover.layouts[name], needs, stream, rooted=section.transport == "rooted")
+            stream = "collective" if section.overlaps_sums else "main"
+            self.mover.sum(self.mover.holders[name], needs, stream, rooted=section.transport == "rooted")
 
-    def _add_dispatched(self, section: Section, group: Group, experts: Experts) -> None:
-        """Sharded experts, with an all-to-all on either side."""
+    def _add_dispatched(self, section: PlacedSection, group: Group, experts: Experts) -> None:
+        """Adds sharded experts, with an all-to-all on either side."""
         sources = [tuple(task.reads.values()) for task in group.tasks]
         self.mover.all_to_all("all_gather", [region for own in sources for region in own], experts)
         self._add_group(section, group, group.tasks, sources)
@@ -127,7 +132,7 @@ class _Lowering:
         self.mover.all_to_all("reduce_scatter", needs, experts)
         self.mover.hold(needs)
 
-    def _add_fused_sum(self, group: Group, tasks: Sequence[Task], sources: Sequence[Layout]) -> None:
+    def _add_fused_sum(self, group: Group, tasks: Sequence[Task], sources: Sequence[Regions]) -> None:
         ranks, residuals = zip(*sources, strict=True)
         written = [[task.writes[name] for task in tasks] for name in tasks[0].writes]
         self.builder.add(
@@ -136,17 +141,18 @@ class _Lowering:
                 device=ranks[0].device,
                 stream=group.placed.stream,
                 sources=ranks + residuals,
-                targets=tuple(region for layout in written for region in layout),
+                targets=tuple(region for regions in written for region in regions),
                 nodes=group.nodes,
                 kind="all_reduce",
                 ranks=ranks,
                 multimem=self._is_decoder,
+                fold=self._fold,
             )
         )
-        for layout in written:
-            self.mover.hold(layout)
+        for regions in written:
+            self.mover.hold(regions)
 
-    def _add_operation(self, group: Group, task: Task, sources: Layout, targets: Layout) -> None:
+    def _add_operation(self, group: Group, task: Task, sources: Regions, targets: Regions) -> None:
         kind, tiling, shard = group.kind, group.placed.tiling, task.shard
         title = [node.name for node in task.nodes if isinstance(node, kind.required)][-1]
         fields = {
@@ -171,12 +177,13 @@ def _is_made_there(need: Region, by_device: Mapping[int, Region]) -> bool:
     return made is not None and made.columns.covers(need.columns) and made.share.covers(need.share)
 
 
-def _targets(section: Section, group: Group, own: Region, needs: Sequence[Region]) -> list[Region]:
-    """Where a task stores one result: straight with its readers if it can, and otherwise on its device."""
+def _targets(section: PlacedSection, group: Group, own: Region, needs: Sequence[Region]) -> list[Region]:
+    """Returns where a task stores one result: with its readers if it can, and otherwise on its own device."""
     needs = [need for need in needs if need.columns.meets(own.columns) and need.share.meets(own.share)]
     readers = list(dict.fromkeys((need.device, need.share) for need in needs))
-    if not (issubclass(group.kind, Tiled) and readers):
-        # A library's kernel writes to one place only.
+    tiling = group.placed.tiling
+    if not (issubclass(group.kind, Tiled) and tiling and tiling.feeds_links and readers):
+        # A kernel that hands over whole launches writes to one place only, as a library's does.
         direct = section.transport == "direct" and len(readers) == 1
         readers = [(readers[0][0] if direct else own.device, own.share)]
     targets = []

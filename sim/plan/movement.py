@@ -15,9 +15,9 @@ from ctaflow.sim.ops.elementwise import SumKernel
 from ctaflow.sim.ops.operation import Copy
 from ctaflow.sim.ops.regions import Region
 from ctaflow.sim.plan.builder import Builder
-from ctaflow.sim.plan.placement import Shard, Transport, by_rows, whole
+from ctaflow.sim.plan.placement import Shard, Transport, whole
 
-Layout = tuple[Region, ...]
+Regions = tuple[Region, ...]
 """The regions that hold a tensor: each value at least once."""
 
 _BY_ROOTS: dict[CollectiveKind, CollectiveKind] = {"all_gather": "broadcast", "reduce_scatter": "reduce"}
@@ -25,24 +25,24 @@ _BY_ROOTS: dict[CollectiveKind, CollectiveKind] = {"all_gather": "broadcast", "r
 
 
 class Mover:
-    def __init__(self, builder: Builder, devices: tuple[Device, ...], *, multimem: bool) -> None:
-        self._builder, self._devices, self._multimem = builder, devices, multimem
-        self.layouts: dict[str, Layout] = {}
-        self._copies: dict[str, Layout] = {}
+    def __init__(self, builder: Builder, devices: tuple[Device, ...], fold: int, *, multimem: bool) -> None:
+        self._builder, self._devices, self._fold, self._multimem = builder, devices, fold, multimem
+        self.holders: dict[str, Regions] = {}
+        self._copies: dict[str, Regions] = {}
         """Further regions, to which a tensor has been moved since it was written."""
 
-    def hold(self, layout: Sequence[Region]) -> None:
+    def hold(self, regions: Sequence[Region]) -> None:
         """Says that a tensor has just been written there."""
-        name = layout[0].buffer.tensor
-        self.layouts[name], self._copies[name] = tuple(layout), ()
+        name = regions[0].buffer.tensor
+        self.holders[name], self._copies[name] = tuple(regions), ()
 
     def bring(
         self, needs: Sequence[Region], stream: str, transport: Transport, *, for_io: bool = False
-    ) -> Layout:
-        """For each need, the region of one tensor that serves it."""
+    ) -> Regions:
+        """Moves one tensor to wherever it is needed, and returns the region that serves each need."""
         name = needs[0].buffer.tensor
         held: dict[int, list[Region]] = defaultdict(list)
-        for region in (*self.layouts[name], *self._copies[name]):
+        for region in (*self.holders[name], *self._copies[name]):
             held[region.device].append(region)
         wanted = tuple(_in_held_buffer(need, held[need.device]) for need in needs)
         missing = [r for r in dict.fromkeys(wanted) if not _is_held(r, held[r.device])]
@@ -52,20 +52,22 @@ class Mover:
         return wanted
 
     def sum(self, partials: Sequence[Region], needs: Sequence[Region], stream: str, *, rooted: bool) -> None:
-        """Each cut of the columns is summed among the devices that hold it, by the cheapest collective."""
-        cuts: dict[Span, list[Region]] = defaultdict(list)
+        """Sums the partial results that have the same rows and columns, by the cheapest collective."""
+        groups: dict[tuple[Span, Share], list[Region]] = defaultdict(list)
         for region in partials:
-            cuts[region.columns].append(region)
-        layout: list[Region] = []
-        for ranks in cuts.values():
+            groups[region.columns, region.share].append(region)
+        regions: list[Region] = []
+        for (_, share), ranks in groups.items():
             kind: CollectiveKind = "all_reduce"
-            scatters = _places(needs) == by_rows(rank.device for rank in ranks)
-            if _places(needs) == whole([ranks[0].device]):
+            readers = _places([need for need in needs if share.covers(need.share)])
+            if self._fold > 1:  # The ranks that are left out need the sum too.
+                pass
+            elif readers == _places(ranks[:1]):
                 kind = "reduce"
-            elif scatters and (rooted or not self._builder.chunked):
+            elif readers == _places(_scattered(ranks)) and (rooted or not self._builder.chunked):
                 kind = "reduce_scatter"
-            layout += self._collective(kind, tuple(ranks), stream, for_io=False)
-        self.hold(layout)
+            regions += self._collective(kind, tuple(ranks), stream, for_io=False)
+        self.hold(regions)
 
     def sum_by_copies(self, partials: Sequence[Region]) -> None:
         """Rank i gets all partial sums for share i of the rows, each once it exists, and adds them."""
@@ -91,9 +93,9 @@ class Mover:
         self.hold(list(kept.values()))
 
     def all_to_all(self, kind: CollectiveKind, needs: Sequence[Region], experts: Experts) -> None:
-        """One exchange for all the tensors that are needed."""
+        """Adds one exchange for all the tensors that are needed: to the experts, or back from them."""
         names = dict.fromkeys(need.buffer.tensor for need in needs)
-        sources = tuple(region for name in names for region in self.layouts[name])
+        sources = tuple(region for name in names for region in self.holders[name])
         devices = sorted({region.device for region in (*sources, *needs)})
         self._builder.add(
             AllToAll(
@@ -107,23 +109,30 @@ class Mover:
             )
         )
 
-    def _replicate(self, wanted: Layout, for_io: bool) -> bool:
-        """Puts a whole copy on every device, if that is what is wanted and one collective can do it."""
-        layout, everywhere = self.layouts[wanted[0].buffer.tensor], range(len(self._devices))
-        kinds: dict[tuple[Shard, ...], CollectiveKind]
-        kinds = {by_rows(everywhere): "all_gather", whole([0]): "broadcast"}
-        dense = all(
-            region.buffer.columns == region.columns == wanted[0].columns for region in layout + wanted
-        )
-        if not dense or _places(wanted) != whole(everywhere) or _places(layout) not in kinds:
+    def _replicate(self, wanted: Regions, for_io: bool) -> bool:
+        """Gives all ranks of each group that group's rows, if that is wanted and collectives can do it."""
+        regions = self.holders[wanted[0].buffer.tensor]
+        if any(
+            each.buffer.columns != each.columns or each.columns != wanted[0].columns
+            for each in regions + wanted
+        ):
+            return False
+        groups: dict[Share, list[Region]] = defaultdict(list)
+        for region in wanted:
+            groups[region.share].append(region)
+        pieces = [piece for ranks in groups.values() for piece in _scattered(ranks)]
+        gathers = _places(regions) == _places(pieces)
+        broadcasts = _places(regions) == whole([0]) and _places(wanted) == whole(range(len(self._devices)))
+        if not (gathers or broadcasts):
             return False
         stream = "collective" if self._builder.chunked else "main"
-        self._collective(kinds[_places(layout)], wanted, stream, for_io)
+        for ranks in groups.values():
+            self._collective("all_gather" if gathers else "broadcast", tuple(ranks), stream, for_io)
         return True
 
-    def _collective(self, kind: CollectiveKind, ranks: Layout, stream: str, for_io: bool) -> Layout:
-        """Returns where the result lies."""
-        shares = tuple(rank._replace(share=Share(i, len(ranks))) for i, rank in enumerate(ranks))
+    def _collective(self, kind: CollectiveKind, ranks: Regions, stream: str, for_io: bool) -> Regions:
+        """Adds a collective, and returns where its result lies."""
+        shares = _scattered(ranks) if kind in _BY_ROOTS else ()
         if self._builder.chunked and kind in _BY_ROOTS:
             for root, own in enumerate(shares):
                 turned = tuple(rank._replace(share=own.share) for rank in ranks[root:] + ranks[:root])
@@ -148,6 +157,7 @@ class Mover:
                 kind=kind,
                 ranks=ranks,
                 multimem=self._multimem,
+                fold=self._fold,
             )
         )
         return targets
@@ -161,10 +171,13 @@ class Mover:
         *,
         one_by_one: bool,
     ) -> None:
-        """`one_by_one` makes each transfer an operation, so that its reader waits for no other."""
+        """Adds the copies that fill the wanted regions.
+
+        With `one_by_one` each transfer is an operation of its own, so that its reader waits for no other.
+        """
         name = wanted[0].buffer.tensor
         pieces: dict[tuple[Span, Share], list[Region]] = defaultdict(list)
-        for region in self.layouts[name]:
+        for region in self.holders[name]:
             pieces[region.columns, region.share].append(region)
 
         targets: dict[Region, list[Region]] = defaultdict(list)
@@ -172,8 +185,7 @@ class Mover:
             for (columns, share), holders in pieces.items():
                 if not (columns.meets(region.columns) and share.meets(region.share)):
                     continue
-                rows = share if region.share.covers(share) else region.share
-                target = region.buffer.region(columns.overlap(region.columns), rows)
+                target = region.buffer.region(columns.overlap(region.columns), share.overlap(region.share))
                 in_place = any(each.buffer == target.buffer for each in holders)
                 if not in_place and not any(each.covers(target) for each in held[region.device]):
                     # The holder on the device itself, or else the one with the least to send.
@@ -204,7 +216,7 @@ class Mover:
 
 
 def _is_held(region: Region, held: Sequence[Region]) -> bool:
-    """In one piece, or as all the shares of its rows."""
+    """Whether the held regions have all of this one, either in one piece or as all the parts of its rows."""
     shares = {
         each.share for each in held if each.buffer == region.buffer and each.columns.covers(region.columns)
     }
@@ -215,9 +227,16 @@ def _is_held(region: Region, held: Sequence[Region]) -> bool:
 
 
 def _in_held_buffer(need: Region, held: Sequence[Region]) -> Region:
-    """In a buffer that has some of the tensor already, if one is wide enough."""
-    buffers = (region.buffer for region in held if region.buffer.columns.covers(need.columns))
-    return need._replace(buffer=next(buffers, need.buffer))
+    """Moves a need into a buffer that already has some of its tensor, if one is large enough."""
+    buffers = (region.buffer for region in held)
+    roomy = (each for each in buffers if each.columns.covers(need.columns) and each.rows.covers(need.share))
+    return need._replace(buffer=next(roomy, need.buffer))
+
+
+def _scattered(ranks: Sequence[Region]) -> Regions:
+    """Returns the piece of their common rows that each rank has after a reduce-scatter."""
+    pieces = ranks[0].share.pieces(len(ranks))
+    return tuple(rank._replace(share=piece) for rank, piece in zip(ranks, pieces, strict=True))
 
 
 def _places(regions: Sequence[Region]) -> tuple[Shard, ...]:

@@ -1,4 +1,4 @@
-"""What a strategy decides: which shards of which nodes go on which devices, and what runs together."""
+"""A placement: which shards of which nodes go on which devices, and what runs together."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,21 +10,28 @@ from ctaflow.sim.graph.tensors import Axis
 from ctaflow.sim.ops.tiled import Tiling
 
 Transport = Literal["copy", "direct", "collective", "rooted", "async", "all_to_all"]
-"""How a library's kernels get their inputs: by copy engine, by stores of the kernel before them where those
-can do it, by NCCL where it fits, by NCCL chunk by chunk from and to the owner of the rows, or with partial
-sums too by a copy for each share of rows. `all_to_all` takes rows to their experts and back.
-Tiles always go straight to their readers."""
+"""How data that doesn't travel tile by tile gets to another device.
+
+- `copy`: by a copy engine.
+- `direct`: by the stores of the kernel that makes the data, if it has only one reader.
+- `collective`: by an NCCL collective where one fits, and else by copies.
+- `rooted`: chunk by chunk, by NCCL's broadcasts from the owner of the rows and its reductions to that owner.
+- `async`: by one copy for each share of the rows, and partial sums likewise.
+- `all_to_all`: rows go to their experts' devices and back.
+"""
 
 
 class Shard(NamedTuple):
-    """A device, and its part of some nodes or of a tensor. With no cuts it is a replica."""
+    """A device, and its part of some nodes or of a tensor. A shard with no cuts is a replica."""
 
     device: int
     share: Share = ALL_ROWS
     cuts: tuple[tuple[Axis, Span], ...] = ()
     sms: int | None = None
     stream: str | None = None
-    """With `sms`, for a tiled stage that runs beside others on its device."""
+    """A tiled stage that runs beside others on its device has its own SMs and its own stream."""
+    history: Share | None = None
+    """The rows that it reads where they reach past its own, as attention's keys and values do."""
 
 
 def whole(devices: Iterable[int]) -> tuple[Shard, ...]:
@@ -44,26 +51,30 @@ class Placed:
     shards: tuple[Shard, ...] = ()
     """If there are none, the nodes run wherever their first input lies."""
     tiling: Tiling | None = None
-    """None for the vendor's libraries."""
+    """How our kernels compute the nodes, or None for the vendor's libraries."""
     stream: str = "main"
     with_sum: bool = False
-    """Whether the all-reduce before them computes them too."""
+    """Whether the nodes are fused into the all-reduce that precedes them."""
     result: tuple[Shard, ...] = ()
-    """Where `io` wants its result."""
+    """Where the case's `io` wants the last node's output."""
 
 
 @dataclass(frozen=True)
-class Section:
+class PlacedSection:
     """Nodes that work at the same time: tile by tile, or chunk by chunk."""
 
     placed: tuple[Placed, ...]
     chunk_rows: int | None = None
     transport: Transport = "copy"
     takes_input: bool = False
-    """Whether it fetches its first input from where `io` put it."""
+    """Whether the section fetches its first input from where the case's `io` put it."""
+    overlaps_sums: bool = False
+    """Whether a chunk's sum runs on a second stream, beside the next chunk's kernels."""
 
 
 class Placement(NamedTuple):
     inputs: tuple[Shard, ...]
     """Where the Graph's input lies."""
-    sections: tuple[Section, ...]
+    sections: tuple[PlacedSection, ...]
+    fold: int = 1
+    """The number of equal ranks that each device stands for."""

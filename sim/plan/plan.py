@@ -1,34 +1,18 @@
-"""A Plan: the operations of one request, where they run, and what each waits for."""
+"""A Plan: the operations of one step, where they run, and what each waits for."""
 
-import math
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
-from operator import add
 from typing import NamedTuple
 
-from ctaflow.sim import limits
 from ctaflow.sim.arrays import ceil_div
-from ctaflow.sim.errors import LimitError
-from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.batch import Batch
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.ops.operation import Operation, Site
 from ctaflow.sim.ops.regions import Buffer, Region
 from ctaflow.sim.ops.tiled import Tiled
-
-
-class Overlap(NamedTuple):
-    is_early: bool
-    """Whether a launch starts on the SMs that the last one on its stream leaves free."""
-    is_filled: bool
-    """Whether the next one does so in turn."""
-    ctas_per_row: float
-    """Of it and of its chunk's later launches there. Infinite if the next chunk can't start beside them."""
 
 
 class Phase(NamedTuple):
@@ -38,20 +22,22 @@ class Phase(NamedTuple):
     chunk_rows: int | None = None
 
 
-class Launch(NamedTuple):
-    """One operation on one chunk of rows."""
+class Period(NamedTuple):
+    """Says that a Plan holds only the first layers of a deep stack, and how the others continue them."""
 
-    operation: Operation
-    rows: Span
-    after: tuple[int, ...]
-    """Earlier launches, by position, that must end first. So must earlier ones on its stream."""
-    overlaps: bool = False
-    """Whether it may start beside those on its stream all the same, as its tiles wait for their flags."""
+    lead: int
+    """The layers at the start that follow no pattern, such as a model's first dense layers."""
+    layers: int
+    """The number of layers after which the pattern repeats."""
+    repeats: int
+    """The number of periods that the Plan leaves out."""
+    ring_layers: int | None = None
+    """Set if each period runs on further devices: the number of layers until a device is used again."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
-    """What all three engines execute. Its structure holds for any token count."""
+    """What all three engines execute. Its structure holds for any number of rows."""
 
     workload: Workload
     devices: tuple[Device, ...]
@@ -59,17 +45,21 @@ class Plan:
     inputs: tuple[Region, ...]
     """Where the input lies when the clock starts. No operation writes there."""
     outputs: tuple[Region, ...]
-    """Where the output lies when it stops."""
+    """Where the output lies when the clock stops."""
     after: Mapping[str, tuple[str, ...]]
-    """For each operation, those whose launches on its rows must end before it starts."""
+    """For each operation, the operations whose launches on the same rows must end before it starts."""
     producers: Mapping[str, tuple[str, ...]]
-    """For each operation, those that run beside it and feed it tile by tile."""
+    """For each operation, the operations that run beside it and feed it tile by tile."""
     cache: tuple[Region, ...] = ()
-    """Where the keys and values of each layer lie when it stops."""
+    """Where the keys and values of each layer lie when the clock stops."""
+    period: Period | None = None
+    """Set only in a Plan for the models, which then jump over the layers that it leaves out."""
+    fold: int = 1
+    """In a Plan for the models, the first rank of each TP group may stand for this many equal ranks."""
 
     @cached_property
     def operations(self) -> Mapping[str, Operation]:
-        """By name, with every operation behind all that it depends on."""
+        """The operations by name. Each comes after all that it depends on."""
         return {op.name: op for phase in self.phases for op in phase.operations}
 
     @cached_property
@@ -78,7 +68,7 @@ class Plan:
 
     @cached_property
     def consumers(self) -> Mapping[str, tuple[str, ...]]:
-        """For each operation, those that it feeds tile by tile."""
+        """For each operation, the operations that it feeds tile by tile."""
         fed: dict[str, list[str]] = {name: [] for name in self.operations}
         for consumer, producers in self.producers.items():
             for producer in producers:
@@ -91,27 +81,52 @@ class Plan:
         return tuple(dict.fromkeys(region.buffer for region in (*self.inputs, *used, *self.outputs)))
 
     @cached_property
+    def layer_ends(self) -> tuple[tuple[Operation, ...], ...]:
+        """For each block of the Graph, the operations that compute the shards of its last linear layer."""
+        last = [[node.name for node in block if node.contracts][-1] for block in self.workload.graph.blocks]
+        found: dict[str, list[Operation]] = {name: [] for name in last}
+        for op in self.operations.values():
+            for node in op.nodes:
+                if node.name in found:
+                    found[node.name].append(op)
+        return tuple(map(tuple, found.values()))
+
+    @cached_property
     def busy_gpus(self) -> int:
-        return len({self.devices[op.device].gpu for op in self.operations.values() if op.weights}) or 1
+        """The number of GPUs that hold weights, which are the ones that wait for one another."""
+        gpus = {self.devices[op.device].gpu for op in self.operations.values() if op.weights}
+        return len(gpus) * self.fold or 1
+
+    @property
+    def ctas(self) -> int:
+        """The tiles of all tiled operations."""
+        return sum(op.tile_count(self.workload.rows) for op in self.tiled.values())
+
+    @property
+    def launch_count(self) -> int:
+        """An upper bound on the launches. An operation on a share of the rows may skip some chunks."""
+        rows = self.workload.rows
+        return sum(len(phase.operations) * ceil_div(rows, phase.chunk_rows or rows) for phase in self.phases)
 
     def signals(self, op: Tiled) -> bool:
-        """Whether it signals its tiles. A lone stage does, so that it shows the protocol's cost."""
+        """Whether an operation signals its tiles. A lone stage does, so that it shows the protocol's cost."""
         return bool(self.consumers[op.name]) or not self.producers[op.name]
 
     def signalled(self, op: Tiled) -> Tiled:
-        """The first consumer of its signals. A lone stage signals as if to itself."""
+        """Returns the first consumer of an operation's signals. A lone stage signals as if to itself."""
         return self.tiled[next(iter(self.consumers[op.name]), op.name)]
 
-    def site(self, op: Operation, system: System) -> Site:
+    def site(self, op: Operation, system: System, batch: Batch | None = None) -> Site:
+        """Returns what an operation's cost depends on. `batch` replaces the workload's own."""
         device = self.devices[op.device]
         via_host = device.partition and system.link.between_partitions == "host"
-        hosted = via_host and op.sources[0].buffer in self._sent
         return Site(
             system,
             device,
-            bool(self.producers[op.name]),
-            self._receivers if hosted else 0,
-            self.workload.scope != "mlp",
+            batch or self.workload.batch,
+            fed=bool(self.producers[op.name]),
+            host_readers=self._receivers if via_host and op.sources[0].buffer in self._sent else 0,
+            cold=self.workload.decoder is not None,
         )
 
     @cached_property
@@ -121,111 +136,5 @@ class Plan:
 
     @cached_property
     def _receivers(self) -> int:
+        """The number of devices that read what another device wrote."""
         return len({op.device for op in self.operations.values() if op.sources[0].buffer in self._sent})
-
-    @property
-    def ctas(self) -> int:
-        """Tiles of all tiled operations."""
-        return sum(op.tile_count(self.workload.tokens) for op in self.tiled.values())
-
-    @property
-    def launch_count(self) -> int:
-        """At most this many: a share of the rows may miss some chunks."""
-        tokens = self.workload.tokens
-        return sum(
-            len(phase.operations) * ceil_div(tokens, phase.chunk_rows or tokens) for phase in self.phases
-        )
-
-    def buffer_bytes(self, buffer: Buffer) -> int:
-        return int(buffer.rows.rows(self.workload.tokens).size * buffer.region().row_bytes)
-
-    def held_bytes(self) -> list[int]:
-        """On each device: the weights and the KV cache, which every further block adds to."""
-        sizes = [0] * len(self.devices)
-        ops = self.operations.values()
-        for device, weight in {(device, w) for op in ops for device in op.devices for w in op.weights}:
-            sizes[device] += weight.nbytes
-        cached = {region.buffer.tensor for region in self.cache}
-        for buffer in (buffer for buffer in self.buffers if buffer.tensor in cached):
-            sizes[buffer.device] += self.buffer_bytes(buffer)
-        return sizes
-
-    def shared_bytes(self) -> list[int]:
-        """On each device: the other activations, whose buffers all blocks share."""
-        sizes, cached = [0] * len(self.devices), {region.buffer.tensor for region in self.cache}
-        for buffer in (buffer for buffer in self.buffers if buffer.tensor not in cached):
-            sizes[buffer.device] += self.buffer_bytes(buffer)
-        return sizes
-
-    def memory_bytes(self) -> tuple[int, ...]:
-        return tuple(map(add, self.held_bytes(), self.shared_bytes()))
-
-    def launches(self, tokens: int | None = None) -> list[Launch]:
-        """Every launch in the host's order, for the workload's token count or a smaller one."""
-        tokens = tokens or self.workload.tokens
-        self.check_size()
-        launches: list[Launch] = []
-        positions: dict[str, list[int]] = {name: [] for name in self.operations}
-
-        def awaited(name: str, rows: Span) -> list[int]:
-            """An operation's launches run in order, so the last that starts within these rows is enough."""
-            count = bisect_left(positions[name], rows.stop, key=lambda each: launches[each].rows.start)
-            return positions[name][max(count - 1, 0) : count]
-
-        last_was_band: dict[tuple[int, str], bool] = {}
-        for phase in self.phases:
-            step = phase.chunk_rows or tokens
-            for start, op in product(range(0, tokens, step), phase.operations):
-                if not (rows := op.share.rows(tokens).overlap(Span(start, start + step))).size:
-                    continue
-                after = tuple(each for name in self.after[op.name] for each in awaited(name, rows))
-                is_band = bool(phase.chunk_rows) and op.name in self.tiled
-                overlaps = (
-                    is_band and last_was_band.get((op.device, op.stream), False) and self.may_overlap(op)
-                )
-                last_was_band |= {(device, op.stream): is_band for device in op.devices}
-                positions[op.name].append(len(launches))
-                launches.append(Launch(op, rows, after, overlaps))
-        return launches
-
-    def may_overlap(self, op: Operation) -> bool:
-        """Whether flags and the order of its stream cover all that it waits for."""
-        others = (self.operations[name] for name in self.after[op.name])
-        return all(
-            o.name not in self.tiled and op.device in o.devices and o.stream == op.stream for o in others
-        )
-
-    def overlaps_in(self, phase: Phase) -> dict[str, Overlap]:
-        """Of each launch of a later chunk."""
-        streams: dict[tuple[int, str], list[Operation]] = defaultdict(list)
-        for op in phase.operations if phase.chunk_rows else ():
-            for device in op.devices:
-                streams[device, op.stream].append(op)
-        overlaps: dict[str, Overlap] = {}
-        for ops in streams.values():
-            tiled = [self.tiled.get(op.name) for op in ops]
-            early = [bool(tiled[i] and tiled[i - 1]) and self.may_overlap(op) for i, op in enumerate(ops)]
-            ctas = 0.0
-            for i, own in reversed(list(enumerate(tiled))):
-                is_filled = early[(i + 1) % len(ops)]
-                ctas += own.grid_columns / own.tile_shape[0] if own and is_filled else math.inf
-                overlaps[ops[i].name] = Overlap(early[i], is_filled, ctas)
-        return overlaps
-
-    def waits_across_streams(self, op: Operation) -> bool:
-        """Whether it needs an event for some of what it waits for."""
-        others = (self.operations[name] for name in self.after[op.name])
-        return any(o.stream != op.stream or set(o.devices).isdisjoint(op.devices) for o in others)
-
-    def check_size(self, *others: "Plan") -> None:
-        """The others are simulated for the same answer, and so count towards the same limits."""
-        plans = (self, *others)
-        for what, count, limit in (
-            ("launches", sum(plan.launch_count for plan in plans), limits.MAX_LAUNCHES),
-            ("CTAs", sum(plan.ctas for plan in plans), limits.MAX_CTAS),
-        ):
-            if count > limit:
-                raise LimitError(
-                    f"this plan has {count:,} {what}, past the limit of {limit:,} for a simulation or a "
-                    "run. The analytical model has no such limit: use --engine analytic"
-                )

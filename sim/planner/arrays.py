@@ -15,7 +15,7 @@ from ctaflow.sim.planner.search import best_trial
 def predict_array(
     case: Case, *, tokens: ArrayLike | None = None, parameters: Mapping[str, ArrayLike] | None = None
 ) -> Floats:
-    """Latencies in µs, for token counts and parameter values that broadcast against one another.
+    """Returns latencies in µs, for token counts and parameter values that broadcast against one another.
 
     Settings that the case leaves unset are chosen once, for the case itself, and hold at every point.
     """
@@ -24,7 +24,12 @@ def predict_array(
         if not isinstance(case.system[key], float):
             raise InputError(f"{key} is not a continuous parameter, so it cannot be an array")
         values[key] = _within(key, given, specs[key].low, specs[key].high)
-    counts = _within("tokens", case.workload.tokens if tokens is None else tokens, 1, limits.MAX_TOKENS)
+    counts = _within(
+        "tokens",
+        case.workload.tokens if tokens is None else tokens,
+        case.workload.cached + 1,
+        limits.MAX_TOKENS,
+    )
     if (counts % 1).any():
         raise InputError(f"tokens must be whole numbers, not {counts[counts % 1 > 0][0]:g}")
     shapes = {"tokens": counts.shape} | {key: value.shape for key, value in values.items()}

@@ -1,19 +1,19 @@
 """Compares the strategies: their ranking, its verdict, and what was left out."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import get_args
 
-from ctaflow.sim.case import Case
+from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError, check_choice, check_count, unknown
 from ctaflow.sim.limits import MAX_JOBS
-from ctaflow.sim.planner.deployment import replicated
+from ctaflow.sim.planner.lead import split_lead
 from ctaflow.sim.planner.metric import metric_of
-from ctaflow.sim.planner.prediction import check_trace, share_of
+from ctaflow.sim.planner.prediction import check_trace
 from ctaflow.sim.planner.ranking import ranking
-from ctaflow.sim.planner.results import Comparison, Engine
-from ctaflow.sim.planner.search import Progress, best_trial, omissions
+from ctaflow.sim.planner.results import Comparison, Engine, Prediction
+from ctaflow.sim.planner.search import Progress, latency_us, omission, share_of, under
 from ctaflow.sim.planner.sensitivity import upsets
 from ctaflow.sim.planner.verdict import tied, verdict
 from ctaflow.sim.strategies import STRATEGIES
@@ -22,15 +22,19 @@ from ctaflow.sim.strategies import STRATEGIES
 def compare(
     case: Case,
     *,
+    strategies: Sequence[str] | None = None,
     engine: Engine = "des",
     trace: bool = False,
     progress: Progress | None = None,
     jobs: int | None = 1,
 ) -> Comparison:
-    """Every strategy at its best. A setting that the case gives binds each strategy that uses it.
+    """Ranks every strategy at its best. A setting that the case gives binds each strategy that uses it.
 
-    `trace` keeps the time of every CTA, for each strategy. `progress` is called with the steps that are done
-    and their total. A decoder on four or more devices is simulated in `jobs` processes: None is one a core.
+    A strategy whose best layout no engine offers gets a second row, for its best that one does offer. With
+    `strategies`, only those are ranked, in one row each.
+
+    `trace` keeps the time of every CTA, for each row. `progress` is called with the steps that are done and
+    their total. A decoder on four or more devices is simulated in `jobs` processes: None is one a core.
     """
     check_choice("engine", engine, get_args(Engine))
     check_trace(engine, trace)
@@ -40,40 +44,63 @@ def compare(
         raise InputError(
             "a device's share leaves out the link, so it can't rank strategies; use predict or run"
         )
-    notes = []
-    if (named := case.settings.strategy) is not None:
-        if named not in STRATEGIES:
-            raise unknown("strategy", named, STRATEGIES)
+    named, case = case.settings.strategy, replace(case, settings=replace(case.settings, strategy=None))
+    notes = list(_left_out(case, engine)) if strategies is None else []
+    if named is not None and _known([named]) and strategies is None:
         notes.append(f"A comparison ranks every strategy; to see {named} alone, use predict.")
-        case = replace(case, settings=replace(case.settings, strategy=None))
-    entries, baseline = ranking(case, engine, trace, share_of(progress, 0, 97), jobs)
+    names = (
+        [name for name in STRATEGIES if not omission(case, name)]
+        if strategies is None
+        else _known(strategies)
+    )
+
+    rivals, part = [under(case, name) for name in names], share_of(progress, 0, 85)
+    entries = ranking(rivals, engine, part, jobs, trace=trace, with_deployed=strategies is None)
     results = [entry.prediction for entry in entries]
     contenders = [result for result in results if result.fits]
-    doubted_us = {result.strategy: times for result, times in entries if result.fits}
+    baseline = next((result for result in contenders if result.deployed and case.workload.decoder), None)
+    tiled = next((result for result in contenders if result.layout.pipelines_tiles), None)
+    leads = baseline and tiled and tiled.latency_us < baseline.latency_us
+    lead = split_lead(baseline, tiled, engine) if baseline and tiled and leads else None
+    doubted_us = {result.name: times for result, times in entries if result.fits}
     doubtful = len(contenders) > 1 and not all(result.evidence.validated for result in contenders)
-    comparison = Comparison(
+    share_of(progress, 85, 100)(1, 1)
+    return Comparison(
         case=case,
         results=tuple(results),
-        verdict=verdict(contenders, baseline),
+        verdict=verdict(contenders, baseline, lead),
         baseline=baseline,
-        ties=tuple(rival.strategy for rival in contenders[1:] if tied(contenders[0], rival)),
+        lead=lead,
+        ties=tuple(dict.fromkeys(rival.strategy for rival in contenders[1:] if tied(contenders[0], rival))),
         upsets=upsets(case.system, doubted_us) if doubtful else None,
-        notes=(*_left_out(case, engine), *notes),
+        notes=(*notes, *_without_effect(case, results)),
     )
-    share_of(progress, 97, 100)(1, 1)
-    return comparison
+
+
+def _known(strategies: Sequence[str]) -> list[str]:
+    if isinstance(strategies, str) or not strategies:
+        raise InputError(f'strategies must list one or more names, such as ["tp"], not {strategies!r}')
+    if (stranger := next((name for name in strategies if name not in STRATEGIES), None)) is not None:
+        raise unknown("strategy", stranger, STRATEGIES)
+    return list(dict.fromkeys(strategies))
 
 
 def _left_out(case: Case, engine: Engine) -> Iterator[str]:
-    """A note for each reason."""
+    """Yields a note for each reason for which strategies are left out."""
     names: dict[str, list[str]] = defaultdict(list)
-    for name, reason in omissions(case).items():
-        names[reason].append(name)
+    for name in STRATEGIES:
+        if reason := omission(case, name):
+            names[reason].append(name)
     for reason, (*others, last) in names.items():
-        if others:
-            yield f"{', '.join(others)} and {last} are left out: {reason}."
-        elif last == "context" and case.devices > 1:
-            time = metric_of(case).text(best_trial(replicated(case), engine).latency_us(engine))
-            yield f"context is left out: {reason}. Replicating the weights would reach {time}."
-        else:
-            yield f"{last} is left out: {reason}."
+        note = f"{', '.join(others)} and {last} are" if others else f"{last} is"
+        note += f" left out: {reason}."
+        if "context" in (*others, last) and case.devices > 1 and not case.workload.kernels:
+            time = metric_of(case).text(latency_us(replace(case, settings=Settings("context")), engine))
+            note += f" With a copy of the weights on every GPU, this block would take {time}."
+        yield note
+
+
+def _without_effect(case: Case, results: Sequence[Prediction]) -> Iterator[str]:
+    for name in case.settings.given():
+        if not any(name in result.case.settings.given() for result in results):
+            yield f"{name} has no effect on any strategy in the ranking."

@@ -26,7 +26,7 @@ class KernelSpeed(NamedTuple):
 
 def kernel_speed(trial: Trial, engine: Engine) -> KernelSpeed:
     case = trial.case
-    if (gemm := largest_gemm(trial.plan.operations.values())) is None:
+    if (gemm := largest_gemm(op for plan in trial.plans for op in plan.operations.values())) is None:
         return KernelSpeed("cuBLAS", 1.0)
     name, speed = f"{gemm.kernel} {gemm.tile}", _against_cublas(case, gemm)
     if case.system.gpu.architecture == "hopper" or speed >= _LEVEL_WITH_CUBLAS:
@@ -39,13 +39,13 @@ def kernel_speed(trial: Trial, engine: Engine) -> KernelSpeed:
 
 def misfit_note(trial: Trial) -> str | None:
     """Says so if a baseline is weakened by cuBLAS's tiles, which it picks for the whole GPU."""
-    plan, system = trial.plan, trial.case.system
+    plan, system = trial.plans[-1], trial.case.system
     if trial.case.sms is None:
         return None
     on_partition = fair_share = 0.0
     for phase in plan.phases:
         for op in (op for op in phase.operations if isinstance(op, CublasGemm)):
-            site, rows = plan.site(op, system), op.share.rows(plan.workload.tokens).size
+            site, rows = plan.site(op, system), op.share.rows(plan.workload.rows).size
             chunk = Span(0, min(rows, phase.chunk_rows or rows))
             whole = site._replace(device=replace(site.device, sms=system.gpu.sms))
             on_partition += rows * op.work(site, chunk).cycles * site.device.sms / max(chunk.size, 1)
@@ -59,9 +59,9 @@ def misfit_note(trial: Trial) -> str | None:
 
 
 def _against_cublas(case: Case, gemm: TiledGemm) -> float:
-    """Each kernel alone on one device, ours at the band that suits it there."""
+    """Returns our kernel's speed over cuBLAS's, each alone on one device and ours at its best band."""
     dtype = "bf16" if gemm.dtype == BF16 else case.workload.dtype
-    workload = Workload(case.workload.tokens, (gemm.k, gemm.n), dtype=dtype)
+    workload = Workload(case.workload.rows, (gemm.k, gemm.n), dtype=dtype)
     alone = replace(case, workload=workload, devices=1, as_device=None, io="native")
     ours = Settings("pipeline", kernel=gemm.kernel, tile=gemm.tile, release="band")
     cublas_us, ours_us = (

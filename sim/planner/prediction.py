@@ -11,22 +11,22 @@ from ctaflow.sim.planner.kernel_speed import kernel_speed, misfit_note
 from ctaflow.sim.planner.results import Engine, Prediction
 from ctaflow.sim.planner.runnable import why_not_run
 from ctaflow.sim.planner.scale_blocks import broken_blocks
-from ctaflow.sim.planner.search import Progress, best_trial
+from ctaflow.sim.planner.search import Progress, best_trial, share_of
 from ctaflow.sim.planner.sensitivity import binding, levers
-from ctaflow.sim.planner.trial import Trial
-from ctaflow.sim.planner.utilisation import attention_us, peak_us
+from ctaflow.sim.planner.trial import TOLERANCE, USABLE_MEMORY, Trial
+from ctaflow.sim.planner.utilisation import attention_us
 
 
 def predict(
     case: Case, *, engine: Engine = "des", trace: bool = False, progress: Progress | None = None
 ) -> Prediction:
-    """The latency of the case's strategy, or of the best one if it names none.
+    """Predicts the latency of the case's strategy, or of the best one if it names none.
 
     Settings that the case leaves unset take their best values. `trace` keeps the time of every CTA.
     `progress` is called with the steps that are done and their total.
     """
     check_trace(engine, trace)
-    trial = best_trial(case, engine, share_of(progress, 0, 90), timed=not trace)
+    trial = best_trial(case, engine, share_of(progress, 0, 90))
     prediction = explain(trial, engine, trace)
     share_of(progress, 90, 100)(1, 1)
     return replace(prediction, notes=(*prediction.notes, *unused_settings(case, prediction.case)))
@@ -47,35 +47,26 @@ def unused_timing(case: Case) -> Iterator[str]:
         yield "launch_us has no effect on queued launches; use launch eager."
 
 
-def share_of(progress: Progress | None, start: int, stop: int) -> Progress:
-    """For a part of the work, which takes the whole from one percentage to another."""
-
-    def report(done: int, total: int) -> None:
-        if progress:
-            progress(start + (stop - start) * done // total, 100)
-
-    return report
-
-
 def check_trace(engine: Engine, trace: bool) -> None:
     if trace and engine == "analytic":
         raise InputError("the analytical model has no CTAs to trace; use the engine des")
 
 
 def explain(trial: Trial, engine: Engine, trace: bool) -> Prediction:
-    case = trial.case
-    estimate = trial.simulate(trace=True) if trace else trial.estimate(engine)
+    case, recorded = trial.case, trial.trace() if trace else None
+    estimate = trial.estimate(engine)
     latency_us = float(estimate.latency_us)
     looped = replace(case.timing, duty="looped", repeats=None)
     kernel = kernel_speed(trial, engine)
     return Prediction(
         case=case,
+        layout=trial.layout,
         engine=engine,
         latency_us=latency_us,
         terms_us={term: float(us) for term, us in estimate.terms_us.items()},
         floor_us=float(analytic.floor_us(case)),
-        looped_us=float(estimate.under(case.system.power, looped, trial.plan.busy_gpus).latency_us),
-        peak_share=peak_us(case) / latency_us,
+        looped_us=float(estimate.under(case.system.power, looped, trial.stand_in.busy_gpus).latency_us),
+        peak_share=analytic.peak_us(case) / latency_us,
         attention_us=attention_us(trial, estimate),
         memory_bytes=trial.memory_bytes,
         fits=trial.fits,
@@ -86,7 +77,7 @@ def explain(trial: Trial, engine: Engine, trace: bool) -> Prediction:
         levers=levers(trial),
         binding=binding(trial),
         notes=tuple(trial_notes(trial, engine)),
-        trace=estimate.trace,
+        trace=recorded,
     )
 
 
@@ -99,12 +90,16 @@ def trial_notes(trial: Trial, engine: Engine) -> Iterator[str]:
         yield reason
     if note := misfit_note(trial):
         yield note
-    yield from broken_blocks(trial.plan)
+    yield from broken_blocks(trial.plans)
     if not trial.fits:
         yield (
             f"{case.settings.strategy} does not fit in memory: it needs {trial.gpu_bytes / 1e9:,.1f} GB "
-            f"on one GPU, which has {case.system.gpu.memory_gb:,.1f} GB."
+            f"on one GPU, and an engine can use {USABLE_MEMORY:.0%} of its "
+            f"{case.system.gpu.memory_gb:,.1f} GB."
         )
-    if engine == "des" and not trial.is_simulated_whole:
-        units = "layers" if case.workload.decoder else "blocks"
-        yield f"The simulator ran the first {units}, and extends that to all {case.workload.blocks}."
+    if engine == "des" and (estimate := trial.simulate()).doubt_us > TOLERANCE * estimate.latency_us:
+        yield (
+            f"The schedule of {case.settings.strategy} had not settled after {trial.simulated_layers} of "
+            f"{case.workload.blocks} layers, and more would pass the simulator's limits. "
+            "The rest are extrapolated."
+        )

@@ -9,6 +9,7 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.plan.trace import Trace
 from ctaflow.sim.planner.evidence import Evidence
 from ctaflow.sim.planner.metric import metric_of
+from ctaflow.sim.strategies import Layout
 
 Engine = Literal["des", "analytic"]
 
@@ -18,11 +19,13 @@ class Prediction:
     """A model's latency for one case, with its reasons and how far it can be trusted."""
 
     case: Case
-    """With every setting that its strategy uses filled in."""
+    """The case, with every setting that its strategy uses filled in."""
+    layout: Layout
+    """What those settings come to. As text it reads like "TP4 × PP2"."""
     engine: Engine
     latency_us: float
     terms_us: Mapping[str, float]
-    """Where the time goes along the critical path. They add up to `latency_us`."""
+    """Where the time goes along the critical path. The terms add up to `latency_us`."""
     floor_us: float
     """No strategy can beat this on these devices."""
     looped_us: float
@@ -30,9 +33,9 @@ class Prediction:
     peak_share: float
     """The workload's FLOP, over what all its devices' tensor cores could do in this time at the top clock."""
     attention_us: float
-    """In attention's kernels, as a mean over the devices that compute."""
+    """The time in attention's kernels, as a mean over the devices that compute."""
     memory_bytes: tuple[int, ...]
-    """For each device."""
+    """The weights, KV cache and activations on each device."""
     fits: bool
     evidence: Evidence
     kernel: str
@@ -53,16 +56,38 @@ class Prediction:
         return str(self.case.settings.strategy)
 
     @property
+    def deployed(self) -> bool:
+        """Whether a serving engine offers this layout today."""
+        return self.layout.is_deployed
+
+    @property
+    def name(self) -> str:
+        """The strategy, with a word that tells its deployed row in a ranking from its best one."""
+        return f"contiguous {self.strategy}" if self.deployed and self.layout.is_ring else self.strategy
+
+    @property
     def tokens_per_s(self) -> float:
-        """With one request after another, each starting when the last has ended."""
-        return self.case.workload.tokens / self.looped_us * 1e6
+        """The new tokens a second, with one step after another and each starting when the last has ended."""
+        return self.case.workload.rows / self.looped_us * 1e6
 
     def __str__(self) -> str:
         fit = "" if self.fits else ", does not fit in memory"
-        return f"{self.strategy}: {metric_of(self.case).text(self.latency_us)} predicted ({_band(self)}{fit})"
+        return f"{self.name}: {metric_of(self.case).text(self.latency_us)} predicted ({_band(self)}{fit})"
 
     def _repr_html_(self) -> str:
         return _html([self], [self.evidence.summary, *self.notes])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lead:
+    """The time that CTA-pipelining saves on the deployed baseline, by its causes. Any may be negative."""
+
+    kernels_us: float
+    """What the baseline's own layout saves on our kernels."""
+    interleaving_us: float
+    """What the pipeline's layout then saves, while it still hands over whole chunks."""
+    tiles_us: float
+    """What handing over tile by tile saves after that."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -71,11 +96,13 @@ class Comparison:
 
     case: Case
     results: tuple[Prediction, ...]
-    """Fastest first, with any that doesn't fit in memory last."""
+    """The rows of the ranking: fastest first, with any that doesn't fit in memory last."""
     verdict: str
     """Who wins and why, in a few sentences."""
     baseline: Prediction | None = None
     """For a decoder: the fastest that a serving engine offers today, if any fits in memory."""
+    lead: Lead | None = None
+    """Set if the best strategy on tiles is ahead of that baseline."""
     ties: tuple[str, ...] = ()
     """Strategies that the first leads by less than the error band."""
     upsets: tuple[str, ...] | None = None
@@ -102,7 +129,7 @@ def _html(results: Sequence[Prediction], paragraphs: Sequence[str]) -> str:
     for result in results:
         times = [metric.number(result.terms_us[term], result.latency_us) for term in terms]
         settings = [f"{name}={value}" for name, value in result.case.settings.given().items()][1:]
-        name = result.strategy if result.fits else f"{result.strategy} (does not fit)"
+        name = result.name if result.fits else f"{result.name} (does not fit)"
         rows.append([name, metric.number(result.latency_us), _band(result), *times, " ".join(settings)])
     lines = [
         "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"

@@ -7,18 +7,25 @@ from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.decoder_spec import ExpertMlp, LatentHeads
 from ctaflow.sim.graph.linear import Linear
 from ctaflow.sim.hardware.kernels import shipped_tiles
+from ctaflow.sim.strategies import layout_of
 
 
 def why_not_run(case: Case) -> str | None:
-    """For a case whose settings are filled in: a sentence that names every such part, if it has any."""
-    kernel, tiles = case.settings.kernel or "tuned", (case.settings.tile, case.settings.first_tile)
-    shipped = (
-        None,
-        *shipped_tiles(case.system.gpu.architecture, kernel, case.workload.graph.operand_type.itemsize),
-    )
-    unbuilt = (f"a {kernel} kernel with {tile} tiles" for tile in tiles if tile not in shipped)
-    reason = _reason([*_predicted_only(case), *unbuilt])
+    """Returns a sentence that names every part of the case that can't run, or None.
+
+    Its settings must be filled in.
+    """
+    reason = _reason([*_predicted_only(case), *_unbuilt_kernels(case)])
     return reason and f"This {reason}."
+
+
+def _unbuilt_kernels(case: Case) -> Iterator[str]:
+    if (own := layout_of(case).kernels) is None:
+        return
+    shipped = shipped_tiles(case.system.gpu.architecture, own.kind, case.workload.graph.operand_type.itemsize)
+    for tile in (own.tile, own.first_tile):
+        if tile not in shipped:
+            yield f"a {own.kind} kernel with {tile} tiles"
 
 
 def check_runnable(case: Case) -> None:
@@ -37,6 +44,12 @@ def _reason(parts: list[str]) -> str | None:
 
 def _predicted_only(case: Case) -> Iterator[str]:
     workload = case.workload
+    if workload.cached:
+        yield "cached prefixes"
+    if workload.requests > 1:
+        yield "batches of several requests"
+    if case.settings.kernel == "tuned" and case.settings.strategy in ("context", "tp_async"):
+        yield "our kernels on a share of the rows"
     if workload.dtype != "bf16":
         yield from _narrow_parts(case)
     for layer in workload.decoder_layers:

@@ -1,16 +1,16 @@
 """Says where a plan's shards would break the blocks of scales that a model is published with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ctaflow.sim.graph.tensors import FP8, FP8_BLOCK
 from ctaflow.sim.plan.plan import Plan
 
 
-def broken_blocks(plan: Plan) -> Iterator[str]:
-    """A note, if any. Only a plan in `fp8` can need one, as those in `fp8_block` cut between blocks."""
-    if plan.workload.published_dtype != "fp8_block":
+def broken_blocks(plans: Sequence[Plan]) -> Iterator[str]:
+    """Yields at most one note. Only `fp8` can need one, since `fp8_block` is always cut between blocks."""
+    if plans[0].workload.published_dtype != "fp8_block":
         return
-    matrices = (w for op in plan.operations.values() for w in op.weights if w.dtype == FP8)
+    matrices = (w for plan in plans for op in plan.operations.values() for w in op.weights if w.dtype == FP8)
     sides = (span for matrix in matrices for span in matrix.spans[-2:])
     if shard := next((span for span in sides if span.start % FP8_BLOCK.block), None):
         yield (

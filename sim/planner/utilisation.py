@@ -1,38 +1,52 @@
-"""What an inference engineer asks of a latency: its share of the peak, and its time in attention."""
+"""The time that a prediction spends in attention, which is what an inference engineer asks first."""
 
-import math
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator
 
-from ctaflow.sim import analytic
-from ctaflow.sim.case import Case
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.attention import Attention
+from ctaflow.sim.graph.decoder_spec import DecoderLayer
 from ctaflow.sim.hardware.roofline import elapsed
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.ops.operation import Kernel, Operation, Site
 from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.estimate import Estimate
+from ctaflow.sim.plan.plan import Plan
+from ctaflow.sim.plan.ring import Ring
 from ctaflow.sim.planner.trial import Trial
 
 
-def peak_us(case: Case) -> float:
-    """For all its FLOP at the peak of all its SMs: the floor, were the weights free to read."""
-    return float(analytic.floor_us(replace(case, system=case.system.varied({"gpu.hbm_gb_s": math.inf}))))
-
-
 def attention_us(trial: Trial, estimate: Estimate) -> float:
-    """In attention's kernels, as a mean over the devices that compute."""
-    plan, tokens = trial.plan, trial.case.workload.tokens
-    busy_us = 0.0
-    for phase in plan.phases:
-        step = phase.chunk_rows or tokens
-        for op in (op for op in phase.operations if op.node(Attention)):
-            site, own = plan.site(op, trial.case.system), op.share.rows(tokens)
-            chunks = (own.overlap(Span(start, start + step)) for start in range(0, tokens, step))
-            busy_us += sum(_launch_us(op, site, rows) for rows in chunks if rows.size)
-    devices = {op.device for op in plan.operations.values() if any(node.contracts for node in op.nodes)}
-    all_layers = trial.case.workload.blocks / plan.workload.blocks
+    """Returns the time in attention's kernels, as a mean over the devices that compute."""
+    stand_in, case = trial.stand_in, trial.case
+    if isinstance(stand_in, Plan) and stand_in.period is None:
+        busy_us = sum(time_us for _, time_us in _by_layer(stand_in, case.system))
+    else:
+        by_kind = dict(each for plan in trial.plans for each in _by_layer(plan, case.system))
+        busy_us = sum(by_kind[layer] for layer in case.workload.decoder_layers)
+    devices = stand_in.busy_gpus if isinstance(stand_in, Ring) else _computing_devices(stand_in)
     throttling = estimate.latency_us / (estimate.latency_us - estimate.throttled_us)
-    return float(busy_us / len(devices) * all_layers * throttling)
+    return float(busy_us / devices * throttling)
+
+
+def _computing_devices(plan: Plan) -> int:
+    return plan.fold * len(
+        {op.device for op in plan.operations.values() if any(n.contracts for n in op.nodes)}
+    )
+
+
+def _by_layer(plan: Plan, system: System) -> Iterator[tuple[DecoderLayer, float]]:
+    """Yields each of a Plan's layers with its time in attention, added up over all ranks."""
+    rows, times_us = plan.workload.rows, defaultdict[str, float](float)
+    for phase in plan.phases:
+        step = phase.chunk_rows or rows
+        for op in phase.operations:
+            if node := op.node(Attention):
+                site, own = plan.site(op, system), op.share.rows(rows)
+                chunks = (own.overlap(Span(start, start + step)) for start in range(0, rows, step))
+                times_us[node.name] += sum(_launch_us(op, site, each) for each in chunks if each.size)
+    for layer, block in zip(plan.workload.decoder_layers, plan.workload.graph.blocks, strict=False):
+        yield layer, plan.fold * sum(times_us[node.name] for node in block if isinstance(node, Attention))
 
 
 def _launch_us(op: Operation, site: Site, rows: Span) -> float:

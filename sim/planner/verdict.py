@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from ctaflow.sim.planner.deployment import is_deployed
 from ctaflow.sim.planner.metric import metric_of
-from ctaflow.sim.planner.results import Prediction
+from ctaflow.sim.planner.results import Lead, Prediction
 
 _CAUSES = {
     "compute": "in its busiest kernels",
@@ -17,20 +16,20 @@ _CAUSES = {
     "launches": "on launches",
     "io": "moving the input and output",
 }
-ONE_EXPERT = "This is of one expert's MLP, given every token, and not of the model's layer of experts."
+ONE_EXPERT = "This times one expert's MLP on every token, and not the model's whole layer of experts."
 
 
 def tied(first: Prediction, rival: Prediction) -> bool:
     return abs(_lead(first, rival)) <= _band(first, rival)
 
 
-def verdict(contenders: Sequence[Prediction], baseline: Prediction | None) -> str:
-    """For the results that fit in memory, fastest first. Each line is a paragraph."""
+def verdict(contenders: Sequence[Prediction], baseline: Prediction | None, lead: Lead | None) -> str:
+    """Judges the results that fit in memory, which come fastest first. Each line is a paragraph."""
     if not contenders:
         return "No strategy fits in memory on these devices. Use more devices, or fewer tokens or blocks."
     first, *rivals = contenders
     if first.case.workload.scope != "mlp":
-        return "\n".join(_of_decoder(contenders, baseline))
+        return "\n".join(_of_decoder(contenders, baseline, lead))
     text = _of_block(first, rivals)
     return f"{text} {ONE_EXPERT}" if first.case.workload.one_expert else text
 
@@ -52,12 +51,14 @@ def _of_block(first: Prediction, rivals: Sequence[Prediction]) -> str:
     return f"{text} {_why(first, beaten or rivals[0])}"
 
 
-def _of_decoder(contenders: Sequence[Prediction], baseline: Prediction | None) -> Iterator[str]:
+def _of_decoder(
+    contenders: Sequence[Prediction], baseline: Prediction | None, lead: Lead | None
+) -> Iterator[str]:
     first, *rivals = contenders
     ties = [rival for rival in rivals if tied(first, rival)]
-    opening = f"{_tie(first, ties)}. {first.strategy} is ahead" if ties else f"{first.strategy} wins"
+    opening = f"{_tie(first, ties)}. {_titled(first)} is ahead" if ties else f"{_titled(first)} wins"
     time = f"a {metric_of(first.case).name} of {_time(first)}"
-    tiled = next((result for result in contenders if result.case.settings.tile), None)
+    tiled = next((result for result in contenders if result.layout.pipelines_tiles), None)
     if baseline is None:
         yield f"{opening}, with {time}. No baseline that can be deployed today fits, with these settings."
         rival = next(iter(rivals), None)
@@ -68,14 +69,14 @@ def _of_decoder(contenders: Sequence[Prediction], baseline: Prediction | None) -
         doubt = f", but {_within(first, baseline)}" if tied(first, baseline) else ""
         yield (
             f"{opening}, with {time}. That is {_lead(first, baseline):.1%} less than the {_time(baseline)} "
-            f"of {_name(baseline)}, the best baseline that can be deployed today{doubt}.{_loss(tiled, first)}"
+            f"of {_titled(baseline)}, the best baseline that can be deployed today{doubt}."
+            f"{_loss(tiled, first)}"
         )
         rival = baseline
     if rival:
         yield f"{_use_of_gpus(first, rival)} {_why(first, rival)}"
-    chunked, pipeline = map({each.strategy: each for each in contenders}.get, ("microbatch", "pipeline"))
-    if baseline and pipeline and chunked and not is_deployed(chunked.case):
-        yield _interleaving_and_tiles(baseline, chunked, pipeline)
+    if baseline and tiled and lead:
+        yield _causes_of_lead(baseline, tiled, lead)
 
 
 def _loss(tiled: Prediction | None, first: Prediction) -> str:
@@ -99,27 +100,27 @@ def _use_of_gpus(first: Prediction, rival: Prediction) -> str:
     )
     device = "a partition" if first.case.sms else "a GPU"
     return (
-        f"{_name(first)} reaches {peak} of the tensor cores' peak, with {attention} in attention and up to "
-        f"{memory} on {device}; {_name(rival)} reaches {others[0]}, with {others[1]} and {others[2]}."
+        f"{first.name} reaches {peak} of the tensor cores' peak, with {attention} in attention and up to "
+        f"{memory} on {device}; {rival.name} reaches {others[0]}, with {others[1]} and {others[2]}."
     )
 
 
-def _interleaving_and_tiles(baseline: Prediction, chunked: Prediction, tiled: Prediction) -> str:
-    """Interleaved micro-batches have all that the pipeline has, but for its tiles."""
+def _causes_of_lead(baseline: Prediction, tiled: Prediction, lead: Lead) -> str:
     metric = metric_of(baseline.case)
 
-    def change(before: Prediction, after: Prediction) -> str:
-        saved_us = before.latency_us - after.latency_us
-        return f"{'saves' if saved_us >= 0 else 'costs'} {metric.text(abs(saved_us), before.latency_us)}"
+    def change(saved_us: float) -> str:
+        return f"{'saves' if saved_us >= 0 else 'costs'} {metric.text(abs(saved_us), baseline.latency_us)}"
 
     return (
-        f"Against {_name(baseline)}, interleaving the layers (microbatch) {change(baseline, chunked)}. "
-        f"From there, pipelining tiles ({tiled.strategy}) {change(chunked, tiled)}."
+        f"{tiled.name} is {metric.text(baseline.latency_us - tiled.latency_us, baseline.latency_us)} ahead "
+        f"of {baseline.name}. Running {baseline.name} on our kernels {change(lead.kernels_us)}, "
+        f"interleaving the layers as {tiled.name} does then {change(lead.interleaving_us)}, "
+        f"and handing over tiles in place of whole chunks {change(lead.tiles_us)}."
     )
 
 
 def _why(first: Prediction, rival: Prediction) -> str:
-    """The terms in which the rival loses most, and the one in which the first pays most for its win."""
+    """Names the terms in which the rival loses most, and the one in which the winner pays most."""
     extra = {term: rival.terms_us[term] - us for term, us in first.terms_us.items()}
     worst, next_worst, *_, best = sorted(extra, key=extra.__getitem__, reverse=True)
     notable = extra[worst] / 4
@@ -128,14 +129,12 @@ def _why(first: Prediction, rival: Prediction) -> str:
         return f"{metric_of(first.case).text(abs(extra[term]), first.latency_us)} more {_CAUSES[term]}"
 
     losses = [worst, next_worst] if extra[next_worst] > notable else [worst]
-    why = f"{_name(rival)} spends {' and '.join(map(more, losses))}"
-    return f"{why}, while {_name(first)} spends {more(best)}." if -extra[best] > notable else f"{why}."
+    why = f"{rival.name} spends {' and '.join(map(more, losses))}"
+    return f"{why}, while {first.name} spends {more(best)}." if -extra[best] > notable else f"{why}."
 
 
-def _name(result: Prediction) -> str:
-    """Micro-batching may be both the winner and the baseline."""
-    is_baseline = result.strategy == "microbatch" and is_deployed(result.case)
-    return "contiguous microbatch" if is_baseline and result.case.workload.decoder else result.strategy
+def _titled(result: Prediction) -> str:
+    return f"{result.name} ({result.layout})"
 
 
 def _time(result: Prediction) -> str:
@@ -143,7 +142,7 @@ def _time(result: Prediction) -> str:
 
 
 def _tie(first: Prediction, ties: Sequence[Prediction]) -> str:
-    *others, last = (result.strategy for result in (first, *ties))
+    *others, last = (result.name for result in (first, *ties))
     return f"A tie between {', '.join(others)} and {last}"
 
 

@@ -1,4 +1,8 @@
-"""Strategies: each places a Graph's nodes on devices. A new one is a file here and a line below."""
+"""From a strategy's name and settings to a Plan.
+
+A strategy is only a name for a region of the space of layouts. `table` says which region, and `options` which
+settings are worth trying there. `placing` then places any Layout, and knows no strategy's name.
+"""
 
 from dataclasses import replace
 from itertools import product
@@ -8,26 +12,16 @@ from ctaflow.sim.errors import InputError, unknown
 from ctaflow.sim.plan.device_share import device_share
 from ctaflow.sim.plan.lowering import lower
 from ctaflow.sim.plan.plan import Plan
-from ctaflow.sim.strategies.block import place_blocks
-from ctaflow.sim.strategies.context import CONTEXT
-from ctaflow.sim.strategies.decoder import place_decoder
-from ctaflow.sim.strategies.hybrid import HYBRID
-from ctaflow.sim.strategies.microbatch import MICROBATCH
-from ctaflow.sim.strategies.pipeline import PIPELINE
-from ctaflow.sim.strategies.ring import RING_SPLITS
-from ctaflow.sim.strategies.single import SINGLE
-from ctaflow.sim.strategies.strategy import Options, Strategy
-from ctaflow.sim.strategies.tp import TP, TP_OVERLAP
-from ctaflow.sim.strategies.tp_async import TP_ASYNC
+from ctaflow.sim.strategies.layout import RING_SPLITS, Layout
+from ctaflow.sim.strategies.options import Options
+from ctaflow.sim.strategies.placing import place
+from ctaflow.sim.strategies.table import STRATEGIES, Strategy
 
-STRATEGIES: dict[str, Strategy] = {
-    strategy.name: strategy
-    for strategy in (SINGLE, PIPELINE, MICROBATCH, TP, TP_OVERLAP, TP_ASYNC, HYBRID, CONTEXT)
-}
+__all__ = ["STRATEGIES", "Layout", "Strategy", "candidates", "layout_of", "make_plan", "open_options"]
 
 
 def strategy_of(case: Case) -> Strategy:
-    """The strategy that the case names. It is refused if it cannot hold the workload."""
+    """Returns the strategy that the case names, or refuses one that cannot hold the workload."""
     name = case.settings.strategy
     if name is None or name not in STRATEGIES:
         raise unknown("strategy", name, STRATEGIES)
@@ -42,29 +36,41 @@ def strategy_of(case: Case) -> Strategy:
 
 
 def open_options(case: Case) -> Options:
-    """The values to try for each setting that the case's strategy uses: just one where the case gives it."""
+    """Returns the values to try for each setting that the strategy uses: only one if the case gives it."""
     given = case.settings.given()
     options = strategy_of(case).options(case)
     return {name: [given[name]] if name in given else values for name, values in options.items()}
 
 
+def with_values(case: Case, values: dict[str, object]) -> Case:
+    """Returns the case with these settings, less any that the others leave without effect."""
+    name = case.settings.strategy
+    case = replace(case, settings=Settings(name, **values))  # type: ignore[arg-type]
+    used = strategy_of(case).options(case)
+    if all(each in used for each in values):
+        return case
+    return with_values(case, {each: value for each, value in values.items() if each in used})
+
+
 def candidates(case: Case) -> list[Case]:
-    """Every complete setting of the case's strategy. Settings that it doesn't use are dropped."""
+    """Returns every complete setting of the case's strategy. Settings that it doesn't use are dropped."""
     options = open_options(case)
-    combinations = (dict(zip(options, values, strict=True)) for values in product(*options.values()))
-    distinct = dict.fromkeys(Settings(case.settings.strategy, **values) for values in combinations)
-    return [replace(case, settings=settings) for settings in distinct]
+    cases = (with_values(case, dict(zip(options, each, strict=True))) for each in product(*options.values()))
+    return list({each.settings: each for each in cases}.values())
 
 
-def make_plan(case: Case) -> Plan:
-    """The case must give every setting that its strategy uses. Any other is dropped."""
-    strategy, given = strategy_of(case), case.settings.given()
-    options = open_options(case)
+def layout_of(case: Case) -> Layout:
+    """Returns the Layout of a case that gives every setting which its strategy uses."""
+    strategy, given, options = strategy_of(case), case.settings.given(), open_options(case)
     undecided = (name for name, values in options.items() if len(values) > 1 and None not in values)
     if missing := [name for name in undecided if name not in given]:
         raise InputError(f"a plan for {strategy.name} needs {' and '.join(missing)}")
     settings = Settings(strategy.name, **{name: values[0] for name, values in options.items()})
-    case = replace(case, settings=settings)
-    surround = place_blocks if case.workload.scope == "mlp" else place_decoder
-    plan = lower(case.workload, case.placement, surround(case, strategy.place))
+    return strategy.layout(replace(case, settings=settings))
+
+
+def make_plan(case: Case) -> Plan:
+    """Returns the Plan of all layers and all ranks, for a case whose settings are filled in."""
+    layout = layout_of(case)
+    plan = lower(case.workload, case.placement, place(case, layout, case.workload))
     return plan if case.as_device is None else device_share(plan, case.as_device)

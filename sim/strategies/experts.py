@@ -1,46 +1,55 @@
-"""Shards a layer's experts: by expert, or each of them by its width."""
+"""Shards a layer's experts, either by expert or each of them by its width."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from math import gcd
 
-from ctaflow.sim.case import Case
+from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.elementwise import Add
-from ctaflow.sim.graph.experts import Experts
+from ctaflow.sim.graph.experts import SHARED_REPLICA, Experts
 from ctaflow.sim.graph.tensors import Axis
-from ctaflow.sim.plan.placement import Placed, Section, Shard
+from ctaflow.sim.plan.placement import Placed, PlacedSection, Shard
+from ctaflow.sim.strategies.layout import Layout
 from ctaflow.sim.strategies.splitting import equal_shards
-from ctaflow.sim.strategies.stages import Pair
-from ctaflow.sim.strategies.strategy import Options
+from ctaflow.sim.strategies.units import Pair
 
 
-def expert_options(case: Case) -> Options:
-    return {"expert_split": ("width", "expert")} if case.workload.has_experts else {}
+def expert_shards(layout: Layout, pair: Pair, experts: Experts) -> tuple[Shard, ...]:
+    """Shards the experts within the first group, whose ranks all have the same rows.
+
+    A shared expert is cut by its width. If it has fewer blocks of scales than there are ranks, it is cut into
+    fewer shards, and several ranks compute each one.
+    """
+    routed = equal_shards(_axis(layout, experts), range(layout.size))
+    if not experts.adds_shared:
+        return routed
+    (width,) = (node.inputs[0].axis for node in pair.first if node.outputs[0].name == experts.inputs[-1].name)
+    shared = equal_shards(width, range(len(routed)))
+    shared = equal_shards(width, range(gcd(len(shared), len(routed))))
+    replicas = Axis(SHARED_REPLICA, len(routed) // len(shared), step=1)
+    shards = []
+    for rank, shard in enumerate(routed):
+        replica, part = divmod(rank, len(shared))
+        cuts = (*shard.cuts, *shared[part].cuts, (replicas, Span(replica, replica + 1)))
+        shards.append(shard._replace(cuts=cuts))
+    return tuple(shards)
 
 
-def pair_shards(case: Case, pair: Pair, devices: Sequence[int]) -> tuple[Shard, ...]:
-    """Where all devices have all rows. A shared expert is cut by its width, among the same devices."""
-    if not (pair.summing and isinstance(experts := pair.summing[0], Experts)):
-        return equal_shards(pair.axis, devices)
-    shared = [node.inputs[0].axis for node in pair.first if node.outputs[0].name == experts.inputs[-1].name]
-    axes = [_axis(case, experts), *(shared if experts.adds_shared else ())]
-    count = min(len(equal_shards(axis, devices)) for axis in axes)
-    return tuple(
-        Shard(same[0].device, cuts=tuple(cut for shard in same for cut in shard.cuts))
-        for same in zip(*(equal_shards(axis, devices[:count]) for axis in axes), strict=True)
-    )
+def exchanged(layout: Layout, pair: Pair, experts: Experts, owners: tuple[Shard, ...]) -> list[PlacedSection]:
+    """Shards the experts over all devices.
 
-
-def dispatched(case: Case, experts: Experts, rows: tuple[Shard, ...]) -> Section:
-    """Where rows are sharded. They go to their experts and back, where a shared expert is added."""
-    placed = [Placed((experts,), equal_shards(_axis(case, experts), range(case.devices)))]
+    Tokens go there and back, and all else runs on the rows' `owners`.
+    """
+    shards = equal_shards(_axis(layout, experts), range(layout.groups * layout.size))
+    placed = [Placed((experts,), shards)]
     if experts.adds_shared:
         *routed, shared = experts.inputs
         add = Add(
             name=f"{experts.name}.with_shared", inputs=(*experts.outputs, shared), outputs=experts.outputs
         )
-        placed = [replace(placed[0], nodes=(replace(experts, inputs=tuple(routed)),)), Placed((add,), rows)]
-    return Section(tuple(placed), transport="all_to_all")
+        placed = [Placed((replace(experts, inputs=tuple(routed)),), shards), Placed((add,), owners)]
+    before, after = (PlacedSection((Placed(nodes, owners),)) for nodes in (pair.first, pair.rest))
+    return [before, PlacedSection(tuple(placed), transport="all_to_all"), after]
 
 
-def _axis(case: Case, experts: Experts) -> Axis:
-    return experts.expert_axis if case.settings.expert_split == "expert" else experts.width_axis
+def _axis(layout: Layout, experts: Experts) -> Axis:
+    return experts.expert_axis if layout.experts == "expert" else experts.width_axis

@@ -25,12 +25,12 @@ class Load(NamedTuple):
 
     columns: Span
     work: float
-    """In any unit that the whole chain shares."""
+    """The stage's work, in any unit that the whole chain shares."""
     step: int | None = None
     """Cuts fall on multiples of this many columns, where the stage is wide enough. None is for cuBLAS."""
     divisible: bool = True
     least_step: int = WIDTH_STEP
-    """They always fall on multiples of this."""
+    """However narrow the stage is, cuts fall on multiples of this many columns."""
 
 
 class Piece(NamedTuple):
@@ -41,7 +41,7 @@ class Piece(NamedTuple):
 
 
 def assign(stages: Sequence[Load], devices: Sequence[int], sms: int, split: Split) -> list[list[Piece]]:
-    """The pieces of each stage. Stages go to devices in order, and no weight is held twice."""
+    """Returns the pieces of each stage. Stages go to devices in order, and no weight is held twice."""
     slots = max(sms // SM_STEP, 1)
     if split != "balanced" or len(stages) > slots * len(devices):
         shares = _whole_layers(stages, len(devices))
@@ -56,12 +56,12 @@ def assign(stages: Sequence[Load], devices: Sequence[int], sms: int, split: Spli
 
 
 def equal_spans(columns: Span, count: int, step: int | None, least_step: int) -> list[Span]:
-    """Up to `count` shards: equal if they can be, and fewer if the columns run out."""
+    """Cuts columns into `count` spans that are as equal as can be, or into fewer if the columns run out."""
     return [span for span in cut(columns, [1] * count, step, least_step) if span.size]
 
 
 def equal_shards(axis: Axis, devices: Iterable[int]) -> tuple[Shard, ...]:
-    """One for each device, or fewer if the axis runs out."""
+    """Cuts an axis into a shard for each device, or into fewer if the axis runs out."""
     ranks = list(devices)
     is_width = axis.step > axis.group
     spans = (
@@ -71,7 +71,10 @@ def equal_shards(axis: Axis, devices: Iterable[int]) -> tuple[Shard, ...]:
 
 
 def _grouped_spans(axis: Axis, count: int) -> list[Span]:
-    """Whole groups or, with more shards than groups, parts of one, which each repeat its keys and values."""
+    """Cuts heads so that each shard has whole groups that share a KV head, or else part of one group.
+
+    Shards that have parts of the same group each hold a copy of its keys and values.
+    """
     groups = ceil_div(axis.size, axis.group)
     if count <= groups or axis.step == axis.group:
         return [
@@ -90,7 +93,7 @@ def _evenly(size: int, count: int) -> list[Span]:
 
 
 def cut(columns: Span, weights: Sequence[int], step: int | None, least_step: int) -> list[Span]:
-    """Spans in proportion to the weights. Some are empty if there are too few columns."""
+    """Cuts columns in proportion to the weights. Some spans are empty if there are too few columns."""
     total = sum(weights)
     exact = step is None and all(columns.size * w % (total * least_step) == 0 for w in weights)
     step = lcm(step or _CUBLAS_STEP, least_step)
@@ -103,14 +106,14 @@ def cut(columns: Span, weights: Sequence[int], step: int | None, least_step: int
 
 
 def share_sms(works: Sequence[float], sms: int) -> list[int] | None:
-    """SMs for stages that run side by side on one device, or None if it has too few for that."""
+    """Divides a device's SMs among stages that run side by side. Returns None if it has too few."""
     if len(works) > sms // SM_STEP:
         return None
     return [count * SM_STEP for count in _apportion(works, sms // SM_STEP)]
 
 
 def _apportion(works: Sequence[float], units: int) -> list[int]:
-    """One unit each, and the rest one by one to whichever would otherwise end last."""
+    """Gives each stage one unit, and each further unit to the stage that would otherwise end last."""
     counts = [1] * len(works)
     slowest = [(-work, index) for index, work in enumerate(works)]
     heapq.heapify(slowest)
@@ -139,7 +142,7 @@ def _whole_layers(stages: Sequence[Load], devices: int) -> list[Counter[int]]:
 
 
 def _fill(works: Sequence[float], devices: int, load: float) -> list[int]:
-    """Each stage's device, moving on at this load, or earlier where that leaves no device idle."""
+    """Returns each stage's device. A device is full at `load`, or earlier if a later one would stay idle."""
     device, held = 0, 0.0
     homes: list[int] = []
     for index, work in enumerate(works):

@@ -10,7 +10,7 @@ from ctaflow.sim import Case, Settings, Timing, UserKernel, Workload, load_syste
 from ctaflow.sim.analytic import estimate
 from ctaflow.sim.des import simulate
 from ctaflow.sim.plan.lowering import lower
-from ctaflow.sim.plan.placement import Placed, Placement, Section, by_rows, whole
+from ctaflow.sim.plan.placement import Placed, PlacedSection, Placement, by_rows, whole
 from ctaflow.sim.strategies.tiled_chain import tiling
 
 models = pytest.mark.parametrize("model", [simulate, estimate])
@@ -19,7 +19,7 @@ models = pytest.mark.parametrize("model", [simulate, estimate])
 def tiled_layer(system, inputs, shards, chunk_rows=None):
     """Eight rows of four tiles, and each row is a wave of 10 µs."""
     case = Case(Workload(1024, (1024, 1024)), system, settings=Settings(kernel="plain"))
-    section = Section((Placed(case.workload.graph.nodes, shards, tiling(case)),), chunk_rows)
+    section = PlacedSection((Placed(case.workload.graph.nodes, shards, tiling(case)),), chunk_rows)
     return lower(case.workload, case.placement, Placement(inputs, (section,)))
 
 

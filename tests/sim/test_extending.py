@@ -15,7 +15,7 @@ from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops import OPERATIONS
 from ctaflow.sim.ops.operation import Kernel, Operation
-from ctaflow.sim.plan.placement import Placed, Section, by_rows
+from ctaflow.sim.plan.placement import Placed, PlacedSection, by_rows
 from ctaflow.sim.plan.plan import Phase
 from ctaflow.sim.strategies import STRATEGIES, make_plan
 from ctaflow.sim.strategies.strategy import Strategy
@@ -46,7 +46,7 @@ class Squared(Workload):
 
 
 def data_parallel(case, nodes):
-    return [Section((Placed(tuple(nodes), by_rows(range(case.devices))),))]
+    return [PlacedSection((Placed(tuple(nodes), by_rows(range(case.devices))),))]
 
 
 def assert_computes_its_graph(case):

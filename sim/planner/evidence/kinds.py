@@ -56,7 +56,7 @@ def kind_of(case: Case) -> Kind:
     """Returns the kind of a case whose settings are all filled in."""
     settings, gpu = case.settings, case.system.gpu.model
     kernel = (settings.kernel or "tuned") if settings.tile else "cublas"
-    if settings.strategy == "single" and case.layout in ("native", "first"):
+    if settings.strategy == "single" and case.io_in_effect in ("native", "first"):
         case = replace(case, devices=1)  # The other devices stand idle.
     scope, dtype = case.workload.scope, case.workload.dtype
     return Kind(link_of(case), gpu, kernel, str(settings.strategy), case.devices, scope, dtype)

@@ -41,12 +41,25 @@ def unmeasured_traits(case: Case) -> Iterator[str]:
         yield "experts were measured only apart from their layers"
     if case.workload.has_latent_attention:
         yield "latent attention was never measured"
+    is_plain = link_of(case) == "none" and case.settings.tile is None
+    if case.workload.decoder and case.workload.rows != case.workload.tokens and not is_plain:
+        yield "batches and cached prefixes were measured only with the vendor's libraries on one GPU"
+    if case.workload.decoder and _mixes_with_tp(case):
+        yield "this mixture with TP was never measured"
     if case.workload.kernels:
         yield "the time of a user's kernel is taken as given"
     if case.timing.launch == "served" and (case.workload.scope != "model" or link_of(case) not in LINKED):
         yield "a serving engine's own time is known only for whole models on several GPUs"
     if changed := changed_keys(case.system):
         yield f"{', '.join(changed)} changed after validation"
+
+
+def _mixes_with_tp(case: Case) -> bool:
+    """Whether a baseline has TP groups or chunked prefill, which the rows of its strategy lack."""
+    settings = case.settings
+    if settings.strategy == "tp":
+        return settings.chunk_rows is not None
+    return settings.strategy != "hybrid" and settings.groups not in (None, case.devices)
 
 
 def sizes_out_of_range(case: Case) -> Iterator[str]:

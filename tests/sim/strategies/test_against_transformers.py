@@ -1,6 +1,7 @@
 """Every strategy's plans, executed with NumPy on the weights of transformers' models, against those."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -24,6 +25,15 @@ FAMILIES = {
     "qwen3": {"head_dim": 128},
     "phi3": {"partial_rotary_factor": 0.75},
 }
+LATENT = {
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+}
+LATENT |= {"num_key_value_heads": 4, "first_k_dense_replace": 3, "rope_interleave": False}
+WITH_A_PAST = {"llama": FAMILIES["llama"], "mistral": FAMILIES["mistral"], "deepseek_v3": LATENT}
 
 
 def weights_of(model):
@@ -66,15 +76,57 @@ class Expected:
         return run.whole(graph.output)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
-def small(request, tmp_path_factory):
-    config = tmp_path_factory.mktemp(request.param) / "config.json"
-    config.write_text(json.dumps({"model_type": request.param, **SMALL, **FAMILIES[request.param]}))
+def random_model(folder, family, fields):
+    config = folder / "config.json"
+    config.write_text(json.dumps({"model_type": family, **SMALL, **fields}))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(config))
     for value in model.parameters():
         value.data = torch.randn_like(value) / (16 if value.ndim == 2 else 1)
-    return Expected(model.eval(), config, torch.randint(96, (150,)).tolist())
+    return model.eval(), config
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def small(request, tmp_path_factory):
+    model, config = random_model(
+        tmp_path_factory.mktemp(request.param), request.param, FAMILIES[request.param]
+    )
+    return Expected(model, config, torch.randint(96, (150,)).tolist())
+
+
+class ExpectedBatch:
+    """Three requests that continue from transformers' own cache of their first tokens."""
+
+    def __init__(self, model, config, tokens=130, cached=70, requests=3):
+        self.weights, ids = weights_of(model), torch.randint(96, (requests, tokens))
+        self.workload = replace(load_model(config, tokens, scope="model"), cached=cached, requests=requests)
+        self.new_ids = ids[:, cached:].reshape(-1, 1).numpy()
+        with torch.no_grad():
+            # A cache made with no config keeps the tokens that have left a window.
+            model(ids[:, :cached], None, None, cache := transformers.DynamicCache())
+            sides = (side for layer in cache.layers for side in (layer.keys, layer.values))
+            names = (tensor.name for tensor in self.workload.graph.cache)
+            self.past = {
+                n: side.transpose(1, 2).flatten(2).numpy() for n, side in zip(names, sides, strict=True)
+            }
+            self.logits = model(ids[:, cached:], None, None, cache, logits_to_keep=1).logits[:, 0].numpy()
+
+
+@pytest.fixture(scope="module", params=WITH_A_PAST)
+def batch(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return ExpectedBatch(*random_model(folder, request.param, WITH_A_PAST[request.param]))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_requests_with_a_past_give_the_same_logits(batch, strategy):
+    groups = 2 if strategy in ("microbatch", "context", "dp_attention") else None
+    settings = Settings(strategy, groups=groups, chunk_rows=128, band=1)
+    plan = make_plan(candidates(Case(batch.workload, System(name="test"), devices=4, settings=settings))[0])
+    run = Interpreter(
+        plan, batch.new_ids, lambda w: batch.weights[w.name][w.slices], np.float32, batch.past
+    ).run()
+    np.testing.assert_allclose(run.whole(batch.workload.graph.output), batch.logits, atol=5e-4)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -1,0 +1,45 @@
+"""Adds the periods that a Plan leaves out to its schedule's totals."""
+
+from collections import defaultdict
+from functools import reduce
+
+import numpy as np
+
+from ctaflow.sim.analytic.schedule import Schedule, Stream, Totals
+from ctaflow.sim.arrays import Floats, Quantity
+from ctaflow.sim.plan.plan import Period
+
+
+def repeated_totals(schedule: Schedule, period: Period) -> Totals:
+    """Repeats the period that ends with the Plan's last layer but one. The last hands nothing on."""
+    plan, totals = schedule.plan, schedule.totals
+    earlier, later = plan.layer_ends[-2 - period.layers], plan.layer_ends[-2]
+    names = list(plan.operations)
+    busy: dict[Stream, Quantity] = defaultdict(float)
+    for name in names[names.index(earlier[-1].name) + 1 : names.index(later[-1].name) + 1]:
+        op = plan.operations[name]
+        for launches in schedule.launches[name]:
+            count, cost = launches.count * period.repeats, launches.cost
+            for device in op.devices:
+                stream, gpu = (device, op.stream), plan.devices[device].gpu
+                totals.energy_uj[gpu] = totals.energy_uj[gpu] + count * cost.energy_uj
+                busy[stream] = busy[stream] + launches.count * (launches.time - cost.slack)
+                if stream in totals.work:
+                    totals.work[stream] = totals.work[stream] + count * cost.work
+
+    starts, ends = ({op.device: schedule.end_of(op) for op in ops} for ops in (earlier, later))
+    pace = reduce(np.maximum, ends.values()) - reduce(np.maximum, starts.values())
+    fastest = reduce(np.minimum, (ends[device] - starts[device] for device in ends))
+    settled = np.minimum(reduce(np.maximum, busy.values(), fastest), pace)
+    waits = _fading_periods(period.repeats, len(ends) - plan.workload.blocks // period.layers + 1)
+    added: Floats = period.repeats * settled + waits * (pace - settled)
+    return totals._replace(end=totals.end + added)
+
+
+def _fading_periods(repeats: int, devices_to_go: int) -> float:
+    """Returns how many periods' worth of the present waits are still to come.
+
+    Where data only flows onward, as keys and values do under context parallelism, the first device never
+    waits. In each period one more device gets far enough ahead of the next, so the waits fade out.
+    """
+    return sum(1 - step / devices_to_go for step in range(1, min(repeats + 1, devices_to_go)))

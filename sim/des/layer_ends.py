@@ -1,0 +1,48 @@
+"""Notes the state of a simulation as each layer ends, which shows whether its schedule has begun to
+repeat.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ctaflow.sim.des.critical_path import Milestone, Occupancy, terms_us
+from ctaflow.sim.des.world import World
+from ctaflow.sim.ops.operation import Operation
+from ctaflow.sim.plan.estimate import Estimate
+from ctaflow.sim.plan.launches import Launch
+
+
+class _Snapshot(NamedTuple):
+    milestone: Milestone
+    occupancy: dict[str, Occupancy]
+    energy_uj: float
+
+
+class LayerEnds:
+    """A layer counts as ended once its last linear map has, on all rows and all devices."""
+
+    def __init__(self, world: World, launches: Sequence[Launch]) -> None:
+        self._world = world
+        self._layers = {op.name: layer for layer, ops in enumerate(world.plan.layer_ends) for op in ops}
+        self._pending = Counter(self._layers.get(launch.operation.name) for launch in launches)
+        self._snapshots: dict[int, _Snapshot] = {}
+        self.by_device: list[dict[int, float]] = [{} for _ in world.plan.layer_ends]
+        """For each layer, when it ended on each of its devices."""
+
+    def launch_ended(self, op: Operation, milestone: Milestone) -> None:
+        if (layer := self._layers.get(op.name)) is None:
+            return
+        self.by_device[layer][op.device] = milestone[0]
+        self._pending[layer] -= 1
+        if not self._pending[layer]:
+            energy_uj = max(self._world.chips[device].energy_uj for device in self.by_device[layer])
+            self._snapshots[layer] = _Snapshot(milestone, dict(self._world.occupancy), energy_uj)
+
+    def time_us(self, layer: int) -> float:
+        return self._snapshots[layer].milestone[0]
+
+    def until(self, layer: int) -> Estimate:
+        """Returns the run up to the end of a layer, with the energy of that layer's GPUs."""
+        milestone, occupancy, energy_uj = self._snapshots[layer]
+        return Estimate(terms_us(self._world.plan, milestone, occupancy), energy_uj)

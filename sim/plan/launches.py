@@ -1,0 +1,108 @@
+"""Expands a Plan's operations into launches, and says which launches may run beside one another."""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from itertools import product
+from typing import NamedTuple
+
+from ctaflow.sim import limits
+from ctaflow.sim.errors import LimitError
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.ops.operation import Operation
+from ctaflow.sim.plan.plan import Phase, Plan
+
+
+class Launch(NamedTuple):
+    """One operation on one chunk of rows."""
+
+    operation: Operation
+    rows: Span
+    after: tuple[int, ...]
+    """The positions of earlier launches that must end first, besides the earlier ones on its stream."""
+    overlaps: bool = False
+    """Whether it may start before the launches ahead of it on its stream end, as its tiles wait for flags."""
+
+
+class Overlap(NamedTuple):
+    """How an operation's launch on a band shares its device's SMs with its neighbours on the stream."""
+
+    is_early: bool
+    """Whether this launch starts on the SMs that the previous launch leaves free."""
+    is_filled: bool
+    """Whether the next launch starts on the SMs that this launch leaves free."""
+    ctas_per_row: float
+    """The CTAs, for each row of the band, of this launch and of the band's later launches on the stream.
+
+    It is infinite if the next band can't start beside those launches.
+    """
+
+
+def launches_of(plan: Plan, rows: int | None = None) -> list[Launch]:
+    """Returns every launch in the host's order, for the workload's number of rows or a smaller one."""
+    count = rows or plan.workload.rows
+    launches: list[Launch] = []
+    positions: dict[str, list[int]] = {name: [] for name in plan.operations}
+
+    def awaited(name: str, own: Span) -> list[int]:
+        """An operation's launches run in order, so the last one that starts within `own` is enough."""
+        started = bisect_left(positions[name], own.stop, key=lambda each: launches[each].rows.start)
+        return positions[name][max(started - 1, 0) : started]
+
+    last_was_band: dict[tuple[int, str], bool] = {}
+    for phase in plan.phases:
+        step = phase.chunk_rows or count
+        for start, op in product(range(0, count, step), phase.operations):
+            if not (own := op.share.rows(count).overlap(Span(start, start + step))).size:
+                continue
+            after = tuple(each for name in plan.after[op.name] for each in awaited(name, own))
+            is_band = bool(phase.chunk_rows) and op.name in plan.tiled
+            overlaps = is_band and last_was_band.get((op.device, op.stream), False) and may_overlap(plan, op)
+            last_was_band |= {(device, op.stream): is_band for device in op.devices}
+            positions[op.name].append(len(launches))
+            launches.append(Launch(op, own, after, overlaps))
+    return launches
+
+
+def may_overlap(plan: Plan, op: Operation) -> bool:
+    """Whether tiles' flags and the order of its stream cover everything that an operation waits for."""
+    others = (plan.operations[name] for name in plan.after[op.name])
+    return all(o.name not in plan.tiled and op.device in o.devices and o.stream == op.stream for o in others)
+
+
+def waits_across_streams(plan: Plan, op: Operation) -> bool:
+    """Whether an operation waits for another stream, which takes a CUDA event."""
+    others = (plan.operations[name] for name in plan.after[op.name])
+    return any(o.stream != op.stream or set(o.devices).isdisjoint(op.devices) for o in others)
+
+
+def overlaps_in(plan: Plan, phase: Phase) -> dict[str, Overlap]:
+    """Returns the Overlap of each operation of a chunked phase, as it holds from the second chunk on."""
+    streams: dict[tuple[int, str], list[Operation]] = defaultdict(list)
+    for op in phase.operations if phase.chunk_rows else ():
+        for device in op.devices:
+            streams[device, op.stream].append(op)
+    overlaps: dict[str, Overlap] = {}
+    for ops in streams.values():
+        tiled = [plan.tiled.get(op.name) for op in ops]
+        early = [bool(tiled[i] and tiled[i - 1]) and may_overlap(plan, op) for i, op in enumerate(ops)]
+        ctas = 0.0
+        for i, own in reversed(list(enumerate(tiled))):
+            is_filled = early[(i + 1) % len(ops)]
+            ctas += own.grid_columns / own.tile_shape[0] if own and is_filled else math.inf
+            overlaps[ops[i].name] = Overlap(early[i], is_filled, ctas)
+    return overlaps
+
+
+def check_size(plan: Plan, *, recorded: bool) -> None:
+    """Refuses a Plan that is too large. A run or a trace is `recorded`, and holds every CTA in memory."""
+    scale, purpose = (1, "a run or a trace") if recorded else (limits.SIMULATION_FACTOR, "a simulation")
+    for what, count, limit in (
+        ("launches", plan.launch_count, scale * limits.MAX_LAUNCHES),
+        ("CTAs", plan.ctas, scale * limits.MAX_CTAS),
+    ):
+        if count > limit:
+            raise LimitError(
+                f"this plan has {count:,} {what}, past the limit of {limit:,} for {purpose}. "
+                "The analytical model has no such limit: use --engine analytic"
+            )

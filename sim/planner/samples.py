@@ -1,0 +1,161 @@
+"""Chooses the few layers whose Plan stands for a deep stack.
+
+Equal layers cost the same, so a model works through the first periods and jumps over the rest. The analytical
+model takes one such sample. The simulator takes ever deeper ones until its schedule repeats, and a schedule
+that never repeats runs to its end.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import count, takewhile
+from math import lcm
+from typing import NamedTuple
+
+from ctaflow.sim.arrays import ceil_div
+from ctaflow.sim.case import Case, Settings
+from ctaflow.sim.graph.decoder_spec import DecoderLayer, ExpertMlp
+from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.plan.device_share import device_share
+from ctaflow.sim.plan.lowering import lower
+from ctaflow.sim.plan.plan import Period, Plan
+from ctaflow.sim.plan.ring import Ring
+from ctaflow.sim.plan.symmetry import folded
+from ctaflow.sim.strategies import Layout
+from ctaflow.sim.strategies.placing import place
+
+_GROWTH = 3
+"""Each sample of the simulator's has this many times the periods of the one before."""
+
+
+class Sample(NamedTuple):
+    """The first `layers` of a case on its first `groups`, or so many layers of each kind for a Ring."""
+
+    layers: int
+    groups: int
+    period: Period | None = None
+    kinds: int = 0
+    """For a Ring: the number of kinds of layer, each of which gets a Plan."""
+
+    @property
+    def all_layers(self) -> int:
+        return self.layers * max(self.kinds, 1)
+
+
+def for_analysis(case: Case, layout: Layout) -> Sample:
+    whole = Sample(case.workload.blocks, layout.groups)
+    if layout.is_ring and _groups_are_alike(case) and whole.layers > 3:
+        return Sample(3, 3, kinds=len(set(case.workload.decoder_layers)))
+    # One layer starts the run, one period gives the pace, and the last layer hands nothing on.
+    sample = _periods(case, layout, 1, 2) if _repeats_in_time(case, layout) else whole
+    return sample if sample.layers < whole.layers else whole
+
+
+def for_simulation(case: Case, layout: Layout) -> list[Sample]:
+    """Returns ever deeper samples, and then the whole. None has over half of the layers."""
+    whole, samples = Sample(case.workload.blocks, layout.groups), list[Sample]()
+    for series in (_on_part_of_the_ring(case, layout), _in_time(case, layout)):
+        samples += takewhile(lambda sample: 2 * sample.all_layers <= whole.layers, series)
+    return [*samples, whole]
+
+
+def for_trace(case: Case, layout: Layout) -> Sample:
+    """Returns the fewest layers that show every device at work for a whole period."""
+    whole = Sample(case.workload.blocks, layout.groups)
+    is_contiguous = layout.is_ring and layout.split == "contiguous"
+    layers = _periods(case, layout, 1, layout.groups if is_contiguous else 1).layers
+    return whole._replace(layers=layers) if 2 * layers <= whole.layers else whole
+
+
+def _repeats_in_time(case: Case, layout: Layout) -> bool:
+    """Whether a deeper stack only adds periods at the end, in which each device's share is the same."""
+    return not (layout.is_ring and (layout.split == "contiguous" or case.as_device is not None))
+
+
+def _in_time(case: Case, layout: Layout) -> Iterator[Sample]:
+    """Yields samples on all groups. The first has just enough layers to see the same step twice."""
+    for depth in count() if _repeats_in_time(case, layout) else ():
+        yield _periods(case, layout, _GROWTH**depth, 3)
+
+
+def _on_part_of_the_ring(case: Case, layout: Layout) -> Iterator[Sample]:
+    """Yields samples that need not go round the whole ring, since one group is like another."""
+    if not (layout.is_ring and _groups_are_alike(case)):
+        return
+    workload, groups = case.workload, layout.groups
+    kinds, (turn, left_over) = len(set(workload.decoder_layers)), divmod(workload.blocks, groups)
+    if layout.split == "contiguous":
+        if kinds == 1 and turn and not left_over and case.io_in_effect == "native":
+            for turns in takewhile(lambda each: each < groups, (_GROWTH**depth for depth in count(1))):
+                turns += turn == 1
+                yield Sample(turns * turn, turns, Period(0, turn, groups - turns, workload.blocks))
+    elif ceil_div(workload.rows, layout.chunk_rows or workload.rows) <= groups:
+        # The bands are too few to fill the ring, so the last one sets the pace as it travels on.
+        for depth in count(1):
+            yield _periods(case, layout, _GROWTH**depth, 3, travels=True)
+    elif case.io_in_effect == "native":
+        for narrow in takewhile(lambda each: each < groups, (2**depth for depth in count(1))):
+            yield Sample(2 * narrow, narrow, kinds=kinds)
+
+
+def _periods(case: Case, layout: Layout, periods: int, extra: int, *, travels: bool = False) -> Sample:
+    """Returns the leading layers, so many periods and at least `extra` layers, in step with the whole."""
+    lead, step = _pattern(case.workload.decoder_layers)
+    if layout.is_ring and not travels:
+        step = lcm(step, layout.groups)
+    repeats = max((case.workload.blocks - lead - extra) // step - periods, 0)
+    period = Period(lead, step, repeats, layout.groups if travels else None)
+    return Sample(case.workload.blocks - repeats * step, layout.groups, period)
+
+
+@lru_cache(maxsize=16)
+def _pattern(layers: tuple[DecoderLayer, ...]) -> tuple[int, int]:
+    """Returns how many layers lead, and after how many the others repeat."""
+    size = len(layers)
+    patterns = ((lead, total - lead) for total in range(1, size + 1) for lead in range(total))
+    return next(((i, p) for i, p in patterns if layers[i : size - p] == layers[i + p :]), (0, 1))
+
+
+def _groups_are_alike(case: Case) -> bool:
+    """Whether all devices have the same speed, and share neither a GPU nor the host's time."""
+    shares = case.sms is not None or case.timing.launch == "eager"
+    return not shares and case.system.node.straggler_speed == 1 and case.as_device is None
+
+
+def lowered(case: Case, layout: Layout, sample: Sample, *, folds: bool = True) -> Plan | Ring:
+    """Makes a sample's Plan or Ring. Unless it `folds`, every rank is lowered, as a trace needs."""
+    workload, own = case.workload, layout
+    if sample.groups != layout.groups:
+        devices = sample.groups * layout.size
+        devices = devices if case.io_in_effect == "native" else max(devices, layout.devices)
+        own = replace(layout, groups=sample.groups, devices=devices)
+    case = replace(case, settings=Settings())  # Layouts that differ only in their split share their samples.
+    if not sample.kinds:
+        first = _with_layers(workload, workload.decoder_layers[: sample.layers], sample.layers)
+        return replace(_plan(case, own, first, folds), period=sample.period)
+
+    kinds: dict[DecoderLayer, int] = {}
+    turns: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for layer, home in zip(workload.decoder_layers, layout.homes(workload.blocks), strict=True):
+        turns[home].append(kinds.setdefault(layer, len(kinds)))
+    own = replace(own, split="interleaved") if own.split == "contiguous" else own
+    plans = (_plan(case, own, _with_layers(workload, (kind,), sample.layers), folds) for kind in kinds)
+    return Ring(tuple(plans), tuple(map(tuple, turns.values())), layout.groups, layout.size)
+
+
+def _with_layers(workload: Workload, layers: tuple[DecoderLayer, ...], blocks: int) -> Workload:
+    if workload.decoder is None or (layers, blocks) == (workload.decoder_layers, workload.blocks):
+        return replace(workload, blocks=blocks)
+    routing = workload.routing if any(isinstance(layer.mlp, ExpertMlp) for layer in layers) else "even"
+    return replace(workload, decoder=replace(workload.decoder, layers=layers), blocks=blocks, routing=routing)
+
+
+@lru_cache(maxsize=32)
+def _plan(case: Case, layout: Layout, workload: Workload, folds: bool) -> Plan:
+    placement = place(case, layout, workload)
+    sums_in_groups = layout.within == "tensor" and layout.sums != "async" and not layout.exchanges_tokens
+    if folds and sums_in_groups and _groups_are_alike(case) and case.io_in_effect == "native":
+        placement = folded(placement, layout.size) or placement
+    plan = lower(workload, case.first_devices(layout.devices), placement)
+    return plan if case.as_device is None else device_share(plan, case.as_device)

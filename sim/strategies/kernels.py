@@ -1,0 +1,63 @@
+"""Configures our kernels for each linear layer of an MLP or of a decoder."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ctaflow.sim.case import Case
+from ctaflow.sim.graph.attention import Attention, Rotary
+from ctaflow.sim.graph.latent import LatentAttention
+from ctaflow.sim.graph.node import Node
+from ctaflow.sim.graph.tensors import WIDTH_STEP
+from ctaflow.sim.ops.attention import HEAD_DIMS
+from ctaflow.sim.ops.tiled import Tiling
+from ctaflow.sim.strategies.layout import Layout
+
+
+class Tilings(NamedTuple):
+    """How each projection is tiled, or None for cuBLAS. An MLP's layers are `up` and `down` in turn."""
+
+    qkv: Tiling | None = None
+    output: Tiling | None = None
+    up: Tiling | None = None
+    down: Tiling | None = None
+
+    @property
+    def fuses_layers(self) -> bool:
+        return self.up is not None and self.up.fuses_layers
+
+
+def tilings_of(case: Case, layout: Layout) -> Tilings:
+    if (own := layout.kernels) is None:
+        return Tilings()
+    workload = case.workload
+    # A consumer that starts by K ranges polls many flags, which is dear across the host's link.
+    via_host = case.sms is not None and case.system.link.between_partitions == "host"
+    down = Tiling(
+        architecture=case.system.gpu.architecture,
+        kernel=own.kind,
+        tile=own.tile,
+        band=own.band,
+        release=own.release,
+        k_ranges=own.kind == "tuned" and (workload.decoder is not None or not via_host),
+        rows=min(layout.chunk_rows or workload.rows, layout.rows[0].own.rows(workload.rows).size),
+        # Async TP's GEMMs work share by share, so they can't fuse what needs all rows.
+        fuses_layers=layout.sums != "async" and _has_fused_kernels(case, workload.graph.nodes),
+        feeds_links=own.feeds_links,
+    )
+    up = down._replace(tile=own.first_tile)
+    # SMs that attention's projections leave idle can only wait, since the band's next launches all depend on
+    # those projections. So they may take narrower tiles. SMs that the MLP leaves idle take the next band.
+    return Tilings(up._replace(may_halve=True), down._replace(may_halve=True), up, down)
+
+
+def _has_fused_kernels(case: Case, nodes: Sequence[Node]) -> bool:
+    """Whether we have attention and the fused epilogues for these layers. Only the Hopper kernels do."""
+    sizes = {(node.head_dim, node.value_dim) for node in nodes if isinstance(node, Attention)}
+    ropes = (node.heads.rope for node in nodes if isinstance(node, Rotary))
+    return (
+        bool(sizes)
+        and case.system.gpu.architecture == "hopper"
+        and not any(isinstance(node, LatentAttention) for node in nodes)
+        and all(keys == values and keys in HEAD_DIMS for keys, values in sizes)
+        and all(len(rope.frequencies) % WIDTH_STEP == 0 for rope in ropes if rope)
+    )

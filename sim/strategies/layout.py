@@ -1,0 +1,102 @@
+"""A Layout: the few independent choices by which engines describe a deployment."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ctaflow.sim.arrays import ceil_div
+from ctaflow.sim.case import ExpertSplit, Handoff, Split
+from ctaflow.sim.geometry import ALL_ROWS, Share
+from ctaflow.sim.hardware.kernels import KernelKind, Release, Tile
+
+RING_SPLITS = ("interleaved", "contiguous")
+"""The values of `split` that deal out whole layers. The others cut a layer into stages."""
+
+
+class OwnKernels(NamedTuple):
+    """The settings of our kernels."""
+
+    kind: KernelKind
+    tile: Tile
+    first_tile: Tile
+    """The tile of the first linear layer in each pair."""
+    band: int
+    release: Release = "band"
+    feeds_links: bool = False
+    """Whether tiles start their readers on other devices, which is CTA-pipelining."""
+
+
+class RowShare(NamedTuple):
+    """The rows that a group computes, and the rows whose keys and values those attend to."""
+
+    own: Share = ALL_ROWS
+    history: Share = ALL_ROWS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The first `groups * size` of the devices form equal groups. Any others only hold input or output."""
+
+    devices: int
+    groups: int = 1
+    size: int = 1
+    within: Literal["tensor", "stages"] = "tensor"
+    """How a group shares a layer: by tensor parallelism (TP), or with a stage of the layer on each device."""
+    between: Literal["layers", "rows", "requests", "width"] = "rows"
+    """What the groups divide: a model's layers, a request's rows, whole requests, or an MLP's inner width."""
+    split: Split = "interleaved"
+    rows: tuple[RowShare, ...] = (RowShare(),)
+    """Where the groups divide rows or requests: the share of each group that has any."""
+    sums: Literal["blocking", "overlapped", "async"] = "blocking"
+    """How TP sums: between kernels, beside another chunk's kernels, or by copies beside the GEMMs."""
+    experts: ExpertSplit = "width"
+    exchanges_tokens: bool = False
+    """Whether experts are sharded over all devices, so that tokens travel to them.
+
+    If not, each group has all.
+    """
+    chunk_rows: int | None = None
+    """The rows in one launch, or None for all."""
+    handoff: Handoff = "copy"
+    """How the result of a whole launch gets to the next device."""
+    kernels: OwnKernels | None = None
+    """None for the vendor's libraries."""
+
+    @property
+    def is_ring(self) -> bool:
+        """Whether several groups take a decoder's layers in turn."""
+        return self.between == "layers" and self.groups > 1
+
+    @property
+    def pipelines_tiles(self) -> bool:
+        return self.kernels is not None and self.kernels.feeds_links
+
+    @property
+    def is_deployed(self) -> bool:
+        """Whether a serving engine offers it for a decoder. None interleaves layers or has our kernels."""
+        has_stages = self.within == "stages" and self.size > 1
+        return self.kernels is None and not has_stages and not (self.is_ring and self.split != "contiguous")
+
+    def __str__(self) -> str:
+        """Returns the degrees of parallelism as engineers write them, such as "TP4 × PP2" or "DP8 + EP8"."""
+        within = "TP" if self.within == "tensor" else "PP"
+        between = {"layers": "PP", "rows": "CP", "requests": "DP", "width": "TP"}[self.between]
+        degrees = dict.fromkeys(("TP", "PP", "CP", "DP"), 1)
+        degrees[within] *= self.size
+        degrees[between] *= self.groups
+        name = " × ".join(f"{kind}{degree}" for kind, degree in degrees.items() if degree > 1)
+        sharers = self.groups * self.size if self.exchanges_tokens else self.size
+        if self.experts == "expert" and sharers > 1:
+            name += f" + EP{sharers}"
+        if self.between == "layers" and self.within == "stages" and self.size > 1:
+            return f"{name} by stages"
+        if self.is_ring and self.split != "contiguous":
+            return f"{name} interleaved"
+        return name or "one device"
+
+    def homes(self, layers: int) -> list[tuple[int, int]]:
+        """Returns each layer's lap of the ring and its group. Without a ring, each layer is a lap."""
+        groups = self.groups if self.between == "layers" else 1
+        if self.split != "contiguous":
+            return [divmod(index, groups) for index in range(layers)]
+        # The first groups get the layers that are left over, as the last one also has the logits.
+        return [(0, group) for group in range(groups) for _ in range(ceil_div(layers - group, groups))]

@@ -1,0 +1,185 @@
+"""The values that each setting can take for a case. A good guess comes first."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import log
+from typing import Any
+
+from ctaflow.sim.arrays import ceil_div
+from ctaflow.sim.case import Case
+from ctaflow.sim.errors import InputError
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.decoder_spec import ExpertMlp
+from ctaflow.sim.graph.elementwise import GATED
+from ctaflow.sim.graph.tensors import FP8_BLOCK, OPERAND_TYPES
+from ctaflow.sim.hardware.kernels import Tile, block_tiles, shipped_tiles
+from ctaflow.sim.ops.attention import BLOCK
+from ctaflow.sim.strategies.layout import RING_SPLITS
+
+Options = Mapping[str, Sequence[Any]]
+"""For each setting that a strategy uses, the values that it can take."""
+
+MOST_STAGES = 4
+"""Devices that share a layer: attention, two halves of the gated projection and the down projection are
+about even."""
+
+_LADDER = (1, *(factor << power for power in range(24) for factor in (2, 3)))
+"""The powers of two, and the numbers half way between them."""
+_MOST_CHUNKS = 256
+_MOST_OVERLAPPED_CHUNKS = 64
+
+
+def divisors(count: int) -> list[int]:
+    return [each for each in range(1, count + 1) if count % each == 0]
+
+
+def _nearest_first(values: Iterable[int], guess: float) -> tuple[int, ...]:
+    return tuple(sorted(set(values), key=lambda value: (abs(log(value / guess)), value)))
+
+
+def _ladder(most: int, guess: float, least: float = 1) -> tuple[int, ...]:
+    """Returns the ladder's rungs from `least` up, with `most` as the last of them."""
+    return _nearest_first((min(rung, most) for rung in _LADDER if rung >= min(least, most)), guess)
+
+
+def chunk_options(case: Case) -> Options:
+    """Chunks are whole tiles high, unless one chunk has all rows."""
+    rows, height = case.workload.rows, chunk_step(case)
+    tiles = ceil_div(rows, height)
+    guess = max(4, tiles / 32) if case.workload.decoder else max(tiles / 8, 1)
+    return {"chunk_rows": [min(each * height, rows) for each in _ladder(tiles, guess, tiles / _MOST_CHUNKS)]}
+
+
+def overlap_options(case: Case) -> Options:
+    """A decoder's sums have half a layer to hide behind, so its chunks are few and equal."""
+    if case.workload.decoder is None:
+        return chunk_options(case)
+    counts = _ladder(_MOST_OVERLAPPED_CHUNKS, 2)
+    return {
+        "chunk_rows": tuple(dict.fromkeys(ceil_div(case.workload.rows, BLOCK * n) * BLOCK for n in counts))
+    }
+
+
+def chunk_step(case: Case) -> int:
+    """Returns the rows that a chunk must be a multiple of, for our kernels to launch whole tiles on it."""
+    settings = case.settings
+    return settings.tile.m if settings.kernel == "tuned" and settings.tile else BLOCK
+
+
+def chain_split_options(case: Case) -> Options:
+    """For an MLP, `balanced` is tried only where whole layers would load the devices unevenly."""
+    layers = [node.flop(Span(0, 1)) for node in case.workload.graph.blocks[0] if node.contracts]
+    even = len(set(layers)) == 1 and not case.workload.kernels
+    divides = case.devices % len(layers) == 0 or len(layers) % case.devices == 0
+    same = case.devices == 1 or (even and divides)
+    return {"split": ("layers",) if same else ("balanced", "layers")}
+
+
+def ring_split_options(case: Case, fewest_rows: int) -> Options:
+    """Layers are cut into stages only where chunks of `fewest_rows` would be too few to fill the ring."""
+    if case.devices == 1:
+        return {"split": RING_SPLITS[:1]}
+    is_short = case.workload.rows < 2 * fewest_rows * case.devices
+    can_cut = any(case.devices % size == 0 for size in range(2, MOST_STAGES + 1))
+    return {"split": (*RING_SPLITS, *(("layers", "balanced") if is_short and can_cut else ()))}
+
+
+def group_options(case: Case, counts: Sequence[int]) -> Options:
+    """Checks a given number of groups, which need not be one of the `counts` that are tried."""
+    if (groups := case.settings.groups) and case.devices % groups:
+        raise InputError(f"groups is {groups}, which does not divide the {case.devices} devices")
+    return {"groups": counts or [1]}
+
+
+def engine_group_options(case: Case) -> Options:
+    """Engines shard attention only among a number of ranks that divides its heads."""
+    heads = case.workload.decoder_layers[0].attention.heads
+    sizes = [size for size in divisors(case.devices)[:-1] if heads % size == 0]
+    return group_options(case, [case.devices // size for size in sizes])
+
+
+def expert_options(case: Case, ranks: int, *, first: str | None = "width") -> Options:
+    """Engines shard experts by width only if every one of the `ranks` gets some of it."""
+    widths = [layer.mlp.width for layer in case.workload.decoder_layers if isinstance(layer.mlp, ExpertMlp)]
+    if not widths:
+        return {}
+    is_wide = min(widths) >= ranks * OPERAND_TYPES[case.workload.dtype].step
+    splits = dict.fromkeys((first, "width", "expert"))
+    return {"expert_split": [split for split in splits if split != "width" or is_wide]}
+
+
+def baseline_kernel_options(case: Case) -> Options:
+    """A baseline runs on the vendor's libraries, unless the case asks for our tuned kernels."""
+    if case.settings.kernel != "tuned":
+        return {"kernel": (None,)} if case.settings.kernel in (None, "vendor") else {}
+    _check_tiles(case)
+    tiles = ceil_div(case.workload.rows, BLOCK)
+    return {"kernel": ("tuned",), **_block_tile_options(case), "band": _ladder(tiles, 8)}
+
+
+def tile_options(case: Case) -> Options:
+    """Returns the options of a strategy that pipelines tiles."""
+    _check_tiles(case)
+    if case.workload.decoder:
+        tiles = ceil_div(case.workload.rows, BLOCK)
+        bands = _ladder(tiles, max(4, tiles / 32), tiles / _MOST_CHUNKS)
+        return {"kernel": ("tuned",), **_block_tile_options(case), "band": bands}
+    kernel = case.settings.kernel or "tuned"
+    assert kernel != "vendor"
+    shipped = shipped_tiles(case.system.gpu.architecture, kernel, case.workload.graph.operand_type.itemsize)
+    # Heights between the multiples of 64 fill a lone GEMM's last wave. In chains they measured up to 11%
+    # slower than the models say, likely as shared memory holds only three of their k-blocks.
+    searched = [tile for tile in shipped if case.devices == 1 or tile.m % 64 == 0]
+    shapes = [case.settings.tile] if case.settings.tile else searched
+    return {
+        "kernel": (kernel,),
+        **_first_tile_options(case),
+        "tile": shapes,
+        "band": _ladder(ceil_div(case.workload.rows, min(tile.m for tile in shapes)), 4),
+        "release": ("band", "row"),
+    }
+
+
+def why_no_tiles(case: Case) -> str | None:
+    """Says why our kernels can't run the case with the settings that it gives, if that is so."""
+    settings = case.settings
+    if settings.kernel == "vendor":
+        return "the vendor's kernels can't hand over tiles"
+    if case.workload.decoder is None:
+        return None
+    if settings.kernel not in (None, "tuned"):
+        return f"whole layers need the tuned kernel, not {settings.kernel}"
+    tiles = _block_tiles(case)
+    if odd := [tile for tile in (settings.tile, settings.first_tile) if tile not in (None, *tiles)]:
+        return f"whole layers need the tile {' or '.join(map(str, tiles))}, not {odd[0]}"
+    return None
+
+
+def _check_tiles(case: Case) -> None:
+    if reason := why_no_tiles(case):
+        raise InputError(reason)
+
+
+def _block_tiles(case: Case) -> tuple[Tile, ...]:
+    return block_tiles(case.workload.graph.operand_type.itemsize)
+
+
+def _block_tile_options(case: Case) -> Options:
+    """A decoder's projections into the heads and into the MLP are wide enough to fill waves of wide tiles."""
+    wide, half = _block_tiles(case)
+    keeps_wide = _needs_wide_gate(case) or (case.workload.decoder and not case.settings.tile)
+    return {"tile": (wide, half), "first_tile": (wide if keeps_wide else None,)}
+
+
+def _first_tile_options(case: Case) -> Options:
+    """A layer of half tiles makes the left half of its rows a wave sooner, and the next can start on that."""
+    settings, (wide, half) = case.settings, _block_tiles(case)
+    if settings.first_tile or _needs_wide_gate(case):
+        return {"first_tile": (settings.first_tile or wide,)}
+    side_by_side = case.workload.depth > 1 and case.devices > 1
+    searched = side_by_side and not settings.tile and settings.kernel in (None, "tuned")
+    return {"first_tile": (None, half) if searched else (None,)}
+
+
+def _needs_wide_gate(case: Case) -> bool:
+    """A gated tile makes half its columns, and its epilogue can only quantise a whole block of 128."""
+    return case.workload.activation in GATED and case.workload.graph.operand_type == FP8_BLOCK

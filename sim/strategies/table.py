@@ -1,0 +1,265 @@
+"""The strategies.
+
+Each names a region of the space of layouts, and its settings pick a point in that region.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import lcm
+from typing import Any
+
+from ctaflow.sim.arrays import ceil_div
+from ctaflow.sim.case import Case
+from ctaflow.sim.errors import InputError
+from ctaflow.sim.ops.attention import BLOCK
+from ctaflow.sim.strategies import options
+from ctaflow.sim.strategies.layout import RING_SPLITS, Layout, OwnKernels
+from ctaflow.sim.strategies.options import Options
+from ctaflow.sim.strategies.rows import context_shares, request_shares
+
+_MOST_ASYNC_DEVICES = 16
+
+
+@dataclass(frozen=True)
+class Strategy:
+    name: str
+    layout: Callable[[Case], Layout]
+    """Takes a case that has a value for each setting in `options`, and no others."""
+    options: Callable[[Case], Options] = lambda case: {}
+    redundant: Callable[[Case], str | None] = lambda case: None
+    """Says why a comparison would learn nothing from the strategy on a case, if that is so."""
+    takes_user_kernels: bool = False
+
+
+def _layout(case: Case, groups: int, **choices: Any) -> Layout:
+    """Returns the layout that puts all devices into `groups` groups, with the case's own settings."""
+    settings = case.settings
+    given = {
+        "split": settings.split,
+        "experts": settings.expert_split,
+        "chunk_rows": settings.chunk_rows,
+        "handoff": settings.handoff,
+    }
+    choices = {"size": case.devices // groups} | {k: v for k, v in given.items() if v is not None} | choices
+    return Layout(devices=case.devices, groups=groups, **choices)
+
+
+def _own_kernels(case: Case) -> OwnKernels:
+    settings = case.settings
+    assert settings.tile and settings.band and settings.kernel and settings.kernel != "vendor"
+    first_tile = settings.first_tile or settings.tile
+    return OwnKernels(settings.kernel, settings.tile, first_tile, settings.band, settings.release or "band")
+
+
+def _on_tiles(case: Case, layout: Layout) -> Layout:
+    """Hands results over tile by tile. A decoder is launched band by band, and an MLP all at once."""
+    kernels = _own_kernels(case)._replace(feeds_links=True)
+    return replace(
+        layout, kernels=kernels, chunk_rows=kernels.band * BLOCK if case.workload.decoder else None
+    )
+
+
+def _baseline(case: Case, groups: int, **choices: Any) -> Layout:
+    """Hands over whole launches, of the vendor's kernels or, if the case asks for them, of ours."""
+    layout = _layout(case, groups, **choices)
+    if case.settings.kernel != "tuned":
+        return layout
+    kernels, rows = _own_kernels(case), case.workload.rows
+    height, chunk_rows = lcm(kernels.tile.m, kernels.first_tile.m), layout.chunk_rows
+    if chunk_rows and chunk_rows < rows:
+        if chunk_rows % height:
+            raise InputError(f"with our kernels, chunk_rows must be a multiple of {height}, not {chunk_rows}")
+        # A launch takes whole bands.
+        band = max(each for each in options.divisors(chunk_rows // height) if each <= kernels.band)
+        kernels = kernels._replace(band=band)
+    elif chunk_rows or (case.workload.decoder and layout.sums != "async"):
+        chunk_rows = ceil_div(rows, height) * height  # A decoder's launches overlap only within a chunk.
+    if (
+        layout.within == "tensor"
+        and layout.size == 1
+        and case.workload.decoder
+        and not layout.exchanges_tokens
+    ):
+        layout = replace(layout, within="stages")  # With no sums, the GEMMs take the residuals and the norms.
+    return replace(layout, kernels=kernels, chunk_rows=chunk_rows)
+
+
+def _stage_groups(case: Case) -> int:
+    """Returns the groups that take a decoder's layers in turn, where no layer is sharded by TP."""
+    if case.workload.decoder is None:
+        return 1
+    if case.settings.split in RING_SPLITS:
+        return case.devices
+    return case.devices // max(size for size in options.divisors(case.devices) if size <= options.MOST_STAGES)
+
+
+def _single(case: Case) -> Layout:
+    return _baseline(case, 1, size=1)
+
+
+def _pipeline(case: Case) -> Layout:
+    # The vendor's kernels that a decoder may still need store straight to the next device too.
+    handoff = "direct" if case.workload.decoder else "copy"
+    return _on_tiles(
+        case, _layout(case, _stage_groups(case), within="stages", between="layers", handoff=handoff)
+    )
+
+
+def _pipeline_options(case: Case) -> Options:
+    splits = (
+        options.ring_split_options(case, 256) if case.workload.decoder else options.chain_split_options(case)
+    )
+    return {**splits, **options.tile_options(case)}
+
+
+def _microbatch(case: Case) -> Layout:
+    groups = case.settings.groups or case.devices
+    if groups < case.devices:
+        return _baseline(case, groups, between="layers")
+    return _baseline(case, _stage_groups(case), within="stages", between="layers")
+
+
+def _microbatch_options(case: Case) -> Options:
+    settings, common = case.settings, {**options.chunk_options(case), **options.baseline_kernel_options(case)}
+    if case.workload.decoder is None:
+        return {**options.chain_split_options(case), **common, "handoff": ("direct", "copy")}
+    handoffs = {"handoff": ("copy", "direct")[: 1 + (case.devices > 1)]}
+    if settings.split not in (None, *RING_SPLITS):
+        return {"split": (settings.split,), **common, **handoffs}
+    groups = options.engine_group_options(case)
+    if settings.groups and settings.groups < case.devices:
+        experts = options.expert_options(case, case.devices // settings.groups)
+        return {"split": RING_SPLITS, **groups, **common, **experts}
+    if settings.groups or settings.handoff == "direct" or (settings.split and settings.chunk_rows):
+        # These settings describe a plain pipeline in full.
+        splits = {"split": RING_SPLITS} if settings.groups else options.ring_split_options(case, 512)
+        return {**splits, "groups": (case.devices,), **common, **handoffs}
+    return {
+        **options.ring_split_options(case, 512),
+        **groups,
+        **common,
+        **handoffs,
+        **options.expert_options(case, 2),
+    }
+
+
+def _tp(case: Case) -> Layout:
+    """Chunked prefill is a ring of one group."""
+    return _baseline(case, 1, between="layers" if case.settings.chunk_rows else "rows")
+
+
+def _tp_options(case: Case) -> Options:
+    return {**options.baseline_kernel_options(case), **options.expert_options(case, case.devices)}
+
+
+def _tp_overlap(case: Case) -> Layout:
+    if case.workload.decoder is None and (case.settings.chunk_rows or 0) >= case.workload.rows:
+        return _baseline(case, 1, chunk_rows=None)  # One chunk of an MLP has nothing to hide behind.
+    return _baseline(case, 1, sums="overlapped")
+
+
+def _tp_async(case: Case) -> Layout:
+    """Experts get their rows by an all-to-all.
+
+    Share by share, they would read their weights again for each.
+    """
+    return _baseline(case, 1, sums="async", exchanges_tokens=case.workload.has_experts)
+
+
+def _hybrid(case: Case) -> Layout:
+    """A decoder is a pipeline of TP groups. An MLP is TP between pipelines, as in the paper."""
+    shape = {"between": "layers"} if case.workload.decoder else {"within": "stages", "between": "width"}
+    return _on_tiles(case, _layout(case, case.settings.groups or 1, **shape))
+
+
+def _hybrid_options(case: Case) -> Options:
+    groups = options.group_options(case, _proper_groups(case))
+    if case.workload.decoder:
+        return {
+            "split": RING_SPLITS,
+            **groups,
+            **options.tile_options(case),
+            **options.expert_options(case, 2),
+        }
+    splits = {"split": ("balanced", "layers")} if case.devices % 4 == 0 else options.chain_split_options(case)
+    return {**splits, **groups, **options.tile_options(case)}
+
+
+def _proper_groups(case: Case) -> list[int]:
+    """Returns the numbers of groups from pairs of devices, as in the paper, down to two groups."""
+    return options.divisors(case.devices)[-2:0:-1]
+
+
+def _context(case: Case) -> Layout:
+    groups = case.settings.groups or case.devices
+    rows = context_shares(case.workload, groups, case.devices // groups)
+    return _baseline(case, groups, rows=rows, exchanges_tokens=case.settings.expert_split is not None)
+
+
+def _context_options(case: Case) -> Options:
+    """With no `expert_split`, every group holds all experts."""
+    return {**_replica_options(case), **options.expert_options(case, case.devices, first=None)}
+
+
+def _dp_attention(case: Case) -> Layout:
+    groups, workload = case.settings.groups or case.devices, case.workload
+    rows = request_shares(workload.requests, groups, case.devices // groups)
+    return _baseline(case, groups, between="requests", rows=rows, exchanges_tokens=workload.has_experts)
+
+
+def _dp_attention_options(case: Case) -> Options:
+    return {**_replica_options(case), **options.expert_options(case, case.devices, first="expert")}
+
+
+def _replica_options(case: Case) -> Options:
+    groups = options.engine_group_options(case) if case.workload.decoder else {}
+    return {**groups, **options.baseline_kernel_options(case)}
+
+
+def _needs_devices(case: Case) -> str | None:
+    return "on one device it is the same as single" if case.devices == 1 else None
+
+
+def _needs_few_devices(case: Case) -> str | None:
+    if case.devices > _MOST_ASYNC_DEVICES:
+        return f"each device would launch {case.devices} small GEMMs for every layer"
+    return _needs_devices(case)
+
+
+def _needs_groups(case: Case) -> str | None:
+    if case.settings.groups or (_proper_groups(case) and case.workload.depth > 1):
+        return options.why_no_tiles(case)
+    return "it needs two layers and at least two equal groups of two devices"
+
+
+def _needs_a_model(case: Case) -> str | None:
+    if case.workload.decoder is None:
+        return _needs_devices(case) or "each GPU would hold the whole model, of which only an MLP is known"
+    return _needs_devices(case)
+
+
+def _needs_requests(case: Case) -> str | None:
+    if case.workload.requests == 1 and not case.workload.has_experts:
+        return _needs_a_model(case) or "a dense model's lone request would leave all groups but one idle"
+    return _needs_a_model(case)
+
+
+STRATEGIES: dict[str, Strategy] = {
+    strategy.name: strategy
+    for strategy in (
+        Strategy("single", _single, options.baseline_kernel_options),
+        Strategy("pipeline", _pipeline, _pipeline_options, options.why_no_tiles, takes_user_kernels=True),
+        Strategy("microbatch", _microbatch, _microbatch_options, _needs_devices),
+        Strategy("tp", _tp, lambda case: {"chunk_rows": (None,), **_tp_options(case)}, _needs_devices),
+        Strategy(
+            "tp_overlap",
+            _tp_overlap,
+            lambda case: {**options.overlap_options(case), **_tp_options(case)},
+            _needs_devices,
+        ),
+        Strategy("tp_async", _tp_async, _tp_options, _needs_few_devices),
+        Strategy("hybrid", _hybrid, _hybrid_options, _needs_groups),
+        Strategy("context", _context, _context_options, _needs_a_model),
+        Strategy("dp_attention", _dp_attention, _dp_attention_options, _needs_requests),
+    )
+}
