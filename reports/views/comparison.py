@@ -99,7 +99,9 @@ def _ranking(comparison: Comparison, measurements: MeasuredComparison | None) ->
     unit, device = metric.unit, "partition" if comparison.case.sms else "GPU"
     cells: dict[Column, Callable[[Prediction], str]] = {
         Column("strategy", "name"): lambda result: result.name,
-        Column("layout", "text"): lambda result: str(result.layout),
+        Column("layout", "name", optional=not comparison.case.workload.decoder): lambda result: str(
+            result.layout
+        ),
         Column(f"{metric.short} {unit}"): lambda result: metric.number(result.latency_us),
         Column("error band"): view.band,
         Column("behind best"): lambda result: _standing(result, comparison),

@@ -11,8 +11,10 @@ def broken_blocks(plans: Sequence[Plan]) -> Iterator[str]:
     if plans[0].workload.published_dtype != "fp8_block":
         return
     matrices = (w for plan in plans for op in plan.operations.values() for w in op.weights if w.dtype == FP8)
-    sides = (span for matrix in matrices for span in matrix.spans[-2:])
-    if shard := next((span for span in sides if span.start % FP8_BLOCK.block), None):
+    sides = (side for matrix in matrices for side in zip(matrix.spans[-2:], matrix.shape[-2:], strict=True))
+    if shard := next(
+        (span for span, size in sides if span.stop < size and span.stop % FP8_BLOCK.block), None
+    ):
         yield (
             f"A shard of {shard.size} breaks the blocks of {FP8_BLOCK.block} that share a scale in this "
             "model's published weights, so those can't be loaded like this. Use fewer devices, or dtype "

@@ -8,7 +8,7 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.errors import check_choice
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.screening import screen
-from ctaflow.sim.planner.trial import Trial
+from ctaflow.sim.planner.trial import Advance, Trial
 from ctaflow.sim.strategies import STRATEGIES
 
 _MARGIN = 0.08
@@ -58,7 +58,7 @@ def best_trial(case: Case, engine: Engine, progress: Progress | None = None) -> 
     trials = (
         best_trial(own, engine, share_of(progress, i * step, (i + 1) * step)) for i, own in enumerate(rivals)
     )
-    return min(trials, key=lambda trial: (not trial.fits, trial.latency_us(engine)))
+    return min(trials, key=lambda trial: _standing(trial, engine))
 
 
 def best_trials(
@@ -66,17 +66,20 @@ def best_trials(
 ) -> list[Trial]:
     """Returns a strategy's best setting and then, if no engine offers that, the best that one does offer."""
     screened = screen(case, share_of(progress, 0, 30))
-    best = _confirmed(screened, engine, share_of(progress, 30, 90))
+    trials = [_confirmed(screened, engine, share_of(progress, 30, 80))]
+    if progress and engine == "des":  # A setting with no rival has not been simulated yet.
+        trials[0].probe(_advancing(share_of(progress, 80, 90), 1))
     offered = [trial for trial in screened if trial.layout.is_deployed]
-    if with_deployed and case.workload.decoder and offered and not best.layout.is_deployed:
-        both = [best, _confirmed(offered, engine, share_of(progress, 90, 100))]
-        # The simulator may find that the screen had the two in the wrong order.
-        return (
-            both[1:]
-            if both[1].fits >= best.fits and both[1].latency_us(engine) <= best.latency_us(engine)
-            else both
-        )
-    return [best]
+    if with_deployed and case.workload.decoder and offered and not trials[0].layout.is_deployed:
+        trials.append(_confirmed(offered, engine, share_of(progress, 90, 100)))
+        if _standing(trials[1], engine) <= _standing(trials[0], engine):
+            del trials[0]  # The screen had the two in the wrong order.
+    share_of(progress, 0, 100)(1, 1)
+    return trials
+
+
+def _standing(trial: Trial, engine: Engine) -> tuple[bool, float]:
+    return not trial.fits, trial.latency_us(engine)
 
 
 def under(case: Case, strategy: str) -> Case:
@@ -109,11 +112,16 @@ def _confirmed(screened: Sequence[Trial], engine: Engine, progress: Progress) ->
         finalists.append(trial)
     if len(finalists) == 1:
         return first
+    advance = _advancing(progress, len(finalists))
+    return min(finalists, key=lambda trial: trial.probe(advance).latency_us)
+
+
+def _advancing(progress: Progress, simulations: int) -> Advance:
     done = 0.0
 
     def advance(share: float) -> None:
         nonlocal done
         done += share
-        progress(int(100 * done), 100 * len(finalists))
+        progress(int(100 * done), 100 * simulations)
 
-    return min(finalists, key=lambda trial: trial.probe(advance).latency_us)
+    return advance

@@ -66,7 +66,7 @@ def machine(monkeypatch):
         state.runs.append(case)
         trial = Trial(candidates(case)[0])
         latency_us = trial.latency_us("analytic") * state.slowdown
-        traced = trial.simulate(trace=True).trace if trace else None
+        traced = trial.trace() if trace else None
         faults = state.faults if check and trial.case.settings.tile else {}
         return Measurement(
             spread=0,

@@ -27,7 +27,10 @@ def test_a_part_is_predicted_by_its_own_operations(tmp_path, text, operations):
     plan = trial_of(resolve(row.case), row.part).plan
     assert {type(op).__name__ for op in plan.operations.values()} == operations
     if row.part != "attention":
-        assert sum(op.flop(Span(0, 4096)) for op in plan.operations.values()) == 2 * 4096 * 8192 * 4096
+        assert (
+            sum(node.flop(Span(0, 4096)) for op in plan.operations.values() for node in op.nodes)
+            == 2 * 4096 * 8192 * 4096
+        )
     assert [checked.part for checked in validate(table).rows] == [row.part]
 
 

@@ -77,7 +77,7 @@ def test_bad_requests_are_refused(tmp_path):
 def run():
     settings = Settings("pipeline", split="layers", kernel="plain")
     case = candidates(Case(Workload(2048, (2048,) * 3), H200, sms=32, settings=settings))[0]
-    return case, Trial(case).simulate(trace=True).trace
+    return case, Trial(case).trace()
 
 
 def test_a_saved_trace_lies_on_its_own_simulation(run, tmp_path):

@@ -46,5 +46,5 @@ def test_numpy_sizes_do_not_overflow():
 
 
 def test_io_defaults_to_replicated_for_a_model_alone():
-    assert Case(Workload(), SYSTEM).layout == "native"
-    assert Case(Workload(model="config.json"), SYSTEM).layout == "replicated"
+    assert Case(Workload(), SYSTEM).io_in_effect == "native"
+    assert Case(Workload(model="config.json"), SYSTEM).io_in_effect == "replicated"

@@ -9,17 +9,19 @@ from pytest import approx
 from ctaflow.sim import Case, Settings, Timing, UserKernel, Workload, load_system, predict
 from ctaflow.sim.analytic import estimate
 from ctaflow.sim.des import simulate
+from ctaflow.sim.hardware.kernels import PLAIN_TILE
+from ctaflow.sim.ops.tiled import Tiling
 from ctaflow.sim.plan.lowering import lower
 from ctaflow.sim.plan.placement import Placed, PlacedSection, Placement, by_rows, whole
-from ctaflow.sim.strategies.tiled_chain import tiling
 
 models = pytest.mark.parametrize("model", [simulate, estimate])
 
 
 def tiled_layer(system, inputs, shards, chunk_rows=None):
     """Eight rows of four tiles, and each row is a wave of 10 µs."""
-    case = Case(Workload(1024, (1024, 1024)), system, settings=Settings(kernel="plain"))
-    section = PlacedSection((Placed(case.workload.graph.nodes, shards, tiling(case)),), chunk_rows)
+    case = Case(Workload(1024, (1024, 1024)), system)
+    tiling = Tiling("hopper", "plain", PLAIN_TILE, band=1, release="band", k_ranges=False, rows=1024)
+    section = PlacedSection((Placed(case.workload.graph.nodes, shards, tiling),), chunk_rows)
     return lower(case.workload, case.placement, Placement(inputs, (section,)))
 
 

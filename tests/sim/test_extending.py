@@ -15,10 +15,9 @@ from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops import OPERATIONS
 from ctaflow.sim.ops.operation import Kernel, Operation
-from ctaflow.sim.plan.placement import Placed, PlacedSection, by_rows
 from ctaflow.sim.plan.plan import Phase
-from ctaflow.sim.strategies import STRATEGIES, make_plan
-from ctaflow.sim.strategies.strategy import Strategy
+from ctaflow.sim.strategies import STRATEGIES, Layout, Strategy, make_plan
+from ctaflow.sim.strategies.rows import context_shares
 
 from ..interpreter import Interpreter, reference
 
@@ -45,8 +44,10 @@ class Squared(Workload):
         return Graph(((*plain.nodes, square),))
 
 
-def data_parallel(case, nodes):
-    return [PlacedSection((Placed(tuple(nodes), by_rows(range(case.devices))),))]
+def data_parallel(case):
+    return Layout(
+        devices=case.devices, groups=case.devices, rows=context_shares(case.workload, case.devices, 1)
+    )
 
 
 def assert_computes_its_graph(case):

@@ -78,7 +78,7 @@ def test_a_study_says_how_slow_the_link_may_be(made_up, printed):
 def test_a_study_varies_the_model_and_its_rows_are_the_planners(study_file, printed):
     axes = "[axes]\nmodel = ['llama-3.2-1b', 'llama-3.2-3b']\nstrategy = ['tp', 'pipeline', 'microbatch']"
     path = study_file(f"{PREFILL}tokens = 1024\n{axes}")
-    result = sweep(path, jobs=1)
+    result = sweep(path, jobs=1, engine="analytic")
     for row, table_row in zip(result.rows, read_cases("study.csv").rows, strict=True):
         alone = predict(table_row.case, engine="analytic")
         assert [
@@ -92,7 +92,7 @@ def test_a_study_varies_the_model_and_its_rows_are_the_planners(study_file, prin
     contiguous = predict(case_from_cells(cells), engine="analytic")
     assert microbatch["deployed_us"] == pytest.approx(contiguous.latency_us)
     assert microbatch["deployed_us"] > microbatch["predicted_us"]
-    again = sweep(path, jobs=1)
+    again = sweep(path, jobs=1, engine="analytic")
     assert again.resumed == 6 and again.rows == result.rows
     assert all(len(line) <= 80 for line in printed(again.report(), 80).splitlines())
 

@@ -120,7 +120,7 @@ def test_a_changed_study_keeps_the_rows_that_hold_and_sets_the_others_aside(stud
 
 def test_no_row_outlives_a_change_of_profile_or_engine(study_file):
     study = study_file.small(("hgx-h200", "mine.toml"))
-    for sms, engine, resumed in ((100, None, 0), (100, None, 12), (101, None, 0), (101, "des", 0)):
+    for sms, engine, resumed in ((100, None, 0), (100, None, 12), (101, None, 0), (101, "analytic", 0)):
         Path("mine.toml").write_text(f"base = 'hgx-h200'\ngpu.sms = {sms}")
         assert sweep(study, jobs=1, engine=engine).resumed == resumed
 

@@ -18,7 +18,8 @@ def changed(comparison, index, **changes):
 
 def ranking(text):
     lines = text.partition("Ranking")[2].partition("The physical floor")[0].rpartition("─")[2]
-    return [line.split() for line in lines.strip().splitlines()]
+    rows = (re.split(r"\s{2,}", line.strip()) for line in lines.strip().splitlines())
+    return [" ".join(cell for cell in row if not re.match("[TP]P|one device", cell)).split() for row in rows]
 
 
 @pytest.mark.parametrize("width", [80, 120])

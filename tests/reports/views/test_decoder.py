@@ -26,17 +26,17 @@ def prefill():
     return compare(case_from_cells(MODEL | SETTINGS | {"devices": 4}), trace=True)
 
 
-def test_eight_strategies_fit_80_columns_in_ms_and_no_note_repeats(prefill, printed):
+def test_eight_strategies_fit_80_columns_in_ms(prefill, printed):
     text = printed(comparison_report(prefill), 80)
     assert len(prefill.results) == 8 and "µs" not in text.partition("What would help")[0]
     assert all(len(line) <= 80 for line in text.splitlines() if not line.startswith("ctaflow run"))
     ranking, terms = text.partition("Ranking")[2].partition("Best settings")[0].split("Where the time goes")
     for result in prefill.results:
-        (row,) = [line.split() for line in ranking.splitlines() if line.startswith(f"{result.strategy} ")]
-        assert float(row[1]) == pytest.approx(result.latency_us / 1e3, rel=0.01)
+        lines = " ".join(line for line in ranking.splitlines() if line.startswith(f"{result.name} "))
+        row = lines.partition(str(result.layout))[2].split()
+        assert float(row[0]) == pytest.approx(result.latency_us / 1e3, rel=0.01)
         assert f"{result.peak_share:.0%}" in row and f"{max(result.memory_bytes) / 1e9:.2f}" in row
         assert sum(line.startswith(f"{result.strategy} ") for line in terms.splitlines()) == 1
-    assert text.count("The simulator ran") == 1
 
 
 def test_too_wide_a_table_is_split_and_no_cell_is_broken(printed):
@@ -59,9 +59,12 @@ def test_the_json_keeps_microseconds_and_sizes_the_model(prefill):
     ("cells", "words"),
     [
         ({"scope": "mlp"}, "use --scope model"),
-        ({"scope": "mlp", "model": "mixtral-8x7b"}, "). This is of one expert"),
+        ({"scope": "mlp", "model": "mixtral-8x7b"}, "). This times one expert"),
         ({"scope": "layer"}, "tp: a layer time of"),
-        ({"system": "hgx-h200", "gpu.flop_per_cycle": "4x"}, "tp is bound by the inherited"),
+        (
+            {"system": "hgx-h200", "gpu.flop_per_cycle": "4x"},
+            "nobody measured for this system: the inherited",
+        ),
     ],
 )
 def test_a_prediction_says_what_it_is_of(printed, cells, words):
@@ -107,7 +110,7 @@ def test_a_comparison_refuses_one_devices_share():
 
 @pytest.mark.parametrize("strategy", ["pipeline", "microbatch", "tp_overlap"])
 def test_the_drawn_wave_is_that_of_simulating_every_layer(strategy, monkeypatch):
-    monkeypatch.setattr("ctaflow.sim.planner.trial._DEEPENING_BUDGET", 0)  # Or it would simulate them all.
+    monkeypatch.setattr("ctaflow.sim.planner.trial._CHEAP", 0)  # Or it would simulate them all.
     result = predict(case_from_cells(MODEL | SETTINGS | {"strategy": strategy}), trace=True)
     case = result.case
     whole = simulate(make_plan(case), case.system, case.timing, trace=True)

@@ -6,6 +6,7 @@ from pytest import approx
 
 from ctaflow.sim import limits
 from ctaflow.sim.analytic import estimate
+from ctaflow.sim.des import simulate
 from ctaflow.sim.errors import LimitError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.timing import Timing
@@ -17,7 +18,7 @@ MICROBATCH = {"strategy": "microbatch", "chunk_rows": 128, "handoff": "copy"}
 def test_it_goes_on_where_the_simulator_refuses(planned, settings):
     plan, system = planned(workload=Workload(limits.MAX_TOKENS, (8192,) * 3), **settings)
     with pytest.raises(LimitError):
-        plan.launches()
+        simulate(plan, system, Timing(), trace=True)
     half_us, whole_us = estimate(plan, system, Timing(), tokens=np.array([2**23, 2**24])).latency_us
     assert whole_us == approx(2 * half_us, rel=1e-3)
 

@@ -18,6 +18,7 @@ from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs.profiles import PRESETS, load_system
 from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.estimate import TERMS
+from ctaflow.sim.plan.launches import launches_of
 from ctaflow.sim.strategies import STRATEGIES, candidates, make_plan
 
 preset = cache(load_system)
@@ -102,7 +103,7 @@ def test_terms_add_up_to_the_end_of_the_last_launch_and_never_beat_the_floor(cas
         launches["end_us"].max() + case.system.launch.once_us(len(plan.devices), case.timing, 0)
     )
     assert estimate.latency_us >= floor_us(case)
-    assert len(launches) == sum(len(launch.operation.devices) for launch in plan.launches())
+    assert len(launches) == sum(len(launch.operation.devices) for launch in launches_of(plan))
     assert simulate(plan, case.system, Timing()).terms_us == estimate.terms_us
 
 
@@ -110,7 +111,7 @@ def test_terms_add_up_to_the_end_of_the_last_launch_and_never_beat_the_floor(cas
 @given(cases())
 def test_no_launch_starts_before_those_that_it_waits_for_have_ended(case):
     plan, estimate = traced(case)
-    trace, launches = estimate.trace, plan.launches()
+    trace, launches = estimate.trace, launches_of(plan)
     recorded = {
         name: iter(
             trace.launches[(trace.launches["operation"] == i) & (trace.launches["device"] == op.device)]

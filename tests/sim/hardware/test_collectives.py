@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from ctaflow.sim.graph.batch import Batch
 from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.ops.collective import CollectiveKind, _partition_work, nccl_us, nccl_work
@@ -76,6 +77,6 @@ def test_time_grows_with_size_and_latency_and_falls_with_bandwidth(kind):
 
 @pytest.mark.parametrize(("kind", "buffers"), [("all_reduce", 8), ("reduce_scatter", 5), ("all_gather", 4)])
 def test_partitions_together_touch_each_buffer_once_for_each_read_and_write(kind, buffers):
-    assert 4 * _partition_work(Site(IDEAL, Device(0, 32, True)), kind, 4, 1e6).l2_bytes == approx(
+    assert 4 * _partition_work(Site(IDEAL, Device(0, 32, True), Batch(1)), kind, 4, 1e6).l2_bytes == approx(
         buffers * 1e6
     )

@@ -111,8 +111,12 @@ def test_a_model_and_a_profile_are_found_beside_the_table(write):
         write("system,model,dims\nnode.toml,tiny,\n,label,8-8\n", "lab/t.csv"), {"dims": "16-16"}
     )
     model, labelled = (row.case for row in table.rows)
-    assert (model.workload.dims, model.layout, model.system.gpu.sms) == ((64, 256, 64), "replicated", 99)
-    assert (labelled.workload.dims, labelled.layout) == ((8, 8), "native")
+    assert (model.workload.dims, model.io_in_effect, model.system.gpu.sms) == (
+        (64, 256, 64),
+        "replicated",
+        99,
+    )
+    assert (labelled.workload.dims, labelled.io_in_effect) == ((8, 8), "native")
     assert table.notes[:2] == (
         "Line 2: --dims doesn't apply, as the row gives its widths in another way.",
         "Line 3: Beside dims, the model is only a label.",

@@ -8,8 +8,7 @@ import pytest
 
 from ctaflow.sim import Case, Settings, Workload, compare, load_model, load_system, predict
 from ctaflow.sim.errors import LimitError
-from ctaflow.sim.planner.deployment import is_deployed
-from ctaflow.sim.planner.search import omissions
+from ctaflow.sim.planner.results import Lead
 from ctaflow.sim.planner.verdict import verdict
 
 H200 = load_system("hgx-h200")
@@ -25,7 +24,7 @@ def comparison():
 
 def timed(comparison, **times_ms):
     """Its results with other times, fastest first, and a band of 5%."""
-    results = {result.strategy: result for result in comparison.results}
+    results = {result.name: result for result in comparison.results}
     return [
         replace(results[name], latency_us=ms * 1e3, evidence=replace(results[name].evidence, band=0.05))
         for name, ms in sorted(times_ms.items(), key=lambda item: item[1])
@@ -33,8 +32,15 @@ def timed(comparison, **times_ms):
 
 
 def test_the_baseline_is_the_fastest_that_an_engine_offers(comparison):
-    deployed = [result for result in comparison.results if is_deployed(result.case)]
-    assert {result.strategy for result in deployed} == {"single", "tp", "tp_overlap", "tp_async", "context"}
+    deployed = [result for result in comparison.results if result.deployed]
+    assert {result.name for result in deployed} == {
+        "single",
+        "tp",
+        "tp_overlap",
+        "tp_async",
+        "context",
+        "contiguous microbatch",
+    }
     assert comparison.baseline is deployed[0]
     assert "time to first token" in comparison.verdict and "µs" not in comparison.verdict
     assert " ms predicted" in str(comparison.results[0])
@@ -45,26 +51,53 @@ def test_over_a_slow_link_it_is_contiguous_micro_batching_though_the_ranking_int
     found = compare(Case(MODEL, system, settings=SETTINGS), engine="analytic")
     ranked = next(result for result in found.results if result.strategy == "microbatch")
     assert (ranked.case.settings.split, found.baseline.case.settings.split) == ("interleaved", "contiguous")
-    assert all(r.latency_us > found.baseline.latency_us for r in found.results if is_deployed(r.case))
-    assert "of contiguous microbatch, the best baseline" in found.verdict
+    assert all(
+        r.latency_us > found.baseline.latency_us
+        for r in found.results
+        if r.deployed and r is not found.baseline
+    )
+    assert "of contiguous microbatch (PP2), the best baseline" in found.verdict
 
 
-def test_a_win_is_divided_between_interleaving_and_tiles(comparison):
+def test_a_win_is_divided_between_kernels_interleaving_and_tiles(comparison):
     results = timed(comparison, pipeline=80, microbatch=95, tp_overlap=100)
-    text = verdict(results, results[-1])
-    assert text.startswith("pipeline wins") and "20.0% less than the 100.0 ms of tp_overlap" in text
-    assert re.search(r"\(microbatch\) saves 5.0 ms.*\(pipeline\) saves 15.0 ms", text)
+    text = verdict(results, results[-1], Lead(kernels_us=17e3, interleaving_us=-2e3, tiles_us=5e3))
+    assert text.startswith("pipeline (PP2 interleaved) wins")
+    assert "20.0% less than the 100.0 ms of tp_overlap (TP2)" in text
+    assert re.search(r"on our kernels saves 17.0 ms.*then costs 2.0 ms.*whole chunks saves 5.0 ms", text)
+
+
+@pytest.mark.parametrize("strategy", ["pipeline", "hybrid"])
+def test_each_part_of_a_lead_is_the_step_between_two_predictions(strategy):
+    system, workload = load_system("hgx-h200", {"link.one_direction_gb_s": 50}), replace(MODEL, blocks=8)
+    case = Case(workload, system, devices=4, settings=Settings(**TILES, split="interleaved"))
+    found = compare(case, strategies=[strategy, "tp"])
+    (tiled, baseline), lead = found.results, found.lead
+    on_ours = predict(replace(case, settings=Settings("tp", kernel="tuned")))
+    assert baseline is found.baseline and not on_ours.deployed
+    assert baseline.latency_us - lead.kernels_us == pytest.approx(on_ours.latency_us, rel=0.01)
+    assert lead.kernels_us + lead.interleaving_us + lead.tiles_us == pytest.approx(
+        baseline.latency_us - tiled.latency_us
+    )
+    chunks = replace(tiled.case.settings, strategy="microbatch", chunk_rows=512, groups=tiled.layout.groups)
+    chunked_us = predict(replace(case, settings=chunks)).latency_us
+    assert tiled.latency_us + lead.tiles_us == pytest.approx(chunked_us, rel=0.01)
+
+
+def test_named_strategies_get_one_row_each():
+    found = compare(Case(MODEL, H200, settings=SETTINGS), strategies=["microbatch", "tp"], engine="analytic")
+    assert sorted(result.strategy for result in found.results) == ["microbatch", "tp"]
 
 
 @pytest.mark.parametrize(("ms", "words"), [(120, "loses"), (102, "gains nothing")])
 def test_a_loss_is_called_a_loss(comparison, ms, words):
     results = timed(comparison, pipeline=ms, tp_overlap=100)
-    assert f"CTA-pipelining {words}: pipeline takes {ms}.0 ms" in verdict(results, results[0])
+    assert f"CTA-pipelining {words}: pipeline takes {ms}.0 ms" in verdict(results, results[0], None)
 
 
 def test_a_lead_within_the_band_is_not_sold_as_a_win(comparison):
     results = timed(comparison, pipeline=98, tp_overlap=100)
-    text = verdict(results, results[1])
+    text = verdict(results, results[1], None)
     assert text.startswith("A tie") and "but within the error band of 5.0%" in text
 
 
@@ -90,19 +123,11 @@ def test_the_time_in_attention_is_that_of_the_trace(settings):
     assert result.attention_us == pytest.approx(traced_us, rel=0.1)
 
 
-@pytest.mark.parametrize("scope", ["layer", "model"])
-def test_context_needs_room_beside_the_whole_model(scope):
-    workload = load_model("llama-3.1-70b", 8192, scope=scope)
-    assert workload.whole_model().graph.weight_bytes < H200.gpu.memory_gb * 1e9
-    assert "an engine can use 90%" in omissions(Case(workload, H200, devices=8))["context"]
-    assert "context" not in omissions(Case(workload, load_system("hgx-b200"), devices=8))
-
-
 def test_without_context_a_note_gives_what_it_would_reach():
     case = Case(Workload(1024, (2048, 4096, 2048)), H200, settings=SETTINGS)
     alone = predict(replace(case, settings=Settings("context")), engine="analytic")
     (note,) = [note for note in compare(case, engine="analytic").notes if note.startswith("context")]
-    assert float(re.search(r"would reach (\S+) µs", note)[1]) == pytest.approx(alone.latency_us, abs=0.5)
+    assert float(re.search(r"would take (\S+) µs", note)[1]) == pytest.approx(alone.latency_us, abs=0.5)
 
 
 def test_strategies_that_are_left_out_for_one_reason_share_a_note():
@@ -137,11 +162,11 @@ def test_progress_rises_to_its_total(ask):
 
 
 def test_several_processes_give_the_same_comparison_as_one():
-    """The link is so slow that the baseline is contiguous micro-batching, which needs a search of its own."""
+    """The link is so slow that the baseline is contiguous micro-batching."""
     system = load_system("hgx-h200", {"link.one_direction_gb_s": 20, "gpu.memory_gb": 2.5})
     case, steps = Case(MODEL, system, settings=SETTINGS), []
     one, two = compare(case), compare(case, jobs=2, progress=lambda done, _: steps.append(done))
-    assert one.baseline.case.settings.split == "contiguous" and one.baseline not in one.results
+    assert one.baseline.case.settings.split == "contiguous" and one.baseline in one.results
     assert (two.verdict, two.upsets, two.notes) == (one.verdict, one.upsets, one.notes)
     for ours, theirs in zip((two.baseline, *two.results), (one.baseline, *one.results), strict=True):
         assert (ours.case, ours.terms_us, ours.levers) == (theirs.case, theirs.terms_us, theirs.levers)
@@ -149,6 +174,6 @@ def test_several_processes_give_the_same_comparison_as_one():
 
 
 def test_a_workers_refusal_reaches_the_caller():
-    case = Case(load_model("llama-3.1-70b", 2**20, scope="model"), H200, settings=SETTINGS, devices=4)
+    case = Case(load_model("llama-3.1-70b", 2**24, scope="model"), H200, settings=SETTINGS, devices=4)
     with pytest.raises(LimitError, match="past the limit"):
         compare(case, jobs=2)

@@ -27,7 +27,9 @@ def shards(plan, kind):
 
 
 def cache_bytes(plan):
-    return sum(plan.buffer_bytes(buffer) for buffer in {region.buffer for region in plan.cache})
+    return sum(
+        plan.workload.rows * buffer.region().row_bytes for buffer in {region.buffer for region in plan.cache}
+    )
 
 
 def test_kv_heads_are_repeated_and_never_divided():

@@ -10,6 +10,8 @@ from ctaflow.sim.hardware.system import System
 from ctaflow.sim.ops.collective import Collective
 from ctaflow.sim.ops.gemm import TiledGemm
 from ctaflow.sim.ops.operation import Copy
+from ctaflow.sim.plan.launches import check_size, launches_of
+from ctaflow.sim.plan.memory import memory_bytes
 from ctaflow.sim.planner import search
 from ctaflow.sim.strategies import candidates, make_plan
 
@@ -104,7 +106,7 @@ def test_a_hybrid_of_pairs_sums_over_half_the_ranks_and_never_copies():
 
 def test_chunks_are_launched_in_turn_and_wait_for_their_own_rows():
     plan = plan_of(Workload(300, (64, 64, 64)), "microbatch", chunk_rows=256, handoff="copy")
-    assert [(tuple(launch.rows), launch.after) for launch in plan.launches()] == [
+    assert [(tuple(launch.rows), launch.after) for launch in launches_of(plan)] == [
         ((0, 256), ()),
         ((0, 256), (0,)),
         ((0, 256), (1,)),
@@ -122,7 +124,7 @@ def test_a_native_pipeline_sends_its_residual_to_the_last_device():
 
 def test_memory_counts_weights_and_buffers():
     plan = plan_of(Workload(100, (64, 128, 32)), "pipeline", split="layers", **TILING)
-    assert plan.memory_bytes() == (2 * (64 * 128 + 100 * 64), 2 * (128 * 32 + 100 * 128 + 100 * 32))
+    assert memory_bytes(plan) == (2 * (64 * 128 + 100 * 64), 2 * (128 * 32 + 100 * 128 + 100 * 32))
 
 
 def test_refusals_name_their_cause():
@@ -131,12 +133,12 @@ def test_refusals_name_their_cause():
     with pytest.raises(InputError, match="groups is 3, which does not divide the 8 devices"):
         candidates(Case(LLAMA_8B, System(name="test"), devices=8, settings=Settings("hybrid", groups=3)))
     with pytest.raises(LimitError, match="--engine analytic"):
-        plan_of(Workload(2**24, (8192,) * 3), "pipeline", **TILING).launches()
+        check_size(plan_of(Workload(2**24, (8192,) * 3), "pipeline", **TILING), recorded=True)
 
 
 @pytest.mark.parametrize(("io", "roots"), [("sharded", [0, 0, 1, 1]), ("first", [0, 0, 0, 0])])
 def test_tp_overlap_moves_each_chunk_from_and_to_its_owner_beside_the_kernels(io, roots):
-    launches = plan_of(LLAMA_8B, "tp_overlap", io=io, chunk_rows=2048).launches()
+    launches = launches_of(plan_of(LLAMA_8B, "tp_overlap", io=io, chunk_rows=2048))
     moves = [launch.operation for launch in launches if isinstance(launch.operation, Collective)]
     assert [(op.kind, op.device) for op in moves] == [(k, r) for k in ("broadcast", "reduce") for r in roots]
     assert {op.stream for op in moves} == {"collective"}
@@ -156,8 +158,8 @@ def test_tp_overlap_is_never_slower_than_tp_and_gains_on_long_prompts(io, device
     assert latency_us(16384, "tp_overlap") < (0.9 if devices == 8 else 1) * latency_us(16384, "tp")
 
 
-def test_plans_simulated_for_one_answer_share_the_limit():
-    plan = plan_of(Workload(2**22, (8192,) * 3), "pipeline", **TILING)
-    plan.check_size()
-    with pytest.raises(LimitError, match=f"{2 * plan.ctas:,} CTAs"):
-        plan.check_size(plan)
+def test_a_simulation_may_be_larger_than_a_trace():
+    plan = plan_of(Workload(2**24, (8192,) * 3), "pipeline", **TILING)
+    check_size(plan, recorded=False)
+    with pytest.raises(LimitError, match=f"{plan.ctas:,} CTAs"):
+        check_size(plan, recorded=True)

@@ -1,30 +1,32 @@
-"""The short cuts for repeating layers, against running them all.
+"""Jumping over the layers that repeat, against running them all.
 
-As a script, with a range of seeds, it prints the simulator's errors on random cases of the shipped models.
+As a script, with a range of seeds, it prints both models' errors on random cases of the shipped models.
 """
 
 import random
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from statistics import fmean
 
 import pytest
 
-from ctaflow.sim import Case, Settings, Timing, load_model, load_system
+from ctaflow.sim import Case, CtaflowError, Settings, Timing, load_model, load_system
 from ctaflow.sim.analytic import estimate
 from ctaflow.sim.des import simulate
 from ctaflow.sim.hardware.kernels import PLAIN_TILE
+from ctaflow.sim.inputs.cells import command_line
 from ctaflow.sim.planner.search import omission
 from ctaflow.sim.planner.trial import Trial
-from ctaflow.sim.strategies import STRATEGIES, make_plan, open_options
-
-pytestmark = pytest.mark.exhaustive
+from ctaflow.sim.strategies import STRATEGIES, make_plan, open_options, with_values
 
 MODELS = (
     *("llama-3.2-1b", "llama-3.2-3b", "llama-3.1-8b", "llama-3.1-70b"),
     *("qwen2.5-7b", "qwen3-32b", "phi-4", "mistral-7b", "gemma-3-27b"),
+    *("qwen3-30b-a3b", "mixtral-8x7b", "gpt-oss-20b", "deepseek-v3"),
 )
-MOST_CTAS, MOST_LAUNCHES = 400_000, 40_000
+MOST_CTAS, MOST_LAUNCHES, MOST_OPERATIONS = 400_000, 30_000, 12_000
 
 preset = cache(load_system)
 
@@ -52,34 +54,47 @@ def random_case(rng):
         "timing": rng.choice([Timing(), Timing(), Timing(duty="looped"), Timing(launch="eager")]),
     }
     case = case_of(rng.choice(MODELS), tokens, devices, strategy, system=system, where=where)
+    if rng.random() < 0.25:
+        cached, requests = rng.choice([0, 4000, 30000]), rng.choice([1, 3, 8])
+        batch = {"tokens": cached + tokens // requests, "cached": cached, "requests": requests}
+        case = replace(case, workload=replace(case.workload, **batch))
+    case = replace(case, settings=Settings(strategy, kernel="tuned" if rng.random() < 0.15 else None))
     if omission(case, strategy):
         return random_case(rng)
-    settings = {name: rng.choice(values) for name, values in open_options(case).items()}
-    return replace(case, settings=Settings(strategy, **settings))
+    # The first values of a setting are those near the planner's guess.
+    return with_values(case, {name: rng.choice(values[:7]) for name, values in open_options(case).items()})
 
 
 def drawn(seed):
-    """A case that takes a short cut, and that is small enough to simulate whole."""
+    """A case in which the simulator may jump, and that is small enough to simulate whole."""
     rng = random.Random(seed)
     while True:
-        trial = Trial(random_case(rng))
-        plan = trial.smallest_plan
-        scale = trial.case.workload.blocks / plan.workload.blocks
-        small = plan.ctas * scale <= MOST_CTAS and plan.launch_count * scale <= MOST_LAUNCHES
-        if small and len(plan.operations) * scale <= MOST_LAUNCHES / 5 and not trial.is_simulated_whole:
-            return trial
+        with suppress(CtaflowError):
+            trial = Trial(random_case(rng))
+            plan = trial.plans[-1]
+            scale = plan.fold * trial.case.workload.blocks / plan.workload.blocks
+            sizes = (
+                plan.ctas / MOST_CTAS,
+                plan.launch_count / MOST_LAUNCHES,
+                len(plan.operations) / MOST_OPERATIONS,
+            )
+            if max(sizes) * scale <= 1 and len(trial._samples) > 1:
+                return trial
+
+
+def whole_us(case):
+    """Every layer on every rank."""
+    return simulate(make_plan(case), case.system, case.timing).latency_us
 
 
 def error(trial):
-    case = trial.case
-    assert not trial.is_simulated_whole
-    return trial.latency_us("des") / simulate(make_plan(case), case.system, case.timing).latency_us - 1
+    return trial.latency_us("des") / whole_us(trial.case) - 1
 
 
 @pytest.fixture
-def no_deepening(monkeypatch):
-    """These models are small enough that the simulator would rather run them whole."""
-    monkeypatch.setattr("ctaflow.sim.planner.trial._DEEPENING_BUDGET", 0)
+def nothing_is_cheap(monkeypatch):
+    """These models are so small that the simulator would otherwise run them whole."""
+    monkeypatch.setattr("ctaflow.sim.planner.trial._CHEAP", 0)
 
 
 def small(tokens, devices, strategy, *, layers=19, windows=(None,), **settings):
@@ -175,23 +190,20 @@ def test_a_ring_of_dense_layers_and_experts_takes_skewed_routing():
 
 
 def main(first, past):
-    errors = []
+    jumps, screens, jumped = [], [], 0
     for seed in range(first, past):
         trial = drawn(seed)
-        case = trial.case
-        errors.append(error(trial))
-        where = case.workload.model, case.workload.tokens, case.system.name, case.devices, case.sms, case.io
-        print(
-            seed,
-            f"{errors[-1]:+.2%}",
-            *where,
-            case.timing.duty,
-            case.timing.launch,
-            *case.settings.given().values(),
-            trial._for_simulation,
-            flush=True,
-        )
-    print(f"mean {sum(map(abs, errors)) / len(errors):.2%}, worst {max(errors, key=abs):+.2%}")
+        case, true_us = trial.case, whole_us(trial.case)
+        jumps.append(trial.latency_us("des") / true_us - 1)
+        screens.append(trial.latency_us("analytic") / true_us - 1)
+        jumped += trial.simulated_layers < case.workload.blocks
+        layers = f"{trial.simulated_layers}/{case.workload.blocks} layers"
+        print(seed, f"{jumps[-1]:+.2%} {screens[-1]:+.1%}", layers, command_line(case, "predict"), flush=True)
+    print(f"The simulator jumped in {jumped} of {len(jumps)} cases.")
+    for name, errors, target in (("simulator", jumps, 0.005), ("analytical model", screens, 0.1)):
+        inside = sum(abs(each) <= target for each in errors)
+        mean, worst = fmean(map(abs, errors)), max(errors, key=abs)
+        print(f"The {name}: mean {mean:.2%}, worst {worst:+.2%}, {inside} within {target:.1%}")
 
 
 if __name__ == "__main__":
