@@ -1,124 +1,34 @@
-"""Our own GEMM kernel, with what it fuses into its epilogue, and the work of one of its tiles."""
+"""The cost of one tile of our own GEMM kernel: its main loop, its traffic and its epilogue."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import takewhile
-from typing import Any, NamedTuple, Self
 
 from ctaflow.sim.arrays import Quantity, ceil_div, choose, larger, smaller, softly_larger
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.attention import Rotary
-from ctaflow.sim.graph.elementwise import GATED, Activation, ActivationKind, Add
-from ctaflow.sim.graph.folding import FoldedNorm, SquareSums
-from ctaflow.sim.graph.linear import Bias, Linear
-from ctaflow.sim.graph.node import Node
+from ctaflow.sim.graph.elementwise import Add
 from ctaflow.sim.graph.quantise import Quantise
-from ctaflow.sim.graph.tensors import FP8, FP8_BLOCK, ElementType
-from ctaflow.sim.hardware.kernels import HALF_TILE, PLAIN_TILE, Tile, cluster_size, is_ping_pong, runs_alone
+from ctaflow.sim.graph.tensors import FP8, FP8_BLOCK
+from ctaflow.sim.hardware.kernels import PLAIN_TILE, cluster_size, is_ping_pong
 from ctaflow.sim.hardware.reuse import Walk, tile_traffic
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
-from ctaflow.sim.ops.elementwise import activation_of
+from ctaflow.sim.ops.eviction import Eviction, plan_eviction
+from ctaflow.sim.ops.gemm_grid import GemmGrid
 from ctaflow.sim.ops.narrow import energy_ratio, own_loop_cycles
 from ctaflow.sim.ops.operation import Operation, Site
-from ctaflow.sim.ops.tiled import Tiled, Tiling
 
 _PLAIN_AREA = PLAIN_TILE.m * PLAIN_TILE.n
 _MMA_ROWS = {"hopper": 64, "blackwell": 128}
 """Rows of one tensor-core instruction. Each such slice of a tile reads the whole panel of weights."""
 _FEED_SHARPNESS = 12
 """An L2 that is nearly full of requests also slows an SM that waits for its own port."""
-_USABLE_L2_SHARE = 0.72
-"""For kept weights and a wave's rows. Each half of L2 holds copies of some of the other's lines."""
-_LEAST_KEPT_SHARE = 0.3
-
-
-class Eviction(NamedTuple):
-    """What a tuned GEMM marks as the first to leave L2. The kernel follows it, and the models count on it."""
-
-    kept_bytes: Quantity
-    """Of its weights, which stay because the rest only pass through. Infinite if none are marked."""
-    drops_source: Quantity
-    """Whether the last wave that reads some rows of the input marks them too."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class TiledGemm(Tiled):
-    tile: Tile
-    cluster: int
-
-    pattern = (FoldedNorm, Linear, Bias, Activation, Rotary, Add, SquareSums, Quantise)
-    required = (Linear,)
-
-    @classmethod
-    def fusable(cls, nodes: tuple[Node, ...], tiling: Tiling | None) -> int:
-        if tiling and not tiling.fuses_layers:
-            nodes = tuple(takewhile(lambda node: not isinstance(node, Rotary | Add), nodes))
-        count = super().fusable(nodes, tiling)
-        if tiling and count and isinstance(last := nodes[count - 1], Quantise):
-            is_gated = any(isinstance(node, Activation) and node.kind in GATED for node in nodes[:count])
-            return count - (not last.fits(tiling.tile.n // (2 if is_gated else 1)))
-        return count
-
-    @classmethod
-    def configured(cls, tiling: Tiling, sms: int, shares_device: bool, **fields: Any) -> Self:
-        tile, n = tiling.tile, next(node for node in fields["nodes"] if node.contracts).outputs[0].width
-        half = tile._replace(n=HALF_TILE.n)
-        tile = half if tiling.may_halve and _waves(tiling.rows, n, half, sms) <= 1 else tile
-        waves = _waves(tiling.rows, n, tile, sms)
-        # Lone CTAs would break up the pairs of a stage beside them.
-        alone = not shares_device and runs_alone(tile, waves)
-        cluster = 1 if alone else min(cluster_size(tiling.architecture, tiling.kernel), sms)
-        fields |= {"tile": tile, "cluster": cluster, "starts_by_ranges": tiling.k_ranges}
-        return super().configured(tiling, sms - sms % cluster, shares_device, **fields)
-
-    @cached_property
-    def linear(self) -> Linear:
-        return self.anchor(Linear)
-
-    @cached_property
-    def columns(self) -> Span:
-        return Span(0, self.n) if self.node(Rotary) else self.targets[0].columns
-
-    def column_offset(self, tensor: str) -> int:
-        left = 0
-        for output in rotary.outputs if (rotary := self.node(Rotary)) else ():
-            if output.name == tensor:
-                return int(left - output.columns.start)
-            left += output.width
-        return 0
-
-    @cached_property
-    def activation(self) -> ActivationKind:
-        return activation_of(self)
-
-    @property
-    def n(self) -> int:
-        """The rows of its weights. With a gate they are twice the columns of its output."""
-        return self.linear.outputs[0].width
-
-    @property
-    def k(self) -> int:
-        return self.linear.inputs[0].width
-
-    @property
-    def k_blocks(self) -> int:
-        return int(ceil_div(self.k, self.tile.k))
-
-    @property
-    def dtype(self) -> ElementType:
-        """Of its operands."""
-        return self.linear.inputs[0].dtype
-
-    @property
-    def itemsize(self) -> float:
-        return self.dtype.itemsize
-
-    @cached_property
-    def tile_shape(self) -> tuple[int, int]:
-        return self.tile.m, self.tile.n // (2 if self.activation in GATED else 1)
+class TiledGemm(GemmGrid):
+    """Our own GEMM kernel, whose tiles follow the protocol."""
 
     def tile_work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
         system, walk = site.system, self._walk(site, rows)
@@ -161,24 +71,7 @@ class TiledGemm(Tiled):
         )
 
     def eviction(self, rows: Span, fed: bool, l2_bytes_per_sm: Quantity) -> Eviction:
-        """Weights that go round a cache too small for them always miss, unless most only pass through.
-
-        But a second cluster that reads them in the same wave may then miss too, which pays only if a third is
-        kept. Likewise, marked rows that L2 has little room for would be gone before their last reader.
-        Large weights that one cluster reads once are all marked, which leaves L2 to the rows.
-        """
-        l2_bytes = l2_bytes_per_sm * self.sms
-        wave_rows = larger(self.walked_band(fed), self.sms / self.grid_columns)
-        wave_bytes = wave_rows * self.tile.m * (self.k + self.columns.size) * self.itemsize
-        room_bytes = _USABLE_L2_SHARE * l2_bytes - wave_bytes
-        kept_bytes = larger(room_bytes, _LEAST_KEPT_SHARE * l2_bytes)
-        readers = wave_rows / self.cluster
-        weight_bytes = self.n * self.k * self.itemsize
-        pays = choose(3 * kept_bytes >= weight_bytes, readers <= 2, readers <= 1)
-        marks = pays & (self.grid_rows(rows) > wave_rows) & (self.kernel == "tuned")
-        streams = (self.grid_rows(rows) <= self.cluster) & (weight_bytes > _LEAST_KEPT_SHARE * l2_bytes)
-        unless_kept = choose(streams & (self.kernel == "tuned"), 0.0, math.inf)
-        return Eviction(choose(marks, kept_bytes, unless_kept), marks & (room_bytes >= kept_bytes))
+        return plan_eviction(self, rows, fed, l2_bytes_per_sm)
 
     def epilogue_cycles(self, system: System) -> Quantity:
         return 0.0 if self._is_ping_pong(system) else self._writing_cycles(system)
@@ -243,10 +136,6 @@ class TiledGemm(Tiled):
         hbm_load = smaller(wave_bytes / wave_us / system.gpu.hbm_bytes_per_us, 1.0)
         waves = walk.rows * walk.columns / walk.sms
         return kernel.drift * hbm_load * waves / (waves + kernel.drift_waves)
-
-
-def _waves(rows: int, n: int, tile: Tile, sms: int) -> float:
-    return float(ceil_div(rows, tile.m) * ceil_div(n, tile.n) / sms)
 
 
 def largest_gemm(operations: Iterable[Operation]) -> TiledGemm | None:

@@ -1,0 +1,102 @@
+"""Which nodes our GEMM kernel fuses, and how its output is cut into tiles."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from typing import Any, Self
+
+from ctaflow.sim.arrays import ceil_div
+from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.attention import Rotary
+from ctaflow.sim.graph.elementwise import GATED, Activation, ActivationKind, Add
+from ctaflow.sim.graph.folding import FoldedNorm, SquareSums
+from ctaflow.sim.graph.linear import Bias, Linear
+from ctaflow.sim.graph.node import Node
+from ctaflow.sim.graph.quantise import Quantise
+from ctaflow.sim.graph.tensors import ElementType
+from ctaflow.sim.hardware.kernels import HALF_TILE, Tile, cluster_size, runs_alone
+from ctaflow.sim.ops.elementwise import activation_of
+from ctaflow.sim.ops.tiled import Tiled, Tiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmGrid(Tiled):
+    """The shape of a launch of our GEMM kernel. `TiledGemm` adds its cost."""
+
+    tile: Tile
+    cluster: int
+
+    pattern = (FoldedNorm, Linear, Bias, Activation, Rotary, Add, SquareSums, Quantise)
+    required = (Linear,)
+
+    @classmethod
+    def fusable(cls, nodes: tuple[Node, ...], tiling: Tiling | None) -> int:
+        if tiling and not tiling.fuses_layers:
+            nodes = tuple(takewhile(lambda node: not isinstance(node, Rotary | Add), nodes))
+        count = super().fusable(nodes, tiling)
+        if tiling and count and isinstance(last := nodes[count - 1], Quantise):
+            is_gated = any(isinstance(node, Activation) and node.kind in GATED for node in nodes[:count])
+            return count - (not last.fits(tiling.tile.n // (2 if is_gated else 1)))
+        return count
+
+    @classmethod
+    def configured(cls, tiling: Tiling, sms: int, shares_device: bool, **fields: Any) -> Self:
+        tile, n = tiling.tile, next(node for node in fields["nodes"] if node.contracts).outputs[0].width
+        half = tile._replace(n=HALF_TILE.n)
+        tile = half if tiling.may_halve and _waves(tiling.rows, n, half, sms) <= 1 else tile
+        waves = _waves(tiling.rows, n, tile, sms)
+        # Lone CTAs would break up the pairs of a stage beside them.
+        alone = not shares_device and runs_alone(tile, waves)
+        cluster = 1 if alone else min(cluster_size(tiling.architecture, tiling.kernel), sms)
+        fields |= {"tile": tile, "cluster": cluster, "starts_by_ranges": tiling.k_ranges}
+        return super().configured(tiling, sms - sms % cluster, shares_device, **fields)
+
+    @cached_property
+    def linear(self) -> Linear:
+        return self.anchor(Linear)
+
+    @cached_property
+    def columns(self) -> Span:
+        return Span(0, self.n) if self.node(Rotary) else self.targets[0].columns
+
+    def column_offset(self, tensor: str) -> int:
+        left = 0
+        for output in rotary.outputs if (rotary := self.node(Rotary)) else ():
+            if output.name == tensor:
+                return int(left - output.columns.start)
+            left += output.width
+        return 0
+
+    @cached_property
+    def activation(self) -> ActivationKind:
+        return activation_of(self)
+
+    @property
+    def n(self) -> int:
+        """The rows of its weights. With a gate they are twice the columns of its output."""
+        return self.linear.outputs[0].width
+
+    @property
+    def k(self) -> int:
+        return self.linear.inputs[0].width
+
+    @property
+    def k_blocks(self) -> int:
+        return int(ceil_div(self.k, self.tile.k))
+
+    @property
+    def dtype(self) -> ElementType:
+        """Of its operands."""
+        return self.linear.inputs[0].dtype
+
+    @property
+    def itemsize(self) -> float:
+        return self.dtype.itemsize
+
+    @cached_property
+    def tile_shape(self) -> tuple[int, int]:
+        return self.tile.m, self.tile.n // (2 if self.activation in GATED else 1)
+
+
+def _waves(rows: int, n: int, tile: Tile, sms: int) -> float:
+    return float(ceil_div(rows, tile.m) * ceil_div(n, tile.n) / sms)
