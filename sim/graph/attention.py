@@ -1,4 +1,4 @@
-"""Rotary embedding and causal attention. Their tensors are sharded by heads."""
+"""Rotary position embedding (RoPE) and causal attention. Their tensors are sharded by heads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from ctaflow.sim.graph.node import Fetch, Node
 from ctaflow.sim.graph.tensors import Tensor, Weight
 
 _SCORES_AT_A_TIME = 2**24
-"""Bounds the memory that the reference's scores take."""
+"""The most scores that the reference holds at once, which bounds its memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rotary(Node):
-    """Splits a projection into keys, values and queries. It norms and turns the keys and queries by head."""
+    """Splits a projection into keys, values and queries, and applies any head norm and RoPE."""
 
     heads: GroupedHeads
     epsilon: float
@@ -38,20 +38,20 @@ class Rotary(Node):
         width = self.outputs[0].width
         key_scale, query_scale = [fetch(weight) for weight in self.weights] or (None, None)
         keys, queries = (
-            self._turned(x[:, :width], key_scale, rows),
-            self._turned(x[:, 2 * width :], query_scale, rows),
+            self._normed_with_rope(x[:, :width], key_scale, rows),
+            self._normed_with_rope(x[:, 2 * width :], query_scale, rows),
         )
         return [keys, x[:, width : 2 * width], queries]
 
-    def _turned(self, flat: Floats, scale: Floats | None, rows: Ints) -> Floats:
+    def _normed_with_rope(self, flat: Floats, scale: Floats | None, rows: Ints) -> Floats:
         x = flat.reshape(len(flat), -1, self.heads.head_dim)
         if scale is not None:
             x = rms_normed(x, self.epsilon) * scale
-        return (turned(x, self.heads.rope, rows) if self.heads.rope else x).reshape(flat.shape)
+        return (with_rope(x, self.heads.rope, rows) if self.heads.rope else x).reshape(flat.shape)
 
 
-def turned(x: Floats, rope: Rope, rows: Ints) -> Floats:
-    """Its axes are rows, heads and a head's values."""
+def with_rope(x: Floats, rope: Rope, rows: Ints) -> Floats:
+    """Applies RoPE to `x`, whose axes are rows, heads and a head's values. `rows` are the positions."""
     half = len(rope.frequencies)
     angles = np.asarray(rows[:, None, None] * np.array(rope.frequencies), like=x)
     cos, sin = (rope.magnitude * curve(angles).astype(x.dtype) for curve in (np.cos, np.sin))
@@ -61,7 +61,7 @@ def turned(x: Floats, rope: Rope, rows: Ints) -> Floats:
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Node):
-    """Of queries on the keys and values up to their own row."""
+    """Causal attention. Its inputs are queries, keys and values, and a query sees no later key."""
 
     scale: float
     window: int | None = None
@@ -89,13 +89,13 @@ class Attention(Node):
         return self.inputs[1].width // self.head_dim
 
     def first_key(self, row: Quantity) -> Quantity:
-        """The first row that a query sees."""
+        """Returns the position of the first key that the query at position `row` sees."""
         if self.window is None:
             return 0 * row
         return row // self.window * self.window if self.chunked else larger(row - self.window + 1, 0)
 
     def scores(self, rows: Span) -> Quantity:
-        """How many pairs of a query and a key these rows have, in one head."""
+        """Returns the number of pairs of a query and a key at these positions, in one head."""
 
         def up_to(row: Quantity) -> Quantity:
             if self.window and self.chunked:

@@ -33,7 +33,7 @@ _EMBEDDING = "model.embed_tokens"
 
 @lru_cache(maxsize=64)
 def decoder_graph(decoder: Decoder, layers: range, *, whole: bool, dtype: Dtype, routing: Routing) -> Graph:
-    """The layers with these numbers. If `whole`, they run from token ids to the last token's BF16 logits."""
+    """Returns the Graph of these layers. If `whole`, it runs from token ids to the last token's logits."""
     of_experts = OPERAND_TYPES[dtype]
     of_others = BF16 if decoder.only_experts_quantised and dtype == decoder.dtype else of_experts
     hidden = Tensor("hidden", Axis("hidden", decoder.hidden, of_others.step))
@@ -116,7 +116,7 @@ def _grouped(
 def _latent(
     name: str, heads: LatentHeads, epsilon: float, x: Tensor, y: Tensor, dtype: ElementType
 ) -> Iterator[Node]:
-    """Only what follows the latent vectors is sharded by heads. Every shard computes and caches those."""
+    """Yields latent attention. Every shard computes and caches the latents, and the rest is cut by heads."""
     query_dim, cached = heads.plain_dim + heads.rope_dim, heads.kv_rank + heads.rope_dim
     axis = _heads_axis(heads.heads, 1, dtype, query_dim, heads.value_dim, heads.plain_dim + heads.value_dim)
     widths = {"kv_a_proj_with_mqa": cached, "q_a_proj": heads.query_rank}
@@ -144,7 +144,7 @@ def _latent(
 
 
 def _heads_axis(heads: int, group: int, dtype: ElementType, *sizes: int) -> Axis:
-    """Heads of these sizes stay together where they share a block of scales."""
+    """Returns the axis of the heads. Heads of these `sizes` that share a block of scales aren't parted."""
     together = dtype.block // gcd(dtype.block, *sizes) if dtype.block else 1
     return Axis("heads", heads, step=1 if together == 1 else together * group, group=together * group)
 

@@ -9,10 +9,10 @@ from ctaflow.sim.graph.tensors import Dtype
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
-    """With its scaling worked in. Value i of a head turns with value i + len(frequencies)."""
+    """RoPE with its scaling applied. Value i of a head is rotated with value i + len(frequencies)."""
 
     frequencies: tuple[float, ...]
-    """Radians for each token. Fewer than half a head's values if the rest don't turn."""
+    """The angle for each position, in radians. Partial RoPE has fewer than half a head's values."""
     magnitude: float = 1.0
     """The factor on the sines and cosines, as under YaRN."""
     longest: int | None = None
@@ -28,11 +28,11 @@ class GroupedHeads:
     head_dim: int
     rope: Rope | None
     scale: float
-    """Of the scores, ahead of the softmax."""
+    """The factor on the scores, ahead of the softmax."""
     qkv_bias: bool = False
     output_bias: bool = False
     head_norm: bool = False
-    """Whether each head of the queries and the keys gets an RMS norm ahead of its rotation."""
+    """Whether each head of the queries and the keys gets an RMS norm ahead of RoPE."""
     window: int | None = None
     """How many tokens a query sees, itself included."""
     chunked: bool = False
@@ -45,17 +45,17 @@ class LatentHeads:
 
     heads: int
     query_rank: int | None
-    """None if the queries come straight from the input."""
+    """The width of the queries' low-rank projection, or None if they come straight from the input."""
     kv_rank: int
     plain_dim: int
-    """Of a head's query and key: the values that don't turn."""
+    """The values of a head's query and key that get no RoPE, which configs call `qk_nope_head_dim`."""
     rope_dim: int
     value_dim: int
     rope: Rope
 
     @property
     def scale(self) -> float:
-        """Of the scores. What YaRN adds to it takes no time, and is left out."""
+        """The factor on the scores. YaRN's correction to it takes no time, and is left out."""
         return float((self.plain_dim + self.rope_dim) ** -0.5)
 
 
@@ -76,7 +76,7 @@ class ExpertMlp:
     activation: ActivationKind
     bias: bool = False
     shared_width: int = 0
-    """Of the experts that every token passes through, together."""
+    """The total inner width of the shared experts, through which every token passes."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Decoder:
     """Of the operands of the layers' linear maps."""
     only_experts_quantised: bool = False
     predicted_only: tuple[str, ...] = ()
-    """Parts that take no time to speak of but that a run would have to compute, as "logit soft-capping"."""
+    """Parts that cost next to no time but that the runtime lacks, such as "logit soft-capping"."""
 
     @property
     def commonest_layer(self) -> int:

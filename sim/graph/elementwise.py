@@ -18,7 +18,7 @@ GATED = ("swiglu", "geglu")
 
 
 def _gelu(x: Floats) -> Floats:
-    """The tanh form, as in the kernels."""
+    """Computes GELU in its tanh form, as the kernels do."""
     tanh: Floats = np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
     return 0.5 * x * (1 + tanh)
 
@@ -33,7 +33,7 @@ _CURVES: Mapping[ActivationKind, Callable[[Floats], Floats]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Activation(Node):
-    """A gated one reads the gate's columns and then the up projection's."""
+    """An activation function. A gated one reads the gate's columns and then the up projection's."""
 
     kind: ActivationKind
 
@@ -81,6 +81,6 @@ class Norm(Node):
 
 
 def rms_normed(x: Floats, epsilon: float) -> Floats:
-    """Along the last axis."""
+    """Divides `x` by its root mean square along the last axis."""
     normed: Floats = x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon)
     return normed

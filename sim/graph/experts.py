@@ -22,9 +22,9 @@ SHARED_REPLICA = "replica of the shared expert"
 
 @dataclass(frozen=True, kw_only=True)
 class Router(Node):
-    """Each token's route: the numbers of its `top_k` experts, and then their shares of its result.
+    """Computes each token's route: the numbers of its `top_k` experts, and then their weights.
 
-    The shares are a softmax over those experts. Families that score otherwise take the same time.
+    The weights are a softmax over those experts' scores. Families that score otherwise take the same time.
     """
 
     mlp: ExpertMlp
@@ -52,20 +52,21 @@ class Router(Node):
 
 @dataclass(frozen=True, kw_only=True)
 class Experts(Node):
-    """The sum of each token's experts. A shard has some of the experts, or some of the width of each.
+    """The weighted sum of each token's experts. A shard has some of the experts, or a slice of each.
 
-    It reads an operand, the routes and, if the layer has a shared expert, that one's result to add to.
+    Its inputs are an `Operand`, the routes and, if the layer has a shared expert, the shared expert's result.
     """
 
     mlp: ExpertMlp
     routing: Routing
-    """What its cost assumes of the routes."""
+    """The distribution of tokens over experts that the cost assumes.
+
+    The reference follows the real routes.
+    """
     own_experts: Span
     own_columns: Span
     repeats_shared: bool = False
-    """Whether another shard adds the very same part of the shared expert's result, so that this one
-    must not.
-    """
+    """Whether another shard already adds this part of the shared expert's result, so this one must not."""
 
     contracts = True
 
@@ -98,12 +99,12 @@ class Experts(Node):
 
     @property
     def adds_shared(self) -> bool:
-        """If not, its last input is the routes, which are FP32."""
+        """Whether the last input is a shared expert's result. Otherwise it is the routes, which are FP32."""
         return self.inputs[-1].dtype == BF16
 
     @cached_property
     def matrices(self) -> tuple[Weight, ...]:
-        """The gate if there is one, the up and the down projection. Each is a stack of all experts' own."""
+        """The weights of any gate, the up and the down projection, each stacked over the experts."""
         experts, width, hidden = self.mlp.experts, self.mlp.width, self.inputs[0].width
         up = (experts, width, hidden), (self.own_experts, self.own_columns, Span(0, hidden))
         down = (experts, hidden, width), (self.own_experts, Span(0, hidden), self.own_columns)

@@ -1,8 +1,8 @@
-"""Splits an RMS norm between the GEMMs on either side of it, so that it needs no pass of its own.
+"""Folds an RMS norm into the GEMMs on either side of it, so that it needs no pass of its own.
 
-The GEMM before it sums the squares of its output. The one after has the norm's weights folded into its own,
-and scales each row of its result. Narrow weights would have to be rounded again for that, so there the GEMM
-before applies the norm's weights, as it quantises.
+The first GEMM sums the squares of its output. The second has the norm's weights multiplied into its own, and
+scales each row of its result. Quantised weights would have to be rounded again for that, so in FP8 the first
+GEMM applies the norm's weights while it quantises.
 """
 
 from collections.abc import Sequence
@@ -30,7 +30,10 @@ class SquareSums(Node):
 
 @dataclass(frozen=True, kw_only=True)
 class FoldedQuantise(Quantise):
-    """Of its input times a norm's weights. The rows are not yet normed, so a fixed scale is its own."""
+    """Quantises its input times a norm's weights.
+
+    The rows aren't normed yet, so it has its own fixed scale.
+    """
 
     norm: Norm
 
@@ -44,7 +47,7 @@ class FoldedQuantise(Quantise):
 
 @dataclass(frozen=True, kw_only=True)
 class FoldedNorm(Node):
-    """An RMS norm of its first input, given the `SquareSums`. A narrow input has had the norm's weights."""
+    """Finishes an RMS norm, given the `SquareSums`. A quantised input already has the norm's weights."""
 
     norm: Norm
 
@@ -63,7 +66,7 @@ class FoldedNorm(Node):
 
 
 def fold_norms(nodes: Sequence[Node]) -> list[Node]:
-    """Folds each norm that has a layer with its residual before it, and a layer after it."""
+    """Folds each RMS norm that comes after a linear layer's residual and ahead of another linear layer."""
     folded, rest = list(nodes[:2]), list(nodes[2:])
     while rest:
         node, (update, residual) = rest.pop(0), folded[-2:]
@@ -80,7 +83,7 @@ def fold_norms(nodes: Sequence[Node]) -> list[Node]:
 
 
 def _folded(norm: Norm, layer: Linear) -> list[Node]:
-    """What stands for the norm, any quantising, and the layer."""
+    """Returns the nodes that replace the norm, any quantising, and the linear layer."""
     x, dtype = norm.inputs[0], layer.inputs[0].dtype
     sums = replace(x, name=f"{x.name} squares", dtype=FP32, parts=(Part(group=SQUARED_COLUMNS),))
     ahead: list[Node] = [SquareSums(name=f"{norm.name}.squares", inputs=(x,), outputs=(sums,))]

@@ -13,7 +13,7 @@ from ctaflow.sim.graph.tensors import ElementType, Tensor, Weight
 @dataclass(frozen=True)
 class Graph:
     blocks: tuple[tuple[Node, ...], ...]
-    """The units that repeat, each with weights of its own."""
+    """The MLP blocks or decoder layers, each with weights of its own."""
     head: tuple[Node, ...] = ()
     tail: tuple[Node, ...] = ()
 
@@ -44,7 +44,7 @@ class Graph:
 
     @property
     def parameters(self) -> int:
-        """Tied weights count once, and the scales of narrow ones not at all."""
+        """The number of parameters. Tied weights count once, and quantisation scales not at all."""
         return sum(weight.size for weight in self.weights.values() if weight.kind != "quantisation")
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 
 from ctaflow.sim.arrays import Floats, Quantity
 from ctaflow.sim.geometry import Span
-from ctaflow.sim.graph.attention import Attention, turned
+from ctaflow.sim.graph.attention import Attention, with_rope
 from ctaflow.sim.graph.decoder_spec import LatentHeads
 from ctaflow.sim.graph.elementwise import rms_normed
 from ctaflow.sim.graph.node import Fetch, Node
@@ -18,9 +18,9 @@ from ctaflow.sim.graph.tensors import Axis, ElementType, Weight
 
 @dataclass(frozen=True, kw_only=True)
 class Latents(Node):
-    """Splits a projection into the latent vector, the part of the key that turns, and any latent query.
+    """Splits a projection into the KV latent, the RoPE part of the key, and any query latent.
 
-    It norms the latent ones and turns the key.
+    It norms the latents and applies RoPE to the key.
     """
 
     shape: LatentHeads
@@ -43,19 +43,19 @@ class Latents(Node):
         latent, key, query = np.split(inputs[0], np.cumsum([self.shape.kv_rank, self.shape.rope_dim]), axis=1)
         pairs = zip(self.weights, (latent, query), strict=False)
         latent, *queries = (rms_normed(x, self.epsilon) * fetch(weight) for weight, x in pairs)
-        return [latent, turned(key[:, None], self.shape.rope, np.arange(*rows))[:, 0], *queries]
+        return [latent, with_rope(key[:, None], self.shape.rope, np.arange(*rows))[:, 0], *queries]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttention(Attention):
-    """Of queries on the cached latent vectors and keys. It turns the queries, and expands all that they see.
+    """Applies RoPE to the queries, expands the cached latents into keys and values, and attends.
 
-    So only the cache outlasts a launch, and a chunk expands the rows of the earlier ones again.
+    The expansion isn't kept, so each chunk expands the rows of all earlier chunks again.
     """
 
     shape: LatentHeads
     dtype: ElementType
-    """Of the expansion's operands."""
+    """The type of the operands of the expansion's GEMM."""
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -83,10 +83,10 @@ class LatentAttention(Attention):
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
         flat_queries, latent, shared_key = inputs
         expanded = requantised(latent, self.dtype) @ fetch_widened(self.expansion, fetch).T
-        (queries, turning), (keys, values) = (
+        (queries, rope_part), (keys, values) = (
             np.split(x.reshape(len(x), self.heads, -1), [self.shape.plain_dim], axis=2)
             for x in (flat_queries, expanded)
         )
-        queries = np.dstack([queries, turned(turning, self.shape.rope, np.arange(*rows))])
+        queries = np.dstack([queries, with_rope(rope_part, self.shape.rope, np.arange(*rows))])
         keys = np.dstack([keys, np.repeat(shared_key[:, None], self.heads, axis=1)])
         return super().compute([queries, keys, values], fetch, rows)

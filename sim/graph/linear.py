@@ -12,7 +12,7 @@ from ctaflow.sim.graph.quantise import fetch_widened, widened, with_scales
 from ctaflow.sim.graph.tensors import Axis, Tensor, Weight
 
 _FETCHED_ELEMENTS = 2**24
-"""At a time, so that the reference never holds a large layer in double precision."""
+"""The most weights that the reference fetches at once, so that it never holds a large layer in FP64."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class Linear(Node):
 
 @dataclass(frozen=True, kw_only=True)
 class Bias(Node):
-    """A node of its own, because partial sums may take their bias only once they have been summed."""
+    """Adds a bias. It is a node of its own because, under TP, it must follow the sum over the ranks."""
 
     @property
     def weights(self) -> tuple[Weight, ...]:
@@ -65,7 +65,7 @@ class Bias(Node):
 
 @dataclass(frozen=True, kw_only=True)
 class Embedding(Node):
-    """The rows of a table that token ids name."""
+    """Looks up the table's row for each token id."""
 
     vocabulary: int
 
@@ -84,6 +84,6 @@ class Embedding(Node):
 
 
 def _projections(tensor: Tensor) -> Iterator[tuple[str, int, Span]]:
-    """Each part's name, its whole width, and the columns of it that this shard has."""
+    """Yields each part's name, its unsharded width, and the columns of it that this shard has."""
     for part, columns in zip(tensor.parts, tensor.part_columns, strict=True):
         yield part.name, part.columns(tensor.axis.whole).size, columns

@@ -25,7 +25,10 @@ def mlp_graph(
     dtype: ElementType,
     kernels: tuple[UserKernel, ...],
 ) -> Graph:
-    """Layer i, counted through all blocks, has the weights `layer i`, and `layer i gate` if it is gated."""
+    """Returns the stack's Graph.
+
+    Layer i, counted through all blocks, has the weights `layer i`, and also `layer i gate` if it is gated.
+    """
 
     def block(index: int, source: Tensor) -> Iterator[Node]:
         x = source

@@ -10,7 +10,7 @@ from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.tensors import Axis, Tensor, Weight
 
 Fetch: TypeAlias = Callable[[Weight], Floats]
-"""Gives the values of a weight's slice."""
+"""A function that returns the values of a slice of a weight."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +22,11 @@ class Node(ABC):
     outputs: tuple[Tensor, ...]
 
     contracts: ClassVar[bool] = False
-    """Whether it sums over its first input's columns, so that a shard of those gives partial sums."""
+    """Whether the node sums over its first input's columns, so that a shard of them gives partial sums."""
 
     @abstractmethod
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
-        """The reference: its outputs for these rows, in the precision of the inputs."""
+        """Returns the outputs at the positions `rows`, in the inputs' precision. This is the reference."""
 
     @property
     def weights(self) -> tuple[Weight, ...]:
@@ -34,15 +34,15 @@ class Node(ABC):
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        """Those along which it may be sharded. Rows can always be."""
+        """The axes along which the node may be sharded. Any node may also be sharded by rows."""
         return tuple(dict.fromkeys(tensor.axis for tensor in (*self.inputs, *self.outputs)))
 
     def looks_back(self, tensor: Tensor) -> bool:
-        """Whether a row needs all earlier rows of this input too. `compute` then gets it from row 0."""
+        """Whether a row needs all earlier rows of this input, which `compute` then gets from position 0."""
         return False
 
     def flop(self, rows: Span) -> Quantity:
-        """Those that tensor cores can do."""
+        """Returns the FLOP at the positions `rows` that tensor cores can do."""
         return 0
 
     def shard(self, axis: Axis, span: Span) -> Self:
@@ -53,14 +53,14 @@ class Node(ABC):
 
     @property
     def is_partial(self) -> bool:
-        """Whether its result has yet to be summed with those of the other shards."""
+        """Whether this shard's result has yet to be summed with those of the other shards."""
         return self.contracts and self.inputs[0].cut is not None
 
 
 def evaluate(
     nodes: Iterable[Node], given: Mapping[str, Floats], fetch: Fetch, rows: Span
 ) -> dict[str, Floats]:
-    """Every tensor by name, as it is once the nodes have run in turn on those that are given."""
+    """Runs the nodes in order on the `given` tensors, and returns every tensor's last value by name."""
     values = dict(given)
     for node in nodes:
         inputs = [values[tensor.name][-1 if node.outputs[0].last_row else 0 :] for tensor in node.inputs]

@@ -1,7 +1,7 @@
-"""Narrow operands: the node that makes them, their scales, and what they stand for.
+"""Quantised operands: the node that makes them, their scales, and how they are dequantised.
 
-A value stands for itself times its scale. Scales that are found as it runs are a tensor, beside that of the
-values. Fixed ones, and those of weights, are weights.
+A quantised value stands for itself times its scale. Dynamic scales, which are found at run time, are a tensor
+beside that of the values. Static scales, and the scales of weights, are weights.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,16 +17,16 @@ from ctaflow.sim.graph.node import Fetch, Node
 from ctaflow.sim.graph.tensors import BF16, FP4, FP8, FP8_BLOCK, FP32, ElementType, Part, Tensor, Weight
 
 Operand = tuple[Tensor, ...]
-"""A linear layer's input: its values, and then their scales if it has some for each block."""
+"""A linear layer's input: its values, and then their scales if each block of values has one."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quantise(Node):
-    """Its outputs are an `Operand`."""
+    """Quantises a BF16 tensor. Its outputs are an `Operand`."""
 
     @classmethod
     def of(cls, name: str, x: Tensor, dtype: ElementType, **fields: object) -> Self:
-        """`name` is that of the layer which reads it."""
+        """Makes the node that quantises `x` to `dtype` for the linear layer called `name`."""
         values = Tensor(f"{x.name} {dtype.name}", x.axis, dtype, x.parts)
         outputs: Operand = (replace(values, fixed_scale=f"{name}.input_scale"),)
         if dtype.block:
@@ -53,7 +53,7 @@ class Quantise(Node):
 
 
 def operand(name: str, x: Tensor, dtype: ElementType) -> tuple[tuple[Node, ...], Operand]:
-    """The nodes that make it of a BF16 tensor, and the operand."""
+    """Returns the nodes that quantise `x` for the linear layer `name`, if any, and the resulting operand."""
     if dtype == BF16:
         return (), (x,)
     node = Quantise.of(name, x, dtype)
@@ -61,7 +61,7 @@ def operand(name: str, x: Tensor, dtype: ElementType) -> tuple[tuple[Node, ...],
 
 
 def widened(tensor: Tensor, arrays: Sequence[Floats], fetch: Fetch) -> Floats:
-    """What an operand with these values and scales stands for."""
+    """Dequantises an operand, given the arrays of its values and of any block scales."""
     if tensor.fixed_scale:
         return arrays[0] * fetch(*fixed_scale(tensor))
     if tensor.dtype.block:
@@ -70,7 +70,7 @@ def widened(tensor: Tensor, arrays: Sequence[Floats], fetch: Fetch) -> Floats:
 
 
 def requantised(x: Floats, dtype: ElementType) -> Floats:
-    """What quantising leaves of a result that stays within a node. A fixed scale is 1 there."""
+    """Quantises and dequantises a value that stays within a node. A static scale is taken to be 1."""
     if not dtype.block:
         return x if dtype == BF16 else rounded(x, dtype)
     values, scales = _with_block_scales(x, dtype)
@@ -82,7 +82,7 @@ def with_scales(matrices: Sequence[Weight]) -> tuple[Weight, ...]:
 
 
 def fetch_widened(matrix: Weight, fetch: Fetch) -> Floats:
-    """What a slice of a matrix stands for."""
+    """Returns a slice of a matrix, dequantised."""
     values = fetch(matrix)
     for scales in _scales_of(matrix):
         sides = zip(matrix.spans, _weight_block(matrix), scales.spans, strict=True)
@@ -92,7 +92,7 @@ def fetch_widened(matrix: Weight, fetch: Fetch) -> Floats:
 
 
 def rounded(x: Floats, dtype: ElementType) -> Floats:
-    """To the nearest E2M1 or E4M3 number, with ties to even. It saturates."""
+    """Rounds to the nearest E2M1 or E4M3 number, with ties to even, and saturates at the largest."""
     fraction_bits, least_exponent = (1, 0) if dtype == FP4 else (3, -6)
     spacing = np.ldexp(np.ones_like(x), np.maximum(np.frexp(x)[1] - 1, least_exponent) - fraction_bits)
     nearest: Floats = np.clip(np.rint(x / spacing) * spacing, -_largest(dtype), _largest(dtype))
@@ -100,7 +100,7 @@ def rounded(x: Floats, dtype: ElementType) -> Floats:
 
 
 def in_blocks(x: Floats, size: int) -> Floats:
-    """With a third axis, along each block of a row. Zeros fill the last."""
+    """Cuts each row into blocks of `size` along a new third axis. Zeros fill the last block."""
     padded = np.pad(x, ((0, 0), (0, -x.shape[1] % size)))
     return padded.reshape(len(x), padded.shape[1] // size, size)
 
@@ -114,7 +114,7 @@ def _scale_type(dtype: ElementType) -> ElementType:
 
 
 def _with_block_scales(x: Floats, dtype: ElementType) -> tuple[Floats, Floats]:
-    """The values, and for each block the scale that puts its largest at the top of the type's range."""
+    """Returns quantised values and their scales, which put each block's largest at the top of the range."""
     scales = in_blocks(abs(x), dtype.block).max(axis=2) / _largest(dtype)
     if dtype == FP4:
         scales = rounded(scales, FP8)
@@ -127,13 +127,13 @@ def fixed_scale(tensor: Tensor) -> tuple[Weight, ...]:
 
 
 def _weight_block(matrix: Weight) -> tuple[int, ...]:
-    """The part of a matrix that shares a scale."""
+    """Returns the shape of the block of a matrix that shares one scale."""
     dtype, stacked = matrix.dtype, (1,) * (len(matrix.shape) - 2)
     return (*stacked, dtype.block if dtype == FP8_BLOCK else 1, dtype.block or matrix.shape[-1])
 
 
 def _scales_of(matrix: Weight) -> Iterator[Weight]:
-    """Named as in checkpoints. There are none in BF16."""
+    """Yields a quantised matrix's scales, named as in checkpoints. A BF16 matrix has none."""
     if matrix.dtype != BF16:
         block = _weight_block(matrix)
         yield Weight(

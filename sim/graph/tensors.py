@@ -19,11 +19,11 @@ class ElementType(NamedTuple):
     name: str
     itemsize: float
     block: int = 0
-    """The values of a row that share a scale, if scales are found as it runs."""
+    """How many values of a row share a scale, or 0 if a whole row or tensor does."""
 
     @property
     def step(self) -> int:
-        """A shard of an operand starts on 16 bytes, for TMA, and breaks no block."""
+        """The multiple of columns at which a shard starts. TMA needs 16 bytes, and blocks must stay whole."""
         return max(int(16 / self.itemsize), self.block)
 
 
@@ -35,14 +35,17 @@ OPERAND_TYPES: Mapping[Dtype, ElementType] = {"bf16": BF16, "fp8": FP8, "fp8_blo
 
 
 class Axis(NamedTuple):
-    """What a tensor's columns are counted in, and so may be sharded by. Tensors with one axis shard alike."""
+    """The unit in which a tensor's columns are sharded, such as heads. Tensors on one axis shard alike."""
 
     name: str
     size: int
     step: int = WIDTH_STEP
     """A shard starts at a multiple of this."""
     group: int = 1
-    """Neighbours that share something, as heads do their keys. A shard has whole groups, or part of one."""
+    """How many neighbours share something, as query heads share a KV head.
+
+    A shard has whole groups, or a part of one.
+    """
 
     @property
     def whole(self) -> Span:
@@ -55,7 +58,7 @@ class Part(NamedTuple):
     name: str = ""
     width: int = 1
     group: int = 1
-    """It has `width` columns for every `group` steps along the axis."""
+    """The part has `width` columns for every `group` steps along the axis."""
 
     def columns(self, span: Span) -> Span:
         return Span(span.start // self.group * self.width, ceil_div(span.stop, self.group) * self.width)
@@ -63,32 +66,32 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Tensor:
-    """A row for each token. Its name is a variable's: a later node may write it again."""
+    """An activation, with a row for each token. Like a variable, its name may be written again later."""
 
     name: str
     axis: Axis
     dtype: ElementType = BF16
     parts: tuple[Part, ...] = (Part(),)
     cut: Span | None = None
-    """Of the axis, if this is a shard."""
+    """The span of the axis that this shard has, or None for the whole tensor."""
     last_row: bool = False
-    """Whether it has only the last token's row."""
+    """Whether the tensor has only the row of each request's last token."""
     cached: bool = False
-    """Whether it is part of the KV cache, and so outlasts its layer."""
+    """Whether the tensor is part of the KV cache, and so outlasts its layer."""
     fixed_scale: str = ""
-    """The name of the weight that all its values are to be multiplied by."""
+    """The name of the weight that holds the static scale of a quantised tensor."""
 
     def shard(self, axis: Axis, span: Span) -> "Tensor":
         return replace(self, cut=span) if axis == self.axis and span != axis.whole else self
 
     @cached_property
     def part_columns(self) -> tuple[Span, ...]:
-        """The columns that it has of each part."""
+        """The columns of each part that this shard has."""
         return tuple(part.columns(self.cut or self.axis.whole) for part in self.parts)
 
     @cached_property
     def columns(self) -> Span:
-        """A shard holds its columns of each part in turn."""
+        """The shard's columns in the merged tensor, which is laid out shard by shard and then part by part."""
         return Span(*map(sum, zip(*self.part_columns, strict=True)))
 
     @property
@@ -107,7 +110,7 @@ class Weight(NamedTuple):
     kind: Literal["matrix", "table", "bias", "scale", "experts", "quantisation"]
     """`scale` is a norm's, `experts` a stack of matrices, and `quantisation` the scales of narrow values."""
     shape: tuple[int, ...]
-    """Of the whole. A matrix is (outputs, inputs), as in `torch.nn.Linear`."""
+    """The unsharded shape. A matrix is (outputs, inputs), as in `torch.nn.Linear`."""
     spans: tuple[Span, ...]
     dtype: ElementType = FP32
 

@@ -30,7 +30,7 @@ class UserKernel:
     """The time that one SM takes for one tile, which is all that the models know of the kernel."""
     tile_rows: int
     tile_columns: int | None = None
-    """None for whole rows."""
+    """The width of a tile, or None for whole rows."""
     reads: Callable[[Ints], Ints] | None = None
     """Maps the boxes that tiles write to the boxes that they read; by default the same boxes.
 
@@ -39,11 +39,11 @@ class UserKernel:
     source: str = field(default="", repr=False)
     threads: int = 256
     shared_bytes: int = 0
-    """Dynamic shared memory."""
+    """The dynamic shared memory of a CTA."""
     arguments: tuple[NDArray[Any] | np.generic, ...] = field(default=(), repr=False)
-    """Its own, such as a norm's weights. An array is copied to the GPU, and arrives as a pointer."""
+    """The kernel's further arguments. An array is copied to the GPU, and arrives as a pointer."""
     reference: Callable[[NDArray[np.float64]], NDArray[np.float64]] | None = None
-    """What it computes of the whole input, in NumPy, so that a run can be checked."""
+    """A NumPy function that computes the kernel's output from the whole input, to check a run."""
 
     def __post_init__(self) -> None:
         check_count("tile_rows", self.tile_rows, limits.MAX_TOKENS)

@@ -43,12 +43,12 @@ class Layer:
 
 @dataclass(frozen=True)
 class Workload:
-    """`blocks` times over: a norm, the layers of `dims`, and a residual. The default is the paper's."""
+    """`blocks` repeats of a norm, the linear layers of `dims` and a residual. The default is the paper's."""
 
     tokens: int = 16384
     dims: tuple[int, ...] = (8192, 8192, 8192)
     activation: ActivationKind = "none"
-    """Follows the first layer of each pair."""
+    """The activation that follows the first linear layer of each pair."""
     _: KW_ONLY
     cached: int = 0
     """How many of each request's `tokens` the KV cache already holds."""
@@ -71,7 +71,7 @@ class Workload:
     one_expert: bool = False
     """Whether `dims` are those of one of a model's experts."""
     published_dtype: Dtype = "bf16"
-    """What the model's config says, whatever `dtype` is."""
+    """The type that the model's config states, whatever `dtype` is."""
     routing: Routing = "even"
     """How a decoder's routers spread the tokens over their experts."""
 
@@ -152,7 +152,7 @@ class Workload:
 
     @property
     def depth(self) -> int:
-        """Layers in one block."""
+        """The number of linear layers in one block."""
         return len(self.dims) - 1
 
     @property
@@ -209,12 +209,12 @@ class Workload:
 
     @property
     def element_bytes(self) -> float:
-        """Of the layers' operands."""
+        """The size of one value of the linear layers' operands."""
         return OPERAND_TYPES[self.dtype].itemsize
 
     @property
     def has_experts(self) -> bool:
-        """Whether any layer of its decoder has."""
+        """Whether any layer of the decoder has experts."""
         layers = self.decoder.layers if self.decoder else ()
         return any(isinstance(layer.mlp, ExpertMlp) for layer in layers)
 
@@ -241,7 +241,7 @@ class Workload:
         )
 
     def whole_model(self) -> "Workload":
-        """The prefill of the decoder that these layers belong to."""
+        """Returns the workload of the whole decoder that these layers belong to."""
         assert self.decoder is not None
         return replace(self, scope="model", blocks=len(self.decoder.layers))
 

@@ -1,4 +1,10 @@
-"""The operations that a Plan is made of. A new one is a file here and an entry in the table."""
+"""The operations that a Plan is made of, and what each costs.
+
+An operation is one launch of a kernel, a copy or a collective. It names the nodes that it fuses and the
+memory that it reads and writes. It gives its cost as `Work`: cycles, bytes and tensor-core activity, and not
+a time. The two models turn that into time, under the power limit and beside other work, so one cost serves
+both. A new operation is a file here and an entry in `OPERATIONS`.
+"""
 
 from ctaflow.sim.ops.attention import CudnnAttention, TiledAttention
 from ctaflow.sim.ops.cublas import CublasGemm
@@ -15,4 +21,8 @@ OPERATIONS: list[type[Operation]] = [
     *(TiledGemm, TiledAttention, UserStage),
     *(CublasGemm, CudnnAttention, NormKernel, RotaryKernel, Pointwise, EmbeddingKernel, QuantiseKernel),
 ]
-"""Those that compute nodes. The first that can take a node gets it, but tiled ones only in a pipeline."""
+"""The operations that compute nodes.
+
+A node goes to the first that can fuse it. A tiled operation takes nodes only where the layout uses our
+kernels.
+"""

@@ -23,7 +23,7 @@ from ctaflow.sim.ops.tiled import Tiled, Tiling
 BLOCK = 128
 """Queries in a tile, and keys in a block."""
 HEAD_DIMS = (64, 128)
-"""Those that our kernel is built for."""
+"""The sizes of a head for which our attention kernel is built."""
 _SOFTMAX_SHARPNESS = 3
 """One warpgroup's softmax hides behind the other's multiplies, but only in part."""
 
@@ -103,7 +103,7 @@ class CudnnAttention(Kernel):
 
 @dataclass(frozen=True, kw_only=True)
 class TiledAttention(Tiled):
-    """A column of its grid is a head. A tile waits for its queries, and the keys and values it sees."""
+    """Our attention kernel. Each head is a column of tiles, and a tile waits only for the rows it reads."""
 
     pattern = (Attention, Quantise)
     required = (Attention,)
@@ -155,7 +155,7 @@ class TiledAttention(Tiled):
         return self.band
 
     def order(self, rows: int, band: int) -> Ints:
-        """Each head's longest tiles first, so that the short ones fill the gaps at the end."""
+        """Puts each head's longest tiles first, so that the short ones fill the gaps at the end."""
         row, column = np.divmod(np.arange(rows * self.grid_columns), self.grid_columns)
         return np.lexsort((-row, column, row // band)).astype(np.int64)
 

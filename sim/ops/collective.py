@@ -20,7 +20,7 @@ CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "broadcas
 
 @dataclass(frozen=True, kw_only=True)
 class Collective(Operation):
-    """In place, on whole buffers of one width."""
+    """A collective that works in place, on whole buffers of one width."""
 
     kind: CollectiveKind
     ranks: tuple[Region, ...]
@@ -41,7 +41,7 @@ class Collective(Operation):
         return tuple(device + offset for device in self.devices for offset in range(self.fold))
 
     def work(self, site: Site, rows: Span) -> Work:
-        """Of each rank, from when the last one arrives."""
+        """Returns the work of each rank, counted from when the last rank arrives."""
         buffer_bytes = rows.size * self.ranks[0].row_bytes
         if site.device.partition:
             return _partition_work(site, self.kind, len(self.ranks), buffer_bytes)
@@ -55,9 +55,10 @@ class Collective(Operation):
 
 @dataclass(frozen=True, kw_only=True)
 class FusedAllReduce(Collective):
-    """Each rank sums a share of the launch's rows, adds their residual, norms them and sends them to all.
+    """An all-reduce fused with the residual and the norm, as in TokenWeave.
 
-    So it keeps the residual of that share only. With no norm, it sends the residual's new value.
+    Each rank sums a share of the rows, adds their residual, norms them and sends them to all ranks. So a rank
+    keeps the residual of its own share only. Without a norm, it sends the new residual.
     """
 
     pattern = (Add, Norm, Quantise)
@@ -76,7 +77,7 @@ class FusedAllReduce(Collective):
 
 
 def multimem_work(system: System, ranks: Quantity, buffer_bytes: Quantity) -> Work:
-    """Each rank has the switch sum its share of all buffers, and then copy that to all."""
+    """Returns the work of an all-reduce in which the switch sums each rank's share and multicasts it."""
     kernel, link, sent_bytes = system.collectives, system.link, buffer_bytes * (1 + 1 / ranks)
     return Work(
         cycles=0.0,
@@ -88,13 +89,13 @@ def multimem_work(system: System, ranks: Quantity, buffer_bytes: Quantity) -> Wo
 
 
 def multimem_us(system: System, ranks: Quantity, buffer_bytes: Quantity) -> Quantity:
-    """The time of each of many such all-reduces in a row."""
+    """Returns the time of one multimem all-reduce, when many run in a row."""
     work = multimem_work(system, ranks, buffer_bytes)
     return system.launch.gap_us + work.fixed_us + work.link_us
 
 
 def _partition_work(site: Site, kind: CollectiveKind, ranks: int, buffer_bytes: Quantity) -> Work:
-    """Each partition takes one share of the rows, reading and writing the others' buffers in place."""
+    """Returns the work of a partition that sums one share of the rows, in the others' buffers directly."""
     system = site.system
     buffers_touched = 2 * ranks if kind == "all_reduce" else ranks + (kind in ("reduce", "reduce_scatter"))
     moved_bytes = buffer_bytes / ranks * buffers_touched
@@ -119,7 +120,10 @@ class _Algorithm(NamedTuple):
 
 
 def nccl_work(system: System, kind: CollectiveKind, ranks: Quantity, buffer_bytes: Quantity) -> Work:
-    """Of each rank, from when the last one arrives. It takes `fixed_us + link_us` if the ports are free."""
+    """Returns each rank's work under NCCL's fastest algorithm.
+
+    On free ports it takes `fixed_us + link_us`.
+    """
     nccl, link = system.collectives, system.link
     hop_us = link.loaded_latency_us
     # Over direct links, NCCL runs one ring through each link to another rank.
@@ -147,7 +151,7 @@ def nccl_work(system: System, kind: CollectiveKind, ranks: Quantity, buffer_byte
 
 
 def nccl_us(system: System, kind: CollectiveKind, ranks: Quantity, buffer_bytes: Quantity) -> Quantity:
-    """What nccl-tests reports: the time of each of many calls in a row."""
+    """Returns the time of one call when many run in a row, which is what nccl-tests reports."""
     work = nccl_work(system, kind, ranks, buffer_bytes)
     return system.launch.gap_us + work.fixed_us + work.link_us
 
@@ -166,7 +170,10 @@ def send_receive_us(system: System, peers: Quantity, sent_bytes: Quantity) -> Qu
 
 
 def _slicing_us(nccl: Collectives, stream_us: Quantity) -> Quantity:
-    """The least sum of `stream_us / s` to fill the pipeline with s slices, and `s * slice_us` for them."""
+    """Returns what it costs to pipeline a transfer in the best number of slices.
+
+    With s slices, filling the pipeline takes `stream_us / s`, and the slices themselves `s * slice_us`.
+    """
     return 2 * (stream_us * nccl.slice_us) ** 0.5
 
 

@@ -14,14 +14,14 @@ from ctaflow.sim.ops.narrow import energy_ratio, relative_efficiency
 from ctaflow.sim.ops.operation import Kernel, Site
 
 _BAND = 4
-"""Lines of tiles that a whole GPU walks together."""
+"""The number of rows or columns of tiles that a whole GPU walks together."""
 _LATER_ROUNDS_ON_A_QUARTER = 3
 _FP32_BYTES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class CublasGemm(Kernel):
-    """A bare product."""
+    """A GEMM by cuBLAS, with nothing fused into it."""
 
     pattern = required = (Linear,)
 
@@ -49,7 +49,10 @@ def gemm_work(
     contention: Quantity = 1.0,
     cold: bool = False,
 ) -> Work:
-    """An m x k input times n x k weights on `sms` SMs. `contention` is the GPU's busy SMs over those."""
+    """Returns the work of multiplying an m x k input by n x k weights on `sms` SMs.
+
+    `contention` is the number of busy SMs on the whole GPU, divided by `sms`.
+    """
     gpu, cublas, element_bytes = system.gpu, system.cublas, dtype.itemsize
     tiling = pick_tiling(m, n, k, gpu.architecture, gpu.sms, narrow=dtype != BF16)
     # A partition takes SMs from several GPCs, and no cluster spans two of those.
@@ -82,7 +85,7 @@ def gemm_work(
 
 
 def _waves(tiles: Quantity, ctas: Quantity, sms: Quantity) -> Quantity:
-    """Of a persistent kernel that is launched with a CTA for each SM of the GPU, on maybe fewer SMs.
+    """Returns the waves of a persistent kernel that has `ctas` CTAs but may get fewer SMs.
 
     Each CTA owns its first two tiles and takes the rest from a queue. On a partition, the CTAs that start
     last still have their own two to do when the queue is empty, which costs about one more wave. With fewer
@@ -102,7 +105,7 @@ def _hbm_bytes(
     contention: Quantity,
     cold: bool,
 ) -> Quantity:
-    """CTAs walk the grid along the side on which they pair up, a few lines of tiles at a time."""
+    """Returns a GEMM's HBM traffic. CTAs walk the grid along the side on which they pair up, in bands."""
     gpu, cublas, (m, n, k) = system.gpu, system.cublas, shape
     rows, columns = ceil_div(m, tiling.m), ceil_div(n, tiling.n)
     input_bytes, weight_bytes = m / rows * k * element_bytes, n / columns * k * element_bytes

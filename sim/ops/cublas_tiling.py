@@ -38,20 +38,24 @@ class CublasTiling(NamedTuple):
     m: Quantity
     n: Quantity
     splits: Quantity
-    """Parts of K that different CTAs sum."""
+    """The number of parts into which split-K cuts the sum."""
     tiles: Quantity
-    """With the splits, and with those that only fill up a pair."""
+    """The number of tiles, counting each split of K, and the empty tiles that only complete a pair."""
     cluster: Quantity
     pairs_share_weights: Quantity
-    """Or else the input. Pairs lie along the side that wastes fewer tiles, or share the larger operand."""
+    """Whether a pair of CTAs shares its weights, and not its input.
+
+    Pairs lie along the side that wastes fewer tiles. In a tie they share the larger operand.
+    """
 
 
 def pick_tiling(
     m: Quantity, n: Quantity, k: Quantity, architecture: Architecture, sms: Quantity, *, narrow: bool = False
 ) -> CublasTiling:
-    """`sms` are those of the whole GPU: cuBLAS picks the same on a partition.
+    """Returns cuBLAS's tiling. `sms` are those of the whole GPU, since it picks the same on a partition.
 
-    Kernels for `narrow` operands were not observed. Their times fit best with few tiles, and K never split.
+    Its kernels for `narrow` operands (FP8 and FP4) were not observed. Their times fit best with a short menu
+    of tiles and no split-K.
     """
     family = "narrow" if narrow else architecture
     if any(isinstance(value, np.ndarray) for value in (m, n, k, sms)):
@@ -82,7 +86,7 @@ def _pick(m: Quantity, n: Quantity, k: Quantity, family: _Family, sms: Quantity)
 
 
 def _paired(rows: Quantity, columns: Quantity) -> Quantity:
-    """The tiles of a grid, with pairs along whichever side wastes fewer."""
+    """Returns the number of tiles in a grid, once they are paired along whichever side wastes fewer."""
     return PAIR * np.minimum(np.ceil(rows / PAIR) * columns, np.ceil(columns / PAIR) * rows)
 
 
@@ -94,7 +98,10 @@ class _Costs(NamedTuple):
 def _costs(
     may_split: bool, m: Quantity, n: Quantity, k: Quantity, sms: Quantity, tile_m: Quantity, tile_n: Quantity
 ) -> _Costs:
-    """For each tile of the menu. K is split as far as one wave allows, or not at all."""
+    """Estimates the cycles with each tile of the menu.
+
+    K is split as far as one wave allows, or not at all.
+    """
     waves = _paired(np.ceil(m / tile_m), np.ceil(n / tile_n)) / sms
     tensor_cycles = tile_m * tile_n / _RESULTS_A_CYCLE
     step_cycles = np.where(tile_m % 64, tensor_cycles * _RAGGED_ROWS_FACTOR, tensor_cycles)
@@ -115,7 +122,7 @@ def _costs(
 
 @cache
 def _menu(family: _Family) -> NDArray[np.float32]:
-    """Rows of m and of n. One side is a multiple of 64, the rows of a tensor-core instruction."""
+    """Returns cuBLAS's tiles as a row of m and a row of n. One side is a multiple of an MMA's 64 rows."""
     if family == "narrow":
         shapes = {(64, 64), (64, 128), (128, 64), (128, 128), (128, 256), (256, 128)}
     elif family == "blackwell":

@@ -1,4 +1,4 @@
-"""Kernels that only stream their data: activations, additions, norms, rotations and the embedding."""
+"""Kernels that only stream their data: activations, additions, norms, RoPE and the embedding."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
@@ -15,18 +15,21 @@ from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.operation import Kernel, Operation, Site
 
 _HANDED_L2_SHARE = 0.72
-"""Between two GEMMs, a kernel finds some input still in L2, and leaves some output there to be written back
-beside the next. That spares it all of L2 but what each half holds as copies of the other's lines."""
+"""The share of L2 by which a kernel between two GEMMs has less HBM traffic.
+
+It finds some of its input still in L2, and leaves some output there to be written back during the next GEMM.
+The rest of L2 holds each half's copies of the other half's lines.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StreamingKernel(Kernel):
-    """One pass over its sources and its targets."""
+    """A kernel that reads its sources and writes its targets once."""
 
     @property
     @abstractmethod
     def math_passes(self) -> float:
-        """Of arithmetic that is slower than moving the data."""
+        """The kernel's arithmetic, in passes at `gpu.math_bytes_per_cycle`. It is 0 for mere sums."""
 
     def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
         moved_bytes = rows.size * sum(region.row_bytes for region in (*self.sources, *self.targets))
@@ -54,7 +57,7 @@ class Pointwise(StreamingKernel):
 
 @dataclass(frozen=True, kw_only=True)
 class NormKernel(StreamingKernel):
-    """With a residual, it also writes the sum that it norms."""
+    """A norm. If it is fused with a residual addition, it also writes the sum."""
 
     pattern = (Add, Norm, Quantise)
     required = (Norm,)
@@ -71,7 +74,7 @@ class NormKernel(StreamingKernel):
 
 @dataclass(frozen=True, kw_only=True)
 class RotaryKernel(StreamingKernel):
-    """It also puts the keys and values into the cache."""
+    """Applies RoPE, and writes the keys and values into the KV cache."""
 
     pattern = (Bias, Rotary)
     required = (Rotary,)
@@ -105,7 +108,7 @@ def activation_of(op: Operation) -> ActivationKind:
 
 
 def moving_work(system: System, moved_bytes: Quantity, sms: int, *, contention: Quantity = 1.0) -> Work:
-    """Reading and writing this many bytes in all."""
+    """Returns the work of a kernel that reads and writes `moved_bytes` in all."""
     return Work(
         cycles=moved_bytes / (sms * system.gpu.stream_bytes_per_cycle),
         sms=sms,

@@ -8,25 +8,26 @@ from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.gemm_grid import GemmGrid
 
 _USABLE_L2_SHARE = 0.72
-"""For kept weights and a wave's rows. Each half of L2 holds copies of some of the other's lines."""
+"""The share of L2 that kept weights and a wave's rows can use. Each half copies some of the other."""
 _LEAST_KEPT_SHARE = 0.3
 
 
 class Eviction(NamedTuple):
-    """What a tuned GEMM marks as the first to leave L2. The kernel follows it, and the models count on it."""
+    """What a tuned GEMM marks as evict-first. The kernel follows this, and the models count on it."""
 
     kept_bytes: Quantity
-    """Of its weights, which stay because the rest only pass through. Infinite if none are marked."""
+    """The weights that stay in L2 because all others are marked. It is infinite if none are marked."""
     drops_source: Quantity
     """Whether the last wave that reads some rows of the input marks them too."""
 
 
 def plan_eviction(gemm: GemmGrid, rows: Span, fed: bool, l2_bytes_per_sm: Quantity) -> Eviction:
-    """Weights that go round a cache too small for them always miss, unless most only pass through.
+    """Returns what a launch on these rows marks as evict-first.
 
-    But a second cluster that reads them in the same wave may then miss too, which pays only if a third is
-    kept. Likewise, marked rows that L2 has little room for would be gone before their last reader.
-    Large weights that one cluster reads once are all marked, which leaves L2 to the rows.
+    Weights that cycle through a cache too small for them always miss, unless most are marked so that the rest
+    stay. But a second cluster that reads marked weights in the same wave may miss too, which pays only if a
+    third of them stay. Input rows are marked only if L2 has room to hold them until their last reader. Large
+    weights that one cluster reads once are all marked, which leaves L2 to the rows.
     """
     l2_bytes = l2_bytes_per_sm * gemm.sms
     wave_rows = larger(gemm.walked_band(fed), gemm.sms / gemm.grid_columns)

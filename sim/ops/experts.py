@@ -19,7 +19,7 @@ from ctaflow.sim.ops.sequence import in_turn
 
 @dataclass(frozen=True, kw_only=True)
 class RouterKernel(Kernel):
-    """A product by cuBLAS, and a pass over its scores for the top k."""
+    """Scores the experts with a cuBLAS GEMM, and picks the top k in a pass over the scores."""
 
     pattern = required = (Router,)
 
@@ -51,7 +51,7 @@ class ExpertsKernel(Kernel):
         copies = load.rows + foreign_share * (rows.size * node.mlp.top_k - load.rows)
 
         def moving(row_bytes: Quantity, copy_bytes: Quantity) -> Work:
-            """So many bytes for each token, and for each of its copies."""
+            """Returns a pass that moves `row_bytes` for each token, and `copy_bytes` for each copy."""
             moved_bytes = rows.size * row_bytes + copies * copy_bytes * passes
             return moving_work(site.system, moved_bytes, site.device.sms, contention=contention)
 
@@ -90,7 +90,11 @@ class ExpertsKernel(Kernel):
 
 
 def _efficiency(system: System, dtype: ElementType) -> Quantity:
-    """Of the narrow types only `fp8_block` was measured. The others differ from it as dense GEMMs do."""
+    """Returns the grouped GEMM's share of the peak.
+
+    Of the quantised types only `fp8_block` was measured, and the others differ from it as they do in dense
+    GEMMs.
+    """
     if dtype == BF16:
         return system.grouped_gemm.efficiency
     ratio = relative_efficiency(system, dtype) / relative_efficiency(system, FP8_BLOCK)

@@ -21,7 +21,7 @@ from ctaflow.sim.ops.operation import Operation, Site
 
 _PLAIN_AREA = PLAIN_TILE.m * PLAIN_TILE.n
 _MMA_ROWS = {"hopper": 64, "blackwell": 128}
-"""Rows of one tensor-core instruction. Each such slice of a tile reads the whole panel of weights."""
+"""The rows of one MMA instruction. Each such slice of a tile reads all of the tile's weights."""
 _FEED_SHARPNESS = 12
 """An L2 that is nearly full of requests also slows an SM that waits for its own port."""
 
@@ -77,12 +77,12 @@ class TiledGemm(GemmGrid):
         return 0.0 if self._is_ping_pong(system) else self._writing_cycles(system)
 
     def hidden_epilogue_us(self, system: System) -> Quantity:
-        """Only one of the two warpgroups does it."""
+        """Returns the time of a ping-pong epilogue, which is doubled as one warpgroup does it alone."""
         cycles = 2 * self._writing_cycles(system) if self._is_ping_pong(system) else 0.0
         return cycles / system.power.top_clock_ghz / 1e3
 
     def store_buffer_bytes(self, system: System) -> Quantity:
-        """The warpgroup that waits for its turn keeps a whole tile in its registers."""
+        """Adds a tile under ping-pong, since the waiting warpgroup keeps one in its registers."""
         waiting_bytes = 2 * math.prod(self.tile_shape) if self._is_ping_pong(system) else 0
         return super().store_buffer_bytes(system) + waiting_bytes
 
@@ -92,7 +92,7 @@ class TiledGemm(GemmGrid):
 
     @property
     def takes_turns(self) -> bool:
-        """Whether Hopper's warpgroups would play ping-pong on its tiles. FP8's scales leave no registers."""
+        """Whether the tile suits Hopper's ping-pong schedule. FP8's scales leave no registers for that."""
         return self.itemsize == 2 and is_ping_pong(self.tile)
 
     def _is_ping_pong(self, system: System) -> bool:
@@ -127,7 +127,7 @@ class TiledGemm(GemmGrid):
         )
 
     def _drift(self, system: System, walk: Walk, contention: Quantity, cycles: Quantity) -> Quantity:
-        """SMs start in step. Queueing for HBM pulls them apart, the more so the busier it is."""
+        """Returns how many tiles' times the SMs get out of step. Queueing for a busy HBM pulls them apart."""
         kernel = self.parameters(system)
         wave_bytes = (
             walk.in_flight * contention * tile_traffic(system.gpu, walk, contention=contention).total_bytes
@@ -139,7 +139,7 @@ class TiledGemm(GemmGrid):
 
 
 def largest_gemm(operations: Iterable[Operation]) -> TiledGemm | None:
-    """Of those that our own kernel computes."""
+    """Returns the GEMM of our own kernel that has the most weights, if there is any."""
     return max(
         (op for op in operations if isinstance(op, TiledGemm)), key=lambda op: op.n * op.k, default=None
     )

@@ -73,7 +73,7 @@ class GemmGrid(Tiled):
 
     @property
     def n(self) -> int:
-        """The rows of its weights. With a gate they are twice the columns of its output."""
+        """The N of the GEMM. With a gate, that is twice the width of its output."""
         return self.linear.outputs[0].width
 
     @property
@@ -86,7 +86,7 @@ class GemmGrid(Tiled):
 
     @property
     def dtype(self) -> ElementType:
-        """Of its operands."""
+        """The type of the GEMM's operands."""
         return self.linear.inputs[0].dtype
 
     @property

@@ -34,7 +34,7 @@ class LatentAttentionKernel(Kernel):
         expanding = gemm_work(
             system, seen, n, shape.kv_rank, sms=sms, dtype=node.dtype, contention=contention, cold=site.cold
         )
-        # Each head's keys are put beside the part that all share, and its queries are turned in place.
+        # Each head's keys are put beside the part that all share, and its queries are rotated in place.
         head_values = seen * (shape.plain_dim + node.head_dim) + rows.size * 2 * shape.rope_dim
         joining = moving_work(system, node.heads * head_values * BF16.itemsize, sms, contention=contention)
         return in_turn(site, expanding, joining, cudnn_work(site, node, rows))

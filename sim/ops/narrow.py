@@ -16,7 +16,10 @@ def relative_efficiency(system: System, dtype: ElementType) -> Quantity:
 
 
 def own_loop_cycles(system: System, dtype: ElementType, unscaled_cycles: Quantity, k_blocks: int) -> Quantity:
-    """Of our kernel. Where we have none yet, it is taken to lose as much as the libraries' do."""
+    """Returns the cycles of our GEMM's main loop with its scales.
+
+    Beyond Hopper we have no such kernel, so it is taken to lose as much as the libraries' kernels do.
+    """
     if system.gpu.architecture != "hopper":
         return unscaled_cycles / relative_efficiency(system, dtype)
     return unscaled_cycles + k_blocks * (system.narrow.own_scale_cycles if dtype == FP8_BLOCK else 0.0)

@@ -26,20 +26,20 @@ T = TypeVar("T")
 
 
 class Site(NamedTuple):
-    """What an operation's cost depends on, besides itself."""
+    """Everything that an operation's cost depends on, besides the operation itself."""
 
     system: System
     device: Device
     batch: Batch
     fed: bool = False
-    """Whether producers write its input while it runs."""
+    """Whether producers write the operation's input while it runs."""
     host_readers: int = 0
-    """If its input lies in pinned host memory: the devices that share the link to there."""
+    """The number of devices that share the link to the host, if the input lies there, and else 0."""
     cold: bool = False
-    """Whether other layers' weights have passed through L2 since its last launch."""
+    """Whether other layers' weights have pushed the operation's own out of L2 since its last launch."""
 
     def host_read_cycles(self, loaded_bytes: Quantity) -> Quantity:
-        """For its device to load this much of its input. L2 keeps nothing of the host's memory."""
+        """Returns the cycles to load this much input from the host's memory, of which L2 keeps nothing."""
         system = self.system
         rate = system.link.host_one_direction_gb_s / system.power.top_clock_ghz
         return loaded_bytes * self.host_readers / rate
@@ -53,9 +53,9 @@ class Operation(ABC):
     device: int
     sources: tuple[Region, ...]
     targets: tuple[Region, ...]
-    """Where its results land, on its own device or across a link. Those of one tensor get the same values."""
+    """Where the results land, on this device or across a link. Targets of one tensor get equal values."""
     nodes: tuple[Node, ...] = ()
-    """The shards of the Graph's nodes that it computes, in order. They are its meaning."""
+    """The shards of the Graph's nodes that the operation computes, in order."""
     share: Share = ALL_ROWS
     """The rows that it works on."""
     stream: str = "main"
@@ -64,13 +64,13 @@ class Operation(ABC):
     """Whether its transfers are only there to honour the case's `io`."""
 
     pattern: ClassVar[tuple[type[Node], ...]] = ()
-    """The nodes that it can fuse, in their order."""
+    """The kinds of node that the operation can fuse, in their order."""
     required: ClassVar[tuple[type[Node], ...]] = ()
-    """It needs one of these among them."""
+    """The operation applies only if one of the fused nodes is of one of these kinds."""
 
     @classmethod
     def fusable(cls, nodes: tuple[Node, ...], tiling: Any) -> int:
-        """How many of the first nodes it can compute in one launch. Each must read one before it."""
+        """Returns how many of the first nodes one launch can compute. Each must read an earlier one."""
         count = 0
         for kind in cls.pattern:
             if count < len(nodes) and isinstance(node := nodes[count], kind):
@@ -103,24 +103,24 @@ class Operation(ABC):
         return next((node for node in self.nodes if isinstance(node, kind)), None)
 
     def anchor(self, kind: type[NodeT]) -> NodeT:
-        """The node that it is sure to have."""
+        """Returns the operation's node of this kind, which must exist."""
         node = self.node(kind)
         assert node is not None
         return node
 
     @property
     def sent_row_bytes(self) -> int:
-        """What each of its rows sends to other devices."""
+        """The bytes that the operation sends to other devices for each row."""
         return sum(target.row_bytes for target in self.targets if target.device != self.device)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Kernel(Operation):
-    """Runs on its device's SMs as one piece, as a library's kernels do."""
+    """A kernel that the models treat as one piece, without tiles, as they do a library's."""
 
     @abstractmethod
     def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
-        """Of one launch. `contention` is the GPU's busy SMs over those of its device."""
+        """Returns the work of one launch. `contention` is the GPU's busy SMs divided by this device's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,18 +132,18 @@ class Copy(Operation):
 
     @property
     def is_strided(self) -> bool:
-        """Within one GPU, the driver makes such a copy with a kernel."""
+        """Whether the copy takes only some columns. Within one GPU, the driver then uses a kernel."""
         return any(region.columns != region.buffer.columns for region in (*self.sources, *self.targets))
 
     def byte_work(self, site: Site) -> Work:
-        """Of reading and writing one byte within a GPU."""
+        """Returns the work of copying one byte within a GPU."""
         gpu, launch = site.system.gpu, site.system.launch
         bytes_per_cycle = site.device.sms * gpu.stream_bytes_per_cycle * launch.strided_copy_efficiency
         return Work(cycles=2 * self.is_strided / bytes_per_cycle, sms=0, hbm_bytes=2.0)
 
 
 def for_kind(table: Mapping[type[Operation], T], op: Operation) -> T:
-    """An engine's entry for the operation's class, or for the nearest of its bases."""
+    """Returns an engine's entry for the operation's class, or for the nearest of its bases."""
     for kind in type(op).__mro__:
         if kind in table:
             return table[kind]

@@ -1,4 +1,4 @@
-"""Quantising as a kernel of its own, where the one before it can't take that on."""
+"""Quantising as a kernel of its own, where it can't be fused into the kernel before it."""
 
 from dataclasses import dataclass, replace
 
@@ -20,7 +20,7 @@ class QuantiseKernel(StreamingKernel):
         return 0.0
 
     def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
-        """In `fp8` it is a serving engine's kernel, which must see a whole row before it can scale any."""
+        """Returns more than one pass for `fp8`, where an engine reads a whole row to find its scale."""
         work = super().work(site, rows, contention)
         passes = site.system.narrow.row_scale_passes if self.targets[0].buffer.dtype == FP8 else 1.0
         return replace(work, cycles=work.cycles * passes, hbm_bytes=work.hbm_bytes * passes)

@@ -1,6 +1,7 @@
-"""How many rows a router gives the experts of one shard.
+"""Estimates how many rows a router gives the experts of one shard.
 
-All shards meet at the sum that follows, and each layer has another busiest one. So each is costed as that.
+All shards wait for the busiest at the sum that follows, and that is another shard in each layer. So every
+shard is costed as the busiest.
 """
 
 from functools import lru_cache
@@ -13,20 +14,20 @@ from ctaflow.sim.arrays import Quantity, ceil_div, larger, smaller
 from ctaflow.sim.graph.experts import Experts
 
 _TILE_HEIGHTS = (16, 128)
-"""The least and the most. Kernels take the power of two that holds an expert's mean rows."""
+"""The smallest and largest tile. Kernels take the power of two that holds an expert's mean rows."""
 _EXPONENT = 1.2
-"""If skewed, the likelihood that an expert has x rows, from one to all, falls as x to this power."""
+"""Under skewed routing, the likelihood that an expert gets x rows falls as x to this power."""
 _CAPPING_ROUNDS = 4
 
 
 class Routed(NamedTuple):
     rows: Quantity
-    """Over its experts. A token counts once for each that it goes to."""
+    """The rows of all the shard's experts. A token counts once for each expert that it goes to."""
     active: Quantity
-    """Its experts that get any."""
+    """The number of the shard's experts that get any rows."""
     tile_m: Quantity
     tile_rows: Quantity
-    """Rows of tiles. Each expert starts a new one."""
+    """The number of rows of tiles. Each expert starts a new one."""
 
 
 def routed(node: Experts, tokens: Quantity) -> Routed:
@@ -41,7 +42,7 @@ def routed(node: Experts, tokens: Quantity) -> Routed:
 
 
 def reach(node: Experts, tokens: Quantity) -> Quantity:
-    """The share of tokens that go to any expert of the shard."""
+    """Returns the share of all tokens that go to at least one expert of the shard."""
     top_k = node.mlp.top_k
     return 1 - larger(1 - routed(node, tokens).rows / (tokens * top_k), 0.0) ** top_k
 

@@ -6,7 +6,7 @@ from ctaflow.sim.ops.operation import Site
 
 
 def in_turn(site: Site, *works: Work) -> Work:
-    """None hides another's wait for HBM, so the whole takes as long as each does alone, added up."""
+    """Returns the work of kernels that run one after another, so that none hides another's wait for HBM."""
     gpu, gap_us = site.system.gpu, site.system.launch.gap_us
     bytes_per_cycle = gpu.hbm_bytes_per_us / site.system.power.top_clock_ghz / 1e3
     totals = {name: sum(getattr(work, name) for work in works) for name in ADDITIVE}

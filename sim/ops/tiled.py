@@ -29,9 +29,9 @@ class Tiling(NamedTuple):
     k_ranges: bool
     """Whether a GEMM may start a tile on the first columns of its input."""
     rows: int
-    """In one launch, at the most."""
+    """The most rows that one launch has."""
     fuses_layers: bool = False
-    """Whether attention is our own kernel's, and GEMMs' epilogues take rotations, residuals and norms."""
+    """Whether our kernels run whole layers: attention, and RoPE, residuals and norms in GEMMs' epilogues."""
     may_halve: bool = False
     """Whether a GEMM takes tiles of half the width where those still fit in one wave."""
     feeds_links: bool = True
@@ -40,27 +40,31 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Tiled(Operation):
-    """Tile ids count along rows, from the first row of its share: `row * grid_columns + column`.
+    """A kernel whose CTAs take tiles from a work queue.
 
-    A tile is stored whole to every target whose share it touches. A *box* is a row of four integers: the
-    first row, the row past the last, the first column and the column past the last.
+    A tile's id is `row * grid_columns + column`, counted from the first row of the operation's share. A tile
+    is stored whole to every target whose share it touches. A *box* is four integers: the first row, the row
+    past the last, the first column and the column past the last.
     """
 
     kernel: KernelKind
     sms: int
-    """The SMs that it holds. Operations that share a device at one time have a stream and some SMs each."""
+    """The SMs that the kernel holds.
+
+    Kernels that share a device at one time each have a stream and some SMs.
+    """
     band: int
     """Tile rows that are walked together, column by column."""
     release: Release
-    """Whether its own tiles become ready a row or a band at a time."""
+    """Whether this kernel's tiles enter its queue a row or a band at a time."""
     starts_by_ranges: bool = False
-    """Whether it takes its tiles in their planned order, ready or not, and watches flags for their input."""
+    """Whether CTAs take tiles in the planned order, ready or not, and then poll flags for the input."""
 
     feeds_links: bool = True
     """Whether its tiles start their readers on other devices, or only those on its own."""
 
     reads_whole_rows: ClassVar[bool] = True
-    """Whether `reads` is left as it is here, so that a row of tiles becomes ready all at once."""
+    """Whether every tile reads whole rows, so that a row of tiles becomes ready all at once."""
 
     @classmethod
     def fusable(cls, nodes: tuple[Node, ...], tiling: Tiling | None) -> int:
@@ -68,7 +72,7 @@ class Tiled(Operation):
 
     @classmethod
     def configured(cls, tiling: Tiling, sms: int, shares_device: bool, **fields: Any) -> Self:
-        """With the fields of `Operation`, and what it takes from the strategy's choices."""
+        """Makes the operation from the `fields` of `Operation` and the layout's `tiling`."""
         fields |= {name: getattr(tiling, name) for name in ("kernel", "band", "release", "feeds_links")}
         return cls(sms=sms, **fields)
 
@@ -79,23 +83,26 @@ class Tiled(Operation):
 
     @abstractmethod
     def tile_work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
-        """A mean tile of a launch, on one SM. `contention` is the GPU's busy SMs over its own."""
+        """Returns the work of a mean tile on one SM. `contention` is the GPU's busy SMs divided by `sms`."""
 
     def tile_shares(self, site: Site, rows: Span) -> Floats:
-        """For each row of tiles in a launch, the work of one tile over the mean."""
+        """Returns, for each row of tiles in a launch, the work of one tile divided by the mean."""
         return np.ones(self.grid_rows(rows))
 
     @property
     def watched(self) -> tuple[Region, ...]:
-        """The sources whose tiles it waits for. Any other must be upstream of these."""
+        """The sources whose tiles the kernel waits for.
+
+        Any other source must be complete before these are.
+        """
         return self.sources[:1]
 
     def reads(self, boxes: Ints) -> Ints:
-        """For each watched source, the box that each tile reads, given the one that it writes."""
+        """Returns, for each watched source, the box that each tile reads, given the box that it writes."""
         return np.column_stack([boxes[:, :2], np.full((len(boxes), 2), self.sources[0].columns)])[None]
 
     def rows_ahead(self, tokens: int) -> int:
-        """How far past its own rows a tile may read."""
+        """Returns how many rows past its own a tile may read."""
         if self.reads_whole_rows:
             return 0
         boxes = self.boxes(tokens)
@@ -103,11 +110,11 @@ class Tiled(Operation):
 
     @cached_property
     def columns(self) -> Span:
-        """Of its output."""
+        """The columns of the kernel's output."""
         return self.targets[0].columns
 
     def column_offset(self, tensor: str) -> int:
-        """From a column of one of its results to that of its output, in which they lie side by side."""
+        """Returns what to add to a column of the result `tensor` to get its column in the grid of tiles."""
         return 0
 
     @cached_property
@@ -121,7 +128,7 @@ class Tiled(Operation):
         return self.grid_rows(self.share.rows(tokens)) * self.grid_columns
 
     def boxes(self, tokens: int) -> Ints:
-        """What each tile writes."""
+        """Returns the box that each tile writes."""
         (height, width), rows = self.tile_shape, self.share.rows(tokens)
         row, column = np.divmod(np.arange(self.tile_count(tokens)), self.grid_columns)
         top, left = rows.start + row * height, self.columns.start + column * width
@@ -129,16 +136,16 @@ class Tiled(Operation):
         return np.stack([top, bottom, left, right], axis=1)
 
     def order(self, rows: int, band: int) -> Ints:
-        """The ids of so many rows of tiles: band by band, and within a band column by column."""
+        """Returns the tiles' ids in the order of the queue: band by band, and in a band column by column."""
         row, column = np.divmod(np.arange(rows * self.grid_columns), self.grid_columns)
         return np.lexsort((row, column, row // band)).astype(np.int64)
 
     def walked_band(self, fed: bool) -> int:
-        """Tiles that producers release by rows, or one by one, are taken row by row, whatever the band."""
+        """Returns the band that CTAs really walk. It is 1 if producers release rows or single tiles."""
         return self.band if (self.release == "band" and self.reads_whole_rows) or not fed else 1
 
     def tile_bytes(self, rows: Span) -> Quantity:
-        """The output of a mean tile."""
+        """Returns the bytes that a mean tile writes."""
         return rows.size / larger(self.grid_rows(rows), 1) * self._result_row_bytes / self.grid_columns
 
     @cached_property
@@ -149,25 +156,28 @@ class Tiled(Operation):
         return system.tuned if self.kernel == "tuned" else system.plain
 
     def epilogue_cycles(self, system: System) -> Quantity:
-        """The part of a tile's cycles that follows its main loop."""
+        """Returns the part of a tile's cycles that follows its main loop."""
         return 0.0
 
     def hidden_epilogue_us(self, system: System) -> Quantity:
-        """An epilogue that costs no throughput, but that the tile's signal still waits for."""
+        """Returns the time of an epilogue that costs no throughput, but delays the tile's signal."""
         return 0.0
 
     def store_buffer_bytes(self, system: System) -> Quantity:
-        """Output that an SM can leave behind as it starts its next tile."""
+        """Returns how much output may still be on its way when an SM starts its next tile."""
         return self.parameters(system).store_buffer_kb * 1e3
 
     @abstractmethod
     def loading_us(self, system: System) -> Quantity:
-        """About how long one tile keeps loads in flight."""
+        """Returns about how long one tile keeps loads in flight."""
 
     def handover(
         self, system: System, consumer: "Tiled", latency_us: Quantity, busy: bool = False
     ) -> Handover:
-        """`busy` says that its SM goes on to another tile, whose loads the fence must wait behind."""
+        """Returns the costs of signalling one tile to `consumer`.
+
+        `busy` says that the SM goes on to another tile, behind whose loads the fence must wait.
+        """
         backlog_us = smaller(self.parameters(system).busy_fence_us, self.loading_us(system)) if busy else 0.0
         queues = not consumer.starts_by_ranges
         counts = queues or consumer.tile_shape[0] > self.tile_shape[0]
