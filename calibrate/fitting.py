@@ -16,7 +16,7 @@ from ctaflow.sim.inputs import typed
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
 
 GIVEN = (
-    *("gpu.flop_per_cycle", "gpu.fp8_speedup", "gpu.smem_bytes_per_cycle", "gpu.hbm_gb_s"),
+    *("gpu.flop_per_cycle", "gpu.fp8_speedup", "gpu.fp4_speedup", "gpu.smem_bytes_per_cycle", "gpu.hbm_gb_s"),
     *("gpu.memory_gb", "gpu.l2_mb", "power.limit_w"),
     *("link.one_direction_gb_s", "link.nominal_one_direction_gb_s", "link.background_share"),
     *("node.straggler_speed", "tuned.speed", "plain.speed"),

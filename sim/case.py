@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, check_choice, check_count, store_count
+from ctaflow.sim.graph.tensors import OPERAND_TYPES
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.hardware.kernels import KernelKind, Release, Tile
@@ -102,10 +103,7 @@ class Case:
             check_choice("io", self.io, get_args(Io))
         self._check_share()
         name, gpus, sms = self.system.name, self.system.node.gpus, self.system.gpu.sms
-        if self.workload.dtype == "fp4" and self.system.gpu.architecture == "hopper":
-            raise InputError(
-                f"{name} has no tensor cores for fp4, which needs Blackwell; use --dtype fp8 or bf16"
-            )
+        self._check_type()
         if self.sms is None:
             if self.devices > gpus:
                 raise InputError(
@@ -118,6 +116,15 @@ class Case:
             raise InputError(
                 f"{self.devices} devices of {self.sms} sms need {self.devices * self.sms} SMs, "
                 f"but a GPU of {name} has {sms}"
+            )
+
+    def _check_type(self) -> None:
+        gpu, dtype = self.system.gpu, self.workload.dtype
+        if not gpu.multiplies(OPERAND_TYPES[dtype].itemsize):
+            needed = "Blackwell" if dtype == "fp4" else "Ada, Hopper or Blackwell"
+            raise InputError(
+                f"{self.system.name} has no tensor cores for {dtype}, which needs {needed}; "
+                f"use --dtype {'fp8 or bf16' if gpu.multiplies(1) else 'bf16'}"
             )
 
     def _check_share(self) -> None:

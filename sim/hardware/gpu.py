@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ctaflow.sim.arrays import Quantity, softly_larger
-from ctaflow.sim.hardware.kernels import Architecture
+from ctaflow.sim.hardware.architectures import TENSOR_CORES, Architecture, TensorCores
 from ctaflow.sim.hardware.parameters import parameter
 
 _STREAM_SHARPNESS = 4
@@ -13,12 +13,13 @@ _STREAM_SHARPNESS = 4
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
     model: str = parameter("", "The GPU's name in case tables and evidence, such as h200", "h200")
-    architecture: Architecture = parameter("", "Decides which of the runtime's kernels it runs", "hopper")
+    architecture: Architecture = parameter("", "Decides which types and kernels it has", "hopper")
     sms: int = parameter("", "SMs on one GPU", 132, low=1, high=4096)
     flop_per_cycle: float = parameter(
         "FLOP/cycle", "Dense BF16 peak of one SM", 4096.0, low=1, better="higher"
     )
     fp8_speedup: float = parameter("", "The dense FP8 peak over the BF16 peak", 2.0, low=0.1, high=16)
+    fp4_speedup: float = parameter("", "The dense FP4 peak over the FP8 peak", 2.0, low=0.1, high=16)
     smem_bytes_per_cycle: float = parameter(
         "B/cycle", "What an SM's tensor cores can read from shared memory", 128.0, low=1, better="higher"
     )
@@ -74,9 +75,19 @@ class Gpu:
     def hbm_bytes_per_us(self) -> Quantity:
         return self.hbm_gb_s * self.hbm_efficiency * 1e3
 
+    @property
+    def tensor_cores(self) -> TensorCores:
+        return TENSOR_CORES[self.architecture]
+
+    def multiplies(self, element_bytes: float) -> bool:
+        """Whether the tensor cores take operands of this size."""
+        return element_bytes >= self.tensor_cores.narrowest_bytes
+
     def peak_flop_per_cycle(self, element_bytes: float) -> Quantity:
-        """Returns one SM's dense peak for operands of this size. The FP4 peak is twice that of FP8."""
-        return self.flop_per_cycle * (self.fp8_speedup / element_bytes if element_bytes <= 1 else 1.0)
+        """Returns one SM's dense peak for operands of this size."""
+        if element_bytes > 1:
+            return self.flop_per_cycle
+        return self.flop_per_cycle * self.fp8_speedup * (self.fp4_speedup if element_bytes < 1 else 1.0)
 
     def miss_share(self, distance_bytes: Quantity) -> Quantity:
         """Returns the share of reads that miss L2, given the bytes that passed since their last use."""

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ctaflow.sim.hardware.architectures import Architecture
 from ctaflow.sim.hardware.parameters import parameter
 
-Architecture = Literal["hopper", "blackwell"]
 KernelKind = Literal["tuned", "plain", "classical"]
 Release = Literal["row", "band"]
 
@@ -93,10 +93,7 @@ _HOPPER_WIDTHS = {
     64: (128,),
 }
 
-_TUNED_TILES: dict[Architecture, tuple[Tile, ...]] = {
-    "hopper": tuple(Tile(m, n, 64) for m, widths in _HOPPER_WIDTHS.items() for n in widths),
-    "blackwell": (PLAIN_TILE, HALF_TILE),
-}
+_HOPPER_TILES = tuple(Tile(m, n, 64) for m, widths in _HOPPER_WIDTHS.items() for n in widths)
 
 
 def block_tiles(itemsize: float) -> tuple[Tile, Tile]:
@@ -112,7 +109,7 @@ def shipped_tiles(architecture: Architecture, kernel: KernelKind, itemsize: floa
     """Returns the tile shapes that the runtime builds for a kernel. The models accept any shape."""
     if kernel != "tuned":
         return block_tiles(itemsize)[:1]
-    return _TUNED_TILES[architecture] if itemsize == 2 else block_tiles(itemsize)
+    return _HOPPER_TILES if (architecture, itemsize) == ("hopper", 2) else block_tiles(itemsize)
 
 
 def cluster_size(architecture: Architecture, kernel: KernelKind) -> int:

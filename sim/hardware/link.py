@@ -1,5 +1,11 @@
-"""Links between devices: NVLink behind a switch or direct, and pinned host memory between partitions."""
+"""Links between devices: NVLink behind a switch or direct, PCIe, and pinned host memory between partitions.
 
+PCIe is a tree. A few GPUs hang on each switch, a few switches on the root complex of each CPU, and the CPUs
+are joined by a link of their own. GPUs are numbered along the tree's leaves. A transfer is slower the higher
+it has to climb, and shares each link on its way with every other transfer that takes that link.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -10,10 +16,11 @@ from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.hardware.parameters import parameter
 from ctaflow.sim.hardware.work import Work
 
-Port = tuple[int | None, int | None]
+Port = tuple[int | str | None, int | str | None]
 """A resource that transfers share, as (source GPU, target GPU).
 
 Behind a switch, (gpu, None) is a GPU's egress and (None, gpu) its ingress. With both, it is a direct link.
+The uplink of a PCIe switch or a root complex has a name, such as "switch 1", in place of the GPU.
 """
 
 
@@ -30,8 +37,10 @@ class Route(NamedTuple):
 class Link:
     """The rates and latencies between devices, and how they are wired."""
 
-    topology: Literal["switch", "direct"] = parameter(
-        "", "Whether a GPU's links go to switches, or are divided evenly among its peers", "switch"
+    topology: Literal["switch", "direct", "pcie"] = parameter(
+        "",
+        "Whether a GPU's links go to NVSwitches, are divided evenly among its peers, or are PCIe",
+        "switch",
     )
     one_direction_gb_s: float = parameter(
         "GB/s", "All of one GPU's links together, in one direction", 450.0, low=0.001, better="higher"
@@ -46,6 +55,20 @@ class Link:
         "", "The share of the links' rate that a copy engine reaches", 0.87, low=0.01, high=1
     )
     latency_us: float = parameter("µs", "From a store until the peer's memory has it", 0.9, better="lower")
+    gpus_per_switch: int = parameter(
+        "",
+        "On PCIe: GPUs that share a switch and its one uplink; 1 if there is no switch",
+        2,
+        low=1,
+        high=256,
+    )
+    gpus_per_root: int = parameter("", "On PCIe: GPUs under the root complex of one CPU", 4, low=1, high=256)
+    root_share: float = parameter(
+        "", "On PCIe: the share of a link's rate that gets through a root complex", 0.6, low=0.01, high=1
+    )
+    socket_share: float = parameter(
+        "", "On PCIe: the share of a link's rate that gets from one CPU to another", 0.5, low=0.01, high=1
+    )
     store_buffer_kb: float = parameter(
         "kB", "Output that an SM of a library kernel can leave behind as it starts its next tile", 7.5
     )
@@ -86,18 +109,48 @@ class Link:
         load = choose(self.reserved_planes > 0, 0.0, self.background_share)
         return self.latency_us * (1 + load / (2 * (1 - load)))
 
-    def pair_share(self, gpus: Quantity) -> Quantity:
-        """Returns the share of a GPU's port that reaches one peer, in a node of `gpus` GPUs."""
-        return 1 / larger(gpus - 1, 1) if self.topology == "direct" else 1.0
+    def pair_share(self, gpus: Quantity, first: Quantity = 0, second: Quantity = 1) -> Quantity:
+        """Returns the share of the port of GPU `first` that reaches GPU `second`, in a node of `gpus`."""
+        if self.topology != "pcie":
+            return 1 / larger(gpus - 1, 1) if self.topology == "direct" else 1.0
+        share = 1.0
+        for _, size, uplink_share in self._levels:
+            share = choose(first // size == second // size, share, smaller(share, uplink_share))
+        return share
 
-    def group_share(self, gpus: Quantity, ranks: Quantity) -> Quantity:
-        """Returns the share of a GPU's port that reaches the others of `ranks` ranks, in a node of `gpus`."""
+    def group_share(self, gpus: Quantity, ranks: Quantity, members: Sequence[int] = ()) -> Quantity:
+        """Returns the share of a GPU's port at which `ranks` ranks send round a ring, in a node of `gpus`.
+
+        `members` are the ranks' GPUs, by default the first ones. On PCIe the ring leaves each branch of the
+        tree once, so it goes at the pace of its highest hop.
+        """
+        if self.topology == "pcie":
+            return self.pair_share(gpus, min(members, default=0), max(members, default=ranks - 1))
         return smaller(self.pair_share(gpus) * (ranks - 1), 1)
+
+    def exchange_share(self, gpus: Quantity, ranks: Quantity) -> Quantity:
+        """Returns the share of a GPU's port at which the first `ranks` GPUs all send to all the others.
+
+        On PCIe, an uplink carries all that the GPUs below it send to the rest.
+        """
+        share = self.group_share(gpus, ranks)
+        for _, size, uplink_share in self._levels:
+            senders = size * larger(ranks - size, 0) / (ranks - 1)
+            share = smaller(share, uplink_share / larger(senders, uplink_share))
+        return share
+
+    @property
+    def _levels(self) -> tuple[tuple[str, int, Quantity], ...]:
+        """Each level of a PCIe tree: its name, the GPUs in one branch, and the share of its uplink's rate."""
+        if self.topology != "pcie":
+            return ()
+        switch = ("switch", min(self.gpus_per_switch, self.gpus_per_root), self.root_share)
+        return switch, ("root", self.gpus_per_root, self.socket_share)
 
     def route(self, source: Device, target: Device, gpus: Quantity) -> Route | None:
         """Returns the route between two devices in a node of `gpus` GPUs, or None if they share memory."""
         if source.gpu != target.gpu:
-            rate = self.available_gb_s * self.pair_share(gpus) * 1e3
+            rate = self.available_gb_s * self.pair_share(gpus, source.gpu, target.gpu) * 1e3
             return Route(rate * self.store_efficiency, rate * self.copy_efficiency, self.loaded_latency_us)
         if self.between_partitions == "host":
             rate = self.host_one_direction_gb_s * 1e3
@@ -108,7 +161,11 @@ class Link:
         """Returns the ports that a transfer from `source` to `target` saturates at its route's full rate."""
         if self.topology == "direct" or source.gpu == target.gpu:
             return ((source.gpu, target.gpu),)
-        return (source.gpu, None), (None, target.gpu)
+        uplinks: list[Port] = []
+        for name, size, _ in self._levels:
+            if (up := source.gpu // size) != (down := target.gpu // size):
+                uplinks += (f"{name} {up}", None), (None, f"{name} {down}")
+        return (source.gpu, None), *uplinks, (None, target.gpu)
 
     @property
     def multicasts(self) -> bool:

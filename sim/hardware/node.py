@@ -10,6 +10,13 @@ from ctaflow.sim.hardware.parameters import parameter
 @dataclass(frozen=True, kw_only=True)
 class GpuNode:
     gpus: int = parameter("", "GPUs that can reach one another's memory", 8, low=1, high=limits.MAX_DEVICES)
+    gpus_per_host: int = parameter(
+        "",
+        "GPUs under one operating system, which is all that a run can use",
+        8,
+        low=1,
+        high=limits.MAX_DEVICES,
+    )
     straggler_gpu: int = parameter("", "The GPU that may be slow, from 0", 0, high=limits.MAX_DEVICES - 1)
     straggler_speed: float = parameter(
         "", "The straggler's clock as a share of its siblings'", 1.0, low=0.01, high=1, what_if=True

@@ -30,7 +30,7 @@ class AllToAll(Collective):
         # Where only some ranks own rows, their ports carry more than those of the experts do.
         owners = self.sources if self.kind == "all_gather" else self.targets
         sent_bytes = sent_bytes * ranks / len({region.device for region in owners})
-        port_share = link.group_share(system.node.gpus, ranks)
+        port_share = link.exchange_share(system.node.gpus, ranks)
         return Work(
             cycles=0.0,
             sms=nccl.sms,

@@ -45,7 +45,7 @@ class Collective(Operation):
         buffer_bytes = rows.size * self.ranks[0].row_bytes
         if site.device.partition:
             return _partition_work(site, self.kind, len(self.ranks), buffer_bytes)
-        work = nccl_work(site.system, self.kind, len(self.members), buffer_bytes)
+        work = nccl_work(site.system, self.kind, len(self.members), buffer_bytes, self.members)
         if not (self.multimem and self.kind == "all_reduce" and _switch_helps(site.system, self.kind)):
             return work
         other = multimem_work(site.system, len(self.members), buffer_bytes)
@@ -119,15 +119,21 @@ class _Algorithm(NamedTuple):
         return _Algorithm._make(choose(faster, new, old) for new, old in zip(other, self, strict=True))
 
 
-def nccl_work(system: System, kind: CollectiveKind, ranks: Quantity, buffer_bytes: Quantity) -> Work:
+def nccl_work(
+    system: System,
+    kind: CollectiveKind,
+    ranks: Quantity,
+    buffer_bytes: Quantity,
+    members: tuple[int, ...] = (),
+) -> Work:
     """Returns each rank's work under NCCL's fastest algorithm.
 
-    On free ports it takes `fixed_us + link_us`.
+    On free ports it takes `fixed_us + link_us`. `members` are the ranks' GPUs, by default the first ones.
     """
     nccl, link = system.collectives, system.link
     hop_us = link.loaded_latency_us
     # Over direct links, NCCL runs one ring through each link to another rank.
-    port_bytes_per_us = link.available_gb_s * 1e3 * link.group_share(system.node.gpus, ranks)
+    port_bytes_per_us = link.available_gb_s * 1e3 * link.group_share(system.node.gpus, ranks, members)
 
     steps = (ranks - 1) * (2 if kind == "all_reduce" else 1)
     sent_bytes = buffer_bytes if kind in ("broadcast", "reduce") else buffer_bytes * steps / ranks
@@ -163,7 +169,7 @@ def send_receive_us(system: System, peers: Quantity, sent_bytes: Quantity) -> Qu
     into the peers' memory, so it moves at the rate of SM stores. No shipped row measures this.
     """
     nccl, link = system.collectives, system.link
-    port_bytes_per_us = link.available_gb_s * 1e3 * link.group_share(system.node.gpus, peers + 1)
+    port_bytes_per_us = link.available_gb_s * 1e3 * link.exchange_share(system.node.gpus, peers + 1)
     link_us = sent_bytes / (port_bytes_per_us * link.store_efficiency)
     wait_us = nccl.multimem_hops * link.loaded_latency_us + _slicing_us(nccl, link_us)
     return system.launch.gap_us + nccl.start_us + wait_us + link_us

@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.sim.arrays import Quantity
-from ctaflow.sim.hardware.kernels import Architecture
+from ctaflow.sim.hardware.architectures import TENSOR_CORES, Architecture
 
-_Family = Architecture | Literal["narrow"]
+_Family = Literal["mma.sync", "wgmma", "tcgen05", "narrow"]
 
 K_STEP = 64
 PAIR = 2
-"""CTAs run in clusters of two, which share one operand."""
+"""CTAs run in clusters of two, which share one operand. Those of `mma.sync` kernels run alone."""
 
 _WIDE_CLUSTER_SHARE = 120 / 132
 """The share of a GPU's SMs that clusters of four or eight can use. A grid that fits in it gets them."""
@@ -57,37 +57,39 @@ def pick_tiling(
     Its kernels for `narrow` operands (FP8 and FP4) were not observed. Their times fit best with a short menu
     of tiles and no split-K.
     """
-    family = "narrow" if narrow else architecture
+    instruction = TENSOR_CORES[architecture].instruction
+    family: _Family = "narrow" if narrow else instruction
+    pair = 1 if instruction == "mma.sync" else PAIR
     if any(isinstance(value, np.ndarray) for value in (m, n, k, sms)):
-        return _pick(m, n, k, family, sms)
-    return _pick_one(m, n, k, family, sms)
+        return _pick(m, n, k, family, sms, pair)
+    return _pick_one(m, n, k, family, sms, pair)
 
 
 @lru_cache(maxsize=4096)
-def _pick_one(m: int, n: int, k: int, family: _Family, sms: int) -> CublasTiling:
-    return CublasTiling(*map(int, _pick(m, n, k, family, sms)))
+def _pick_one(m: int, n: int, k: int, family: _Family, sms: int, pair: int) -> CublasTiling:
+    return CublasTiling(*map(int, _pick(m, n, k, family, sms, pair)))
 
 
-def _pick(m: Quantity, n: Quantity, k: Quantity, family: _Family, sms: Quantity) -> CublasTiling:
+def _pick(m: Quantity, n: Quantity, k: Quantity, family: _Family, sms: Quantity, pair: int) -> CublasTiling:
     # Single precision doubles the speed, and its error is far below the differences between tiles.
     menu = _menu(family)
     sizes = (np.asarray(value, np.float32)[..., None] for value in (m, n, k, sms))
-    costs = _costs(family != "narrow", *sizes, *menu)
+    costs = _costs(family != "narrow", pair, *sizes, *menu)
     best = costs.cycles.argmin(-1)
     tile_m, tile_n = menu[:, best].astype(np.int64)
     splits_by_tile = np.broadcast_to(costs.splits, costs.cycles.shape)
     splits = np.take_along_axis(splits_by_tile, best[..., None], -1)[..., 0]
     rows, columns = np.ceil(m / tile_m), np.ceil(n / tile_n)
-    tiles = _paired(rows, columns) * splits
-    waste_over_other_side = rows % PAIR * columns - columns % PAIR * rows
+    tiles = _paired(rows, columns, pair) * splits
+    waste_over_other_side = rows % pair * columns - columns % pair * rows
     share_weights = np.where(waste_over_other_side == 0, tile_n > tile_m, waste_over_other_side < 0)
-    cluster = np.where(tiles > sms * _WIDE_CLUSTER_SHARE, PAIR, np.where(m > tile_m, 8, 4))
+    cluster = np.where((tiles > sms * _WIDE_CLUSTER_SHARE) | (pair == 1), pair, np.where(m > tile_m, 8, 4))
     return CublasTiling(tile_m, tile_n, splits.astype(np.int64), tiles, cluster, share_weights)
 
 
-def _paired(rows: Quantity, columns: Quantity) -> Quantity:
+def _paired(rows: Quantity, columns: Quantity, pair: int) -> Quantity:
     """Returns the number of tiles in a grid, once they are paired along whichever side wastes fewer."""
-    return PAIR * np.minimum(np.ceil(rows / PAIR) * columns, np.ceil(columns / PAIR) * rows)
+    return pair * np.minimum(np.ceil(rows / pair) * columns, np.ceil(columns / pair) * rows)
 
 
 class _Costs(NamedTuple):
@@ -96,13 +98,20 @@ class _Costs(NamedTuple):
 
 
 def _costs(
-    may_split: bool, m: Quantity, n: Quantity, k: Quantity, sms: Quantity, tile_m: Quantity, tile_n: Quantity
+    may_split: bool,
+    pair: int,
+    m: Quantity,
+    n: Quantity,
+    k: Quantity,
+    sms: Quantity,
+    tile_m: Quantity,
+    tile_n: Quantity,
 ) -> _Costs:
     """Estimates the cycles with each tile of the menu.
 
     K is split as far as one wave allows, or not at all.
     """
-    waves = _paired(np.ceil(m / tile_m), np.ceil(n / tile_n)) / sms
+    waves = _paired(np.ceil(m / tile_m), np.ceil(n / tile_n), pair) / sms
     tensor_cycles = tile_m * tile_n / _RESULTS_A_CYCLE
     step_cycles = np.where(tile_m % 64, tensor_cycles * _RAGGED_ROWS_FACTOR, tensor_cycles)
     step_cycles += _SHORT_STEP_PENALTY * np.maximum(_SHORT_STEP_CYCLES - tensor_cycles, 0)
@@ -125,7 +134,10 @@ def _menu(family: _Family) -> NDArray[np.float32]:
     """Returns cuBLAS's tiles as a row of m and a row of n. One side is a multiple of an MMA's 64 rows."""
     if family == "narrow":
         shapes = {(64, 64), (64, 128), (128, 64), (128, 128), (128, 256), (256, 128)}
-    elif family == "blackwell":
+    elif family == "mma.sync":
+        # Not observed: the shapes in the names of cuBLAS's kernels for Ampere.
+        shapes = {(64, 64), (64, 128), (128, 64), (128, 128), (64, 256), (256, 64), (128, 256), (256, 128)}
+    elif family == "tcgen05":
         # Not observed: the shapes of one tcgen05 instruction.
         shapes = {(m, n) for n in (64, 128) for m in range(16, 257, 16)}
     else:

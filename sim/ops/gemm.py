@@ -20,8 +20,6 @@ from ctaflow.sim.ops.narrow import energy_ratio, own_loop_cycles
 from ctaflow.sim.ops.operation import Operation, Site
 
 _PLAIN_AREA = PLAIN_TILE.m * PLAIN_TILE.n
-_MMA_ROWS = {"hopper": 64, "blackwell": 128}
-"""The rows of one MMA instruction. Each such slice of a tile reads all of the tile's weights."""
 _FEED_SHARPNESS = 12
 """An L2 that is nearly full of requests also slows an SM that waits for its own port."""
 
@@ -35,7 +33,7 @@ class TiledGemm(GemmGrid):
         gpu, kernel = system.gpu, self.parameters(system)
         m, n, k = self.tile.m, self.tile.n, self.k_blocks * self.tile.k
         tensor_cycles = 2 * m * n * k / gpu.peak_flop_per_cycle(self.itemsize)
-        smem_bytes = (m + ceil_div(m, _MMA_ROWS[gpu.architecture]) * n) * k * self.itemsize
+        smem_bytes = (m + ceil_div(m, gpu.tensor_cores.rows) * n) * k * self.itemsize
 
         # A cluster takes neighbours in the queue, which lie in one column of a band, or else in one row.
         in_column = smaller(walk.band, walk.rows) > 1

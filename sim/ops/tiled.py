@@ -10,7 +10,8 @@ import numpy as np
 from ctaflow.sim.arrays import Floats, Ints, Quantity, ceil_div, larger, smaller
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.node import Node
-from ctaflow.sim.hardware.kernels import Architecture, GemmKernel, KernelKind, Release, Tile
+from ctaflow.sim.hardware.architectures import Architecture
+from ctaflow.sim.hardware.kernels import GemmKernel, KernelKind, Release, Tile
 from ctaflow.sim.hardware.protocol import Handover
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work

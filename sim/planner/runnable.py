@@ -7,6 +7,7 @@ from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.decoder_spec import ExpertMlp, LatentHeads
 from ctaflow.sim.graph.linear import Linear
 from ctaflow.sim.hardware.kernels import shipped_tiles
+from ctaflow.sim.planner.evidence.kinds import LINKED, link_of
 from ctaflow.sim.strategies import layout_of
 
 
@@ -15,7 +16,7 @@ def why_not_run(case: Case) -> str | None:
 
     Its settings must be filled in.
     """
-    reason = _reason([*_predicted_only(case), *_unbuilt_kernels(case)])
+    reason = _reason([*_predicted_only(case), *_unbuilt_kernels(case), *_unsupported_hardware(case)])
     return reason and f"This {reason}."
 
 
@@ -26,6 +27,20 @@ def _unbuilt_kernels(case: Case) -> Iterator[str]:
     for tile in (own.tile, own.first_tile):
         if tile not in shipped:
             yield f"a {own.kind} kernel with {tile} tiles"
+
+
+def _unsupported_hardware(case: Case) -> Iterator[str]:
+    """Yields what the runtime would need on the case's own system. A run checks the real machine itself."""
+    system, layout = case.system, layout_of(case)
+    cores, crosses_links = system.gpu.tensor_cores, link_of(case) in LINKED
+    if system.gpu.architecture in ("ampere", "ada"):
+        yield f"support for {cores.title} GPUs"
+    if layout.kernels and cores.instruction == "mma.sync":
+        yield f"a port of its portable mma.sync GEMM to {cores.title}, which this time assumes"
+    if crosses_links and layout.pipelines_tiles and system.link.topology == "pcie":
+        yield "a protocol that needs no atomics between GPUs, as PCIe has none"
+    if crosses_links and case.devices > system.node.gpus_per_host:
+        yield f"runs across hosts, and each has {system.node.gpus_per_host} GPUs"
 
 
 def check_runnable(case: Case) -> None:
@@ -67,7 +82,7 @@ def _predicted_only(case: Case) -> Iterator[str]:
 def _narrow_parts(case: Case) -> Iterator[str]:
     workload, graph = case.workload, case.workload.graph
     if workload.dtype == "fp4" or case.system.gpu.architecture != "hopper":
-        yield f"kernels for {workload.dtype} on Blackwell"
+        yield f"kernels for {workload.dtype} on {case.system.gpu.tensor_cores.title}"
     elif workload.kernels:
         yield f"users' kernels beside {workload.dtype}"
     else:

@@ -81,7 +81,7 @@ def _in_time(case: Case, layout: Layout) -> Iterator[Sample]:
 
 def _on_part_of_the_ring(case: Case, layout: Layout) -> Iterator[Sample]:
     """Yields samples that need not go round the whole ring, since one group is like another."""
-    if not (layout.is_ring and _groups_are_alike(case)):
+    if not (layout.is_ring and _groups_are_alike(case)) or _shares_uplinks(case, layout):
         return
     workload, groups = case.workload, layout.groups
     kinds, (turn, left_over) = len(set(workload.decoder_layers)), divmod(workload.blocks, groups)
@@ -123,6 +123,11 @@ def _groups_are_alike(case: Case) -> bool:
     return not shares and case.system.node.straggler_speed == 1 and case.as_device is None
 
 
+def _shares_uplinks(case: Case, layout: Layout) -> bool:
+    """Whether hops between groups differ in speed and slow one another, as they do on a PCIe tree."""
+    return case.system.link.topology == "pcie" and layout.groups > 1
+
+
 def lowered(case: Case, layout: Layout, sample: Sample, *, folds: bool = True) -> Plan | Ring:
     """Makes a sample's Plan or Ring. Unless it `folds`, every rank is lowered, as a trace needs."""
     workload, own = case.workload, layout
@@ -155,6 +160,7 @@ def _with_layers(workload: Workload, layers: tuple[DecoderLayer, ...], blocks: i
 def _plan(case: Case, layout: Layout, workload: Workload, folds: bool) -> Plan:
     placement = place(case, layout, workload)
     sums_in_groups = layout.within == "tensor" and layout.sums != "async" and not layout.exchanges_tokens
+    folds = folds and not _shares_uplinks(case, layout)
     if folds and sums_in_groups and _groups_are_alike(case) and case.io_in_effect == "native":
         placement = folded(placement, layout.size) or placement
     plan = lower(workload, case.first_devices(layout.devices), placement)

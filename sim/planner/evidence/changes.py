@@ -16,7 +16,7 @@ def changed_keys(system: System) -> list[str]:
     then = dict(pair.partition("=")[::2] for pair in system.validated_values.split())
     edited = [key for key, _ in system.specs() if key in then and then[key] != _text(system[key])]
     # A node's size changes nothing that was measured.
-    return [key for key in dict.fromkeys((*system.overrides, *edited)) if key != "node.gpus"]
+    return [key for key in dict.fromkeys((*system.overrides, *edited)) if not key.startswith("node.gpus")]
 
 
 def _text(value: object) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ctaflow.sim.case import Case
 from ctaflow.sim.hardware.records import Accuracy
 
-LINKED = ("switch", "direct")
+LINKED = ("switch", "direct", "pcie")
 """The values of `Kind.link` for a case that runs on several whole GPUs."""
 SHARE = "share"
 """The value of `Kind.link` where one GPU runs only its own share of a plan for several GPUs."""
