@@ -84,6 +84,12 @@ class Waves:
         time: Floats = earlier * self._period + np.minimum(rest, sms) * per_tile + (last_wave + busy)
         return time
 
+    @property
+    def evenly(self) -> Floats:
+        """The time of all its tiles, if other launches fill the SMs that its last wave leaves idle."""
+        time: Floats = self.full.time * larger(self.tiles / self.op.sms, 1)
+        return time
+
     @cached_property
     def total(self) -> Cost:
         earlier = ceil_div(self.tiles, self.op.sms) - 1
@@ -111,8 +117,18 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
     starting_us = kernel.relaunch_us if overlap.is_early else costs.system.launch.gap_us + kernel.start_us
     time = cost.time + costs.levels(launches=starting_us)
     if not overlap.is_filled:
-        return cost._replace(time=time)
-    alone = waves.full.time * larger(waves.tiles / op.sms, 1)
+        # The SMs that its last wave leaves idle still draw the energy of their cycles.
+        power = costs.system.power
+        idle_cycles = (
+            larger(cost.work[-1] - waves.full.time[-1] * waves.tiles / op.sms, 0) * power.top_clock_ghz * 1e3
+        )
+        return cost._replace(
+            time=time, energy_uj=cost.energy_uj + power.energy_uj(0.0, idle_cycles * (waves.tiles > op.sms))
+        )
+    alone = waves.evenly
+    if not op.reads_whole_rows and (consumers := costs.plan.consumers[op.name]):
+        # Every tile behind attention needs all heads, so only the next GEMM can fill attention's last wave.
+        alone = np.maximum(alone, cost.work - Waves(costs, costs.plan.tiled[consumers[0]], rows).evenly)
     held = smaller(overlap.ctas_per_row * op.grid_rows(rows) * op.tile_shape[0] / op.sms, 1)
     time = time - cost.work + alone
     return cost._replace(time=time, work=held * alone, slack=(1 - held) * time)

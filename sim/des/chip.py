@@ -76,6 +76,10 @@ class Chip(Pool[KernelLane]):
         self.is_partitioned = plan.devices[0].partition
         self.known = known.setdefault(self._speed, KnownLoads({}, {}))
 
+    def energy_so_far_uj(self) -> float:
+        """`energy_uj` counts only up to the last change of load. This counts up to now."""
+        return self.energy_uj + self._power_w * (self.env.now - self._advanced_us)
+
     def reserve(self, device: int, sms: float) -> None:
         """Takes SMs from whatever else runs on a device, as a collective does."""
         self._touch()

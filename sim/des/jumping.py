@@ -35,7 +35,7 @@ def over_periods(run: SimulatedRun, period: Period) -> Estimate:
     ends, step, last = run.layers, period.layers, run.plan.workload.blocks - 2
     seen = (last - period.lead) // step
     counted = max(seen // 2, 1)
-    pace = (ends.until(last) - ends.until(last - counted * step)) * (1 / counted)
+    pace = ends.between(last - counted * step, last) * (1 / counted)
 
     recent = range(max(period.lead + step, last + 1 - max(counted * step, 2)), last + 1)
     steps_us = [ends.time_us(layer) - ends.time_us(layer - step) for layer in recent]
@@ -47,18 +47,16 @@ def over_periods(run: SimulatedRun, period: Period) -> Estimate:
 
     if period.ring_layers is None:
         return replace(run.rested.extended(pace * period.repeats), doubt_us=doubt_us)
-    # The last band travels on at this pace, while the first device works through its further layers.
-    simulated = run.plan.workload.blocks
-    layers = simulated + step * period.repeats
-    laps = ceil_div(layers, period.ring_layers) - ceil_div(simulated, period.ring_layers)
-    firsts = [ends.until(layer).steady_state() for layer in range(period.lead, period.lead + step)]
-    lap = reduce(add, firsts) * (1 / step)
-    if layers > period.ring_layers and max(
-        each.rested_us for each in firsts
-    ) * step > period.ring_layers * pace.rested_us * (1 - _UNSEEN_HOPS):
+    # The last band travels on at this pace, while the first group works through its further laps.
+    blocks, ring_layers = run.plan.workload.blocks, period.ring_layers
+    simulated, laps = (ceil_div(each, ring_layers) for each in (blocks, blocks + step * period.repeats))
+    lap = replace(
+        ends.until(period.lead + step - 1).steady_state(), energy_uj=run.rested.energy_uj / simulated
+    )
+    if laps > 1 and lap.rested_us > ring_layers * pace.rested_us / step * (1 - _UNSEEN_HOPS):
         doubt_us = inf  # The bands may fill the ring, and would then wait for it.
-    hops = period.repeats - laps * lap.rested_us / pace.rested_us
-    return replace(run.rested.extended(lap * laps, pace * hops), doubt_us=doubt_us)
+    hops = period.repeats - (laps - simulated) * lap.rested_us / pace.rested_us
+    return replace(run.rested.extended(lap * (laps - simulated), pace * hops), doubt_us=doubt_us)
 
 
 class _Steps(NamedTuple):
@@ -71,8 +69,9 @@ class _Steps(NamedTuple):
 
 
 def round_the_ring(ring: Ring, runs: Sequence[SimulatedRun]) -> Estimate:
-    """Times a ring with a layer in each turn, from runs that each go twice round a narrower one."""
-    narrow = runs[0].plan.workload.blocks // 2
+    """Times a ring with a layer in each turn, from runs that each go almost twice round a narrower one."""
+    layers = runs[0].plan.workload.blocks
+    narrow = (layers + 1) // 2
     kinds = [_steps(run.layers, narrow) for run in runs]
 
     def end_us(turns: Sequence[Turn], groups: int, doubt: float = 0.0) -> float:
@@ -85,7 +84,7 @@ def round_the_ring(ring: Ring, runs: Sequence[SimulatedRun]) -> Estimate:
         return float(last_end(turns, groups, hop, lap))
 
     def added_us(doubt: float = 0.0) -> float:
-        return end_us(ring.turns, ring.groups, doubt) - end_us([(0,)] * 2 * narrow, narrow, doubt)
+        return end_us(ring.turns, ring.groups, doubt) - end_us([(0,)] * layers, narrow, doubt)
 
     works = (
         reduce(add, (kinds[kind].lap for kind in ring.kinds_on(group)))
@@ -100,9 +99,20 @@ def round_the_ring(ring: Ring, runs: Sequence[SimulatedRun]) -> Estimate:
 
 
 def _steps(ends: LayerEnds, groups: int) -> _Steps:
-    laps_us = [ends.time_us(groups + group) - ends.time_us(group) for group in range(groups - 1)]
-    hops_us = [ends.time_us(layer) - ends.time_us(layer - 1) for layer in range(groups + 1, 2 * groups)]
-    later = hops_us[len(hops_us) // 2 :]
-    hop = (ends.until(2 * groups - 1) - ends.until(2 * groups - 1 - len(later))) * (1 / len(later))
-    hop_spread_us = max(max(later) - min(later), _UNSEEN_HOPS * hop.rested_us / (groups - 1))
-    return _Steps(ends.until(groups) - ends.until(0), hop, max(laps_us) - min(laps_us), hop_spread_us)
+    """The first group's input is there from the start, and the last layer hands nothing on. So the hop out of
+    that group and the steps into that layer are not typical, and don't count.
+    """
+    last = 2 * groups - 3
+    laps = [ends.between(layer - groups, layer) for layer in range(groups, last + 1)]
+    hops = [ends.between(layer - 1, layer) for layer in range(2, last + 1) if layer % groups > 1]
+    hops = hops[len(hops) // 2 :]
+    hop_spread_us = max(_spread_us(hops), _UNSEEN_HOPS * hops[-1].rested_us / (groups - 2))
+    return _Steps(_mean(laps), _mean(hops), _spread_us(laps), hop_spread_us)
+
+
+def _mean(steps: Sequence[Estimate]) -> Estimate:
+    return reduce(add, steps) * (1 / len(steps))
+
+
+def _spread_us(steps: Sequence[Estimate]) -> float:
+    return float(max(step.rested_us for step in steps) - min(step.rested_us for step in steps))

@@ -4,6 +4,8 @@ repeat.
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from operator import sub
 from typing import NamedTuple
 
 from ctaflow.sim.des.critical_path import Milestone, Occupancy, terms_us
@@ -16,7 +18,7 @@ from ctaflow.sim.plan.launches import Launch
 class _Snapshot(NamedTuple):
     milestone: Milestone
     occupancy: dict[str, Occupancy]
-    energy_uj: float
+    energies_uj: list[float]
 
 
 class LayerEnds:
@@ -36,13 +38,18 @@ class LayerEnds:
         self.by_device[layer][op.device] = milestone[0]
         self._pending[layer] -= 1
         if not self._pending[layer]:
-            energy_uj = max(self._world.chips[device].energy_uj for device in self.by_device[layer])
-            self._snapshots[layer] = _Snapshot(milestone, dict(self._world.occupancy), energy_uj)
+            energies_uj = [chip.energy_so_far_uj() for chip in self._world.chips]
+            self._snapshots[layer] = _Snapshot(milestone, dict(self._world.occupancy), energies_uj)
 
     def time_us(self, layer: int) -> float:
         return self._snapshots[layer].milestone[0]
 
     def until(self, layer: int) -> Estimate:
-        """Returns the run up to the end of a layer, with the energy of that layer's GPUs."""
-        milestone, occupancy, energy_uj = self._snapshots[layer]
-        return Estimate(terms_us(self._world.plan, milestone, occupancy), energy_uj)
+        """Returns the run up to the end of a layer."""
+        milestone, occupancy, energies_uj = self._snapshots[layer]
+        return Estimate(terms_us(self._world.plan, milestone, occupancy), max(energies_uj))
+
+    def between(self, earlier: int, later: int) -> Estimate:
+        """Returns what the run gains from the end of one layer to the end of another."""
+        energies_uj = map(sub, self._snapshots[later].energies_uj, self._snapshots[earlier].energies_uj)
+        return replace(self.until(later) - self.until(earlier), energy_uj=max(energies_uj))

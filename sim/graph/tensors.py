@@ -91,7 +91,9 @@ class Tensor:
 
     @cached_property
     def columns(self) -> Span:
-        """The shard's columns in the merged tensor, which is laid out shard by shard and then part by part."""
+        """The shard's columns in the merged tensor, which is laid out shard by shard and then part by
+        part.
+        """
         return Span(*map(sum, zip(*self.part_columns, strict=True)))
 
     @property

@@ -47,17 +47,6 @@ def _on_our_kernels_us(baseline: Prediction, engine: Engine) -> float:
 
 
 def _in_chunks(case: Case) -> Case:
-    """Returns the same layout, kernels and bands, with each band handed over only once it is whole."""
-    own = case.settings
-    assert own.band is not None
-    chunked = Settings(
-        "microbatch",
-        split=own.split,
-        groups=case.devices,
-        chunk_rows=own.band * BLOCK,
-        kernel="tuned",
-        tile=own.tile,
-        first_tile=own.first_tile,
-        band=own.band,
-    )
+    """Returns the same layout on the same kernels, handing over whole chunks of whatever size suits it."""
+    chunked = Settings("microbatch", split=case.settings.split, groups=case.devices, kernel="tuned")
     return replace(case, settings=chunked)

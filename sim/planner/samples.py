@@ -90,13 +90,14 @@ def _on_part_of_the_ring(case: Case, layout: Layout) -> Iterator[Sample]:
             for turns in takewhile(lambda each: each < groups, (_GROWTH**depth for depth in count(1))):
                 turns += turn == 1
                 yield Sample(turns * turn, turns, Period(0, turn, groups - turns, workload.blocks))
-    elif ceil_div(workload.rows, layout.chunk_rows or workload.rows) <= groups:
+    elif (bands := ceil_div(workload.rows, layout.chunk_rows or workload.rows)) <= groups:
         # The bands are too few to fill the ring, so the last one sets the pace as it travels on.
-        for depth in count(1):
+        # Several bands hinder one another for some layers, until they have spread out.
+        for depth in count(1 if bands == 1 else 2):
             yield _periods(case, layout, _GROWTH**depth, 3, travels=True)
     elif case.io_in_effect == "native":
-        for narrow in takewhile(lambda each: each < groups, (2**depth for depth in count(1))):
-            yield Sample(2 * narrow, narrow, kinds=kinds)
+        for narrow in takewhile(lambda each: each < groups, (2**depth + 1 for depth in count(1))):
+            yield Sample(2 * narrow - 1, narrow, kinds=kinds)
 
 
 def _periods(case: Case, layout: Layout, periods: int, extra: int, *, travels: bool = False) -> Sample:

@@ -32,6 +32,8 @@ TOLERANCE = 0.005
 
 _CHEAP = 6_000
 """A stack that costs no more than this many CTAs is simulated whole."""
+_AFFORDABLE = 80_000
+"""A chaotic schedule gets every sample that costs no more than this many CTAs, however settled it seems."""
 _CTAS_PER_LAUNCH = 8
 """A launch takes about as long to simulate as this many CTAs."""
 _TARGETS_PER_CTA = 4
@@ -79,9 +81,11 @@ class Trial:
         estimate = self.probe()
         with suppress(LimitError):
             for sample in self._samples[1:]:
-                if estimate.doubt_us <= TOLERANCE * estimate.latency_us:
-                    break
-                estimate = self._simulate(sample)
+                is_affordable = self._layer_cost * sample.all_layers <= _AFFORDABLE
+                if estimate.doubt_us > TOLERANCE * estimate.latency_us or (
+                    self._is_chaotic and is_affordable
+                ):
+                    estimate = self._simulate(sample)
         return estimate
 
     @property
@@ -141,6 +145,11 @@ class Trial:
     @property
     def _is_cheap(self) -> bool:
         return self._layer_cost * self.case.workload.blocks <= _CHEAP
+
+    @property
+    def _is_chaotic(self) -> bool:
+        """Bands of tiles on several devices interlock, and may change their pace after many steady layers."""
+        return self.layout.kernels is not None and self.layout.between == "layers" and self.layout.devices > 1
 
     @cached_property
     def _samples(self) -> list[Sample]:
