@@ -73,6 +73,9 @@ class Chip(Pool[KernelLane]):
         self._speed = float(system.node.speed(gpu))
         self._power_w = 0.0
         self._reserved: list[tuple[int, float]] = []
+        self._load: list[object] = []
+        self._divided: list[KernelLane] = []
+        """The load and the lanes for which the rates were last set."""
         self.is_partitioned = plan.devices[0].partition
         self.known = known.setdefault(self._speed, KnownLoads({}, {}))
 
@@ -105,10 +108,13 @@ class Chip(Pool[KernelLane]):
         key: list[object] = [tuple(self._reserved)]
         for lane in lanes:
             key += lane.kind, lane.jobs
+        if key == self._load and lanes == self._divided:  # An SM has gone on to its launch's next tile.
+            return
+        self._load, self._divided = key, lanes.copy()
         if (division := self.known.divisions.get(load := tuple(key))) is None:
             division = self.known.divisions[load] = self._division() if lanes else Division(0.0, [])
         self._power_w = division.power_w
-        for lane, shares in zip(lanes, division.lanes, strict=True):
+        for lane, shares in zip(lanes, division.lanes, strict=False):
             lane.rate, lane.compute_share, lane.clocked_share = shares
 
     def _division(self) -> Division:

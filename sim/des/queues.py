@@ -1,6 +1,6 @@
 """The protocol's two structures: a consumer's work queue, and a producer's scoreboard."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from copy import copy
 from functools import partial
@@ -81,7 +81,7 @@ class Scoreboard:
     def __init__(self, edge: InEdge, release: Release, delay_us: float) -> None:
         """`delay_us` runs from when a counter reaches zero until a polling consumer could start."""
         self.producer = edge.producer
-        self.counts = Counter(edge.groups.tolist())
+        self.counts: list[int] = edge.counts.tolist()
         # Views index about as fast as lists, and leave the garbage collector nothing to walk.
         self._offsets, self._groups = edge.offsets.data, edge.groups.data
         self._release, self._delay_us = release, delay_us

@@ -18,7 +18,7 @@ _SIMULATION_BUDGET = 40_000
 
 Large cases get fewer simulations, and their ramps matter less.
 """
-_BANDED_BUDGET, _BANDED_FINALISTS = 300_000, 3
+_BANDED_BUDGET, _BANDED_FINALISTS = 240_000, 3
 """For a decoder's bands of tiles. The analytical model misses how their waves interlock, by a few percent."""
 
 Progress = Callable[[int, int], None]

@@ -158,6 +158,6 @@ class Trial:
     @cached_property
     def _layer_cost(self) -> float:
         plan = self.plans[-1]
-        fan_out = max((len(op.targets) for op in plan.tiled.values()), default=1)
+        fan_out = max((len({each.device for each in op.targets}) for op in plan.tiled.values()), default=1)
         events = plan.ctas * ceil_div(fan_out, _TARGETS_PER_CTA) + _CTAS_PER_LAUNCH * plan.launch_count
         return float(events / plan.workload.blocks)
