@@ -36,6 +36,7 @@ OWN_NARROW = RowGroup("FP8 in this runtime", 0.04)
 EXPERTS = RowGroup("Serving engines' layers of experts", 0.15)
 ATTENTION = RowGroup("cuDNN's attention")
 LAYERS = RowGroup("Decoder layers, the vendor's libraries", 0.025)
+BATCHES = RowGroup("Decoder layers, batches and cached prefixes", 0.04)
 OWN_LAYERS = RowGroup("Decoder layers, our kernels or partitions", 0.04)
 DEVICE_SHARE = RowGroup("One GPU's share of several", 0.04)
 PROTOTYPE_PARTITIONS = RowGroup("Partitions, the prototype", 0.06, 0.02)
@@ -52,7 +53,7 @@ FUSED_GEMM = RowGroup("Other kernels: a GEMM fused with its collective", judged=
 ENGINE_ATTENTION = RowGroup("Other kernels: serving engines' attention", judged=False)
 GROUPS = (
     *(HOPPER_GEMM, BLACKWELL_GEMM, NARROW_GEMM, OWN_GEMM, OWN_NARROW, EXPERTS, ATTENTION),
-    *(LAYERS, OWN_LAYERS, DEVICE_SHARE),
+    *(LAYERS, BATCHES, OWN_LAYERS, DEVICE_SHARE),
     *(PROTOTYPE_PARTITIONS, PLANNED_PARTITIONS, BLOCK_PARTITIONS, OTHER_PARTITIONS, HOST_LINK),
     *(SEVERAL_H100S, SEVERAL_GPUS, ASYNC_TP, PREFILL, COLLECTIVE_GEMM),
     *(FUSED_GEMM, ENGINE_ATTENTION),
@@ -72,6 +73,8 @@ def group_of(row: MeasuredCase) -> RowGroup:
         return OWN_NARROW
     if kind.link == SHARE:
         return DEVICE_SHARE
+    if kind.scope != "mlp" and row.case.workload.rows != row.case.workload.tokens:
+        return BATCHES
     if kind.scope != "mlp":
         vendors = kind.link == "none" and kind.kernel == "cublas"
         return PREFILL if kind.link in LINKED else LAYERS if vendors else OWN_LAYERS

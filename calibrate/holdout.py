@@ -15,10 +15,12 @@ def shape_of(workload: Workload) -> str:
     A single GEMM is one shape at all token counts, since its time for 1025 rows gives away that for 1024. The
     same goes for decoder layers. Those are named by their heads, so that rows of their attention alone are
     held out with them. Chains of GEMMs and whole models were measured at few widths, so their shape includes
-    the token count.
+    the token count. Each batch, and each cached prefix, is a shape of its own.
     """
     if workload.decoder:
         heads = _heads_of(workload)
+        if workload.rows != workload.tokens:
+            return f"{workload.requests}x{workload.tokens}-{workload.cached}x{heads}"
         return heads if workload.scope == "layer" else f"{workload.tokens}x{heads}"
     dims = "-".join(map(str, workload.dims))
     return dims if workload.depth == 1 else f"{workload.tokens}x{dims}"

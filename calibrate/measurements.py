@@ -173,7 +173,18 @@ def measured_cases(rows: Sequence[CaseRow], notes: list[str]) -> list[MeasuredCa
     if blank := [row for row in rows if row.latency_us is None]:
         notes.append(f"Rows with no latency_us are left out: {len(blank)}, from {blank[0].where}.")
     timed = ((row, us) for row in rows if (us := row.latency_us))
-    return [MeasuredCase(row.case, us, row.source, row.where, line=row.line) for row, us in timed]
+    return [MeasuredCase(_as_run(row.case), us, row.source, row.where, line=row.line) for row, us in timed]
+
+
+def _as_run(case: Case) -> Case:
+    """A run on TP groups records their number. A measured row without one had a device in each group."""
+    if (
+        case.workload.decoder
+        and case.settings.strategy in ("microbatch", "context")
+        and case.settings.groups is None
+    ):
+        return replace(case, settings=replace(case.settings, groups=case.devices))
+    return case
 
 
 def read_parts(path: Path, system: str | None) -> list[MeasuredCase]:

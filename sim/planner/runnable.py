@@ -63,7 +63,7 @@ def _predicted_only(case: Case) -> Iterator[str]:
         yield "cached prefixes"
     if workload.requests > 1:
         yield "batches of several requests"
-    if case.settings.kernel == "tuned" and case.settings.strategy in ("context", "tp_async"):
+    if case.settings.kernel == "tuned" and case.settings.strategy in ("context", "dp_attention", "tp_async"):
         yield "our kernels on a share of the rows"
     if workload.dtype != "bf16":
         yield from _narrow_parts(case)

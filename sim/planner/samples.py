@@ -13,7 +13,6 @@ from itertools import count, takewhile
 from math import lcm
 from typing import NamedTuple
 
-from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.decoder_spec import DecoderLayer, ExpertMlp
 from ctaflow.sim.graph.workload import Workload
@@ -27,6 +26,8 @@ from ctaflow.sim.strategies.placing import place
 
 _GROWTH = 3
 """Each sample of the simulator's has this many times the periods of the one before."""
+_WORTH_TRYING = 0.55
+"""Together the samples have at most this share of the layers, since all of them may prove too shallow."""
 
 
 class Sample(NamedTuple):
@@ -52,11 +53,17 @@ def for_analysis(case: Case, layout: Layout) -> Sample:
     return sample if sample.layers < whole.layers else whole
 
 
-def for_simulation(case: Case, layout: Layout) -> list[Sample]:
-    """Returns ever deeper samples, and then the whole. None has over half of the layers."""
+def for_simulation(case: Case, layout: Layout, fills_ring: bool) -> list[Sample]:
+    """Returns ever deeper samples, and then the whole.
+
+    `fills_ring` is a guess at whether there are bands enough to keep every group of a ring busy.
+    """
     whole, samples = Sample(case.workload.blocks, layout.groups), list[Sample]()
-    for series in (_on_part_of_the_ring(case, layout), _in_time(case, layout)):
-        samples += takewhile(lambda sample: 2 * sample.all_layers <= whole.layers, series)
+    for series in (_on_part_of_the_ring(case, layout, fills_ring), _in_time(case, layout)):
+        for sample in series:
+            if sum(each.all_layers for each in (*samples, sample)) > _WORTH_TRYING * whole.layers:
+                break
+            samples.append(sample)
     return [*samples, whole]
 
 
@@ -79,7 +86,7 @@ def _in_time(case: Case, layout: Layout) -> Iterator[Sample]:
         yield _periods(case, layout, _GROWTH**depth, 3)
 
 
-def _on_part_of_the_ring(case: Case, layout: Layout) -> Iterator[Sample]:
+def _on_part_of_the_ring(case: Case, layout: Layout, fills_ring: bool) -> Iterator[Sample]:
     """Yields samples that need not go round the whole ring, since one group is like another."""
     if not (layout.is_ring and _groups_are_alike(case)) or _shares_uplinks(case, layout):
         return
@@ -90,10 +97,10 @@ def _on_part_of_the_ring(case: Case, layout: Layout) -> Iterator[Sample]:
             for turns in takewhile(lambda each: each < groups, (_GROWTH**depth for depth in count(1))):
                 turns += turn == 1
                 yield Sample(turns * turn, turns, Period(0, turn, groups - turns, workload.blocks))
-    elif (bands := ceil_div(workload.rows, layout.chunk_rows or workload.rows)) <= groups:
+    elif not fills_ring:
         # The bands are too few to fill the ring, so the last one sets the pace as it travels on.
         # Several bands hinder one another for some layers, until they have spread out.
-        for depth in count(1 if bands == 1 else 2):
+        for depth in count(1 if (layout.chunk_rows or 0) >= workload.rows else 2):
             yield _periods(case, layout, _GROWTH**depth, 3, travels=True)
     elif case.io_in_effect == "native":
         for narrow in takewhile(lambda each: each < groups, (2**depth + 1 for depth in count(1))):

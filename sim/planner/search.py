@@ -113,7 +113,15 @@ def _confirmed(screened: Sequence[Trial], engine: Engine, progress: Progress) ->
     if len(finalists) == 1:
         return first
     advance = _advancing(progress, len(finalists))
-    return min(finalists, key=lambda trial: trial.probe(advance).latency_us)
+    finalists.sort(key=lambda trial: trial.probe(advance).latency_us)
+    # Probes of one layout are off by about as much. Another layout may still win, within its probe's doubt.
+    best = finalists[0]
+    for rival in finalists[1:]:
+        is_alike = str(rival.layout) == str(best.layout)
+        may_win = rival.probe().latency_us - rival.probe().doubt_us < best.latency_us("des")
+        if not is_alike and may_win and rival.latency_us("des") < best.latency_us("des"):
+            best = rival
+    return best
 
 
 def _advancing(progress: Progress, simulations: int) -> Advance:

@@ -175,6 +175,8 @@ def _hybrid(case: Case) -> Layout:
 def _hybrid_options(case: Case) -> Options:
     groups = options.group_options(case, _proper_groups(case))
     if case.workload.decoder:
+        even = [each for each in _proper_groups(case) if each in options.engine_group_options(case)["groups"]]
+        groups = options.group_options(case, even or _proper_groups(case)[:1])
         return {
             "split": RING_SPLITS,
             **groups,

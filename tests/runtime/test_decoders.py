@@ -42,6 +42,31 @@ def test_a_baseline_gives_the_output_and_the_cache_with_no_race(strategy, settin
     assert driver.races() == []
 
 
+MIXTURES = [
+    ("microbatch", {"groups": 2, "split": "contiguous", "chunk_rows": 128}),
+    ("microbatch", {"groups": 2, "split": "interleaved", "chunk_rows": 128}),
+    ("context", {"groups": 2}),
+    ("dp_attention", {"groups": 2}),
+    ("tp", {"chunk_rows": 128}),
+]
+
+
+@pytest.mark.parametrize("sms", [None, 32], ids=["gpus", "partitions"])
+@pytest.mark.parametrize(("strategy", "settings"), MIXTURES)
+def test_a_mixture_with_tp_gives_the_output_and_the_cache_with_no_race(strategy, settings, sms):
+    driver, workload = StandIn(4), small_decoder(201, layers=3, hidden=72, width=40, **QWEN)
+    subject = Subject(driver, make_case(workload, strategy, 4, sms, **settings))
+    driver.work.clear()
+    assert 0 < subject.trial.error() < 3e-2
+    assert driver.races() == []
+
+
+@pytest.mark.parametrize("batch", [{"cached": 100}, {"requests": 2}], ids=str)
+def test_a_batch_is_refused_and_never_run_as_one_cold_prompt(batch):
+    with pytest.raises(InputError, match="predicted but not run"):
+        Subject(StandIn(), make_case(replace(small_decoder(), **batch), "single", 1))
+
+
 def test_cudnn_gets_each_chunks_exact_shape_once_for_all_layers():
     driver = StandIn()
     Subject(driver, make_case(small_decoder(512, hidden=72, width=40), "microbatch", 1, chunk_rows=128))

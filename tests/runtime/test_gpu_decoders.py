@@ -23,6 +23,7 @@ from ctaflow.sim.strategies import STRATEGIES
 
 from ..decoders import small_decoder
 from .support import make_case
+from .test_decoders import MIXTURES
 
 pytestmark = pytest.mark.gpu
 
@@ -157,6 +158,30 @@ def checkpoint(tmp_path_factory):
 def test_logits_and_cache_are_as_close_as_bf16_in_transformers(checkpoint, family, strategy, devices):
     made = checkpoint(family)
     assert made.worst_ratio(made.model(strategy, devices)) < 2
+
+
+@pytest.mark.parametrize(("strategy", "settings"), MIXTURES)
+def test_mixtures_with_tp(checkpoint, strategy, settings):
+    made = checkpoint("Llama")
+    assert made.worst_ratio(made.model(strategy, 4, **settings)) < 2
+
+
+@pytest.mark.parametrize(
+    ("strategy", "settings"),
+    [
+        ("single", {}),
+        ("tp", {}),
+        ("tp", {"chunk_rows": 384}),
+        ("tp_overlap", {"chunk_rows": 640}),
+        ("microbatch", {"split": "interleaved", "handoff": "copy"}),
+        ("microbatch", {"split": "contiguous", "handoff": "direct"}),
+        ("microbatch", {"split": "balanced", "handoff": "copy"}),
+        ("microbatch", {"split": "contiguous", "groups": 2}),
+    ],
+)
+def test_baselines_on_our_kernels(checkpoint, strategy, settings):
+    made = checkpoint("Qwen3")
+    assert made.worst_ratio(made.model(strategy, 4, DELAYS, kernel="tuned", **settings)) < 2
 
 
 @pytest.mark.parametrize("strategy", ["pipeline", "tp"])

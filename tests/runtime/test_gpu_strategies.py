@@ -29,7 +29,7 @@ BLOCK = Workload(700, (512, 1368, 512), "swiglu", bias=True, norm="rms", residua
 LLAMA_8B = Workload(8192, (4096, 14336, 4096), "swiglu")
 
 
-def ragged_case(strategy, devices, sms, seed):
+def ragged_case(strategy, devices, sms, seed, kernel=None):
     draw = random.Random(f"{strategy} {devices} {seed}")
     dims = [8 * draw.randint(4, 200) for _ in range(draw.choice([2, 3, 3, 4, 5]))]
     block = draw.random() < 0.5
@@ -44,7 +44,11 @@ def ragged_case(strategy, devices, sms, seed):
     )
     system, io = load_system(detect_preset()), draw.choice(get_args(Io))
     return draw.choice(
-        candidates(Case(workload, system, devices=devices, sms=sms, io=io, settings=Settings(strategy)))
+        candidates(
+            Case(
+                workload, system, devices=devices, sms=sms, io=io, settings=Settings(strategy, kernel=kernel)
+            )
+        )
     )
 
 
@@ -58,6 +62,12 @@ def assert_correct(case):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_ragged_shapes_on_partitions(strategy, devices, sms, seed):
     assert_correct(ragged_case(strategy, devices, sms, seed))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("strategy", ["single", "microbatch", "tp", "tp_overlap"])
+def test_ragged_baselines_on_our_kernels(strategy, seed):
+    assert_correct(ragged_case(strategy, 4, 32, seed, kernel="tuned"))
 
 
 @pytest.mark.multi_gpu
