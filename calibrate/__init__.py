@@ -6,8 +6,9 @@ acceptance test of a delivered machine.
 """
 
 from ctaflow.calibrate.calibration import calibrate
+from ctaflow.calibrate.hiding import validate_laws
 from ctaflow.calibrate.presets import rebuild_presets
 from ctaflow.calibrate.results import Calibration, Validation
 from ctaflow.calibrate.validation import validate
 
-__all__ = ["Calibration", "Validation", "calibrate", "rebuild_presets", "validate"]
+__all__ = ["Calibration", "Validation", "calibrate", "rebuild_presets", "validate", "validate_laws"]

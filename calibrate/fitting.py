@@ -28,6 +28,7 @@ GIVEN = (
 The links' rate has a fit of its own, in `links`.
 """
 
+_SHOWN_BY_COLLECTIVES = ("collectives.", "link.root_share", "link.socket_share")
 _HEADLINE = ("power.top_clock_ghz", "gpu.hbm_efficiency")
 _FAR = 0.1
 """If fitting `_HEADLINE` alone moves a value by more than this share, the full fit also starts from there."""
@@ -78,7 +79,7 @@ def fit(
 
     # Timed collectives determine NCCL's parameters better than any case does, so those are fitted apart.
     nccl = list(observations.collective_observations(rows.of_kind(CollectiveTime)))
-    nccl_keys = [key for key in keys if nccl and key.startswith("collectives.")]
+    nccl_keys = [key for key in keys if nccl and key.startswith(_SHOWN_BY_COLLECTIVES)]
     first = _fit_stage(base, nccl_keys, nccl)
     other_keys = [key for key in keys if key not in nccl_keys]
     main = _fit_stage(with_fitted(base, first), other_keys, seen, meet_simulator, near)

@@ -30,6 +30,7 @@ class RowGroup(NamedTuple):
 
 HOPPER_GEMM = RowGroup("cuBLAS GEMM, H100 and H200", 0.035)
 BLACKWELL_GEMM = RowGroup("GEMM, B200", 0.07)
+OTHER_GEMM = RowGroup("GEMM, other GPUs", 0.07)
 OWN_GEMM = RowGroup("Our kernels on one whole GPU")
 NARROW_GEMM = RowGroup("FP8 and FP4 GEMMs, with quantising", 0.07)
 OWN_NARROW = RowGroup("FP8 in this runtime", 0.04)
@@ -52,7 +53,7 @@ COLLECTIVE_GEMM = RowGroup("A GEMM and its collective")
 FUSED_GEMM = RowGroup("Other kernels: a GEMM fused with its collective", judged=False)
 ENGINE_ATTENTION = RowGroup("Other kernels: serving engines' attention", judged=False)
 GROUPS = (
-    *(HOPPER_GEMM, BLACKWELL_GEMM, NARROW_GEMM, OWN_GEMM, OWN_NARROW, EXPERTS, ATTENTION),
+    *(HOPPER_GEMM, BLACKWELL_GEMM, OTHER_GEMM, NARROW_GEMM, OWN_GEMM, OWN_NARROW, EXPERTS, ATTENTION),
     *(LAYERS, BATCHES, OWN_LAYERS, DEVICE_SHARE),
     *(PROTOTYPE_PARTITIONS, PLANNED_PARTITIONS, BLOCK_PARTITIONS, OTHER_PARTITIONS, HOST_LINK),
     *(SEVERAL_H100S, SEVERAL_GPUS, ASYNC_TP, PREFILL, COLLECTIVE_GEMM),
@@ -84,7 +85,9 @@ def group_of(row: MeasuredCase) -> RowGroup:
         case "none" if not row.is_plain:
             return NARROW_GEMM
         case "none":
-            return HOPPER_GEMM if row.case.system.gpu.architecture == "hopper" else BLACKWELL_GEMM
+            return {"h100": HOPPER_GEMM, "h200": HOPPER_GEMM, "b200": BLACKWELL_GEMM}.get(
+                kind.gpu, OTHER_GEMM
+            )
         case "partitions" if row.case.workload.norm != "none":
             return BLOCK_PARTITIONS
         case "partitions":
@@ -101,17 +104,21 @@ def report_groups(rows: Sequence[CheckedRow], tolerance: float | None = None) ->
     """Yields a report of the errors in each group that has rows."""
     for group in GROUPS:
         if members := [row for row in rows if row.group == group.name]:
-            held_out = [row for row in members if row.held_out]
-            yield GroupReport(
-                name=group.name,
-                held_out=_errors([row.error for row in held_out]),
-                fitted=_errors([row.error for row in members if not row.held_out]),
-                pick_loss=_errors(list(pick_losses(held_out))),
-                target=group.target,
-                pick_target=group.pick_target,
-                tolerance=tolerance or max(DEFAULT_TOLERANCE, group.target or 0),
-                judged=group.judged,
-            )
+            yield report_group(group, members, tolerance)
+
+
+def report_group(group: RowGroup, rows: Sequence[CheckedRow], tolerance: float | None = None) -> GroupReport:
+    held_out = [row for row in rows if row.held_out]
+    return GroupReport(
+        name=group.name,
+        held_out=_errors([row.error for row in held_out]),
+        fitted=_errors([row.error for row in rows if not row.held_out]),
+        pick_loss=_errors(list(pick_losses(held_out))),
+        target=group.target,
+        pick_target=group.pick_target,
+        tolerance=tolerance or max(DEFAULT_TOLERANCE, group.target or 0),
+        judged=group.judged,
+    )
 
 
 def pick_losses(rows: Sequence[CheckedRow]) -> Iterator[float]:

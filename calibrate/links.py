@@ -42,7 +42,7 @@ On healthy H100s, the harness of `switch_collectives.csv` shows 10% less rate an
 nccl-tests does.
 """
 _UNFITTED_FORMULA = {RATE: 0.08, LATENCY: 0.45}
-"""The larger errors that are assumed for a formula that no shipped row checks."""
+"""The larger errors for a formula that no shipped row checks, and for PCIe, whose hosts differ."""
 _WHOLE_CASES = {RATE: 0.1, LATENCY: math.inf}
 """The errors for whole cases. Those never move the latency, which would soak up the overheads of launches."""
 _GPU_SPEEDS = ("node.straggler_speed", "gpu.hbm_efficiency")
@@ -85,7 +85,7 @@ class LinkFit(NamedTuple):
 
 def fit_links(base: System, rows: Measurements, keys: Collection[str]) -> LinkFit:
     """Fits those of `LINK_KEYS` that are among `keys`. The cases in `rows` have their settings filled in."""
-    runs = (list(_direct_runs(rows)) or list(_case_runs(rows))) if keys else []
+    runs = (list(_direct_runs(base, rows)) or list(_case_runs(rows))) if keys else []
     estimates = {run: _estimates(base, run) for run in runs}
     parameters, notes = [], []
     for key in LINK_KEYS:
@@ -108,7 +108,7 @@ def fit_links(base: System, rows: Measurements, keys: Collection[str]) -> LinkFi
     return LinkFit(with_fitted(base, parameters), tuple(parameters), rows, notes)
 
 
-def _direct_runs(rows: Measurements) -> Iterator[_LinkRun]:
+def _direct_runs(base: System, rows: Measurements) -> Iterator[_LinkRun]:
     """Yields a run for each collective and number of ranks, and one for the transfers between two GPUs."""
     by_run = defaultdict(list)
     for row in filter(observations.is_modelled, rows.of_kind(CollectiveTime)):
@@ -116,7 +116,9 @@ def _direct_runs(rows: Measurements) -> Iterator[_LinkRun]:
     for (implementation, op, ranks), alike in by_run.items():
         noise = [next(share for least, share in _NOISE_BY_BYTES if row.bytes >= least) for row in alike]
         seen = [observations.collective_observation(alike, np.array(noise))]
-        errors = _FITTED_FORMULA if op in _MEASURED_OPS else _UNFITTED_FORMULA
+        errors = (
+            _FITTED_FORMULA if op in _MEASURED_OPS and base.link.topology != "pcie" else _UNFITTED_FORMULA
+        )
         yield _LinkRun(f"{implementation} {op} on {ranks} ranks", alike, seen, errors)
     if peer := [row for row in rows.of_kind(MicroRow) if row.benchmark.startswith("peer_")]:
         seen = list(observations.micro_observations(peer))

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from ctaflow.calibrate.derived import LIBRARY_KEYS, derived_presets, read_datasheet
 from ctaflow.calibrate.fitting import fittable
-from ctaflow.calibrate.measurements import SHIPPED, Measurements, as_paths, read_measurements, read_shipped
+from ctaflow.calibrate.measurements import Measurements, as_paths, read_measurements, read_shipped
 from ctaflow.calibrate.paper import at_paper_speed
-from ctaflow.calibrate.profile import borrowed, fit_system, validated
+from ctaflow.calibrate.profile import fit_system, validated
 from ctaflow.calibrate.results import Calibration, Progress, no_progress
 from ctaflow.calibrate.rows import MicroRow
 from ctaflow.calibrate.solver import solve_for
@@ -15,28 +16,18 @@ from ctaflow.calibrate.wiring import preset_of, without_unsuited_runs
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.hardware.derivation import borrowed
 from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind
 from ctaflow.sim.hardware.parameters import Provenance
 from ctaflow.sim.hardware.system import System
-from ctaflow.sim.inputs.files import PathLike, as_path, read_text
-from ctaflow.sim.inputs.profile_files import parse_profile
+from ctaflow.sim.inputs.files import PathLike, as_path
 from ctaflow.sim.inputs.profiles import PRESET_FOLDER, load_system, save_profile
 from ctaflow.sim.planner import latency_us
 from ctaflow.sim.planner.evidence.changes import as_validated
 
-DATASHEETS = SHIPPED / "datasheets"
 _BELOW_THE_NOISE = ("link.latency_us", "launch.copy_us")
 """These are too small for whole runs to show. A fit to published runs would give their harness's overhead."""
 _LINK_RATES = ("link.store_efficiency", "link.copy_efficiency")
-_BLACKWELL_KEYS = (
-    *("cublas.", "cudnn.", "narrow.", "grouped_gemm.", "collectives.", "launch.run_us", "launch.gap_us"),
-    *("gpu.hbm_efficiency", "gpu.l2_bytes_per_cycle", "gpu.overlap_sharpness"),
-    *("power.cycle_nj", "power.tensor_nj", "power.score_pj"),
-)
-"""The prefixes of the keys that are fitted on Blackwell until our own kernels have been timed there.
-
-Its published rows are libraries' GEMMs, attention and experts. Other parameters would bend to suit those.
-"""
 
 
 def rebuild_presets(
@@ -54,7 +45,7 @@ def rebuild_presets(
     rows = read_shipped().joined(_lab_rows(measurements))
 
     def fitted(name: str, parent: System, prefixes: tuple[str, ...] = ("",)) -> Calibration:
-        base = from_datasheet(name, parent)
+        base = with_datasheet(name, parent)
         own = rows.on(base.gpu.model)
         keys = [key for key in fittable(base) if key.startswith(prefixes) and not _is_known(base, key, own)]
         result = fit_system(base, own, keys, progress, near=load_system(name))
@@ -69,14 +60,14 @@ def rebuild_presets(
     if any(row.case.settings.tile for row in rows.on("b200").cases):
         b200 = checked(fitted("hgx-b200", _as_assumed(h200.system)))
     else:
-        b200 = checked(fitted("hgx-b200", _as_assumed(h200.system), _BLACKWELL_KEYS))
+        b200 = checked(fitted("hgx-b200", _as_assumed(h200.system), LIBRARY_KEYS))
         b200 = replace(b200, system=_with_published_kernel_speed(b200.system))
-    paper = at_paper_speed(from_datasheet("paper-b200", b200.system))
+    paper = at_paper_speed(with_datasheet("paper-b200", b200.system))
     calibrations = (
         *(h100, h200, b200),
-        checked(fitted("gb200-nvl72", b200.system)),
-        _unfitted(from_datasheet("h100-direct", h100.system)),
-        _unfitted(from_datasheet("h200-host", h200.system)),
+        *derived_presets([h200.system, h100.system, b200.system], rows, progress),
+        _unfitted(with_datasheet("h100-direct", h100.system)),
+        _unfitted(with_datasheet("h200-host", h200.system)),
         _unfitted(replace(paper, validation=tuple(borrowed(paper.validation, paper)))),
     )
     saved = tuple(
@@ -113,10 +104,9 @@ def _leaning_on(h200: Calibration, h100: Calibration) -> Calibration:
     return replace(h200, system=as_validated(system))
 
 
-def from_datasheet(name: str, parent: System) -> System:
+def with_datasheet(name: str, parent: System) -> System:
     """Returns `parent` with the values in the datasheet of the preset `name` in place of its own."""
-    path = DATASHEETS / f"{name}.toml"
-    sheet = parse_profile(read_text(path), str(path))
+    sheet = read_datasheet(name)
     provenance = {**parent.provenance, **sheet.provenance}
     return replace(parent.varied(sheet.values), name=name, provenance=provenance, **sheet.records)
 

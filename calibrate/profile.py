@@ -12,6 +12,7 @@ from ctaflow.calibrate.measurements import MeasuredCase, Measurements
 from ctaflow.calibrate.results import Calibration, Progress, Validation
 from ctaflow.calibrate.solver import is_far
 from ctaflow.calibrate.wiring import on_system
+from ctaflow.sim.hardware.derivation import borrowed
 from ctaflow.sim.hardware.records import Accuracy, Machine, MeasuredRange
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.files import located
@@ -83,6 +84,9 @@ def validated(fitted: Calibration, cases: Sequence[MeasuredCase], progress: Prog
     if records := accuracy_records(rows, tuple(check_rows(recorded, "analytic", progress))):
         # Rows on several GPUs of another model are the nearest evidence for links that weren't measured.
         known = [r for r in system.validation if r.gpu.endswith(system.gpu.model) or r.link in LINKED]
+        if system.derivation:  # Other GPUs' rows remain the evidence for whatever is still derived from them.
+            known = list(system.validation)
+            system = replace(system, derivation=replace(system.derivation, new_sm=False))
         if changed_keys(system):
             known = borrowed(known, system)
         system = as_validated(replace(system, validation=_merged(records, known)))
@@ -91,14 +95,6 @@ def validated(fitted: Calibration, cases: Sequence[MeasuredCase], progress: Prog
     rows = tuple(replace(row, band=None) for row in rows)
     validation = Validation(engine="des", origin="the calibration's rows", rows=rows, groups=groups)
     return replace(fitted, system=system, validation=validation)
-
-
-def borrowed(records: Sequence[Accuracy], system: System) -> list[Accuracy]:
-    """Relabels the records of the system's GPU as those of the stock GPU, for a system that was changed.
-
-    Such records still lend their error bands to predictions, but no longer make them count as validated.
-    """
-    return [replace(r, gpu=f"stock {r.gpu}") if r.gpu == system.gpu.model else r for r in records]
 
 
 def _merged(records: Sequence[Accuracy], known: Sequence[Accuracy]) -> tuple[Accuracy, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 from ctaflow.calibrate.measurements import MeasuredCase, Measurements
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.hardware.laws import varied_by_laws
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.files import located
 from ctaflow.sim.inputs.nccl_log import NcclRun
@@ -32,7 +33,7 @@ def as_wired(system: System, case: Case) -> System:
     """Returns `system` with the topology and GPU count of the case's system, and any values its row set."""
     given = {key: case.system[key] for key in _WIRING} | user_overrides(case.system)
     changes = {key: value for key, value in given.items() if not np.array_equal(system[key], value)}
-    return system.varied(changes) if changes else system
+    return varied_by_laws(system, changes) if changes else system
 
 
 def on_system(system: System, rows: Sequence[MeasuredCase]) -> list[MeasuredCase]:

@@ -1,6 +1,7 @@
 """`calibrate` and `validate`: the commands that fit the models to measurements and check them."""
 
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,6 +16,9 @@ from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.collisions import Destination, writing
 from ctaflow.sim.inputs.files import as_path, exists, write_atomically
 from ctaflow.sim.inputs.profiles import PRESETS
+
+if TYPE_CHECKING:
+    from ctaflow.calibrate import Validation
 
 _NODE = "The acceptance test"
 
@@ -69,34 +73,47 @@ def validate(
     measure: Annotated[bool, switch("--measure", "Measure the cases on this machine's GPUs.")] = False,
     engine: EngineOption = None,
     tolerance: Annotated[Text, option("SHARE", "The error that still passes, such as 5% or 0.05.")] = None,
+    laws: Annotated[bool, switch("--laws", "Predict each measured GPU from its datasheet alone.")] = False,
     node: Annotated[bool, switch("--node", "Test every GPU and link of this machine.", _NODE)] = False,
     devices: Annotated[Text, option("N", "GPUs that must be there. Default: the preset's.", _NODE)] = None,
     seconds: Annotated[Text, option("S", "How long each sustained load lasts.", _NODE)] = None,
     junit: Annotated[Text, option("FILE.xml", "Write the checks as JUnit XML.", _NODE)] = None,
 ) -> None:
     """Check predictions against measurements, or this machine with --node. Exits 1 past a tolerance."""
+    from ctaflow import calibrate
+
     if table is not None:
         refuse(f"names a second table beside {table}", cases=cases)
         cases = table
     given: dict[str, Any] = {} if tolerance is None else {"tolerance": values.share("--tolerance", tolerance)}
-    if node:
+    if laws:
+        alone = "does not go with --laws"
+        refuse(
+            alone,
+            cases=cases,
+            measure=measure,
+            tolerance=tolerance,
+            system=system.system,
+            set=bool(system.set),
+        )
+        refuse(alone, node=node, devices=devices, seconds=seconds, junit=junit)
+        _validate(outputs, calibrate.validate_laws, engine=options.read_engine(engine))
+    elif node:
         refuse("does not go with --node", cases=cases, measure=measure, engine=engine, set=bool(system.set))
         if seconds is not None:
             given["seconds"] = values.number("--seconds", seconds, unit="s")
         _accept_node(system.system, outputs, junit, gpus=options.read_count("--devices", devices), **given)
     else:
         refuse("needs --node", devices=devices, seconds=seconds, junit=junit)
-        _validate(
-            cases, outputs, system=_named(system), engine=options.read_engine(engine), live=measure, **given
-        )
+        given |= {"cases": cases, "system": _named(system), "live": measure}
+        _validate(outputs, calibrate.validate, engine=options.read_engine(engine), **given)
 
 
-def _validate(cases: Text, outputs: Outputs, **given: Any) -> None:
-    from ctaflow import calibrate
+def _validate(outputs: Outputs, check: Callable[..., "Validation"], **given: Any) -> None:
     from ctaflow.reports.views.validation import validation_report
 
     with showing_progress("Validating") as progress:
-        validation = calibrate.validate(cases, progress=progress, **given)
+        validation = check(progress=progress, **given)
     outputs.deliver(validation_report(validation))
     if not validation.passed:
         raise typer.Exit(FAILED)

@@ -13,8 +13,15 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.errors import HardwareError
 
 _PRESETS = {"h100": "hgx-h100", "h200": "hgx-h200", "b200": "hgx-b200", "gb200": "gb200-nvl72"}
-_NEAREST: dict[str | int, str] = {"gb300": "gb200-nvl72", 9: "hgx-h100", 10: "hgx-b200"}
-"""The nearest preset for a GPU that has none of its own, by its model or else its compute capability."""
+_NEAREST: dict[str | int, str] = {
+    "h20": "hgx-h20",
+    "b300": "hgx-b300",
+    "gb300": "gb300-nvl72",
+    "rtx-pro-6000": "pcie-rtx-pro-6000",
+    9: "hgx-h100",
+    10: "hgx-b200",
+}
+"""The nearest preset for a GPU that no fitted one describes, by its model or else its compute capability."""
 _THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 """The bits of NVML's reasons for a lowered clock. Idling and the user's own settings are left out."""
 
@@ -59,8 +66,8 @@ def model_of(gpu: GpuInfo) -> str:
 
 
 def _model_in(name: str) -> str:
-    found = re.search(r"\b[A-Z]{1,2}\d{2,3}\b", name)
-    return (found.group() if found else name).lower()
+    found = re.search(r"\b[A-Z]{1,2}\d{2,3}\b|\bRTX PRO \d+", name)
+    return (found.group().replace(" ", "-") if found else name).lower()
 
 
 def mismatch(driver: Driver, case: Case) -> str | None:

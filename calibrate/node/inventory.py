@@ -12,8 +12,6 @@ _MEMORY_SLACK = 0.1
 
 A lost HBM stack takes an eighth or more.
 """
-_GPUS_ON_A_HOST = {"gb200-nvl72": 4}
-"""The GPUs that one host sees, for the presets that span several hosts."""
 
 
 def take_inventory(gpus: Sequence[NodeGpu], system: System | None, ordered: int | None) -> list[Check]:
@@ -24,7 +22,7 @@ def take_inventory(gpus: Sequence[NodeGpu], system: System | None, ordered: int 
         checks = [_count(usable, ordered or len(gpus)), _no_preset(wanted[0], ordered)]
     else:
         wanted = (system.gpu.model, system.gpu.sms, round(system.gpu.memory_gb))
-        checks = [_count(usable, ordered or _GPUS_ON_A_HOST.get(system.name, system.node.gpus))]
+        checks = [_count(usable, ordered or min(system.node.gpus, system.node.gpus_per_host))]
     listed = gpus if checks[0].outcome == "fail" else usable
     return checks + [_identify(gpu, "the preset has" if system else "most have", *wanted) for gpu in listed]
 
@@ -50,7 +48,7 @@ def _identify(gpu: NodeGpu, whose: str, model: str, sms: int, memory_gb: int) ->
         return _check(gpu.uuid, (gpu,), "fail", detail)
     found = f"{gpu.name}, {gpu.sms} SMs, {gpu.memory_gb:.0f} GB"
     if (
-        model.lower() in gpu.name.lower()
+        model.lower().replace("-", " ") in gpu.name.lower().replace("-", " ")
         and gpu.sms >= sms
         and gpu.memory_gb >= memory_gb * (1 - _MEMORY_SLACK)
     ):

@@ -1,5 +1,6 @@
 """A system's parameters, with their keys, units and origins."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from functools import lru_cache
@@ -8,10 +9,13 @@ from itertools import groupby
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Column, Facts, Paragraph, Section, Table
 from ctaflow.reports.report import Report
+from ctaflow.sim.hardware.laws import band_of_laws
 from ctaflow.sim.hardware.parameters import Provenance, Spec
 from ctaflow.sim.hardware.records import Machine
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.models.config import SHIPPED_MODELS
+from ctaflow.sim.inputs.peaks import peak_tflop_s
+from ctaflow.sim.inputs.typed import PEAKS
 from ctaflow.sim.planner.evidence.changes import changed_keys
 
 
@@ -31,6 +35,8 @@ def system_report(system: System) -> Report:
     data = {
         "name": system.name,
         "description": system.description,
+        "basis": _basis(system),
+        "derivation": system.derivation,
         "parameters": dict(_parameters_data(system)),
         "machines": system.machines,
         "measured": system.measured,
@@ -65,22 +71,50 @@ def describe_machine(machine: Machine) -> str:
 
 
 def _facts(system: System) -> dict[str, str]:
-    facts = {"System": system.description or system.name}
+    facts = {
+        "System": system.description or system.name,
+        "Basis": _basis(system),
+        "Dense peaks": _peaks(system),
+    }
     if system.machines:
         facts["Measured on"] = "; ".join(map(describe_machine, system.machines))
     if sizes := system.measured:
         facts["Measured at"] = "{:,} to {:,} tokens, widths of {:,} to {:,}".format(
             *sizes.tokens, *sizes.widths
         )
-    rows = sum(record.rows for record in system.validation)
+    # A derived system keeps other GPUs' records only to borrow their error bands.
+    rows = sum(
+        each.rows for each in system.validation if not system.derivation or each.gpu == system.gpu.model
+    )
     facts["Validated on"] = words.counted(rows, "held-out row") if rows else "nothing: it is unvalidated"
     return facts
+
+
+def _basis(system: System) -> str:
+    """Says whether the system was fitted or derived, and from what."""
+    origins = Counter(origin(system, key) for key, _ in system.specs())
+    counts = f"Of its parameters, {origins['fitted'] + origins['measured']} are fitted or measured"
+    if system.derivation is None:
+        return f"{'Fitted' if origins['fitted'] else 'Given'}. {counts}"
+    return (
+        f"{'Fitted' if system.is_measured and not changed_keys(system) else 'Derived'}. {counts}, and "
+        f"scaling laws derive {origins['derived']} from {words.listed(system.derivation.sources)}. "
+        f"An unvalidated prediction has a band of at least ±{band_of_laws(system):.0%}"
+    )
+
+
+def _peaks(system: System) -> str:
+    keys = [key for key, peak in PEAKS.items() if system.gpu.multiplies(peak.element_bytes)]
+    return ", ".join(f"{key} = {peak_tflop_s(system, key):,.0f}" for key in keys)
 
 
 def _describe(system: System, key: str, spec: Spec) -> str:
     uncertainty = _provenance(system, key).uncertainty
     parts = (words.value(system[key]), uncertainty and f"± {words.rough(uncertainty)}", spec.unit)
-    return f"{' '.join(str(part) for part in parts if part)} ({origin(system, key)})\n{spec.doc}"
+    how = origin(system, key)
+    if how == "derived":
+        how += f" {system.origin_of(key).source}".rstrip()
+    return f"{' '.join(str(part) for part in parts if part)} ({how})\n{spec.doc}"
 
 
 def _provenance(system: System, key: str) -> Provenance:

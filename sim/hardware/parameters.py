@@ -3,7 +3,7 @@
 from dataclasses import MISSING, dataclass, field
 from typing import Any, Literal
 
-Origin = Literal["datasheet", "measured", "fitted", "assumed"]
+Origin = Literal["datasheet", "measured", "fitted", "derived", "assumed"]
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,16 @@ class Machine:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Derivation:
+    """The mark of a system whose parameters come from other GPUs, wherever no fit of its own gave them."""
+
+    sources: tuple[str, ...]
+    """The names of those GPUs."""
+    new_sm: bool
+    """Whether no measured GPU has an SM of the same architecture and size, which widens the laws' error."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class MeasuredRange:
     """The smallest and the largest sizes among the measured rows, and which of them the fit saw."""
 

@@ -18,7 +18,7 @@ from ctaflow.sim.hardware.node import GpuNode
 from ctaflow.sim.hardware.parameters import Provenance, Spec
 from ctaflow.sim.hardware.power import Power
 from ctaflow.sim.hardware.protocol import Protocol
-from ctaflow.sim.hardware.records import Accuracy, Machine, MeasuredRange
+from ctaflow.sim.hardware.records import Accuracy, Derivation, Machine, MeasuredRange
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -50,6 +50,7 @@ class System:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     """What the user changed after the profile was read."""
     notes: tuple[str, ...] = ()
+    derivation: Derivation | None = None
     machines: tuple[Machine, ...] = field(default=(), repr=False)
     """Where the measurements behind the fit were taken."""
     measured: MeasuredRange | None = field(default=None, repr=False)
@@ -71,6 +72,14 @@ class System:
     def __getitem__(self, key: str) -> Any:
         section, name = self._locate(key)
         return getattr(getattr(self, section), name)
+
+    def origin_of(self, key: str) -> Provenance:
+        return self.provenance.get(key, Provenance())
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether the system was fitted to kernels that were timed on its own model of GPU."""
+        return any(record.gpu == self.gpu.model for record in self.validation)
 
     def varied(self, values: Mapping[str, Any]) -> "System":
         """Returns a copy with other values, which are neither checked nor recorded as overrides.

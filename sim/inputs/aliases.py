@@ -47,7 +47,9 @@ _DTYPES = dict.fromkeys(("bfloat16", "fp16", "float16", "half"), "bf16") | {"nvf
 _UNSET = {"dtype": ("none", "auto"), "chunk_rows": ("0", "-1")}
 """What engines write for an option that is switched off."""
 _GPU_NAME = re.compile(r"\b(g?[abhlv]\d{2,3}s?|mi ?\d{3}|rtx|tpu)")
-_SAME_GPU = re.compile(r"nvidia|hgx|dgx|sxm\d?|hbm\de?|(80|141|180|192) ?gb|nvl72")
+_SAME_GPU = re.compile(
+    r"nvidia|hgx|dgx|sxm\d?|hbm\de?|(80|96|141|180|192) ?gb|nvl72|blackwell|server|edition"
+)
 """The words of a GPU's name that don't set it apart from the GPU of its preset, as "PCIe" would."""
 
 
@@ -98,6 +100,7 @@ def _preset_of(gpu: str) -> str:
     if (written := values.tidy(gpu)) in PRESETS:
         return written
     chip = values.fold(_SAME_GPU.sub("", written))
-    if preset := next((name for name in (f"hgx-{chip}", f"{chip}-nvl72") if name in PRESETS), None):
+    names = [values.fold(name) for name in (f"hgx-{chip}", f"{chip}-nvl72", f"pcie-{chip}")]
+    if preset := next((name for name in PRESETS if values.fold(name) in names), None):
         return preset
     raise InputError(f"no preset has the GPU {values.shown(gpu)}. Give a profile with --system")

@@ -12,7 +12,7 @@ from ctaflow.sim.inputs.files import PathLike, read_text
 from ctaflow.sim.inputs.nccl_runs import PrintedRun, printed_runs
 
 _OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "alltoall", "sendrecv", "broadcast")
-_MODEL = re.compile(r"\bg?[abhv]\d{2,3}\b")
+_MODEL = re.compile(r"\bg?[abhv]\d{2,3}\b|\bl40s\b|\brtx pro \d+")
 _KEEP_DEVICES = "Keep every line under '# Using devices'"
 
 
@@ -86,7 +86,9 @@ def _times(run: PrintedRun, file_name: str) -> tuple[CollectiveTime, ...]:
     rows = [row for row in run.rows.values() if not _is_damaged(row) and int(row["size"]) > 0]
     if not rows:
         return ()
-    gpus = sorted({found[0] for _, name in run.devices.values() if (found := _MODEL.search(name))})
+    gpus = sorted(
+        {found[0].replace(" ", "-") for _, name in run.devices.values() if (found := _MODEL.search(name))}
+    )
     if len(gpus) > 1:
         raise InputError(f"its ranks are on different GPUs ({', '.join(gpus)})")
     op = _operation(run, max(rows, key=lambda row: int(row["size"])), file_name)

@@ -1,7 +1,11 @@
-"""Loads a System from a preset or a profile, applying its bases and then the user's overrides."""
+"""Loads a System from a preset or a profile, applying its bases and then the user's overrides.
+
+Whatever a profile with no base leaves out is derived from its datasheet's figures. Each later step that
+changes such a figure derives its dependants again.
+"""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
@@ -9,15 +13,20 @@ from typing import Any
 
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, LimitError, unknown
+from ctaflow.sim.hardware.derivation import NEEDED, STATED, derive, rederived
+from ctaflow.sim.hardware.laws import LAWS
 from ctaflow.sim.hardware.parameters import Provenance
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import typed, values
 from ctaflow.sim.inputs.files import PathLike, as_path, exists, read_text, write_atomically
+from ctaflow.sim.inputs.peaks import peak_tflop_s, without_peaks
 from ctaflow.sim.inputs.profile_files import Profile, parse_profile, profile_text
 
 PRESET_FOLDER = Path(__file__).parent.parent / "presets"
 PRESETS = tuple(sorted(path.stem for path in PRESET_FOLDER.glob("*.toml")))
 DEFAULT_PRESET = "paper-b200"
+SOURCES = ("hgx-h200", "hgx-h100", "hgx-b200", "gb200-nvl72", "pcie-l40s", "hgx-a100", "pcie-rtx-pro-6000")
+"""The presets with measured GPUs or links, from which others are derived, in the order of their fits."""
 
 _SET_BY_USER = Provenance("assumed", "set by the user")
 _MAX_BASES = 32
@@ -42,8 +51,30 @@ def with_overrides(system: System, overrides: Mapping[str, object]) -> System:
             continue
         if parameter.key in changes:
             raise InputError(f"{parameter.key} is given twice")
-        changes[parameter.key] = parameter.read(value, system[parameter.key])
+        current = (
+            peak_tflop_s(system, parameter.key) if parameter.key in typed.PEAKS else system[parameter.key]
+        )
+        changes[parameter.key] = parameter.read(value, current)
+    changes = without_peaks(system, changes)
     return _overridden(system, tuple(changes.items()), tuple(notes)) if overrides else system
+
+
+def from_datasheet(name: str, sheet: Profile, sources: Sequence[System]) -> System:
+    """Returns the system of a profile with no base, in which what it leaves out is derived from `sources`."""
+    with sheet.file.at():
+        plain = {key: value for key, value in sheet.values.items() if key not in typed.PEAKS}
+        given = without_peaks(derive(name, plain, sources), sheet.values) if plain != sheet.values else plain
+    if given.keys() & {"gpu.sms", "gpu.flop_per_cycle"}:
+        given = {"gpu.model": values.tidy(name)} | given
+    system = derive(name, given, sources)
+    notes = []
+    if missing := [key for key in NEEDED if key not in given]:
+        defaults = ", ".join(f"{key} = {system[key]}" for key in missing)
+        notes.append(f"{name} leaves figures of its datasheet at their defaults: {defaults}.")
+    origins = _origins(sheet)
+    bare = [key for key in STATED if key in given and origins.get(key, Provenance()) == Provenance()]
+    provenance = {**system.provenance, **origins, **dict.fromkeys(bare, Provenance("datasheet"))}
+    return replace(system, **{"notes": tuple(notes), **sheet.records}, provenance=provenance)
 
 
 def user_overrides(system: System) -> dict[str, Any]:
@@ -103,41 +134,61 @@ def _lineage(reference: str) -> tuple[Profile, ...]:
 # Later caches know a System by its identity, so the caches below return the same object for equal requests.
 @lru_cache(maxsize=64)
 def _assemble(reference: str, lineage: tuple[Profile, ...]) -> System:
-    system = System(name="", profile=reference)
-    for profile in lineage:
+    if not any(profile.values for profile in lineage):
+        raise InputError(f'{reference} gives no parameter and no base. Start it with base = "hgx-h200"')
+    system, own = _first(lineage[0]), lineage[-1]
+    for profile in lineage[1:]:
         system = _extended(system, profile)
-    own = lineage[-1]
     system = replace(
         system,
+        profile=reference,
         name=own.records.get("name") or Path(reference).stem,
         description=own.records.get("description", f"Extends {own.base}" if own.base else ""),
         notes=(*system.notes, *(note for profile in lineage for note in profile.dropped_notes)),
     )
-    if reference in PRESETS:
-        return system
-    if not any(profile.values for profile in lineage):
-        raise InputError(f'{reference} gives no parameter and no base. Start it with base = "hgx-h200"')
-    if missing := len(typed.parameters()) - len(system.provenance):
-        note = f"{system.name} leaves {missing} parameters at their defaults, which describe an H200 node."
-        system = replace(system, notes=(*system.notes, note))
-    return _with_nominal_notes(system, own.values)
+    return system if reference in PRESETS else _with_nominal_notes(system, _origins(own))
+
+
+def _sources() -> list[System]:
+    return [load_system(name) for name in SOURCES]
+
+
+def _first(profile: Profile) -> System:
+    """Returns the system of a profile that has no base."""
+    path = Path(profile.file.path)
+    if path.parent == PRESET_FOLDER:
+        return _extended(System(name=""), profile)
+    system = from_datasheet(profile.records.get("name") or path.stem, profile, _sources())
+    if "validation" in profile.records or LAWS.keys() <= profile.values.keys():
+        # A profile that ctaflow wrote stands alone. Only parameters that are newer than it are derived.
+        records = {"derivation": None, "validation": (), **profile.records}
+        system = replace(system, **records, provenance={**system.provenance, **_origins(profile)})
+    return replace(system, overrides={key: system[key] for key in profile.changed})
+
+
+def _origins(profile: Profile) -> dict[str, Provenance]:
+    """Returns the origins that a profile gives, with that of a peak under the parameter that it sets."""
+    return {
+        typed.PEAKS[key].parameter if key in typed.PEAKS else key: origin
+        for key, origin in profile.provenance.items()
+    }
 
 
 def _extended(system: System, profile: Profile) -> System:
     """Applies one profile on top of `system`, and records the values that no validation covers."""
-    if "validation" in profile.records:
-        system, changed = replace(system, validated_values=""), list(profile.changed)
-    else:  # The inherited validation doesn't cover values that differ from the base's.
-        differing = [
-            key for key, value in profile.values.items() if system.validation and value != system[key]
-        ]
-        changed = [*system.overrides, *differing, *profile.changed]
     with profile.file.at():
-        system = system.varied(profile.values)
+        given = without_peaks(system, profile.values)
+    if "validation" in profile.records or profile.base is None:
+        # The profile's validation was made with exactly its values, so nothing may be derived again.
+        system, changed = replace(system.varied(given), validated_values=""), list(profile.changed)
+    else:  # The inherited validation doesn't cover values that differ from the base's.
+        differing = [key for key, value in given.items() if system.validation and value != system[key]]
+        changed = [*system.overrides, *differing, *profile.changed]
+        system = rederived(system, given, _sources)
     return replace(
         system,
         **profile.records,
-        provenance={**system.provenance, **profile.provenance},
+        provenance={**system.provenance, **_origins(profile)},
         overrides={key: system[key] for key in changed},
     )
 
@@ -145,21 +196,22 @@ def _extended(system: System, profile: Profile) -> System:
 @lru_cache(maxsize=256)
 def _overridden(system: System, pairs: tuple[tuple[str, Any], ...], notes: tuple[str, ...]) -> System:
     changes = dict(pairs)
+    changed = rederived(system, changes, _sources)
     changed = replace(
-        system.varied(changes),
-        provenance={**system.provenance, **dict.fromkeys(changes, _SET_BY_USER)},
+        changed,
+        provenance={**changed.provenance, **dict.fromkeys(changes, _SET_BY_USER)},
         overrides={**system.overrides, **changes},
         notes=(*system.notes, *notes),
     )
     return _with_nominal_notes(changed, changes)
 
 
-def _with_nominal_notes(system: System, given: Mapping[str, Any]) -> System:
+def _with_nominal_notes(system: System, given: Iterable[str]) -> System:
     notes = [
         f"{key} = {value:g} is past the nominal {nominal:g} {typed.parameters()[key].spec.unit} "
         f"of the {system.gpu.model.upper()}.{_likely_slip(key, value / nominal)}"
-        for key, value in given.items()
-        if (nominal := _nominal(system, key)) and value > nominal
+        for key in given
+        if (nominal := _nominal(system, key)) and (value := system[key]) > nominal
     ]
     return replace(system, notes=tuple(dict.fromkeys((*system.notes, *notes))))
 

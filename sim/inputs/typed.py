@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass
 from functools import cache
 from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -43,6 +43,20 @@ class Parameter:
         return self.kind in (int, float) or get_origin(self.kind) is tuple
 
 
+class Peak(NamedTuple):
+    """A dense peak of the whole GPU, which a file or an option may give in place of `parameter`."""
+
+    element_bytes: float
+    parameter: str
+
+
+PEAKS = {
+    "gpu.bf16_tflop_s": Peak(2, "gpu.flop_per_cycle"),
+    "gpu.fp8_tflop_s": Peak(1, "gpu.fp8_speedup"),
+    "gpu.fp4_tflop_s": Peak(0.5, "gpu.fp4_speedup"),
+}
+
+
 def _scaled(current: Any, factor: float, kind: Any) -> Any:
     if isinstance(current, tuple):
         return tuple(item * factor for item in current)
@@ -63,7 +77,7 @@ def parameters() -> Mapping[str, Parameter]:
 
 def readable_keys() -> tuple[str, ...]:
     """Returns every key that a file may give: today's, and those that earlier releases had."""
-    return (*parameters(), *migrations.RENAMED, *migrations.DROPPED)
+    return (*parameters(), *PEAKS, *migrations.RENAMED, *migrations.DROPPED)
 
 
 def readable_sections() -> tuple[str, ...]:
@@ -75,6 +89,9 @@ def find_parameter(key: str) -> Parameter:
     """Looks a parameter up by its key, in any letter case, or by a key that an earlier release gave it."""
     if key in parameters():
         return parameters()[key]
+    for peak in PEAKS:
+        if values.fold(peak) == values.fold(key):
+            return Parameter(peak, float, Spec("TFLOP/s", "A dense peak", 1e-3, 1e9, "higher", what_if=False))
     for old, new in migrations.RENAMED.items():
         if values.fold(old) == values.fold(key):
             return find_parameter(new)
@@ -82,13 +99,14 @@ def find_parameter(key: str) -> Parameter:
         if values.fold(old) == values.fold(key):
             spec = Spec("", reason, -math.inf, math.inf, better=None, what_if=True)
             return Parameter(old, float, spec, f"{old} no longer has any effect: {reason}.")
-    if whole := [known for known in parameters() if values.fold(known.partition(".")[2]) == values.fold(key)]:
+    today = (*parameters(), *PEAKS)
+    if whole := [known for known in today if values.fold(known.partition(".")[2]) == values.fold(key)]:
         raise InputError(f"unknown parameter {key!r}. Did you mean {' or '.join(map(repr, whole))}?")
     try:
-        return parameters()[values.choice("parameter", key, parameters())]
+        return parameters()[values.choice("parameter", key, today)]
     except InputError as error:
         section = values.tidy(key).partition(".")[0]
-        names = [known.partition(".")[2] for known in parameters() if known.startswith(f"{section}.")]
+        names = [known.partition(".")[2] for known in today if known.startswith(f"{section}.")]
         listed = f" {section} has: {', '.join(names)}." if names else ""
         raise InputError(f"{error}{listed} `ctaflow show` explains them all") from None
 

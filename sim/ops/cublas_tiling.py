@@ -28,7 +28,8 @@ _RESULTS_A_CYCLE = 32
 _SHORT_STEP_CYCLES, _SHORT_STEP_PENALTY = 160, 0.25
 _RAGGED_ROWS_FACTOR = 1.09
 _EPILOGUE_STEPS = 4.8
-_CYCLES_A_LOADED_ROW = 1.34
+_CYCLES_A_LOADED_ROW = {PAIR: 1.34, 1: 0.9}
+"""By the CTAs in a cluster. Beside the slower tensor cores of GPUs without clusters, loads weigh less."""
 _CYCLES_A_PARTIAL_RESULT = 0.0072
 
 
@@ -118,7 +119,7 @@ def _costs(
 
     def cycles(splits: Quantity) -> Quantity:
         steps = np.ceil(k / (K_STEP * splits))
-        loading = waves * (splits * steps * _CYCLES_A_LOADED_ROW * (tile_m + tile_n))
+        loading = waves * (splits * steps * _CYCLES_A_LOADED_ROW[pair] * (tile_m + tile_n))
         return np.ceil(waves) * (steps * step_cycles + _EPILOGUE_STEPS * tensor_cycles) + loading
 
     whole_cycles = cycles(1)

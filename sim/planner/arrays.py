@@ -9,6 +9,7 @@ from ctaflow.sim import limits
 from ctaflow.sim.arrays import Floats
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.hardware.laws import varied_by_laws
 from ctaflow.sim.planner.search import best_trial
 
 
@@ -17,7 +18,8 @@ def predict_array(
 ) -> Floats:
     """Returns latencies in µs, for token counts and parameter values that broadcast against one another.
 
-    Settings that the case leaves unset are chosen once, for the case itself, and hold at every point.
+    Settings that the case leaves unset are chosen once, for the case itself, and hold at every point. A
+    datasheet's figure moves its dependants, as it does under `--set`.
     """
     specs, values = dict(case.system.specs()), {}
     for key, given in (parameters or {}).items():
@@ -38,7 +40,7 @@ def predict_array(
     except ValueError:
         raise InputError(f"the shapes {shapes} do not broadcast against one another") from None
     trial = best_trial(case, "analytic")
-    latencies += trial.analyse(case.system.varied(values), tokens=counts.astype(np.int64)).latency_us
+    latencies += trial.analyse(varied_by_laws(case.system, values), tokens=counts.astype(np.int64)).latency_us
     return latencies
 
 

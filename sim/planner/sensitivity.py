@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ctaflow.sim.arrays import Floats
-from ctaflow.sim.hardware.parameters import Provenance
+from ctaflow.sim.hardware.laws import dependants
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.planner.evidence.changes import changed_keys
 from ctaflow.sim.planner.results import Engine
@@ -15,7 +15,8 @@ from ctaflow.sim.planner.trial import Trial
 _LEVERS = 3
 _SMALLEST_LEVER = 0.005
 DOUBT = 0.25
-"""How far each assumed parameter is varied, either way."""
+"""How far each assumed or derived parameter is varied, either way."""
+_UNMEASURED = ("assumed", "derived")
 
 WORSE = 1.1
 """The factor by which a parameter is made worse, to see whether it binds."""
@@ -78,7 +79,7 @@ def _worsenings(system: System) -> list[Change]:
         if spec.better
         and isinstance(system[key], float)
         and key not in changed
-        and (changed or system.provenance.get(key, Provenance()).origin == "assumed")
+        and (changed or system.origin_of(key).origin in _UNMEASURED)
     ]
 
 
@@ -90,7 +91,7 @@ def _doubts(system: System) -> list[Change]:
         if isinstance(system[key], float)
         and not spec.what_if
         and key not in changed
-        and system.provenance.get(key, Provenance()).origin == "assumed"
+        and system.origin_of(key).origin in _UNMEASURED
         for factor in (1 - DOUBT, 1 + DOUBT)
     ]
 
@@ -108,6 +109,9 @@ def _all_ratios(trial: Trial) -> dict[Change, float]:
     values = {key: np.full(len(changes) + 1, system[key]) for key, _ in changes}
     for index, (key, factor) in enumerate(changes, start=1):
         values[key][index] = min(max(system[key] * factor, specs[key].low), specs[key].high)
+    # A datasheet's figure moves its dependants, so that each ratio is what `--set` would give.
+    for key, moved in dependants(system, values).items():
+        values[key] = values.get(key, system[key]) * moved / (system[key] or 1.0)
     latencies = np.zeros(len(changes) + 1)
     latencies += trial.analyse(system.varied(values)).latency_us
     return dict(zip(changes, latencies[1:] / latencies[0], strict=True))

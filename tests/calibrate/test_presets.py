@@ -6,10 +6,10 @@ import pytest
 
 from ctaflow.calibrate import paper, validate
 from ctaflow.calibrate.checking import accuracy_records, check_rows
+from ctaflow.calibrate.derived import DATASHEETS
 from ctaflow.calibrate.groups import report_groups
 from ctaflow.calibrate.holdout import is_held_out
 from ctaflow.calibrate.measurements import read_shipped
-from ctaflow.calibrate.presets import DATASHEETS
 from ctaflow.calibrate.results import DEFAULT_TOLERANCE, no_progress
 from ctaflow.sim.inputs.profiles import PRESETS, load_system
 

@@ -70,7 +70,7 @@ def test_bad_requests_are_refused(tmp_path):
     with pytest.raises(InputError, match="tolerance"):
         validate(tolerance=float("nan"))
     with pytest.raises(InputError, match="no shipped row"):
-        validate(system=load_system("gb200-nvl72"))
+        validate(system=load_system("gb300-nvl72"))
 
 
 @pytest.fixture(scope="module")

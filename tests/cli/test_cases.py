@@ -89,7 +89,7 @@ def test_a_report_holds_its_command(ctaflow):
         ("compare --dims 100-100", "multiple of 8"),
         ("compare --devices 9", "has 8 GPUs"),
         ("compare --sms 100", "200 SMs"),
-        ("compare --system hgx-h20", "Did you mean 'hgx-h200'"),
+        ("compare --system hgx-h2000", "Did you mean 'hgx-h200'"),
         ("compare --system missing.toml", "missing.toml"),
         ("compare --model missing.json", "missing.json"),
         ("compare --set gpu.hbm_gbs_s=1", "Did you mean 'gpu.hbm_gb_s'"),

@@ -89,7 +89,7 @@ def test_reproduce(ctaflow):
         ("show hgx-h100 --system hgx-h200", "second system"),
         ("validate --junit j.xml", "needs --node"),
         ("validate --node --set gpu.sms=1", "does not go with --node"),
-        ("validate --node --system hgx-h20", "Did you mean 'hgx-h200'"),
+        ("validate --node --system hgx-h2000", "Did you mean 'hgx-h200'"),
         ("validate --tolerance 5", "ambiguous"),
         ("validate --set gpu.sms=1", "needs --system"),
         ("calibrate missing.csv", "missing.csv"),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ctaflow.sim.case import Case
+from ctaflow.sim.hardware.laws import band_of_laws
 from ctaflow.sim.hardware.records import Accuracy
 from ctaflow.sim.planner.evidence.changes import changed_keys
 from ctaflow.sim.planner.evidence.kinds import experts_kind, kind_of, record_kind
@@ -47,6 +48,8 @@ def evidence(case: Case, engine: str = "des") -> Evidence:
         gaps.insert(0, f"no measured rows of {kind} to check it against")
     if gaps:
         records += component_records(kind, validation)
+    if gaps and case.system.derivation:
+        records += component_records(kind, [record for record in validation if record.gpu != kind.gpu])
     if case.workload.has_experts:
         records += nearest_records(
             experts_kind(case), [each for each in case.system.validation if each.scope == "experts"]
@@ -57,7 +60,10 @@ def evidence(case: Case, engine: str = "des") -> Evidence:
     sentences = [f"unvalidated: {'; '.join(gaps)}"] if gaps else []
     if not matched and not changed_keys(case.system):
         sentences += measured_and_modelled(kind, validation)
-    if widest is None:
+    band, laws_band = band_of[widest] if widest else ASSUMED_BAND, band_of_laws(case.system) if gaps else 0.0
+    if laws_band > band:
+        sentences.append("The band is that of the scaling laws")
+    elif widest is None:
         sentences.append("The band is assumed")
     else:
         sentences.append(
@@ -66,7 +72,7 @@ def evidence(case: Case, engine: str = "des") -> Evidence:
     if outside := list(sizes_out_of_range(case)):
         sentences.append(f"An extrapolation: {'; '.join(outside)}")
     return Evidence(
-        band=band_of[widest] if widest else ASSUMED_BAND,
+        band=max(band, laws_band),
         validated=not gaps,
         extrapolated=bool(outside),
         summary=". ".join(sentences),

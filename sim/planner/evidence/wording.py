@@ -50,6 +50,8 @@ def unmeasured_traits(case: Case) -> Iterator[str]:
         yield "the time of a user's kernel is taken as given"
     if case.timing.launch == "served" and (case.workload.scope != "model" or link_of(case) not in LINKED):
         yield "a serving engine's own time is known only for whole models on several GPUs"
+    if (derivation := case.system.derivation) and not case.system.is_measured:
+        yield f"this GPU is derived by scaling laws from {', '.join(derivation.sources)}"
     if changed := changed_keys(case.system):
         yield f"{', '.join(changed)} changed after validation"
 

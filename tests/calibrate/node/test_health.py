@@ -343,7 +343,7 @@ def test_what_nvml_does_not_report_is_listed_and_not_judged(rig, status, count):
 
 
 @pytest.mark.parametrize(
-    ("model", "count", "preset"), [("B300", 8, None), ("B300", 8, "hgx-b200"), ("GB300", 4, None)]
+    ("model", "count", "preset"), [("B300", 8, None), ("B300", 8, "hgx-b300"), ("GB300", 4, None)]
 )
 def test_a_healthy_part_with_no_preset_is_inconclusive_and_nobody_is_blamed(rig, model, count, preset):
     report = accept_node(preset, machine=rig(model, count))

@@ -58,7 +58,7 @@ def test_a_variant_changes_several_values_and_wins_over_the_top(study_file):
         ("[axes]\nlink.latncy_us = [1]", "line 2.*Did you mean 'link.latency_us'"),
         ("[axes]\nlatency_us = [1]", "Did you mean 'link.latency_us'"),
         ("[axes]\nstrategy = ['pipline']", "Did you mean 'pipeline'"),
-        ("system = 'hgx-h20'\n[axes]\ntokens = [1]", "line 1.*Did you mean 'hgx-h200'"),
+        ("system = 'hgx-h2000'\n[axes]\ntokens = [1]", "line 1.*Did you mean 'hgx-h200'"),
         ("[axis]\ntokens = [1]", "Did you mean 'axes'"),
         ("engine = 'analytical'\n[axes]\ntokens = [1]", "Did you mean 'analytic'"),
         ("version = 2\n[axes]\ntokens = [1]", "version 2"),

@@ -158,7 +158,7 @@ def test_a_near_miss_of_a_column_is_never_ignored(write, name, meant):
     ("text", "message"),
     [
         ("tokens,strategy\n8,tp\n\n8,pipline", "line 4: unknown strategy 'pipline'. Did you mean 'pipeline'"),
-        ("tokens,system\n8,hgx-h20", "line 2: unknown system 'hgx-h20'. Did you mean 'hgx-h200'"),
+        ("tokens,system\n8,hgx-h2000", "line 2: unknown system 'hgx-h2000'. Did you mean 'hgx-h200'"),
         ("tokens,devices\n0,1", "line 2: tokens must be"),
         ("tokens,devices\n8,NaN", "line 2: devices must be"),
         ("tokens,dims\n8,100-100", "line 2: the width 100"),

@@ -34,7 +34,8 @@ def parameters(system):
 
 def check_profile(path):
     system = load_system(path)
-    assert parameters(system) == parameters(load_system("hgx-h100")) | CHANGES
+    assert parameters(system) == parameters(load_system("hgx-h100", CHANGES))
+    assert parameters(system).items() >= CHANGES.items()
     assert system.provenance["link.one_direction_gb_s"] == Provenance("measured", "", 2.5)
     assert system.provenance["gpu.sms"].origin == "assumed"
     assert system.provenance["gpu.hbm_gb_s"].origin == "datasheet"
@@ -133,7 +134,8 @@ def test_overrides_are_typed_and_recorded():
     system = load_system("hgx-h100", {"GPU.SMS": "100", "gpu.hbm_gb_s": "0,5x", "link.latency_us": "2 us"})
     expected = {"gpu.sms": 100, "gpu.hbm_gb_s": base.gpu.hbm_gb_s / 2, "link.latency_us": 2.0}
     assert system.overrides == expected
-    assert parameters(pickle.loads(pickle.dumps(system))) == parameters(base) | expected
+    derived = {key: system[key] for key in ("power.cycle_nj", "gpu.l2_bytes_per_cycle")}
+    assert parameters(pickle.loads(pickle.dumps(system))) == parameters(base) | expected | derived
     assert system.provenance["gpu.hbm_gb_s"].origin == "assumed"
     assert base.overrides == {}
 
