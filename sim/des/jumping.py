@@ -27,7 +27,7 @@ class SimulatedRun(NamedTuple):
     layers: LayerEnds
 
 
-def over_periods(run: SimulatedRun, period: Period) -> Estimate:
+def over_periods(run: SimulatedRun, period: Period, event_us: float) -> Estimate:
     """Continues at the pace of the run's later periods.
 
     Its last layer hands nothing on, and doesn't count.
@@ -53,6 +53,8 @@ def over_periods(run: SimulatedRun, period: Period) -> Estimate:
     lap = replace(
         ends.until(period.lead + step - 1).steady_state(), energy_uj=run.rested.energy_uj / simulated
     )
+    if simulated == 1:  # From its second lap on, a layer may wait for an event before it reuses its buffers.
+        doubt_us += max(blocks + step * period.repeats - ring_layers, 0) * event_us
     if laps > 1 and lap.rested_us > ring_layers * pace.rested_us / step * (1 - _UNSEEN_HOPS):
         doubt_us = inf  # The bands may fill the ring, and would then wait for it.
     hops = period.repeats - (laps - simulated) * lap.rested_us / pace.rested_us

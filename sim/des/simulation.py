@@ -65,7 +65,8 @@ def simulate(
     if isinstance(plan, Ring):
         rested = round_the_ring(plan, runs)
     else:
-        rested = over_periods(runs[0], plan.period) if plan.period else runs[0].rested
+        event_us = system.launch.event_us
+        rested = over_periods(runs[0], plan.period, event_us) if plan.period else runs[0].rested
     estimate = rested.under(system.power, timing, plan.busy_gpus)
     if recorder := worlds[0].recorder:
         return replace(estimate, trace=recorder.trace(estimate.latency_us / rested.latency_us))

@@ -13,6 +13,7 @@ from itertools import count, takewhile
 from math import lcm
 from typing import NamedTuple
 
+from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.decoder_spec import DecoderLayer, ExpertMlp
 from ctaflow.sim.graph.workload import Workload
@@ -53,13 +54,10 @@ def for_analysis(case: Case, layout: Layout) -> Sample:
     return sample if sample.layers < whole.layers else whole
 
 
-def for_simulation(case: Case, layout: Layout, fills_ring: bool) -> list[Sample]:
-    """Returns ever deeper samples, and then the whole.
-
-    `fills_ring` is a guess at whether there are bands enough to keep every group of a ring busy.
-    """
+def for_simulation(case: Case, layout: Layout) -> list[Sample]:
+    """Returns ever deeper samples, and then the whole."""
     whole, samples = Sample(case.workload.blocks, layout.groups), list[Sample]()
-    for series in (_on_part_of_the_ring(case, layout, fills_ring), _in_time(case, layout)):
+    for series in (_on_part_of_the_ring(case, layout), _in_time(case, layout)):
         for sample in series:
             if sum(each.all_layers for each in (*samples, sample)) > _WORTH_TRYING * whole.layers:
                 break
@@ -86,21 +84,22 @@ def _in_time(case: Case, layout: Layout) -> Iterator[Sample]:
         yield _periods(case, layout, _GROWTH**depth, 3)
 
 
-def _on_part_of_the_ring(case: Case, layout: Layout, fills_ring: bool) -> Iterator[Sample]:
+def _on_part_of_the_ring(case: Case, layout: Layout) -> Iterator[Sample]:
     """Yields samples that need not go round the whole ring, since one group is like another."""
     if not (layout.is_ring and _groups_are_alike(case)) or _shares_uplinks(case, layout):
         return
     workload, groups = case.workload, layout.groups
+    bands = ceil_div(workload.rows, layout.chunk_rows or workload.rows)
     kinds, (turn, left_over) = len(set(workload.decoder_layers)), divmod(workload.blocks, groups)
     if layout.split == "contiguous":
         if kinds == 1 and turn and not left_over and case.io_in_effect == "native":
             for turns in takewhile(lambda each: each < groups, (_GROWTH**depth for depth in count(1))):
                 turns += turn == 1
                 yield Sample(turns * turn, turns, Period(0, turn, groups - turns, workload.blocks))
-    elif not fills_ring:
+    elif bands <= groups * (layout.size if layout.within == "stages" else 1):
         # The bands are too few to fill the ring, so the last one sets the pace as it travels on.
         # Several bands hinder one another for some layers, until they have spread out.
-        for depth in count(1 if (layout.chunk_rows or 0) >= workload.rows else 2):
+        for depth in count(1 if bands == 1 else 2):
             yield _periods(case, layout, _GROWTH**depth, 3, travels=True)
     elif case.io_in_effect == "native":
         for narrow in takewhile(lambda each: each < groups, (2**depth + 1 for depth in count(1))):

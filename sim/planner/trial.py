@@ -153,13 +153,7 @@ class Trial:
 
     @cached_property
     def _samples(self) -> list[Sample]:
-        fills_ring = False
-        if isinstance(
-            ring := self.stand_in, Ring
-        ):  # The busiest group then waits for less than one of its laps.
-            idle_us = sum(self.analytic.rested_terms_us[term] for term in ("ramp", "drain"))
-            fills_ring = idle_us * ceil_div(len(ring.turns), ring.groups) < self.analytic.rested_us - idle_us
-        return samples.for_simulation(self.case, self.layout, fills_ring)[-1 if self._is_cheap else 0 :]
+        return samples.for_simulation(self.case, self.layout)[-1 if self._is_cheap else 0 :]
 
     @cached_property
     def _layer_cost(self) -> float:

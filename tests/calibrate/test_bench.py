@@ -81,7 +81,7 @@ def machine(monkeypatch):
             samples_us=np.full(case.timing.repeats or 1, latency_us),
             fallback=state.fallback and trial.case.settings.tile is not None,
             trace=traced,
-            tile_cycles=dict.fromkeys(trial.plan.operations, 131_900.0),
+            tile_cycles=dict.fromkeys(trial.plans[0].operations, 131_900.0),
             notes=(),
         )
 

@@ -45,9 +45,11 @@ def test_a_band_is_shown_only_where_it_was_validated(comparison, printed):
 
 
 def test_ties_upsets_and_what_does_not_fit_are_marked(comparison, printed):
-    marked = replace(
-        changed(comparison, -1, fits=False), ties=(comparison.results[1].strategy,), upsets=("tp wins if x",)
-    )
+    first, second = comparison.results[:2]
+    marked = changed(comparison, 1, latency_us=1.01 * first.latency_us)
+    for index in range(2, len(comparison.results)):
+        marked = changed(marked, index, latency_us=2 * second.latency_us)
+    marked = replace(changed(marked, -1, fits=False), upsets=("tp wins if x",))
     text = printed(comparison_report(marked))
     assert ["tie" in row for row in ranking(text)] == [False, True, *[False] * 5]
     assert "big" in ranking(text)[-1] and "does not survive" in text and "tp wins if x" in text

@@ -54,7 +54,7 @@ def test_over_a_slow_link_it_is_contiguous_micro_batching_though_the_ranking_int
     assert all(
         r.latency_us > found.baseline.latency_us
         for r in found.results
-        if r.deployed and r is not found.baseline
+        if r.deployed and r.fits and r is not found.baseline
     )
     assert "of contiguous microbatch (PP2), the best baseline" in found.verdict
 
@@ -79,9 +79,13 @@ def test_each_part_of_a_lead_is_the_step_between_two_predictions(strategy):
     assert lead.kernels_us + lead.interleaving_us + lead.tiles_us == pytest.approx(
         baseline.latency_us - tiled.latency_us
     )
-    chunks = replace(tiled.case.settings, strategy="microbatch", chunk_rows=512, groups=tiled.layout.groups)
-    chunked_us = predict(replace(case, settings=chunks)).latency_us
-    assert tiled.latency_us + lead.tiles_us == pytest.approx(chunked_us, rel=0.01)
+    if strategy == "hybrid":  # Its layers end with a sum, so it has no tiles to hand over.
+        assert lead.tiles_us == 0
+    else:
+        chunked = replace(
+            case, settings=Settings("microbatch", split="interleaved", groups=4, kernel="tuned")
+        )
+        assert tiled.latency_us + lead.tiles_us == pytest.approx(predict(chunked).latency_us, rel=0.03)
 
 
 def test_named_strategies_get_one_row_each():

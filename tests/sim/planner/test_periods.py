@@ -17,6 +17,7 @@ from ctaflow.sim.analytic import estimate
 from ctaflow.sim.des import simulate
 from ctaflow.sim.hardware.kernels import PLAIN_TILE
 from ctaflow.sim.inputs.cells import command_line
+from ctaflow.sim.plan.memory import memory_bytes
 from ctaflow.sim.planner.search import omission
 from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.strategies import STRATEGIES, make_plan, open_options, with_values
@@ -95,6 +96,7 @@ def error(trial):
 def nothing_is_cheap(monkeypatch):
     """These models are so small that the simulator would otherwise run them whole."""
     monkeypatch.setattr("ctaflow.sim.planner.trial._CHEAP", 0)
+    monkeypatch.setattr("ctaflow.sim.planner.trial._AFFORDABLE", 0)
 
 
 def small(tokens, devices, strategy, *, layers=19, windows=(None,), **settings):
@@ -114,9 +116,10 @@ CASES = {
     "tp with overlap": small(2048, 4, "tp_overlap", chunk_rows=1024),
     "a full ring": small(3072, 3, "pipeline", split="interleaved", **BANDS),
     "a ring with few bands": small(512, 4, "pipeline", split="interleaved", layers=27, **BANDS),
-    "a wide ring": small(512, 12, "pipeline", split="interleaved", layers=30, **BANDS),
+    "a wide ring": small(512, 12, "pipeline", split="interleaved", layers=80, **BANDS),
     "a ring of groups": small(2048, 6, "hybrid", split="interleaved", groups=3, **BANDS),
-    "contiguous": small(4096, 4, "microbatch", split="contiguous", layers=31, **CHUNKS),
+    "contiguous": small(4096, 8, "microbatch", split="contiguous", layers=32, **CHUNKS),
+    "context over TP groups": small(4096, 4, "context", groups=2, layers=30),
     "stages within layers": small(2048, 12, "microbatch", split="layers", **CHUNKS),
     "layers that differ": small(
         8192, 3, "microbatch", split="interleaved", layers=31, windows=(256, None), **CHUNKS
@@ -125,36 +128,67 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_the_simulators_short_cut_is_within_1_percent(case, no_deepening):
-    assert abs(error(Trial(case))) < 0.01
+def test_a_jump_is_within_half_a_percent(case, nothing_is_cheap):
+    trial = Trial(case)
+    assert abs(error(trial)) < 0.005
+    assert trial.simulated_layers < case.workload.blocks
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_the_analytical_short_cut_is_within_7_percent(case):
+def test_the_memory_of_a_sample_is_that_of_the_whole_plan(case):
+    sampled, whole = Trial(case).memory_bytes, memory_bytes(make_plan(case))
+    assert sampled == pytest.approx(whole, rel=0.05) and max(sampled) >= 0.999 * max(whole)
+
+
+@pytest.mark.parametrize("name", ["tp", "tp with overlap", "a ring of groups", "context over TP groups"])
+def test_one_rank_of_each_group_takes_as_long_as_all_of_them(name):
+    case = replace(CASES[name], workload=replace(CASES[name].workload, blocks=3))
+    trial = Trial(case)
+    assert trial.plans[0].fold > 1
+    assert trial.latency_us("des") == pytest.approx(whole_us(case), rel=1e-3)
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_the_analytical_sample_is_within_7_percent(case):
     """A sample's residual has a kernel of its own, which contiguous layers fuse. Tiny layers show that."""
     whole = estimate(make_plan(case), case.system, case.timing)
     assert Trial(case).latency_us("analytic") == pytest.approx(whole.latency_us, rel=0.07)
 
 
+def test_tied_embeddings_count_once():
+    case = case_of("llama-3.2-1b", 16, 1, "single")
+    assert case.workload.decoder.tied
+    assert Trial(case).gpu_bytes == pytest.approx(case.workload.graph.weight_bytes, rel=0.01)
+
+
+def test_the_hungriest_stage_sets_the_throttling_though_it_is_not_the_last():
+    case = case_of("qwen3-32b", 30256, 8, "microbatch", split="balanced", **CHUNKS)
+    assert abs(error(Trial(replace(case, workload=replace(case.workload, cached=30000, requests=8))))) < 0.005
+
+
 def test_chunks_that_take_some_layers_to_settle_get_them():
     where = {"io": "first"}
     case = case_of("qwen2.5-7b", 4096, 8, "tp_overlap", system="hgx-b200", where=where, chunk_rows=1024)
-    assert abs(error(Trial(case))) < 0.01
+    assert abs(error(Trial(case))) < 0.005
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "case",
     [
-        case_of("qwen2.5-7b", 16384, 4, "context", where={"sms": 32, "io": "sharded"}),
+        case_of("qwen2.5-7b", 16384, 4, "context", where={"sms": 32, "io": "sharded"}, groups=4),
         case_of("llama-3.1-8b", 8192, 5, "tp_async"),
-        case_of("llama-3.1-70b", 8192, 16, "context", system="gb200-nvl72"),
+        case_of("llama-3.1-8b", 8192, 16, "context", system="gb200-nvl72", groups=16),
     ],
     ids=["partitions", "uneven heads", "keys sent onward"],
 )
-def test_devices_that_drift_are_simulated_to_the_end(case):
-    assert Trial(case).is_simulated_whole
+def test_both_models_follow_devices_that_drift_apart(case):
+    trial, true_us = Trial(case), whole_us(case)
+    assert trial.latency_us("des") == pytest.approx(true_us, rel=0.005)
+    assert trial.latency_us("analytic") == pytest.approx(true_us, rel=0.1)
 
 
+@pytest.mark.exhaustive
 def test_a_device_with_all_the_global_layers_sets_the_pace():
     case = case_of(
         "gemma-3-27b",
@@ -167,7 +201,7 @@ def test_a_device_with_all_the_global_layers_sets_the_pace():
         where={"io": "first"},
     )
     whole = simulate(make_plan(case), case.system, case.timing)
-    assert Trial(case).latency_us("des") == pytest.approx(whole.latency_us, rel=0.01)
+    assert Trial(case).latency_us("des") == pytest.approx(whole.latency_us, rel=0.005)
 
 
 @pytest.mark.parametrize(
