@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ctaflow.cli import calibration, cases, machine, studies
+from ctaflow.cli import calibration, capacity, cases, machine, studies
 from ctaflow.cli.groups import with_groups
 
 app = typer.Typer(
@@ -37,6 +37,7 @@ for command in (
     cases.compare,
     cases.predict,
     cases.run,
+    capacity.capacity,
     calibration.calibrate,
     calibration.validate,
     studies.sweep,

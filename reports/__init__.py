@@ -11,6 +11,7 @@ _MODULES = {
     "Report": "report",
     "Reproduction": "reproducing",
     "Sweep": "sweeping",
+    "capacity_report": "views.capacity",
     "comparison_report": "views.comparison",
     "prediction_report": "views.prediction",
     "read_trace": "traces",
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from ctaflow.reports.sweeping import sweep as sweep
     from ctaflow.reports.traces import read_trace as read_trace
     from ctaflow.reports.traces import write_trace as write_trace
+    from ctaflow.reports.views.capacity import capacity_report as capacity_report
     from ctaflow.reports.views.comparison import comparison_report as comparison_report
     from ctaflow.reports.views.prediction import prediction_report as prediction_report
     from ctaflow.reports.views.run import run_report as run_report

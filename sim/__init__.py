@@ -8,11 +8,16 @@ from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs.models import load_model
 from ctaflow.sim.inputs.profiles import load_system
+from ctaflow.sim.inputs.traffic import load_traffic
 from ctaflow.sim.plan.trace import Trace
 from ctaflow.sim.planner import compare, predict, predict_array
 from ctaflow.sim.planner.results import Comparison, Prediction
+from ctaflow.sim.pool import capacity
+from ctaflow.sim.pool.results import Capacity
+from ctaflow.sim.pool.traffic import Traffic
 
 __all__ = [
+    "Capacity",
     "Case",
     "Comparison",
     "CtaflowError",
@@ -24,11 +29,14 @@ __all__ = [
     "System",
     "Timing",
     "Trace",
+    "Traffic",
     "UserKernel",
     "Workload",
+    "capacity",
     "compare",
     "load_model",
     "load_system",
+    "load_traffic",
     "predict",
     "predict_array",
 ]

@@ -2,6 +2,8 @@
 
 MAX_TOKENS = 2**24
 MAX_REQUESTS = 2**16
+MAX_TRAFFIC_REQUESTS = 2**20
+MAX_BATCH_TOKENS = 2**20
 MAX_WIDTH = 2**20
 MAX_LAYERS = 256
 MAX_BLOCKS = 256
@@ -18,6 +20,7 @@ SIMULATION_FACTOR = 5
 MAX_SWEEP_POINTS = 1_000_000
 MAX_FILE_BYTES = 64 * 2**20
 """A log or a case table. Weights and traces may be larger."""
+MAX_TRAFFIC_BYTES = 512 * 2**20
 MAX_TOML_BYTES = 2**20
 """A profile or a study, whose parser is slower."""
 MAX_CONFIG_BYTES = 4 * 2**20

@@ -27,23 +27,26 @@ def estimate(
     timing: Timing,
     *,
     tokens: Quantity | None = None,
+    cached: Quantity | None = None,
     itemised: bool = True,
 ) -> Estimate:
-    """Returns the latency by its terms. `tokens` replaces the length of the workload's requests.
+    """Returns the latency by its terms. `tokens` and `cached` replace those of the workload's requests.
 
-    `tokens` and the system's values may be arrays, which broadcast.
+    Both may be arrays, as may the system's values, and all of them broadcast.
 
     Unless `itemised`, the whole latency counts as `compute`, and long arrays are several times as fast.
     """
     tokens = _samples(plan)[0].workload.tokens if tokens is None else np.asarray(tokens)[()]
+    cached = _samples(plan)[0].workload.cached if cached is None else cached
     varied = system.arrays()
-    shape = np.broadcast_shapes(np.shape(tokens), *(values.shape for values in varied.values()))
+    shape = np.broadcast_shapes(*map(np.shape, (tokens, cached, *varied.values())))
     table = np.zeros((len(TERMS) + 1, math.prod(shape)))
     for start in range(0, math.prod(shape), _CASES_AT_ONCE):
         cases = slice(start, start + _CASES_AT_ONCE)
         values = {key: _part(each, shape, cases) for key, each in varied.items()}
         own = system.varied(values) if values else system
-        results = _terms_and_energy(plan, own, timing, _part(tokens, shape, cases), itemised)
+        lengths = _part(tokens, shape, cases), _part(cached, shape, cases)
+        results = _terms_and_energy(plan, own, timing, *lengths, itemised)
         for row, result in zip(table, results, strict=True):
             row[cases] = result
     *terms_us, energy_uj = table.reshape(len(table), *shape)
@@ -60,10 +63,10 @@ def _samples(plan: Plan | Ring) -> tuple[Plan, ...]:
 
 
 def _terms_and_energy(
-    plan: Plan | Ring, system: System, timing: Timing, tokens: Quantity, itemised: bool
+    plan: Plan | Ring, system: System, timing: Timing, tokens: Quantity, cached: Quantity, itemised: bool
 ) -> list[Quantity]:
     levels, issue_us = Levels(itemised), system.launch.issue_us(timing)
-    batch = _samples(plan)[0].workload.batch._replace(tokens=tokens)
+    batch = _samples(plan)[0].workload.batch._replace(tokens=tokens, cached=cached)
     schedules = [Schedule(Costs(each, system, levels, batch), issue_us) for each in _samples(plan)]
     for schedule in schedules:
         for phase in schedule.plan.phases:

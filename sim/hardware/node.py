@@ -22,5 +22,9 @@ class GpuNode:
         "", "The straggler's clock as a share of its siblings'", 1.0, low=0.01, high=1, what_if=True
     )
 
+    network_gb_s: float = parameter(
+        "GB/s", "Each GPU's own network port, over which its KV cache leaves for a decoder", 50.0, low=0.001
+    )
+
     def speed(self, gpu: int) -> Quantity:
         return choose(self.straggler_gpu == gpu, self.straggler_speed, 1.0)

@@ -56,6 +56,14 @@ class Power:
     l2_byte_pj: float = parameter("pJ", "Energy of a byte between L2 and an SM", 6.0, better="lower")
     hbm_byte_pj: float = parameter("pJ", "Energy of a byte to or from HBM", 42.0, better="lower")
 
+    @property
+    def reserve_us(self) -> Quantity:
+        """The throttling that a full reserve spares a GPU.
+
+        An idle GPU takes as long to refill the reserve.
+        """
+        return self.reserve_j * 1e6 / self.limit_w
+
     def work_nj(self, work: Work) -> Quantity:
         """Returns the energy of the work's tensor cores, softmax and traffic, on top of `cycle_nj`."""
         traffic_pj = work.l2_bytes * self.l2_byte_pj + work.hbm_bytes * self.hbm_byte_pj
@@ -83,7 +91,7 @@ class Power:
             self.burst_ratio * load ** (1 / self.clock_exponent) * (1 + self.spread * _highest_of(gpus))
         )
         settled_us = rested_us * larger(slowdown - 1, 0.0)
-        excess = settled_us * self.limit_w / (self.reserve_j * 1e6)
+        excess = settled_us / self.reserve_us
         if timing.duty == "rested":
             # Only a run long enough to spend the reserve by itself is slowed.
             return settled_us * (1 - 1 / larger(excess, 1.0))

@@ -57,7 +57,18 @@ def read_table(
     Where the file has decimal commas or grouped digits, cells of the `numeric` columns are respelt plainly.
     `aliases` are the `header_key`s of further columns that the caller reads. They keep their spelling.
     """
-    text = read_text(path)
+    return parse_table(read_text(path), path, known, numeric=numeric, aliases=aliases)
+
+
+def parse_table(
+    text: str,
+    path: PathLike,
+    known: Collection[str],
+    *,
+    numeric: Collection[str] = (),
+    aliases: Collection[str] = (),
+) -> TextTable:
+    """Does what `read_table` does, for the text of a file that has already been read."""
     header_line, delimiter = _find_header(text, str(path), known, aliases)
     _check_cells(text.count(delimiter), path)
     records = _records(text, str(path), header_line, delimiter)

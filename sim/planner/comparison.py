@@ -46,12 +46,12 @@ def compare(
         )
     named, case = case.settings.strategy, replace(case, settings=replace(case.settings, strategy=None))
     notes = list(_left_out(case, engine)) if strategies is None else []
-    if named is not None and _known([named]) and strategies is None:
+    if named is not None and known_strategies([named]) and strategies is None:
         notes.append(f"A comparison ranks every strategy; to see {named} alone, use predict.")
     names = (
         [name for name in STRATEGIES if not omission(case, name)]
         if strategies is None
-        else _known(strategies)
+        else known_strategies(strategies)
     )
 
     rivals, part = [under(case, name) for name in names], share_of(progress, 0, 85)
@@ -77,7 +77,7 @@ def compare(
     )
 
 
-def _known(strategies: Sequence[str]) -> list[str]:
+def known_strategies(strategies: Sequence[str]) -> list[str]:
     if isinstance(strategies, str) or not strategies:
         raise InputError(f'strategies must list one or more names, such as ["tp"], not {strategies!r}')
     if (stranger := next((name for name in strategies if name not in STRATEGIES), None)) is not None:

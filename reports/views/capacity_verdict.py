@@ -1,0 +1,117 @@
+"""A pool's answer in a few sentences, of which the first is enough to act on."""
+
+import math
+from collections.abc import Iterator
+
+from ctaflow.reports import words
+from ctaflow.sim.pool.results import Capacity, PoolResult
+
+
+def duration(time_us: float) -> str:
+    """Formats a time to three digits, in ms or in s."""
+    if math.isinf(time_us):
+        return "never"
+    size, unit = (time_us / 1e3, "ms") if time_us < 999_500 else (time_us / 1e6, "s")
+    return f"{digits(size)} {unit}"
+
+
+def digits(amount: float) -> str:
+    """Formats a number to three significant digits, with no exponent."""
+    return f"{amount:,.{max(2 - math.floor(math.log10(amount) + 3e-4), 0)}f}" if amount else "0"
+
+
+def verdict(capacity: Capacity) -> list[str]:
+    best = capacity.results[0]
+    if not best.rate:
+        return [_none_meets_it(capacity)]
+    sentences = [f"{_achievement(capacity, best)}{_against_baseline(capacity, best)}."]
+    tiled = next((result for result in capacity.results if result.layout.pipelines_tiles), None)
+    if tiled and tiled is not best:
+        sentences.append(f"CTA-pipelining {_outcome(capacity, tiled, best)}.")
+    return sentences
+
+
+def _achievement(capacity: Capacity, best: PoolResult) -> str:
+    goal, served = capacity.goal, f"{digits(best.rate)} requests/s ({words.rate(best.tokens_per_s)} tokens/s)"
+    if goal.rate is None:
+        assert goal.p99_us is not None
+        text = f"The best is {best.name}: {served} within a p99 of {duration(goal.p99_us)}"
+    else:
+        text = f"At {served}, the best is {best.name}: a p99 of {duration(best.p99_us)}"
+    cost = best.cost_per_million_tokens
+    return text if cost is None else f"{text}, at a cost of {digits(cost)} for a million prompt tokens"
+
+
+def _against_baseline(capacity: Capacity, best: PoolResult) -> str:
+    baseline = capacity.baseline
+    if best.deployed:
+        return ", and engines offer it today"
+    if baseline is None:
+        return ", but no engine offers it, or any other that is ranked here"
+    if not baseline.rate:
+        return f", where the best that is deployed today, {baseline.name}, {_miss(capacity, baseline)}"
+    if capacity.goal.rate is None:
+        gain = f"{best.rate / baseline.rate - 1:.0%} more than the {digits(baseline.rate)}"
+    else:
+        gain = f"{1 - best.p99_us / baseline.p99_us:.0%} below the {duration(baseline.p99_us)}"
+    return f", which is {gain} of the best that is deployed today, {baseline.name}"
+
+
+def _outcome(capacity: Capacity, result: PoolResult, best: PoolResult) -> str:
+    if not result.rate:
+        return f"loses: its best, {result.name}, {_miss(capacity, result)}"
+    if capacity.goal.rate is None:
+        loss, what = 1 - result.rate / best.rate, f"takes {digits(result.rate)} requests/s"
+    else:
+        loss, what = result.p99_us / best.p99_us - 1, f"has a p99 of {duration(result.p99_us)}"
+    return f"{f'loses by {loss:.0%}' if loss >= 0.005 else 'ties'}: its best, {result.name}, {what}"
+
+
+def _miss(capacity: Capacity, result: PoolResult) -> str:
+    if math.isinf(result.p99_us):
+        return f"has no room for {result.attainment.times.too_long:.1%} of the prompts"
+    if not result.attainment.keeps_up:
+        return f"keeps up with only {digits(result.attainment.most_rate)} requests/s"
+    return f"has a p99 of {duration(result.p99_us)}{' even when idle' * (capacity.goal.rate is None)}"
+
+
+def _none_meets_it(capacity: Capacity) -> str:
+    goal, best = capacity.goal, capacity.results[0]
+    if math.isinf(best.p99_us):
+        share = min(result.attainment.times.too_long for result in capacity.results)
+        return f"No layout has a p99, since {share:.1%} of the prompts or more are too long for each."
+    if not best.attainment.keeps_up:
+        return (
+            f"No layout keeps up with {digits(best.attainment.times.rate)} requests/s. The most that can be "
+            f"had is {digits(best.attainment.most_rate)}, from {best.name}."
+        )
+    assert goal.p99_us is not None
+    when = "when the pool is nearly idle" if goal.rate is None else f"at {digits(goal.rate)} requests/s"
+    text = f"No layout meets a p99 of {duration(goal.p99_us)}. The best that can be had {when} is "
+    text += f"{duration(best.p99_us)}, from {best.name}"
+    if (baseline := capacity.baseline) and baseline is not best and baseline.attainment.keeps_up:
+        text += f"; of those deployed today it is {duration(baseline.p99_us)}, from {baseline.name}"
+    return f"{text}."
+
+
+def cautions(capacity: Capacity) -> Iterator[str]:
+    """Yields what a reader must not miss, even one who reads no further than the verdict."""
+    best, ranking = capacity.results[0], capacity.ranking
+    if refusing := [result for result in ranking if result.attainment.times.too_long]:
+        which = best if best in refusing else refusing[0]
+        limit = (
+            "the model's config allows"
+            if which.deployment.longest < which.deployment.room_tokens
+            else "fit in its memory"
+        )
+        others = f" {words.counted(len(refusing) - 1, 'other layout')} can't take them all either."
+        yield (
+            f"{words.rough(100 * which.attainment.times.too_long)}% of the requests are too long for "
+            f"{which.name}, and count as missing the objective: they have over the "
+            f"{which.deployment.longest:,} tokens that {limit}.{others * (len(refusing) > 1)}"
+        )
+    band = max(result.evidence.band for result in (best, capacity.baseline or best))
+    yield (
+        f"This is predicted, and no replay has been measured. A step's time has an error band of ±{band:.0%}"
+        f"{'' if best.evidence.validated else ' (unvalidated)'}, and a queue magnifies any error."
+    )

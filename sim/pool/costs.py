@@ -1,0 +1,175 @@
+"""What a step costs, for any mix of requests, from a table of the planner's models.
+
+The models time steps of equal requests. A mixed step is reduced to the one request that has as many new
+tokens and as much attention, since every other kernel only sees the rows. The analytical model fills a table
+over that request's new and cached tokens, and the simulator then sets the table's level at a typical request.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from ctaflow.sim import analytic
+from ctaflow.sim.arrays import Floats, Ints
+from ctaflow.sim.case import Case
+from ctaflow.sim.graph.decoder_spec import LatentHeads
+from ctaflow.sim.hardware.timing import Timing
+from ctaflow.sim.ops.attention import BLOCK
+from ctaflow.sim.plan.estimate import Estimate
+from ctaflow.sim.planner.trial import Trial
+from ctaflow.sim.pool.scheduler import Chunk
+
+Cost: TypeAlias = complex
+"""A step's time on rested GPUs, as the real part, and what the limit on mean power adds, as the imaginary
+part.
+
+The two are interpolated alike, and Python's complex numbers do that in half the time of a pair.
+"""
+
+_EVERY_TILE_UP_TO = 4096
+"""Whole waves make the time of a short step jump from one tile of rows to the next, so each is tabulated."""
+_CACHED = (0, 4096, 16_384, 65_536, 262_144)
+
+
+def with_batch(case: Case, rows: int, cached: int = 0, requests: int = 1) -> Case:
+    """Returns the case for a step of equal requests, each with `rows` new tokens."""
+    workload = replace(case.workload, tokens=cached + rows, cached=cached, requests=requests)
+    return replace(case, workload=workload)
+
+
+def has_steps_in_flight(trial: Trial) -> bool:
+    """Engines overlap the steps of a contiguous pipeline. Our runtime ends each step before the next."""
+    return trial.layout.is_ring and trial.layout.is_deployed
+
+
+class StepCosts:
+    """The costs of one layout's steps, of up to `most_rows` new tokens on each of its schedulers."""
+
+    def __init__(self, trial: Trial, most_rows: int) -> None:
+        """`trial` is the layout at its settings, on a typical request."""
+        self._trial, workload, layout = trial, trial.case.workload, trial.layout
+        self.schedulers = layout.groups if layout.between == "requests" else 1
+        homes = [group for _, group in layout.homes(workload.blocks)] if has_steps_in_flight(trial) else [0]
+        self.stage_shares: list[float] = (np.bincount(homes) / len(homes)).tolist()
+        """Each stage's share of a step's time.
+
+        The first has the most. Without steps in flight there is one.
+        """
+        self._rows = sorted({*_tabulated_rows(most_rows), workload.rows})
+        self._cached = sorted({*_CACHED, workload.cached})
+        self._expansion_rows = _expansion_rows(trial.case)
+        self._analysed = [self._analyse(requests) for requests in sorted({1, self.schedulers})]
+        self.take_level_from(trial.analytic)
+
+    def take_level_from(self, wanted: Estimate) -> None:
+        """Scales the table so that the typical request takes the time and the energy that are `wanted`."""
+        trial, analysed = self._trial, self._trial.analytic
+        self._tables: list[list[list[Cost]]] = []
+        for rested_us, energy_uj in self._analysed:
+            rested_us = rested_us * wanted.rested_us / analysed.rested_us
+            energy_uj = energy_uj * wanted.energy_uj / analysed.energy_uj
+            share, power = self.stage_shares[0], trial.case.system.power
+            throttled_us = power.throttled_us(
+                Timing(duty="looped"), share * rested_us, energy_uj, trial.stand_in.busy_gpus
+            )
+            self._tables.append((rested_us + 1j * throttled_us / share).tolist())
+
+    def of_step(self, step: Sequence[Chunk]) -> Cost:
+        """Returns the cost of one scheduler's step, while any others are idle."""
+        return self._look_up(self._tables[0], *self._equivalent(step))
+
+    def of_groups(self, steps: Sequence[Sequence[Chunk]]) -> Cost:
+        """Returns the cost of the steps of all groups under data-parallel attention. Some may be empty.
+
+        All groups wait for the slowest. The experts serve every group's tokens, so the cost lies between that
+        of the slowest group alone and that of all groups as busy as it is.
+        """
+        alone, together = self._tables
+        shapes = [self._equivalent(step) for step in steps if step]
+        costs = [self._look_up(alone, *shape) for shape in shapes]
+        cost, slowest = max(zip(costs, shapes, strict=True), key=lambda pair: pair[0].real)
+        others = (sum(rows for rows, _ in shapes) / slowest[0] - 1) / (self.schedulers - 1)
+        return cost + others * (self._look_up(together, *slowest) - cost)
+
+    def _equivalent(self, step: Sequence[Chunk]) -> tuple[int, float]:
+        """Returns the new and the cached tokens of one request whose attention is that of the whole step.
+
+        Each chunk pays for whole tiles of queries on its past, and for a triangle on its own rows. Many short
+        prompts have less attention than one long one, so their cached tokens come out negative.
+        """
+        if len(step) == 1:
+            return step[0][2], step[0][1]
+        total, scores = 0, 0.0
+        for _, past, rows in step:
+            total += rows
+            scores += (rows + -rows % BLOCK + self._expansion_rows) * past + rows * rows / 2
+        return total, (scores - total * total / 2) / (total + -total % BLOCK + self._expansion_rows)
+
+    def _look_up(self, table: list[list[Cost]], rows: int, cached: float) -> Cost:
+        """Interpolates along both axes. Past either end of the cached tokens, the nearest slope goes on."""
+        all_rows, all_cached = self._rows, self._cached
+        i = bisect_right(all_rows, rows, 1, len(all_rows) - 1)
+        j = bisect_right(all_cached, cached, 1, len(all_cached) - 1)
+        down = (rows - all_rows[i - 1]) / (all_rows[i] - all_rows[i - 1])
+        across = (cached - all_cached[j - 1]) / (all_cached[j] - all_cached[j - 1])
+        above, below = table[i - 1], table[i]
+        left = above[j - 1] + down * (below[j - 1] - above[j - 1])
+        return left + across * (above[j] + down * (below[j] - above[j]) - left)
+
+    def _analyse(self, requests: int) -> Floats:
+        """Returns the rested time and the energy at each point of the table, by the fastest plan there."""
+        cached: Ints = np.array(self._cached)
+        tokens = np.array(self._rows)[:, None] + cached
+        found = []
+        for case in self._plans(requests):
+            stand_in = self._trial.stand_in if case is self._trial.case else Trial(case).stand_in
+            each = analytic.estimate(
+                stand_in, case.system, case.timing, tokens=tokens, cached=cached, itemised=False
+            )
+            found.append((each.rested_us, each.energy_uj))
+        results: Floats = np.array(found)
+        fastest = results[:, :1].argmin(axis=0, keepdims=True)
+        typical = self._trial.case.workload
+        fastest[..., self._rows.index(typical.rows), self._cached.index(typical.cached)] = 0
+        best: Floats = np.take_along_axis(results, fastest, axis=0)[0]
+        return best
+
+    def _plans(self, requests: int) -> Iterator[Case]:
+        """Yields the layout's case, and then any others that an engine would use for steps of other sizes."""
+        case, layout, most = self._trial.case, self._trial.layout, self._rows[-1]
+        if has_steps_in_flight(self._trial):  # The scheduler cuts the chunks, so a step is one of them.
+            yield replace(case, settings=replace(case.settings, chunk_rows=most))
+        elif layout.kernels and not layout.pipelines_tiles and not case.settings.chunk_rows:
+            yield with_batch(
+                case, most, requests=requests
+            )  # Such a plan launches the rows that it was made for.
+        else:
+            yield case if requests == 1 else with_batch(case, case.workload.rows, requests=requests)
+        if layout.sums == "overlapped":  # TokenWeave halves each step, whatever its size.
+            for size in (512, 1024, 2048, 4096, 8192):
+                yield replace(case, settings=replace(case.settings, chunk_rows=size))
+        elif layout.between == "rows" and layout.groups > 1:  # Engines balance the rows of each step.
+            yield from (with_batch(case, *shape) for shape in ((2048, 65_536), (16_384, 0)))
+
+
+def _tabulated_rows(most: int) -> Iterator[int]:
+    """Yields both ends of each tile of rows, and for long steps four sizes in every doubling."""
+    yield from (16, 32, 64)
+    rows = 0
+    while rows < most:
+        if rows < _EVERY_TILE_UP_TO:
+            yield rows + 1
+        rows += BLOCK if rows < _EVERY_TILE_UP_TO else 2 ** (rows.bit_length() - 3)
+        yield rows
+
+
+def _expansion_rows(case: Case) -> float:
+    """Latent attention expands a chunk's whole past again. Returns the queries that cost as many FLOP."""
+    heads = case.workload.decoder_layers[0].attention
+    if not isinstance(heads, LatentHeads):
+        return 0.0
+    expanded = heads.plain_dim + heads.value_dim
+    return heads.kv_rank * expanded / (expanded + heads.rope_dim)

@@ -1,0 +1,90 @@
+"""A Deployment: equal replicas of one layout, with their budget of tokens and their memory."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ctaflow.sim import limits
+from ctaflow.sim.case import Case
+from ctaflow.sim.hardware.timing import Timing
+from ctaflow.sim.planner.trial import USABLE_MEMORY, Trial
+from ctaflow.sim.pool.costs import StepCosts, has_steps_in_flight, with_batch
+
+_PROBE_TOKENS = 8192
+"""Memory is linear in a step's new and cached tokens. Its slopes are taken over this many."""
+
+
+class ReplicaModel:
+    """One replica of a layout: what its steps cost, and how many tokens its memory holds."""
+
+    def __init__(self, trial: Trial, timing: Timing, most_rows: int) -> None:
+        """`trial` has the typical request, and none of the time that `timing` gives the engine itself."""
+        self.trial, self.timing, self._most_rows = trial, timing, most_rows
+
+    @cached_property
+    def costs(self) -> StepCosts:
+        return StepCosts(self.trial, self._most_rows)
+
+    def with_setting(self, **setting: int) -> "ReplicaModel":
+        """Returns the replica with another band or chunk, which needs the same memory."""
+        case = self.trial.case
+        other = ReplicaModel(
+            Trial(replace(case, settings=replace(case.settings, **setting))),  # type: ignore[arg-type]
+            self.timing,
+            self._most_rows,
+        )
+        other._memory_bytes = self._memory_bytes
+        return other
+
+    def room_tokens(self, batch_tokens: int) -> int:
+        """Returns the tokens of KV cache that fit beside the weights and a step's activations.
+
+        Under data-parallel attention, each group has that many.
+        """
+        fixed, per_row, per_cached = self._memory_bytes
+        free = USABLE_MEMORY * self.trial.case.system.gpu.memory_gb * 1e9 - fixed - batch_tokens * per_row
+        return max(int(free / per_cached) + batch_tokens, 0)
+
+    @cached_property
+    def _memory_bytes(self) -> tuple[float, float, float]:
+        """The fullest GPU's bytes with no tokens, for each new token, and for each cached token."""
+        layout, size = self.trial.layout, _PROBE_TOKENS
+        requests = layout.groups if layout.between == "requests" else 1
+        base, more_rows, more_cached = (
+            Trial(with_batch(self.trial.case, rows, cached, requests)).gpu_bytes
+            for rows, cached in ((size, size), (2 * size, size), (size, 2 * size))
+        )
+        per_row, per_cached = (more_rows - base) / size, max((more_cached - base) / size, 1.0)
+        return base - size * (per_row + per_cached), per_row, per_cached
+
+
+@dataclass(frozen=True)
+class Deployment:
+    model: ReplicaModel
+    replicas: int
+    batch_tokens: int
+
+    @property
+    def case(self) -> Case:
+        """One replica on the typical request, as `predict` would take it."""
+        case = replace(self.model.trial.case, timing=self.model.timing)
+        if has_steps_in_flight(self.model.trial):
+            return replace(case, settings=replace(case.settings, chunk_rows=self.batch_tokens))
+        return case
+
+    @property
+    def room_tokens(self) -> int:
+        return self.model.room_tokens(self.batch_tokens)
+
+    @property
+    def longest(self) -> int:
+        """The longest prompt that is served. It must fit in memory, and the model's config must allow it."""
+        return min(self.room_tokens, longest_allowed(self.model.trial.case))
+
+    @property
+    def gpus(self) -> int:
+        return self.replicas * len({device.gpu for device in self.model.trial.case.placement})
+
+
+def longest_allowed(case: Case) -> int:
+    assert case.workload.decoder
+    return case.workload.decoder.max_tokens or limits.MAX_TOKENS

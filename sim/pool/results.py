@@ -1,0 +1,103 @@
+"""What `capacity` returns."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from html import escape
+
+from ctaflow.sim.case import Case
+from ctaflow.sim.planner.evidence import evidence
+from ctaflow.sim.planner.results import Engine
+from ctaflow.sim.pool.deployment import Deployment
+from ctaflow.sim.pool.load import IDLE_LOAD, Attainment, Goal
+from ctaflow.sim.pool.replay import Replay, replay
+from ctaflow.sim.pool.traffic import Stream, Traffic
+
+_CURVE_LOADS = (IDLE_LOAD, 0.1, 0.25, 0.4, 0.55, 0.7, 0.8, 0.9, 1.0)
+
+
+class PoolResult:
+    """One strategy's best layout on some number of replicas, and what it makes of the traffic."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        attainment: Attainment,
+        stream: Stream,
+        gpu_hour: float | None,
+        engine: Engine,
+    ) -> None:
+        self.deployment, self.attainment, self._stream = deployment, attainment, stream
+        self.case = deployment.case
+        """One replica on a typical request, with every setting filled in."""
+        self.layout, self.replicas = deployment.model.trial.layout, deployment.replicas
+        self.batch_tokens = deployment.batch_tokens
+        """The budget of a step. Under data-parallel attention, each group has that many tokens."""
+        self.rate, times = attainment.rate, attainment.times
+        """The requests a second that are served within the goal, or 0 if the goal is missed."""
+        self.tokens_per_s = self.rate * times.served_tokens
+        """The prompt tokens a second at that rate, with the cached ones."""
+        self.mean_us, self.p50_us, self.p99_us = times.mean_us, times.p50_us, times.p99_us
+        self.cost_per_million_tokens = (
+            gpu_hour * deployment.gpus / (self.tokens_per_s * 3600 / 1e6) if gpu_hour and self.rate else None
+        )
+        self.evidence = evidence(self.case, engine)
+        """The error band of a step's time. No measurement covers the queueing."""
+
+    @property
+    def strategy(self) -> str:
+        return str(self.case.settings.strategy)
+
+    @property
+    def deployed(self) -> bool:
+        """Whether a serving engine offers this layout today."""
+        return self.layout.is_deployed
+
+    @property
+    def name(self) -> str:
+        """Such as "tp as 2 replicas of TP4"."""
+        replicas = f"{self.replicas} replicas of " * (self.replicas > 1)
+        return f"{self.strategy} as {replicas}{self.layout}"
+
+    @cached_property
+    def curve(self) -> list[Replay]:
+        """Replays of the traffic at rising rates, from idle to saturation. They run on first use."""
+        most_rate, own = self.attainment.most_rate, self.attainment.times
+        replays = [replay(self.deployment, self._stream, load * most_rate) for load in _CURVE_LOADS]
+        return sorted([*replays, *[own] * self.attainment.keeps_up], key=lambda each: each.rate)
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.rate:.3g} requests/s, p99 {self.p99_us / 1e3:,.0f} ms predicted"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Capacity:
+    """Every strategy and number of replicas at its best, under one traffic."""
+
+    case: Case
+    """The whole pool."""
+    traffic: Traffic
+    goal: Goal
+    gpu_hour: float | None
+    results: tuple[PoolResult, ...]
+    """The best layout for each strategy and number of replicas, best first."""
+    also_deployed: tuple[PoolResult, ...]
+    """For each of `results` that no engine offers, the strategy's best layout that one does offer, if any."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def ranking(self) -> list[PoolResult]:
+        return sorted((*self.results, *self.also_deployed), key=lambda result: result.attainment.rank)
+
+    @property
+    def baseline(self) -> PoolResult | None:
+        """The best that a serving engine offers today."""
+        return next((result for result in self.ranking if result.deployed), None)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.ranking))
+
+    def _repr_html_(self) -> str:
+        return f"<ol>{''.join(f'<li>{escape(str(result))}</li>' for result in self.ranking)}</ol>"

@@ -1,0 +1,137 @@
+"""Finds one strategy's best deployment for some traffic, on a given number of replicas.
+
+The planner's search gives each structure its best settings for a typical request. Load favours other sizes
+than a lone request does, so replays of a sample of the traffic then tune the budget of a step and the band.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+from ctaflow.sim.case import Case
+from ctaflow.sim.planner.screening import screen
+from ctaflow.sim.planner.trial import Trial
+from ctaflow.sim.pool.costs import has_steps_in_flight
+from ctaflow.sim.pool.deployment import Deployment, ReplicaModel
+from ctaflow.sim.pool.load import Attainment, Goal, LoadCurve
+from ctaflow.sim.pool.traffic import Stream
+from ctaflow.sim.strategies.options import chunk_step
+
+_LEAST_BUDGET, _USUAL_BUDGET, _MOST_BUDGET = 256, 16_384, 65_536
+_OWN_STRUCTURES = 2
+"""Layouts that no engine offers all run one step at a time, so only the fastest for one step are replayed."""
+_GAIN = 0.002
+"""A change must gain this much, so that a budget which makes no difference stays at its usual size."""
+
+_Resize: TypeAlias = Callable[[Deployment, float], Deployment | None]
+"""Multiplies one size of a deployment by a factor, or returns None if that size is fixed or at its limit."""
+
+
+class Tuned(NamedTuple):
+    deployment: Deployment
+    attainment: Attainment
+
+
+@dataclass(frozen=True)
+class Tuner:
+    case: Case
+    """One replica under one strategy, on a typical request."""
+    replicas: int
+    batch_tokens: int | None
+    sample: Stream
+    goal: Goal
+
+    def best(self) -> list[Tuned]:
+        """Returns the best deployment that no engine offers and the best that one does, as far as any
+        fits.
+        """
+        by_offer: dict[bool, list[Tuned]] = defaultdict(list)
+        guess = None
+        for first in self._structures():
+            curve = LoadCurve(first, self.sample)
+            start = curve.attain(self.goal, guess)
+            for resize in (self._other_budget, self._other_band):
+                curve = self._climb(curve, resize, start)
+            tuned = Tuned(
+                curve.deployment, start if curve.deployment is first else curve.attain(self.goal, start.rate)
+            )
+            by_offer[first.model.trial.layout.is_deployed].append(tuned)
+            guess = tuned.attainment.rate
+        return [min(each, key=lambda tuned: tuned.attainment.rank) for each in by_offer.values()]
+
+    def _structures(self) -> Iterator[Deployment]:
+        """Yields the ways to divide a replica whose weights fit, each at its best for the typical request."""
+        case, seen, own = self.case, set(), 0
+        timing = case.timing
+        steps_timing = replace(timing, launch="queued") if timing.launch == "served" else timing
+        most_rows = max(_MOST_BUDGET, case.workload.rows, self.batch_tokens or case.settings.chunk_rows or 0)
+        for trial in screen(replace(case, timing=steps_timing), lambda done, total: None):
+            settings, is_deployed = trial.case.settings, trial.layout.is_deployed
+            structure = settings.split, settings.groups, settings.expert_split
+            if structure in seen or (own == _OWN_STRUCTURES and not is_deployed):
+                continue
+            seen.add(structure)
+            model = ReplicaModel(trial, timing, most_rows)
+            budget = self._given_budget(trial) or _first_budget(model)
+            if model.room_tokens(budget):
+                own += not is_deployed
+                yield Deployment(model, self.replicas, budget)
+
+    def _given_budget(self, trial: Trial) -> int | None:
+        """For plain TP and for an engine's pipeline, a chunk and a step are the same thing."""
+        is_chunk = has_steps_in_flight(trial) or trial.case.settings.strategy == "tp"
+        return self.batch_tokens or (self.case.settings.chunk_rows if is_chunk else None)
+
+    def _other_budget(self, deployment: Deployment, factor: float) -> Deployment | None:
+        budget = int(deployment.batch_tokens * factor)
+        is_in_range = budget <= _MOST_BUDGET if factor > 1 else budget >= _LEAST_BUDGET
+        if self._given_budget(deployment.model.trial) or not is_in_range:
+            return None
+        return replace(deployment, batch_tokens=budget)
+
+    def _other_band(self, deployment: Deployment, factor: float) -> Deployment | None:
+        """Our runtime fixes a ring's band or chunk for all steps. An engine's follows from each step."""
+        layout, case = deployment.model.trial.layout, deployment.model.trial.case
+        name, step = ("band", 1) if layout.pipelines_tiles else ("chunk_rows", chunk_step(case))
+        size = getattr(case.settings, name)
+        if layout.is_deployed or layout.between != "layers" or not size or name in self.case.settings.given():
+            return None
+        other = int(size * factor) // step * step
+        if not other or (factor > 1 and (layout.chunk_rows or 0) >= deployment.batch_tokens):
+            return None
+        return replace(deployment, model=deployment.model.with_setting(**{name: other}))
+
+    def _climb(self, best: LoadCurve, resize: _Resize, start: Attainment) -> LoadCurve:
+        """Doubles one size, or else halves it, for as long as that gains."""
+        first = best
+        for factor in (2, 0.5):
+            while (other := resize(best.deployment, factor)) is not None:
+                if not self._gains(curve := LoadCurve(other, self.sample), best, start):
+                    break
+                best = curve
+            if best is not first:
+                break
+        return best
+
+    def _gains(self, curve: LoadCurve, best: LoadCurve, start: Attainment) -> bool:
+        """Compares the p99 at one rate, which takes a single replay, unless saturation is what binds."""
+        rate = start.times.rate
+        if rate >= start.most_rate:
+            new, old = (each.attain(self.goal, each.most_rate) for each in (curve, best))
+            return new.rank < old.rank and new.most_rate > old.most_rate * (1 + _GAIN)
+        new_times, old_times = curve.at(rate), best.at(rate)
+        return new_times.p99_us < old_times.p99_us * (1 - _GAIN) or new_times.too_long < old_times.too_long
+
+
+def _first_budget(model: ReplicaModel) -> int:
+    """Starts at a multiple of the typical request, since a request that is cut waits for two steps."""
+    budget = model.trial.case.workload.rows
+    if has_steps_in_flight(model.trial):
+        budget = model.trial.layout.chunk_rows or budget
+    else:
+        while 2 * budget <= _USUAL_BUDGET:
+            budget *= 2
+    while budget > _LEAST_BUDGET and model.room_tokens(budget) < budget:
+        budget //= 2
+    return budget
