@@ -77,6 +77,10 @@ class StepCosts:
             )
             self._tables.append((rested_us + 1j * throttled_us / share).tolist())
 
+    def of_request(self, rows: int, cached: int) -> Cost:
+        """Returns the cost of a step that has a single chunk."""
+        return self._look_up(self._tables[0], rows, cached)
+
     def of_step(self, step: Sequence[Chunk]) -> Cost:
         """Returns the cost of one scheduler's step, while any others are idle."""
         return self._look_up(self._tables[0], *self._equivalent(step))

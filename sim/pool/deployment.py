@@ -81,6 +81,18 @@ class Deployment:
         return min(self.room_tokens, longest_allowed(self.model.trial.case))
 
     @property
+    def reserve_us(self) -> float:
+        """The throttling that each GPU is spared after a pause.
+
+        The models hold a run's mean power to the limit, so a stage also gains the time in which it waits for its
+        pipeline to fill and drain.
+        """
+        costs, case = self.model.costs, self.case
+        rows = min(self.batch_tokens, case.workload.rows)
+        ramp_us = (1 - costs.stage_shares[0]) * costs.of_request(rows, case.workload.tokens - rows).real
+        return ramp_us + float(case.system.power.reserve_us) * (case.timing.duty == "rested")
+
+    @property
     def gpus(self) -> int:
         return self.replicas * len({device.gpu for device in self.model.trial.case.placement})
 

@@ -53,7 +53,7 @@ class Replica:
     """A SimPy process that runs the steps of its schedulers."""
 
     def __init__(self, env: simpy.Environment, deployment: Deployment) -> None:
-        self._env, self._costs, model = env, deployment.model.costs, deployment.model
+        self._env, self._costs = env, deployment.model.costs
         budget, room = deployment.batch_tokens, deployment.room_tokens
         self.schedulers = [Scheduler(budget, room) for _ in range(self._costs.schedulers)]
         self.busy_us = 0.0
@@ -61,8 +61,7 @@ class Replica:
         self._stages_free_us = [0.0] * len(shares)
         self._in_flight = deque([0.0] * len(shares), len(shares))
         """When each of the latest steps ends. Engines keep one step in flight for each stage."""
-        reserve_us = model.trial.case.system.power.reserve_us * (model.timing.duty == "rested")
-        self._reserve_us = self._full_reserve_us = float(reserve_us)
+        self._reserve_us = self._full_reserve_us = deployment.reserve_us
         self._steps_at_once = _TOKENS_AT_ONCE // budget
         self._has_work, self._wake_up = False, env.event()
         env.process(self._run())
@@ -107,8 +106,8 @@ class Replica:
         if count == 1:
             cost = self._costs.of_step(step)
             return 1, [step], cost, cost
-        (request, start, rows), size = step[0], self.schedulers[0].batch_tokens
-        first, last = (self._costs.of_step([(request, past, size)]) for past in (start, start + rows - size))
+        (_, start, rows), size = step[0], self.schedulers[0].batch_tokens
+        first, last = self._costs.of_request(size, start), self._costs.of_request(size, start + rows - size)
         return count, [step], count * (first + last) / 2, last
 
     def _time_us(self, cost: Cost) -> float:
