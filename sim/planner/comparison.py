@@ -61,7 +61,7 @@ def compare(
     baseline = next((result for result in contenders if result.deployed and case.workload.decoder), None)
     tiled = next((result for result in contenders if result.layout.pipelines_tiles), None)
     leads = baseline and tiled and tiled.latency_us < baseline.latency_us
-    lead = split_lead(baseline, tiled, engine) if baseline and tiled and leads else None
+    lead = split_lead(baseline, tiled) if baseline and tiled and leads else None
     doubted_us = {result.name: times for result, times in entries if result.fits}
     doubtful = len(contenders) > 1 and not all(result.evidence.validated for result in contenders)
     share_of(progress, 85, 100)(1, 1)

@@ -6,22 +6,28 @@ is taken in three steps, each of which changes one thing, and only the last is t
 
 from dataclasses import replace
 
-from ctaflow.sim.case import Case, Settings
+from ctaflow.sim.case import Settings
 from ctaflow.sim.ops.attention import BLOCK
-from ctaflow.sim.planner.results import Engine, Lead, Prediction
+from ctaflow.sim.planner.results import Lead, Prediction
 from ctaflow.sim.planner.search import best_trial
+from ctaflow.sim.planner.trial import Trial
 
 _MOST_SIMULATED = 1_500_000
-"""CTAs. A contiguous pipeline on our kernels may cost far more to simulate than the comparison itself."""
+"""A step that costs more CTAs than this would take longer to simulate than the comparison itself."""
 
 
-def split_lead(baseline: Prediction, tiled: Prediction, engine: Engine) -> Lead:
-    on_our_kernels_us = _on_our_kernels_us(baseline, engine)
-    # A pipeline of TP groups already hands over whole launches, since each of its layers ends with a sum.
-    has_sums = tiled.layout.within == "tensor"
-    chunked_us = (
-        tiled.latency_us if has_sums else best_trial(_in_chunks(tiled.case), "analytic").latency_us(engine)
-    )
+def split_lead(baseline: Prediction, tiled: Prediction) -> Lead:
+    """Both steps between the two predictions get the chunks and tiles that suit them."""
+    own = baseline.case.settings
+    chunk_rows = own.chunk_rows if own.strategy == "tp" else None  # Chunked prefill is never searched.
+    on_our_kernels = replace(own, kernel="tuned", chunk_rows=chunk_rows and chunk_rows + -chunk_rows % BLOCK)
+    on_our_kernels_us = _changed_us(baseline, on_our_kernels)
+
+    chunked_us = tiled.latency_us
+    # A pipeline of TP groups already hands over whole chunks, since each of its layers ends with a sum.
+    if tiled.layout.within == "stages":
+        chunked = Settings("microbatch", split=tiled.layout.split, groups=tiled.case.devices, kernel="tuned")
+        chunked_us = _changed_us(tiled, chunked)
     return Lead(
         kernels_us=baseline.latency_us - on_our_kernels_us,
         interleaving_us=on_our_kernels_us - chunked_us,
@@ -29,24 +35,12 @@ def split_lead(baseline: Prediction, tiled: Prediction, engine: Engine) -> Lead:
     )
 
 
-def _on_our_kernels_us(baseline: Prediction, engine: Engine) -> float:
-    """Returns the time of the baseline's layout on our kernels, with the chunks that suit those."""
-    case, settings = baseline.case, baseline.case.settings
-    chunk_rows = settings.chunk_rows if settings.strategy == "tp" else None
-    chunk_rows = chunk_rows and chunk_rows + -chunk_rows % BLOCK
-    trial = best_trial(
-        replace(case, settings=replace(settings, kernel="tuned", chunk_rows=chunk_rows)), "analytic"
-    )
-    if engine == "analytic" or trial.probe_cost <= _MOST_SIMULATED:
-        return trial.latency_us(engine)
-    return (
-        baseline.latency_us
-        * trial.latency_us("analytic")
-        / best_trial(case, "analytic").latency_us("analytic")
-    )
+def _changed_us(known: Prediction, settings: Settings) -> float:
+    """Returns a prediction's latency under other settings.
 
-
-def _in_chunks(case: Case) -> Case:
-    """Returns the same layout on the same kernels, handing over whole chunks of whatever size suits it."""
-    chunked = Settings("microbatch", split=case.settings.split, groups=case.devices, kernel="tuned")
-    return replace(case, settings=chunked)
+    Where simulating those would take too long, the analytical model gives the ratio between the two.
+    """
+    trial = best_trial(replace(known.case, settings=settings), "analytic")
+    if known.engine == "analytic" or trial.probe_cost <= _MOST_SIMULATED:
+        return trial.latency_us(known.engine)
+    return known.latency_us * trial.latency_us("analytic") / Trial(known.case).latency_us("analytic")

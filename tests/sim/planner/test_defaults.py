@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from ctaflow.sim import compare, predict
+from ctaflow.sim import compare, limits, predict
 from ctaflow.sim.analytic import floor_us
 from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.planner import latency_us, resolve
@@ -106,4 +106,4 @@ def test_chunked_layouts_keep_their_settings(cells, layout):
 @pytest.mark.parametrize(("model", "tokens"), [("llama-3.1-70b", "128k"), ("gemma-3-27b", "32k")])
 def test_long_prompts_are_within_the_simulators_limits(model, tokens):
     trial = Trial(resolve(case_of(model, tokens, strategy="pipeline"), "analytic"))
-    assert trial.probe_cost < 3e6
+    assert trial.probe_cost < limits.SIMULATION_FACTOR * limits.MAX_CTAS / 4

@@ -120,7 +120,7 @@ CASES = {
     "a ring of groups": small(2048, 6, "hybrid", split="interleaved", groups=3, **BANDS),
     "contiguous": small(4096, 8, "microbatch", split="contiguous", layers=32, **CHUNKS),
     "context over TP groups": small(4096, 4, "context", groups=2, layers=30),
-    "stages within layers": small(2048, 12, "microbatch", split="layers", **CHUNKS),
+    "stages within layers": small(2048, 12, "microbatch", split="layers", layers=40, **CHUNKS),
     "layers that differ": small(
         8192, 3, "microbatch", split="interleaved", layers=31, windows=(256, None), **CHUNKS
     ),
