@@ -84,8 +84,8 @@ class Deployment:
     def reserve_us(self) -> float:
         """The throttling that each GPU is spared after a pause.
 
-        The models hold a run's mean power to the limit, so a stage also gains the time in which it waits for its
-        pipeline to fill and drain.
+        The models hold a run's mean power to the limit, so a stage also gains the time in which it waits for
+        its pipeline to fill and drain.
         """
         costs, case = self.model.costs, self.case
         rows = min(self.batch_tokens, case.workload.rows)

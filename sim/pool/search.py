@@ -1,22 +1,25 @@
 """`capacity`: searches the replicas, the layouts and the budget of a step for one pool and its traffic."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 from ctaflow.sim import limits
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError, check_choice, check_count
+from ctaflow.sim.plan.estimate import Estimate
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.search import Progress
-from ctaflow.sim.planner.trial import USABLE_MEMORY
+from ctaflow.sim.planner.trial import USABLE_MEMORY, Trial
 from ctaflow.sim.pool import question
-from ctaflow.sim.pool.costs import with_batch
-from ctaflow.sim.pool.deployment import longest_allowed
+from ctaflow.sim.pool.costs import has_steps_in_flight, with_batch
+from ctaflow.sim.pool.deployment import Deployment, longest_allowed
 from ctaflow.sim.pool.load import Goal, LoadCurve
 from ctaflow.sim.pool.question import Contender
+from ctaflow.sim.pool.replay import replay
 from ctaflow.sim.pool.results import Capacity, PoolResult
-from ctaflow.sim.pool.traffic import Stream, Traffic
+from ctaflow.sim.pool.traffic import Prompt, Stream, Traffic
 from ctaflow.sim.pool.tuning import Tuned, Tuner
 from ctaflow.sim.processes import processes
 
@@ -115,14 +118,32 @@ class _Search:
 
     def _result(self, tuned: Tuned) -> PoolResult:
         """Replays all of the traffic through a deployment that was tuned on a sample of it."""
-        deployment, trial = tuned.deployment, tuned.deployment.model.trial
-        if self.engine == "des":
-            # With mixed lengths no request is quite the typical one, so simulating its first layers is
-            # enough.
-            is_uniform = len({prompt[:2] for prompt in self.stream.prompts}) == 1
-            deployment.model.costs.take_level_from(trial.simulate() if is_uniform else trial.probe())
+        deployment = tuned.deployment
+        self._set_level(deployment)
         attained = LoadCurve(deployment, self.stream).attain(self.goal, tuned.attainment.rate)
         return PoolResult(deployment, attained, self.stream, self.gpu_hour, self.engine)
+
+    def _set_level(self, deployment: Deployment) -> None:
+        """Scales the table of costs so that the typical request, alone, takes the time that `predict`
+        gives.
+        """
+        trial, costs = deployment.model.trial, deployment.model.costs
+        if not has_steps_in_flight(trial):
+            costs.take_level_from(self._estimate(trial))
+            return
+        # Here the request is many steps, whose overlap the pool works out for itself.
+        typical = Prompt(trial.case.workload.tokens, trial.case.workload.cached)
+        if typical.tokens <= deployment.longest:
+            chunked = Trial(replace(deployment.case, timing=trial.case.timing))
+            lone_us = replay(deployment, Stream([typical], [1.0]), math.inf).computing_us
+            costs.take_level_from(trial.analytic * (self._estimate(chunked).latency_us / lone_us))
+
+    def _estimate(self, trial: Trial) -> Estimate:
+        """With mixed lengths no request is quite the typical one, so simulating its first layers is
+        enough.
+        """
+        is_mixed = len({(prompt.tokens, prompt.cached) for prompt in self.stream.prompts}) > 1
+        return trial.probe() if is_mixed and self.engine == "des" else trial.estimate(self.engine)
 
 
 def _notes(case: Case, results: Sequence[PoolResult], too_big: Sequence[Contender]) -> Iterator[str]:
