@@ -47,7 +47,8 @@ class Sample(NamedTuple):
 
 def for_analysis(case: Case, layout: Layout) -> Sample:
     whole = Sample(case.workload.blocks, layout.groups)
-    if layout.is_ring and _groups_are_alike(case) and whole.layers > 3:
+    needs_laps = _shares_uplinks(case, layout) and _repeats_in_time(case, layout)
+    if layout.is_ring and _groups_are_alike(case) and whole.layers > 3 and not needs_laps:
         return Sample(3, 3, kinds=len(set(case.workload.decoder_layers)))
     # One layer starts the run, one period gives the pace, and the last layer hands nothing on.
     sample = _periods(case, layout, 1, 2) if _repeats_in_time(case, layout) else whole

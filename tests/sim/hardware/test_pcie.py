@@ -1,14 +1,17 @@
 """A PCIe tree of eight GPUs: two on each switch, and four under each CPU."""
 
+from dataclasses import replace
+
 import pytest
 from pytest import approx
 
-from ctaflow.sim import Case, Settings, Workload, load_system, predict
+from ctaflow.sim import Case, Settings, Workload, load_model, load_system, predict
 from ctaflow.sim.des.fabric import fair_shares
 from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.hardware.link import Link
 from ctaflow.sim.ops.collective import nccl_work
 from ctaflow.sim.planner.runnable import why_not_run
+from ctaflow.sim.planner.trial import Trial
 
 LINK = Link(topology="pcie", one_direction_gb_s=10.0, store_efficiency=1.0, root_share=0.6, socket_share=0.5)
 GPUS = [Device(gpu, 100) for gpu in range(8)]
@@ -84,3 +87,11 @@ def test_only_plans_without_atomics_between_gpus_can_run():
     assert "atomics" in reason("pipeline")
     assert reason("tp") is None
     assert reason("pipeline", sms=64) is None
+
+
+def test_the_analytical_model_follows_a_ring_of_tp_groups_through_the_tree():
+    """Both groups hand over across the CPUs' link at once, which a ring's three sample layers don't show."""
+    workload = replace(load_model("llama-3.2-1b", scope="model", tokens=1024), blocks=8)
+    settings = Settings("microbatch", groups=2, split="interleaved", chunk_rows=256, handoff="copy")
+    trial = Trial(Case(workload, load_system("pcie-l40s"), devices=8, settings=settings))
+    assert trial.latency_us("analytic") == approx(trial.latency_us("des"), rel=0.15)
