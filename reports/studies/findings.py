@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from ctaflow.reports.studies.outcome import Outcome
 from ctaflow.reports.studies.study import Level, Point, Study, StudyAxis
+from ctaflow.sim.strategies import STRATEGIES
 
 _SIZES = {"tokens", "dims", "model", "scope", "blocks"}
 """These columns change the amount of work, so latencies at their different levels are not compared."""
@@ -36,7 +37,7 @@ class Contest:
     @property
     def best_tiled(self) -> str | None:
         """The fastest strategy that pipelines CTAs."""
-        return next((name for name, each in self.outcomes.items() if "tile" in each.settings), None)
+        return next((name for name in self.outcomes if STRATEGIES[name].pipelines_tiles), None)
 
     @property
     def lead(self) -> float | None:

@@ -19,7 +19,7 @@ class Gain:
     baseline: str
     baseline_us: float
     microbatch_us: float | None
-    """Micro-batching's latency. It is a pipeline without tiles, so it shows what the tiles add."""
+    """Micro-batching's latency. It is a pipeline with neither our kernels nor tiles."""
     microbatch_interleaves: bool
     band: float
 
@@ -35,11 +35,13 @@ class Gain:
     def by_interleaving(self) -> float | None:
         """The share that micro-batching with interleaved layers already saves on the baseline."""
         return (
-            self.saved - self.by_tiles if self.microbatch_interleaves and self.by_tiles is not None else None
+            self.saved - self.by_kernels_and_tiles
+            if self.microbatch_interleaves and self.by_kernels_and_tiles is not None
+            else None
         )
 
     @property
-    def by_tiles(self) -> float | None:
+    def by_kernels_and_tiles(self) -> float | None:
         """The share that CTA-pipelining saves beyond micro-batching."""
         return (
             None if self.microbatch_us is None else (self.microbatch_us - self.latency_us) / self.baseline_us

@@ -45,10 +45,11 @@ class Gains:
             text += f" {ties:,} of these {len(found):,} differences are within the error band."
         if wins := [gain for gain in found if _side(gain) and gain.by_interleaving is not None]:
             interleaving = sum(gain.by_interleaving or 0 for gain in wins) / len(wins)
-            tiles = sum(gain.by_tiles or 0 for gain in wins) / len(wins)
+            tiles = sum(gain.by_kernels_and_tiles or 0 for gain in wins) / len(wins)
             text += (
                 f" Averaged over the wins, interleaving alone (microbatch) {_saves(interleaving)} of that "
-                f"baseline's time, and tiles {_saves(tiles, '')} on top of that."
+                "baseline's time, "
+                f"and our kernels and tiles together {_saves(tiles, '')} on top of that."
             )
         return text
 
@@ -62,8 +63,8 @@ class Gains:
         }
         key = (
             "Positive is time saved, and negative a loss, as shares of the baseline's time. * is within the "
-            "error band. Interleaving is what microbatch saves, with its layers dealt out in turn; tiles are "
-            "what CTA-pipelining saves beyond microbatch."
+            "error band. Interleaving is what microbatch saves, with its layers dealt out in turn. The rest "
+            "comes from our kernels and from tiles, and `compare` tells those two apart."
         )
         if len(self._lines) > _MOST_LINES:
             key += f" These are the first {_MOST_LINES} of {len(self._lines):,} lines; --json has them all."
@@ -84,7 +85,9 @@ class Gains:
             ),
             *self._grid("Time saved in all", lambda gain: f"{gain.saved:+z.0%}{'*' * gain.is_tie}"),
             *self._grid("Of that, through interleaving", lambda gain: _share(gain.by_interleaving)),
-            *self._grid("Of that, through tiles", lambda gain: _share(gain.by_tiles)),
+            *self._grid(
+                "Of that, through our kernels and tiles", lambda gain: _share(gain.by_kernels_and_tiles)
+            ),
             Paragraph(key, "note"),
         ]
         return [
@@ -98,7 +101,10 @@ class Gains:
             {
                 "where": {name: level.label for name, level in zip(names, place, strict=True)},
                 **asdict(gain),
-                **{name: getattr(gain, name) for name in ("saved", "by_interleaving", "by_tiles", "is_tie")},
+                **{
+                    name: getattr(gain, name)
+                    for name in ("saved", "by_interleaving", "by_kernels_and_tiles", "is_tie")
+                },
             }
             for place, gain in self._gains.items()
         ]

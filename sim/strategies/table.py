@@ -28,6 +28,7 @@ class Strategy:
     options: Callable[[Case], Options] = lambda case: {}
     redundant: Callable[[Case], str | None] = lambda case: None
     """Says why a comparison would learn nothing from the strategy on a case, if that is so."""
+    pipelines_tiles: bool = False
     takes_user_kernels: bool = False
 
 
@@ -250,7 +251,14 @@ STRATEGIES: dict[str, Strategy] = {
     strategy.name: strategy
     for strategy in (
         Strategy("single", _single, options.baseline_kernel_options),
-        Strategy("pipeline", _pipeline, _pipeline_options, options.why_no_tiles, takes_user_kernels=True),
+        Strategy(
+            "pipeline",
+            _pipeline,
+            _pipeline_options,
+            options.why_no_tiles,
+            pipelines_tiles=True,
+            takes_user_kernels=True,
+        ),
         Strategy("microbatch", _microbatch, _microbatch_options, _needs_devices),
         Strategy("tp", _tp, lambda case: {"chunk_rows": (None,), **_tp_options(case)}, _needs_devices),
         Strategy(
@@ -260,7 +268,7 @@ STRATEGIES: dict[str, Strategy] = {
             _needs_devices,
         ),
         Strategy("tp_async", _tp_async, _tp_options, _needs_few_devices),
-        Strategy("hybrid", _hybrid, _hybrid_options, _needs_groups),
+        Strategy("hybrid", _hybrid, _hybrid_options, _needs_groups, pipelines_tiles=True),
         Strategy("context", _context, _context_options, _needs_a_model),
         Strategy("dp_attention", _dp_attention, _dp_attention_options, _needs_requests),
     )

@@ -61,7 +61,9 @@ def test_wins_and_losses_are_stated_and_divided(made_up, printed):
     assert "loses by 30.0% at 512 (against tp); wins by 2.0% to 20.0% at 1k to 2k" in text
     assert "-30% +2%* +20%" in text
     last = report.data["gains"][-1]
-    assert (last["baseline"], last["by_interleaving"], last["by_tiles"]) == pytest.approx(("tp", 0.05, 0.15))
+    assert (last["baseline"], last["by_interleaving"], last["by_kernels_and_tiles"]) == pytest.approx(
+        ("tp", 0.05, 0.15)
+    )
     assert "time to first token (ms)" in text and "µs" not in text
 
 
