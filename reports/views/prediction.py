@@ -126,8 +126,9 @@ def cautions(predictions: Sequence[Prediction]) -> list[Block]:
 
 
 def name_parameter(system: System, key: str) -> str:
-    """For one that binds."""
-    return f"the {'assumed' if origin(system, key) == 'assumed' else 'inherited'} {key}"
+    """Names a parameter that binds, with the reason why its value is in doubt."""
+    how = origin(system, key)
+    return f"the {how if how in ('assumed', 'derived') else 'inherited'} {key}"
 
 
 def describe_binding(costs: Mapping[str, float]) -> str:

@@ -57,6 +57,7 @@ LAWS: Mapping[str, tuple[Exponent, ...]] = {
     "narrow.energy_ratio": (_SM_SIZE._replace(figure="gpu.fp8_speedup"),),
     "power.reserve_j": (_POWER,),
     "gpu.l2_bytes_per_cycle": _L2_RATE,
+    "gpu.smem_bytes_per_cycle": (_SM_SIZE,),
     "gpu.feed_bytes_per_cycle": (_SM_SIZE,),
     "cublas.feed_bytes_per_cycle": (_SM_SIZE,),
 }

@@ -91,7 +91,7 @@ def test_only_plans_without_atomics_between_gpus_can_run():
 
 def test_the_analytical_model_follows_a_ring_of_tp_groups_through_the_tree():
     """Both groups hand over across the CPUs' link at once, which a ring's three sample layers don't show."""
-    workload = replace(load_model("llama-3.2-1b", scope="model", tokens=1024), blocks=8)
+    workload = replace(load_model("llama-3.1-8b", scope="model", tokens=4096), blocks=16)
     settings = Settings("microbatch", groups=2, split="interleaved", chunk_rows=256, handoff="copy")
     trial = Trial(Case(workload, load_system("pcie-l40s"), devices=8, settings=settings))
     assert trial.latency_us("analytic") == approx(trial.latency_us("des"), rel=0.15)
