@@ -44,10 +44,9 @@ class _Lowering:
         # NCCL runs its calls in order, so all chunks are fetched in a phase of their own, ahead of any sum.
         fetches_ahead = section.transport in ("collective", "rooted") or not section.chunk_rows
         self.builder.begin_phase(None if section.transport == "collective" else section.chunk_rows)
-        # On the stream of later layers' residuals, a chunk of the first would wait for the chunk before it
-        # to come round the ring.
-        is_first_lap = self._is_decoder and section.takes_input and not fetches_ahead
-        given = set(self.mover.holders) if is_first_lap else set()
+        # What a lap takes over from before it travels on a stream of its own. Behind the lap's other copies,
+        # each chunk would wait for the chunk before it to come round the ring.
+        given = set(self.mover.holders) if self._is_decoder and not fetches_ahead else set()
         for group, following in zip(groups, [*groups[1:], None], strict=True):
             tasks, first = group.tasks or list(self._beside_input(group)), group is groups[0]
             experts = tasks[0].nodes[0]

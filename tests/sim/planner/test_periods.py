@@ -217,6 +217,13 @@ def test_a_sharded_input_does_not_hold_up_the_first_lap(native):
     assert Trial(sharded).latency_us("des") < 1.15 * Trial(native).latency_us("des")
 
 
+def test_chunks_that_start_a_lap_do_not_wait_for_one_another_to_come_round():
+    case = small(512, 8, "microbatch", split="balanced", layers=8, chunk_rows=128, handoff="copy")
+    case = replace(case, workload=replace(load_model("llama-3.1-70b", 512, scope="model"), blocks=8))
+    one_chunk = replace(case, workload=replace(case.workload, tokens=128))
+    assert whole_us(case) < 1.5 * whole_us(one_chunk)
+
+
 def test_a_ring_of_dense_layers_and_experts_takes_skewed_routing():
     even = case_of("deepseek-v3", 4096, 8, "microbatch", split="interleaved", **CHUNKS)
     skewed = replace(even, workload=replace(even.workload, routing="skewed"))
