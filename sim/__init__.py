@@ -1,4 +1,9 @@
-"""Workloads, systems, plans, both models and the planner. Needs no CUDA."""
+"""Predicts the latency of a workload on a system. Nothing here needs CUDA.
+
+A Case becomes a Layout (`strategies`) and then a Plan (`plan`), which the simulator (`des`) or the analytical
+model (`analytic`) times. The `planner` searches over those steps. The runtime executes the same Plans, so a
+prediction and a measurement describe the same work.
+"""
 
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import CtaflowError, HardwareError, InputError, StallError

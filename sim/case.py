@@ -58,7 +58,7 @@ class Settings:
             object.__setattr__(self, "first_tile", None)
 
     def given(self) -> dict[str, object]:
-        """The fields that are not None, in the order of the case table."""
+        """Returns the fields that are not None, in the order of the case table's columns."""
         return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}
 
 
@@ -81,7 +81,7 @@ class Case:
     _: KW_ONLY
     devices: int = 2
     sms: int | None = None
-    """SMs in each partition of one GPU, or None for whole GPUs."""
+    """The number of SMs in each partition of one GPU, or None for whole GPUs."""
     io: Io | None = None
     """Where input and output lie. None means `replicated` for a model's MLP, else `native`."""
     settings: Settings = Settings()
@@ -137,7 +137,7 @@ class Case:
 
     @property
     def io_in_effect(self) -> Io:
-        """`io`, with its default filled in."""
+        """Returns `io`, with its default filled in."""
         return self.io or ("replicated" if self.workload.model and self.workload.scope == "mlp" else "native")
 
     @property
@@ -145,7 +145,7 @@ class Case:
         return self.first_devices(self.devices)
 
     def first_devices(self, count: int) -> tuple[Device, ...]:
-        """Returns so many devices like the case's own. A model's sample of a ring may need fewer, or more."""
+        """Returns `count` devices like the case's own. A sample of a ring may need another number."""
         if self.sms is None:
             return tuple(Device(gpu, self.system.gpu.sms) for gpu in range(count))
         return (Device(0, self.sms, partition=True),) * count

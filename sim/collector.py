@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
-    """For where a collection does harm: one that frees GPU memory waits for every kernel in flight."""
+    """Pauses the garbage collector where a collection would do harm.
+
+    Walking a simulation's objects is slow, and freeing GPU memory waits for every kernel in flight.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

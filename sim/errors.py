@@ -26,7 +26,7 @@ class HardwareError(CtaflowError):
 
 
 def unknown(what: str, value: object, choices: Iterable[str]) -> InputError:
-    """The error for a name that is none of `choices`, with the nearest one as a suggestion."""
+    """Returns the error for a name that is not among `choices`, with the nearest one as a suggestion."""
     names = list(choices)
     nearest = difflib.get_close_matches(str(value).lower(), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -42,7 +42,7 @@ def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
 
 
 def check_count(what: str, value: object, limit: int) -> int:
-    """A whole number from 1 to `limit`, as Python's int: products of NumPy's would overflow."""
+    """Checks for a whole number from 1 to `limit`, and returns it as Python's int, which can't overflow."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise InputError(f"{what} must be a whole number of 1 or more, not {value!r}")
     if int(value) > limit:

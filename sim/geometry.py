@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ctaflow.sim.arrays import Quantity, ceil_div, larger, smaller
 
 _SINGLE_ROWS = 2**30
-"""A step has fewer rows than this, so each of so many parts is one row."""
+"""A step has fewer rows than this, so a Share with this many parts has one row in each part."""
 
 
 class Span(NamedTuple):
@@ -23,6 +23,7 @@ class Span(NamedTuple):
         return Span(larger(self.start, other.start), smaller(self.stop, other.stop))
 
     def hull(self, other: "Span") -> "Span":
+        """Returns the smallest Span that covers both."""
         return Span(min(self.start, other.start), max(self.stop, other.stop))
 
     def shifted(self, by: Quantity) -> "Span":
@@ -68,18 +69,21 @@ class Share(NamedTuple):
         return self.length / self.parts
 
     def between(self, first: int, stop: int) -> "Share":
-        """Returns the share that has the same parts as this one, from `first` up to `stop`."""
+        """Returns the share of parts `first` up to `stop`, with the rows cut as they are for this one."""
         return ALL_ROWS if stop - first == self.parts else self._replace(first=first, length=stop - first)
 
     def pieces(self, count: int) -> tuple["Share", ...]:
-        """Cuts the share into about equal pieces. Unless it has all rows, it needs a part for each."""
+        """Cuts the share into about equal pieces. Unless it is `ALL_ROWS`, it needs `count` parts or more."""
         if self == ALL_ROWS:
             return tuple(Share(index, count) for index in range(count))
         edges = (self.first + self.length * index // count for index in range(count + 1))
         return tuple(self.between(*pair) for pair in pairwise(edges))
 
     def overlap(self, other: "Share") -> "Share":
-        """Returns the rows that two shares which meet have in common, or `other` if their parts differ."""
+        """Returns the common rows of two shares that meet. If they are cut differently, one stands in.
+
+        That is this share if `other` covers it, and otherwise `other`.
+        """
         if other.covers(self):
             return self
         if not self._is_cut_like(other):

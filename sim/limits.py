@@ -10,22 +10,22 @@ MAX_BLOCKS = 256
 MAX_DEVICES = 256
 MAX_REPEATS = 1_000_000
 MAX_OPERATIONS = 50_000
-"""Operations in one plan."""
+"""The most operations in one plan."""
 MAX_CTAS = 4_000_000
-"""CTAs in one run on GPUs, or in one trace."""
+"""The most CTAs in one run on GPUs, or in one trace."""
 MAX_LAUNCHES = 200_000
-"""Launches in one run on GPUs, or in one trace."""
+"""The most launches in one run on GPUs, or in one trace."""
 SIMULATION_FACTOR = 5
-"""A simulation with no trace may have this many times as many of both, and then takes a few minutes."""
+"""With no trace, a simulation may have this multiple of both limits above. It then takes a few minutes."""
 MAX_SWEEP_POINTS = 1_000_000
 MAX_FILE_BYTES = 64 * 2**20
-"""A log or a case table. Weights and traces may be larger."""
+"""The size of the largest log or case table. Weights and traces may be larger."""
 MAX_TRAFFIC_BYTES = 512 * 2**20
 MAX_TOML_BYTES = 2**20
-"""A profile or a study, whose parser is slower."""
+"""The size of the largest profile or study. It is lower because TOML is slower to parse."""
 MAX_CONFIG_BYTES = 4 * 2**20
 MAX_LINES = 2**20
-"""In any of those files: as many as a spreadsheet has rows."""
+"""The most lines in any of the files above, which is as many as a spreadsheet has rows."""
 MAX_TABLE_COLUMNS = 1_000
 MAX_TABLE_CELLS = 20_000_000
 MAX_JOBS = 1024

@@ -14,7 +14,7 @@ from ctaflow.sim.errors import CtaflowError
 
 @contextmanager
 def processes(jobs: int | None) -> Iterator[Executor]:
-    """So many, or one a core.
+    """Yields a pool of `jobs` worker processes, or of one for each core if `jobs` is None.
 
     loky's workers, unlike the standard library's, don't run the caller's script again as they start.
     """

@@ -14,7 +14,7 @@ from ctaflow.sim.plan.plan import Plan
 
 
 class Demand(NamedTuple):
-    """One job's `Work`, in plain numbers."""
+    """What one job asks of a GPU: its `Work` as plain floats, with its energy worked out."""
 
     cycles: float
     sms: float
@@ -23,25 +23,28 @@ class Demand(NamedTuple):
 
 
 class KernelLane(Lane):
-    """The running CTAs of one tiled operation, or the launches of another. A job is one unit."""
+    """The running CTAs of one tiled operation, or the running launches of an untiled one.
+
+    Progress is counted in jobs, so `serve(1.0)` runs one whole tile or launch.
+    """
 
     def __init__(
         self, chip: "Chip", device: int, stream: str, held_sms: int, work: Callable[[float], Work]
     ) -> None:
-        """`work` takes the contention: the SMs that all running kernels hold, over `held_sms`."""
+        """`work` gives a job's Work at a contention, which is all held SMs divided by `held_sms`."""
         super().__init__(chip)
         self.device, self.stream, self.held_sms = device, stream, held_sms
         self.work = cache(work)
         self.demand = cache(lambda contention: _demand(chip.system, self.work(contention)))
         self.compute_share = self.clocked_share = 0.0
         self.compute_us = 0.0
-        """The time that its progress so far would have taken at the top clock."""
+        """The time that the lane's progress so far would have taken at the top clock."""
         self.clocked_us = 0.0
-        """The same at the clock that it had. The rest of the time it waited."""
+        """The time that this progress took at the actual clock, without waits for SMs or HBM."""
         # The device matters only where several share the GPU.
         likeness = device * chip.is_partitioned, stream, held_sms, self.demand(1.0)
         self.kind = chip.known.kinds.setdefault(likeness, len(chip.known.kinds))
-        """The same for lanes that load a GPU alike, as those of equal layers do."""
+        """A number that is equal for lanes which load a GPU alike, as those of equal layers do."""
 
 
 def _demand(system: System, work: Work) -> Demand:
@@ -50,19 +53,23 @@ def _demand(system: System, work: Work) -> Demand:
 
 
 class Division(NamedTuple):
+    """How a GPU is divided among its running lanes, and the power that it then draws."""
+
     power_w: float
     lanes: list[tuple[float, float, float]]
     """Each lane's rate, compute share and clocked share."""
 
 
 class KnownLoads(NamedTuple):
-    """Waves and layers repeat, and so do their loads. GPUs of one speed share this."""
+    """A cache of the Division for each load, since waves and layers repeat. GPUs of one speed share it."""
 
     kinds: dict[object, int]
     divisions: dict[tuple[object, ...], Division]
 
 
 class Chip(Pool[KernelLane]):
+    """One GPU, which sets the rate of each running kernel and adds up the energy that they use."""
+
     def __init__(
         self, env: simpy.Environment, system: System, plan: Plan, gpu: int, known: dict[float, KnownLoads]
     ) -> None:
@@ -75,12 +82,12 @@ class Chip(Pool[KernelLane]):
         self._reserved: list[tuple[int, float]] = []
         self._load: list[object] = []
         self._divided: list[KernelLane] = []
-        """The load and the lanes for which the rates were last set."""
+        """The lanes for which the rates were last set. `_load` is the load that they had then."""
         self.is_partitioned = plan.devices[0].partition
         self.known = known.setdefault(self._speed, KnownLoads({}, {}))
 
     def energy_so_far_uj(self) -> float:
-        """`energy_uj` counts only up to the last change of load. This counts up to now."""
+        """Returns the energy used up to now. `energy_uj` counts only up to the last change of load."""
         return self.energy_uj + self._power_w * (self.env.now - self._advanced_us)
 
     def reserve(self, device: int, sms: float) -> None:
@@ -118,7 +125,7 @@ class Chip(Pool[KernelLane]):
             lane.rate, lane.compute_share, lane.clocked_share = shares
 
     def _division(self) -> Division:
-        """SMs first, then the clock that the busy ones leave, then HBM at that clock."""
+        """Divides the SMs among the lanes, finds the clock under that load, and then divides HBM."""
         lanes, power = self.lanes, self.system.power
         held_sms = sum(
             {(lane.device, lane.stream): lane.held_sms for lane in lanes if lane.held_sms}.values()
@@ -145,7 +152,7 @@ class Chip(Pool[KernelLane]):
         return Division(power_w, result)
 
     def _sm_shares(self, demands: list[Demand]) -> list[float]:
-        """Kernels that want more SMs than their device has left slow down alike."""
+        """Returns the share of its wanted SMs that each lane gets. A device's kernels all get the same."""
         wanted: dict[int, float] = defaultdict(float)
         for lane, demand in zip(self.lanes, demands, strict=True):
             wanted[lane.device] += lane.jobs * demand.sms if lane.held_sms else 0.0
@@ -157,7 +164,10 @@ class Chip(Pool[KernelLane]):
         return shares
 
     def _within_hbm(self, demands: list[Demand], wanted: list[float]) -> list[float]:
-        """Every SM has as many loads in flight, so a busy HBM holds back the hungriest first."""
+        """Lowers the lanes' `wanted` rates until they fit in HBM's bandwidth.
+
+        Every SM has equally many loads in flight, so the SMs that ask for the most bytes are slowed first.
+        """
         gpu = self.system.gpu
         sms = [lane.jobs * max(d.sms, 1.0) for lane, d in zip(self.lanes, demands, strict=True)]
         hunger = [rate * d.hbm_bytes / max(d.sms, 1.0) for rate, d in zip(wanted, demands, strict=True)]

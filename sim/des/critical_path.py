@@ -9,11 +9,12 @@ from ctaflow.sim.plan.estimate import ABOUT_AS_SLOW, TERMS, WORK_TERMS
 from ctaflow.sim.plan.plan import Plan
 
 Busy: TypeAlias = tuple[str, float, float]
-"""An operation at work: its name, and how long that takes at the top clock and at the one that it had."""
+"""An operation's name, and how long some of its work takes at the top clock and at the actual clock."""
 Milestone: TypeAlias = "tuple[float, str | Busy, Milestone | None]"
-"""When something ended, the term that the time since its cause counts towards, and that cause.
+"""An event: its time, what the time since its cause was spent on, and the milestone of that cause.
 
-Plain tuples, because several are made for each CTA. Those that lead nowhere are freed as the run goes on.
+Milestones are plain tuples, because several are made for each CTA. One that causes nothing is freed as the
+run goes on.
 """
 
 START: Milestone = (0.0, "launches", None)
@@ -26,7 +27,10 @@ def later(first: Milestone, second: Milestone) -> Milestone:
 def worked(
     cause: Milestone, end_us: float, operation: str, compute_us: float, clocked_us: float
 ) -> Milestone:
-    """Tiles that follow one another with no pause make one milestone, which keeps an SM's chain short."""
+    """Returns the milestone at the end of a tile's computation.
+
+    Back-to-back tiles of one operation are merged into one milestone, which keeps an SM's chain short.
+    """
     before = cause[1]
     if not isinstance(before, str) and before[0] == operation:
         return end_us, (operation, before[1] + compute_us, before[2] + clocked_us), cause[2]
@@ -34,19 +38,21 @@ def worked(
 
 
 class Occupancy(NamedTuple):
-    """When an operation first worked, and how long its busiest SM did in all."""
+    """When an operation began to work, and the total time for which its busiest SM worked."""
 
     first_us: float
     busy_us: float
 
 
 class _Stretch(NamedTuple):
+    """A piece of work on the critical path, with its time in each of `WORK_TERMS`."""
+
     start_us: float
     terms_us: tuple[float, float, float]
 
 
 def terms_us(plan: Plan, last: Milestone, occupancy: Mapping[str, Occupancy]) -> dict[str, float]:
-    """They add up to the time of `last`."""
+    """Splits the critical path that ends at `last` into named terms, which add up to the time of `last`."""
     terms = dict.fromkeys(TERMS, 0.0)
     pipelines = _pipelines(plan)
     stretches: dict[str, list[_Stretch]] = defaultdict(list)
@@ -70,9 +76,10 @@ def terms_us(plan: Plan, last: Milestone, occupancy: Mapping[str, Occupancy]) ->
 
 
 def _divided(path: list[_Stretch], slowest: Occupancy) -> dict[str, float]:
-    """Cuts a pipeline's work on the path, given last first, into ramp, steady state and drain.
+    """Splits a pipeline's work on the critical path into ramp, steady state and drain.
 
-    Between stages of like speed the path wanders, so the steady state is as long as the slowest stage works.
+    `path` comes latest first. It wanders between stages of similar speed, so the length of the steady state
+    is taken from the slowest stage's busy time.
     """
     total_us = sum(sum(stretch.terms_us) for stretch in path)
     steady_us = min(slowest.busy_us, total_us)
@@ -91,7 +98,7 @@ def _divided(path: list[_Stretch], slowest: Occupancy) -> dict[str, float]:
 
 
 def _pipelines(plan: Plan) -> dict[str, str]:
-    """For each operation, a name that it shares with those that it overlaps: by tiles, or by chunks."""
+    """Returns the name of each operation's pipeline. Operations that overlap by tiles or chunks share one."""
     names: dict[str, str] = {}
     for chunked, phases in groupby(plan.phases, lambda phase: bool(phase.chunk_rows)):
         run = list(phases)
@@ -105,7 +112,7 @@ def _pipelines(plan: Plan) -> dict[str, str]:
 def _slowest_stages(
     plan: Plan, pipelines: Mapping[str, str], occupancy: Mapping[str, Occupancy]
 ) -> dict[str, Occupancy]:
-    """A stage is all that a pipeline runs on one stream."""
+    """Returns the slowest stage of each pipeline. A stage is all that a pipeline runs on one stream."""
     stages: dict[tuple[str, int, str], Occupancy] = {}
     for name, (first_us, busy_us) in occupancy.items():
         op = plan.operations[name]
@@ -119,6 +126,6 @@ def _slowest_stages(
 
 
 def _slowest(stages: list[Occupancy]) -> Occupancy:
-    """Of stages that are about as slow, the last, so that a trifle doesn't turn ramp into drain."""
+    """Returns the slowest stage. In a near tie it is the last to start, which keeps ramp and drain stable."""
     longest_us = max(stage.busy_us for stage in stages)
     return max(stage for stage in stages if stage.busy_us >= ABOUT_AS_SLOW * longest_us)

@@ -19,6 +19,8 @@ _Computing = Generator[simpy.Event, Any, tuple[Computed, Milestone]]
 
 
 class Grid:
+    """The CTAs of one launch, which take tiles from `queue`, compute them and hand them to `stores`."""
+
     def __init__(
         self,
         world: World,
@@ -42,7 +44,7 @@ class Grid:
         self._first_us, self._busy_us = math.inf, [0.0] * world.plan.devices[op.device].sms
 
     def run(self, cause: Milestone) -> Generator[simpy.Event, Any, None]:
-        """All CTAs start at once."""
+        """Runs a launch whose CTAs all start at once."""
         world, op, env = self._world, self._op, self._env
         yield env.timeout(self._start_us)
         started = (env.now, "launches", cause)
@@ -54,7 +56,10 @@ class Grid:
     def run_on_free_sms(
         self, cause: Milestone, resident: Callable[[Milestone], None]
     ) -> Generator[simpy.Event, Any, None]:
-        """Each CTA starts as one of an earlier launch leaves its SM, and has its first tile by its index."""
+        """Runs a launch whose CTAs each start when a CTA of an earlier launch leaves its SM.
+
+        A CTA's index decides its first tile. `resident` is called once every CTA has an SM.
+        """
         world, op, queue = self._world, self._op, self._queue
         first_tiles = [queue.take() for _ in range(min(queue.unclaimed, op.sms))][::-1]
         relaunch_us = float(op.parameters(world.system).relaunch_us)
@@ -74,7 +79,7 @@ class Grid:
             last = yield from self._persistent_cta(sm, (start_us, "launches", later(cause, freed)), first)
             if not (running := running - 1):
                 ended.succeed()
-            return last[0] + self._stores.idle_signal_us, "fences", last  # It leaves once it has signalled.
+            return last[0] + self._stores.idle_signal_us, "fences", last  # The CTA exits after its signal.
 
         world.sm_queues[op.device].submit(cta, running)
         yield ended
@@ -83,7 +88,10 @@ class Grid:
     def _persistent_cta(
         self, sm: int, milestone: Milestone, first: tuple[int, Milestone] | None = None
     ) -> Process:
-        """Other warps poll, store and signal, so only a link that can't take its tiles holds it up."""
+        """Runs one CTA that computes tile after tile, starting with `first` if that is given.
+
+        Other warps poll, store and signal, so only missing input or a full link stalls the main loop.
+        """
         env, queue, flags, stores = self._env, self._queue, self._flags, self._stores
         draining: simpy.Event | None = None
         while first or queue.unclaimed:
@@ -112,7 +120,7 @@ class Grid:
         return milestone
 
     def _classical_ctas(self, sm: int, milestone: Milestone) -> Process:
-        """Each tile is a CTA of its own, which holds the SM from its prologue until it has signalled."""
+        """Runs one SM's CTAs in turn. Each has one tile, and holds the SM from its prologue to its signal."""
         env, system, queue, stores = self._env, self._world.system, self._queue, self._stores
         polling_us = self._op.handover(system, self._op, 0.0).prologue_us
         prologue_us = float(system.protocol.classical_cta_us + polling_us)
@@ -131,7 +139,11 @@ class Grid:
         return milestone
 
     def _compute_by_ranges(self, flags: RangeFlags, tile: int, sm: int, milestone: Milestone) -> _Computing:
-        """Works on as much of K as exists, and waits for more."""
+        """Computes a tile whose input is still arriving.
+
+        A GEMM works on the K ranges that are ready, and then waits for more. Any other kernel first waits for
+        all the ranges that the tile needs.
+        """
         done, start_us = 0, math.inf
         if flags.needed:
             while done < flags.needed[tile]:
@@ -147,6 +159,7 @@ class Grid:
     def _compute(
         self, tile: int, sm: int, taken_us: float, cause: Milestone, share: float = 1.0
     ) -> _Computing:
+        """Computes `share` of a tile on an SM. Returns the tile's times and the milestone at its end."""
         lane, start_us = self._lane, cause[0]
         done = lane.serve(share * self._shares[tile // self._columns])
         compute_us, clocked_us = lane.compute_us, lane.clocked_us

@@ -14,7 +14,7 @@ from ctaflow.sim.plan.plan import Plan
 
 
 class LinkLane(Lane):
-    """Transfers that take the same ports. Together they reach `full_rate` if nothing else does."""
+    """Transfers that use the same ports. Together they reach `full_rate` if no other lane uses those."""
 
     def __init__(self, fabric: "Fabric", ports: Iterable[Port], full_rate: float) -> None:
         super().__init__(fabric)
@@ -30,6 +30,8 @@ class Flow(NamedTuple):
 
 
 class Fabric(Pool[LinkLane]):
+    """All links of the system, which share each port fairly among the lanes that use it."""
+
     def __init__(self, env: simpy.Environment, system: System, plan: Plan) -> None:
         super().__init__(env)
         self._link, self._gpus, self._devices = system.link, system.node.gpus, plan.devices
@@ -37,10 +39,10 @@ class Fabric(Pool[LinkLane]):
         self._ports: dict[tuple[int, ...], tuple[Port, ...]] = {}
         self._shares: dict[tuple[tuple[Port, ...], ...], list[float]] = {}
         self.turns: dict[Port, simpy.Resource] = defaultdict(lambda: simpy.Resource(env))
-        """For each receiving port, the queue of the copies that take it whole."""
+        """For each receiving port, the queue of copies that wait to have the port to themselves."""
 
     def flows(self, source: int, targets: Sequence[int], sender: Literal["sm", "copy"]) -> tuple[Flow, ...]:
-        """What it takes to put the same bytes on each target. None is needed where memory is shared."""
+        """Returns the flows that put the same bytes on each target. A target in shared memory needs none."""
         key = source, tuple(targets), sender
         if key not in self._flows:
             start, remote = self._devices[source], [t for t in dict.fromkeys(targets) if t != source]
@@ -59,7 +61,7 @@ class Fabric(Pool[LinkLane]):
         return Flow(LinkLane(self, ports, float(rate)), targets, float(route.latency_us))
 
     def among(self, devices: tuple[int, ...]) -> LinkLane:
-        """A lane that fills every port between these devices. Its unit is a microsecond of them all."""
+        """Returns a lane that fills every port between these devices. A job's amount is its µs alone."""
         if devices not in self._ports:
             pairs = permutations([self._devices[device] for device in devices], 2)
             self._ports[devices] = tuple(dict.fromkeys(p for a, b in pairs for p in self._link.ports(a, b)))
@@ -75,7 +77,7 @@ class Fabric(Pool[LinkLane]):
 
 
 def fair_shares(users: Sequence[Sequence[Port]]) -> list[float]:
-    """Max-min fairness: all shares grow alike, and each stops growing when one of its ports is full."""
+    """Returns each user's max-min fair share: all shares grow alike until one of their ports is full."""
     shares = [0.0] * len(users)
     left = {port: 1.0 for ports in users for port in ports}
     growing = list(range(len(users)))

@@ -22,15 +22,18 @@ _UNSEEN_HOPS = 0.06
 
 
 class SimulatedRun(NamedTuple):
+    """The result of simulating one Plan. `rested` is its Estimate before any throttling."""
+
     plan: Plan
     rested: Estimate
     layers: LayerEnds
 
 
 def over_periods(run: SimulatedRun, period: Period, event_us: float) -> Estimate:
-    """Continues at the pace of the run's later periods.
+    """Extends a run by the periods that its Plan leaves out, at the pace of its later periods.
 
-    Its last layer hands nothing on, and doesn't count.
+    The run's last layer hands nothing on, so it doesn't count towards the pace. `event_us` is the cost of
+    waiting for a CUDA event.
     """
     ends, step, last = run.layers, period.layers, run.plan.workload.blocks - 2
     seen = (last - period.lead) // step
@@ -71,7 +74,10 @@ class _Steps(NamedTuple):
 
 
 def round_the_ring(ring: Ring, runs: Sequence[SimulatedRun]) -> Estimate:
-    """Times a ring with a layer in each turn, from runs that each go almost twice round a narrower one."""
+    """Times a Ring that has one layer in each turn, from one run for each kind of layer.
+
+    Each run goes almost twice round a narrower ring, which shows that kind's lap and hop.
+    """
     layers = runs[0].plan.workload.blocks
     narrow = (layers + 1) // 2
     kinds = [_steps(run.layers, narrow) for run in runs]
@@ -101,7 +107,9 @@ def round_the_ring(ring: Ring, runs: Sequence[SimulatedRun]) -> Estimate:
 
 
 def _steps(ends: LayerEnds, groups: int) -> _Steps:
-    """The first group's input is there from the start, and the last layer hands nothing on. So the hop out of
+    """Measures the lap and the hop of a run on a ring of `groups` groups.
+
+    The first group's input is there from the start, and the last layer hands nothing on. So the hop out of
     that group and the steps into that layer are not typical, and don't count.
     """
     last = 2 * groups - 3

@@ -1,6 +1,4 @@
-"""Notes the state of a simulation as each layer ends, which shows whether its schedule has begun to
-repeat.
-"""
+"""Records a simulation's state as each layer ends, which shows whether its schedule has begun to repeat."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -22,7 +20,7 @@ class _Snapshot(NamedTuple):
 
 
 class LayerEnds:
-    """A layer counts as ended once its last linear map has, on all rows and all devices."""
+    """The end of each layer, which is when its last linear map has ended on all rows and all devices."""
 
     def __init__(self, world: World, launches: Sequence[Launch]) -> None:
         self._world = world
@@ -33,6 +31,7 @@ class LayerEnds:
         """For each layer, when it ended on each of its devices."""
 
     def launch_ended(self, op: Operation, milestone: Milestone) -> None:
+        """Counts a launch that has ended, and takes a snapshot if it was the last of its layer."""
         if (layer := self._layers.get(op.name)) is None:
             return
         self.by_device[layer][op.device] = milestone[0]
@@ -45,11 +44,11 @@ class LayerEnds:
         return self._snapshots[layer].milestone[0]
 
     def until(self, layer: int) -> Estimate:
-        """Returns the run up to the end of a layer."""
+        """Returns the Estimate of the run up to the end of a layer."""
         milestone, occupancy, energies_uj = self._snapshots[layer]
         return Estimate(terms_us(self._world.plan, milestone, occupancy), max(energies_uj))
 
     def between(self, earlier: int, later: int) -> Estimate:
-        """Returns what the run gains from the end of one layer to the end of another."""
+        """Returns the time and energy that the run spends from the end of one layer to that of another."""
         energies_uj = map(sub, self._snapshots[later].energies_uj, self._snapshots[earlier].energies_uj)
         return replace(self.until(later) - self.until(earlier), energy_uj=max(energies_uj))

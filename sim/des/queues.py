@@ -13,21 +13,24 @@ from ctaflow.sim.des.critical_path import START, Milestone
 from ctaflow.sim.plan.dependencies import InEdge, TileDependencies
 
 Release: TypeAlias = Callable[[int, Milestone], None]
-"""Says, ahead of the time, when a consumer sees that a producer has done its part of a group."""
+"""Tells a consumer that one producer has finished its part of a group of tiles.
+
+It is called ahead of time, with the milestone at which the consumer will see that.
+"""
 
 
 class WorkQueue:
-    """The tiles that are ready, each with the milestone that made it so."""
+    """A consumer's tiles that are ready to start, each with the milestone that made it ready."""
 
     def __init__(self, env: simpy.Environment, dependencies: TileDependencies) -> None:
         self.env = env
         self.entries: deque[tuple[int, Milestone]] = deque()
         self.unclaimed = len(dependencies.tiles)
-        """Tiles that no SM has taken or is waiting for."""
+        """The number of tiles that no SM has taken or is waiting for."""
         self._pollers: deque[simpy.Event] = deque()
         self._dependencies = dependencies
         self.awaited = [0] * (len(dependencies.offsets) - 1)
-        """For each group, the producers that have yet to release it."""
+        """For each group, the number of producers that have yet to release it."""
         for edge in () if dependencies.range_ends else dependencies.in_edges:
             for group in edge.counts.nonzero()[0].tolist():
                 self.awaited[group] += 1
@@ -41,18 +44,18 @@ class WorkQueue:
         return tiles
 
     def split(self, count: int) -> "WorkQueue":
-        """Hands its next tiles, which must be ready, to the launch on one band."""
+        """Moves the next `count` tiles, which must be ready, into a new queue for one band's launch."""
         band = copy(self)
         band.entries, band.unclaimed = deque([self.entries.popleft() for _ in range(count)]), count
         return band
 
     def take(self) -> tuple[int, Milestone] | None:
-        """Claims the next tile. If that isn't ready, the SM must `poll`."""
+        """Claims and returns the next tile. If no tile is ready it returns None, and the SM must `poll`."""
         self.unclaimed -= 1
         return self.entries.popleft() if self.entries else None
 
     def poll(self) -> simpy.Event:
-        """Fires with the entry that an SM has claimed."""
+        """Returns an event that fires with the tile that an SM has claimed, once that tile is ready."""
         self._pollers.append(event := simpy.Event(self.env))
         return event
 
@@ -61,7 +64,7 @@ class WorkQueue:
         timer.callbacks.append(partial(self._arrive, group, seen))
 
     def first_missing(self) -> tuple[int, int]:
-        """A tile that isn't ready, and the group that it waits for."""
+        """Returns a tile that isn't ready and the group that it waits for, to explain a stall."""
         group = next(group for group, producers in enumerate(self.awaited) if producers)
         return self.tiles(group)[0], group
 
@@ -88,7 +91,10 @@ class Scoreboard:
         self._latest: dict[int, Milestone] = {}
 
     def count(self, tile: int, signalled: Milestone) -> None:
-        """Counts ahead of the time of `signalled`, so that only the last tile of a group needs a timer."""
+        """Counts a tile towards its groups, and releases any group that is then complete.
+
+        This happens ahead of the time of `signalled`, so that only a group's last tile needs a timer.
+        """
         counts, latest = self.counts, self._latest
         for group in self._groups[self._offsets[tile] : self._offsets[tile + 1]]:
             left = counts[group] = counts[group] - 1

@@ -20,7 +20,7 @@ class Recorder:
         self._latest: dict[tuple[int, int, int], int] = {}
 
     def cta(self, op: Operation, tile: int, sm: int, *times_us: float) -> None:
-        """The times are those of `trace.CTA`."""
+        """Records one tile. `times_us` are the four times of `trace.CTA`, in that order."""
         self._ctas.append((self._index[op.name], tile, op.device, sm, *times_us))
 
     def launch(self, op: Operation, start_us: float, end_us: float) -> None:
@@ -29,7 +29,7 @@ class Recorder:
     def transfer(
         self, op: Operation, source: int, targets: Sequence[int], start_us: float, end_us: float, size: float
     ) -> None:
-        """Transfers of one operation that overlap on one link, as a wave's stores do, become one burst."""
+        """Records a transfer. Those of one operation that overlap on a link are merged into one burst."""
         for target in targets:
             key = self._index[op.name], source, target
             position = self._latest.get(key)
@@ -45,7 +45,7 @@ class Recorder:
                 self._transfers.append((*key, start_us, end_us, size))
 
     def trace(self, stretch: float) -> Trace:
-        """With every time multiplied by `stretch`."""
+        """Returns the Trace with every time multiplied by `stretch`, which accounts for throttling."""
         return Trace(
             origin="simulated",
             devices=self._devices,

@@ -12,20 +12,20 @@ import simpy
 from simpy.events import EventPriority
 
 AFTER_ALL_ELSE = EventPriority(2)
-"""Behind SimPy's own two priorities."""
+"""An event with this priority runs after those with either of SimPy's own two priorities."""
 SAME_TIME_US = 1e-6
 """Jobs that end this close together end at once, so that rounding can't split a wave."""
 
 
 class Ending(simpy.Event):
-    """Of jobs that end together. Its pool processes it at once, to save a trip through SimPy's queue."""
+    """The event for jobs that end together. The pool runs its callbacks directly, without SimPy's queue."""
 
     jobs = 0
     _ok, _value = True, None
 
 
 class Lane:
-    """Jobs that all advance at `rate` units a microsecond. Its pool sets that rate."""
+    """Jobs that all advance at `rate` units per microsecond. The lane's pool sets that rate."""
 
     def __init__(self, pool: "Pool[Lane]") -> None:
         self.pool = pool
@@ -33,11 +33,11 @@ class Lane:
         self.rate = 0.0
         self.progress = 0.0
         self.ends: list[float] = []
-        """A heap of the progress at which each event fires."""
+        """A heap of the values of `progress` at which the lane's events fire."""
         self._events: dict[float, Ending] = {}
 
     def serve(self, amount: float, jobs: int = 1) -> simpy.Event:
-        """Starts a job. The event fires at its end, and is shared with all that end with it."""
+        """Starts a job of `amount` units, and returns the event for its end, which other jobs may share."""
         pool = self.pool
         if not pool.changed:
             pool.begin_change()
@@ -53,10 +53,11 @@ class Lane:
         return event
 
     def after(self, amount: float) -> simpy.Event:
-        """An event that fires once each job has advanced by `amount`. It adds no load."""
+        """Returns an event that fires once the lane's jobs have advanced by `amount`. It adds no load."""
         return self.serve(amount, jobs=0)
 
     def pop_due(self, due: list[Ending]) -> None:
+        """Moves the events whose jobs have ended into `due`. A lane with none left leaves its pool."""
         ends, reached = self.ends, self.progress + self.rate * SAME_TIME_US
         while ends and ends[0] <= reached:
             due.append(event := self._events.pop(heapq.heappop(ends)))
@@ -69,12 +70,12 @@ LaneT = TypeVar("LaneT", bound=Lane, covariant=True)
 
 
 class Pool(Generic[LaneT]):
-    """Lanes that compete. A kind of hardware supplies `divide`."""
+    """Lanes that compete for one piece of hardware. A subclass says in `divide` how they share it."""
 
     def __init__(self, env: simpy.Environment) -> None:
         self.env = env
         self.lanes: list[LaneT] = []
-        """Those with jobs."""
+        """The lanes that have an event pending."""
         self.changed = False
         self._advanced_us = 0.0
         self._timer: simpy.Event | None = None
@@ -88,7 +89,10 @@ class Pool(Generic[LaneT]):
             lane.progress += lane.rate * elapsed_us
 
     def begin_change(self) -> None:
-        """Brings the lanes up to now. Rates are set again once, after all else that happens now."""
+        """Advances the lanes to the present, ahead of a change of load.
+
+        The rates are then set again just once, after all other events of this instant.
+        """
         self._catch_up()
         self._settle_last()
 
@@ -103,6 +107,7 @@ class Pool(Generic[LaneT]):
         self.env.schedule(settled, AFTER_ALL_ELSE)
 
     def _settle(self, _: object = None) -> None:
+        """Sets the lanes' rates, and starts a timer for the next job to end."""
         self.changed = False
         self.divide()
         wait_us = math.inf
@@ -116,6 +121,7 @@ class Pool(Generic[LaneT]):
             self._timer.callbacks.append(self._ring)
 
     def _ring(self, timer: simpy.Event) -> None:
+        """Ends the jobs that are due, unless a change of load has made this timer stale."""
         if timer is not self._timer:
             return
         self._catch_up()

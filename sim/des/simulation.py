@@ -83,7 +83,10 @@ def _run(world: World, timing: Timing, launch_ended: Callable[[], None] | None) 
 
 
 def _awaited(launches: list[Launch]) -> list[list[int]]:
-    """For each launch, those that it follows: its `after`, and all that may still run on its streams."""
+    """Returns the launches that each launch follows: its `after`, and any still running on its streams.
+
+    A launch that overlaps follows only the one just ahead of it on its stream.
+    """
     awaited = []
     running: dict[tuple[int, str], list[int]] = defaultdict(list)
     for position, (op, _, after, overlaps) in enumerate(launches):
@@ -117,16 +120,16 @@ class _Host:
         self._causes: list[Milestone] = [
             ((position + 1) * self._issue_us, "launches", START) for position in range(len(launches))
         ]
-        """For each launch, the last so far of all that it waits for."""
+        """For each launch, the latest milestone so far among those that it waits for."""
         self._pending = [len(earlier) for earlier in awaited]
         self._followers: dict[tuple[int, bool], list[int]] = defaultdict(list)
-        """By a launch, and by whether they start once it is resident or once it has ended."""
+        """The launches that wait for each launch: under True until it is resident, else until it ends."""
         for position, (launch, earlier) in enumerate(zip(launches, awaited, strict=True)):
             for other in earlier:
                 self._followers[other, launch.overlaps].append(position)
 
     def run(self) -> Milestone:
-        """The milestone with which the last launch ends."""
+        """Runs the simulation, and returns the milestone at which the last launch ends."""
         env = self._world.env
         for position, pending in enumerate(self._pending):
             if not pending:
@@ -155,6 +158,7 @@ class _Host:
             self._launch_ended()
 
     def _release(self, position: int, resident: bool, cause: Milestone) -> None:
+        """Tells a launch's followers that it is resident or has ended, and starts any that are ready."""
         for follower in self._followers.get((position, resident), ()):
             self._causes[follower] = later(self._causes[follower], cause)
             self._pending[follower] -= 1
@@ -162,7 +166,10 @@ class _Host:
                 self._world.env.process(self._launch(follower))
 
     def _delay_us(self, launch: Launch) -> float:
-        """From when all that it waits for has ended. A wait on another stream costs even if long over."""
+        """Returns the time from when a launch's last dependency ends until the launch starts.
+
+        A wait on another stream costs a CUDA event, even if that stream's work ended long ago.
+        """
         op, costs = launch.operation, self._world.system.launch
         others = (self._launches[earlier].operation for earlier in launch.after)
         crosses = any(
@@ -171,7 +178,10 @@ class _Host:
         return (0.0 if isinstance(op, Copy) else costs.gap_us) + (costs.event_us if crosses else 0.0)
 
     def _stall(self) -> StallError:
-        """Only a tiled operation can begin and never end, and the first such one holds up the rest."""
+        """Returns the error for a stalled run, which names the first launch that began and never ended.
+
+        Only a tiled operation can do that.
+        """
         position = min(self._begun.difference(self._ends))
         stuck = self._stages[self._launches[position].operation.name].stuck()
         return StallError(

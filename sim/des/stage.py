@@ -1,4 +1,4 @@
-"""A tiled operation: what all its launches share."""
+"""Simulates a tiled operation, and holds the queue, flags and stores that all its launches share."""
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
@@ -27,10 +27,10 @@ class Stage:
         self.stores = TileStores(world, op)
         self._scoreboards: list[Scoreboard] = []
         self._lanes: dict[Hashable, KernelLane] = {}
-        """Bands that cost the same share a lane."""
+        """The lanes by cost key, so that bands which cost the same share one."""
 
     def connect(self, stages: Mapping[str, "Stage"]) -> None:
-        """Gives each of its producers a scoreboard that fills its queue, or raises its flags."""
+        """Gives each producer a scoreboard that fills this stage's queue or raises its flags."""
         release = (self._flags or self._queue).release
         for edge in self._dependencies.in_edges:
             self._scoreboards.append(stages[edge.producer].stores.connect(edge, self._op, release))
@@ -38,7 +38,10 @@ class Stage:
     def run(
         self, cause: Milestone, rows: Span, resident: Callable[[Milestone], None] | None = None
     ) -> Process:
-        """With `resident`, its CTAs start as SMs come free, and that is called once all have one."""
+        """Runs one launch on these rows, until its last tile is signalled.
+
+        If `resident` is given, the CTAs start as SMs come free, and it is called once all have an SM.
+        """
         world, op = self._world, self._op
         if (key := op.cost_key(self._site.batch, rows)) not in self._lanes:
             cost = partial(op.tile_work, self._site, rows)
@@ -52,7 +55,7 @@ class Stage:
         return self.stores.last_signal
 
     def stuck(self) -> str:
-        """Of a stage that never ended: its first CTA that isn't ready, and what that waits for."""
+        """Describes the first CTA of a stalled stage that isn't ready, and what that CTA waits for."""
         tile, group = (self._flags or self._queue).first_missing()
         row, column = divmod(tile, self._op.grid_columns)
         missing = (

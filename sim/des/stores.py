@@ -14,17 +14,17 @@ from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.dependencies import InEdge
 
 Computed: TypeAlias = tuple[int, int, float, float, float]
-"""A tile's id, its SM, and when it was taken, began its main loop and ended it."""
+"""A tile's id, its SM, and the times at which it was taken, began its main loop and ended that loop."""
 
 
 class TileStores:
     def __init__(self, world: World, op: Tiled) -> None:
-        plan, system, tokens = world.plan, world.system, world.plan.workload.rows
+        plan, system, step_rows = world.plan, world.system, world.plan.workload.rows
         self._world, self._op = world, op
-        rows = op.share.rows(tokens)
-        held = [(target.device, target.share.rows(tokens)) for target in op.targets]
+        rows = op.share.rows(step_rows)
+        held = [(target.device, target.share.rows(step_rows)) for target in op.targets]
         self.flows = [self._row_flows(top, held) for top in range(*rows, op.tile_shape[0])]
-        """For each row of tiles."""
+        """For each row of tiles, the flows that carry its tiles to other devices."""
         self.term = "io" if op.for_io else "link"
         self.last_signal = START
         self._scoreboards: list[Scoreboard] = []
@@ -44,11 +44,13 @@ class TileStores:
         )
 
     def _row_flows(self, top: int, held: list[tuple[int, Span]]) -> tuple[Flow, ...]:
+        """Returns the flows to the devices that hold any rows of the tiles which start at row `top`."""
         bottom = top + self._op.tile_shape[0]
         targets = [device for device, (start, stop) in held if start < bottom and top < stop > start]
         return self._world.fabric.flows(self._op.device, targets, "sm")
 
     def connect(self, edge: InEdge, consumer: Tiled, release: Release) -> Scoreboard:
+        """Adds and returns the scoreboard through which this producer's tiles release a consumer's."""
         costs = self._op.handover(self._world.system, consumer, self._latency_us)
         # A classical CTA pays its prologue whether or not it had to wait.
         delay_us = costs.visibility_us + (0.0 if consumer.kernel == "classical" else costs.prologue_us)
@@ -58,19 +60,22 @@ class TileStores:
     def send(
         self, flows: tuple[Flow, ...], tile: Computed, signal_us: float, cause: Milestone
     ) -> simpy.Event:
-        """Fires once the tile has drained through its links, which is when it gets signalled."""
+        """Sends a tile over its links. The event fires once it has drained, and it is then signalled."""
         drained = self._all([flow.lane.serve(self._link_bytes) for flow in flows])
         drained.callbacks.append(partial(self._drained, flows, tile, signal_us, cause))
         return drained
 
     def buffered(self, flows: tuple[Flow, ...]) -> simpy.Event | None:
-        """Fires once the rest of a tile that was just sent fits in its SM's buffer. None if it all fits."""
+        """Returns an event for when the unsent rest of a tile fits in its SM's store buffer.
+
+        Returns None if the whole tile fits.
+        """
         if self._unbuffered_bytes <= 0:
             return None
         return self._all([flow.lane.after(self._unbuffered_bytes) for flow in flows])
 
     def signal(self, tile: Computed, signal_us: float, cause: Milestone) -> None:
-        """For a tile whose last byte has left its SM."""
+        """Counts a tile on its consumers' scoreboards, `signal_us` after its last byte has left its SM."""
         signalled = (cause[0] + signal_us, "fences", cause)
         if signalled[0] > self.last_signal[0]:
             self.last_signal = signalled

@@ -14,11 +14,13 @@ from ctaflow.sim.ops.operation import Copy, Kernel
 
 
 class KernelRunner:
+    """Runs a kernel as one job. Its stores to other devices partly overlap its computation."""
+
     def __init__(self, world: World, op: Kernel) -> None:
         self._world, self._op, self._site = world, op, world.plan.site(op, world.system)
         self._flows = world.fabric.flows(op.device, [target.device for target in op.targets], "sm")
         self._lanes: dict[Hashable, KernelLane] = {}
-        """Chunks that cost the same share a lane."""
+        """The lanes by cost key, so that chunks which cost the same share one."""
 
     def run(self, cause: Milestone, rows: Span) -> Process:
         world, op, site, env = self._world, self._op, self._site, self._world.env
@@ -56,9 +58,10 @@ class KernelRunner:
 
 
 class CopyRunner:
-    """Copies that go round several GPUs take each receiving port first come, first served.
+    """Runs a copy to each of its targets in turn.
 
-    If they shared it evenly, two that met once would end together and meet again at every later port.
+    Copies to several GPUs take each receiving port first come, first served. If they shared a port evenly,
+    two that met once would end together and meet again at every later port.
     """
 
     def __init__(self, world: World, op: Copy) -> None:
@@ -87,7 +90,7 @@ class CopyRunner:
 
 
 class CollectiveRunner:
-    """All ranks start with the last to arrive."""
+    """Runs a collective, which starts on all its ranks once the last of them has arrived."""
 
     def __init__(self, world: World, op: Collective) -> None:
         self._world, self._op = world, op

@@ -26,6 +26,7 @@ class SmQueue:
         self._waiting: deque[Callable[[int, Milestone], Process]] = deque()
 
     def submit(self, cta: Callable[[int, Milestone], Process], count: int) -> None:
+        """Queues `count` CTAs. Each is called with its SM and the milestone at which that SM came free."""
         self._waiting.extend([cta] * count)
         for _ in range(min(count, len(self._idle))):
             self._env.process(self._serve(*self._idle.popleft()))
@@ -45,7 +46,7 @@ class World:
         known: dict[float, KnownLoads] = {}
         by_gpu = {gpu: Chip(self.env, system, plan, gpu, known) for gpu in gpus}
         self.chips = [by_gpu[device.gpu] for device in plan.devices]
-        """For each device."""
+        """The Chip of each device. Partitions of one GPU share theirs."""
         self.fabric = Fabric(self.env, system, plan)
         self.sm_queues = [SmQueue(self.env, device.sms) for device in plan.devices]
         self.recorder = Recorder(plan) if trace else None
@@ -54,7 +55,7 @@ class World:
 
     @contextmanager
     def holding(self, device: int, count: int) -> Iterator[list[int]]:
-        """The numbers of the SMs that a tiled kernel runs on: those that the fewest others hold."""
+        """Yields the numbers of the `count` least-used SMs of a device, and holds them for a kernel."""
         holders = self._holders[device]
         sms = sorted(range(len(holders)), key=holders.__getitem__)[:count]
         for sm in sms:
@@ -67,5 +68,6 @@ class World:
         return self.env.timeout(max(time_us - self.env.now, 0.0))
 
     def occupy(self, operation: str, start_us: float, busy_us: float) -> None:
+        """Adds one launch's busy time to its operation's Occupancy."""
         first_us, earlier_us = self.occupancy.get(operation, (start_us, 0.0))
         self.occupancy[operation] = Occupancy(first_us, earlier_us + busy_us)
