@@ -22,26 +22,28 @@ from ctaflow.sim.plan.plan import Plan
 
 
 class Cost(NamedTuple):
+    """The cost of one launch. `time` has a value for each level of `terms.LEVELS`."""
+
     time: Floats
     work: Quantity = 0.0
-    """The part of that time in which it keeps SMs at work."""
+    """The part of `time` in which the launch keeps SMs at work."""
     energy_uj: Quantity = 0.0
-    """On each of its devices."""
+    """The energy that the launch uses on each of its devices."""
     sm_us: Quantity = 0.0
-    """Its share of the load on each of its devices."""
+    """The launch's SMs multiplied by their busy time, on each of its devices."""
     blocks: Quantity = 0.0
-    """The time that it takes from kernels on other streams of its devices."""
+    """The time by which the launch delays kernels on other streams of its devices."""
     slack: Quantity = 0.0
-    """The part of its time that later chunks win back, on the SMs that it leaves idle."""
+    """The part of `time` that later chunks win back, on the SMs that the launch leaves idle."""
 
 
 class Costs:
-    """The schedule sets `busy_sms`, `sending` and `overlaps` for each phase in turn."""
+    """Works out a launch's Cost. The schedule sets `busy_sms`, `sending` and `overlaps` for each phase."""
 
     def __init__(self, plan: Plan, system: System, levels: Levels, batch: Batch) -> None:
         self.plan, self.system, self.levels, self.batch, self.rows = plan, system, levels, batch, batch.rows
         self.busy_sms: dict[int, Quantity] = {}
-        """On each GPU that several kernels share: the mean over the phase."""
+        """For each GPU, the mean number of SMs that its kernels keep busy during the phase."""
         self.sending: dict[str, Sending] = {}
         self.shared_row_us = shared_row_us(plan, system)
         self.overlaps: dict[str, Overlap] = {}
@@ -50,13 +52,13 @@ class Costs:
             for name, op in plan.operations.items()
             if name in plan.tiled or isinstance(op, Kernel)
         }
-        """By the operations that compute."""
+        """The SMs that each kernel holds, by its name. Copies and collectives have no entry."""
 
     def site(self, op: Operation) -> Site:
         return self.plan.site(op, self.system, self.batch)
 
     def likeness(self, op: Operation) -> Hashable:
-        """The same for equal shards of some nodes that meet equal conditions. They are worked out once."""
+        """Returns a key that is equal for equal shards under equal conditions, which are costed once."""
         gpu, name = self.plan.devices[op.device].gpu, op.name
         conditions = self.system.node.speed(gpu), self.busy_sms.get(gpu), *self.sending.get(name, ())
         return (
@@ -68,26 +70,28 @@ class Costs:
         )
 
     def contention(self, op: Operation, sms: int) -> Quantity:
+        """Returns the busy SMs of the operation's GPU as a multiple of its own `sms`, and at least 1."""
         return larger(self.busy_sms.get(self.plan.devices[op.device].gpu, 0) / sms, 1.0)
 
     def on_shared_ports(self, op: Operation, rows: Quantity, alone: Floats) -> Floats:
-        """Its time for so many rows, if ports that other streams use too take longer than it does alone."""
+        """Returns the longer of the time `alone` and the time to send `rows` rows through shared ports."""
         if op.name not in self.shared_row_us:
             return alone
         return np.maximum(alone, self.levels.transfer(op, rows * self.shared_row_us[op.name]))
 
     def computing(self, op: Operation, work: Work, contention: Quantity, count: Quantity = 1) -> Cost:
-        """`count` of this work side by side, on a GPU that does `contention` times as much in all."""
+        """Returns the cost of `count` copies of `work`, on a GPU with `contention` times that load."""
         gpu, power = self.plan.devices[op.device].gpu, self.system.power
         spent = elapsed(self.system, work, copies=count * contention, gpu=gpu)
         time = self.levels(compute=spent.compute_us, lost_clock=spent.lost_clock_us, waiting=spent.waiting_us)
-        # A cycle's own energy is shared among all that run in it.
+        # The fixed energy of a clock cycle is shared among all kernels that run in that cycle.
         own_sms = self.held_sms[op.name] if isinstance(op, Kernel) else work.sms * count
         share = own_sms / larger(self.busy_sms.get(gpu, 0), own_sms * contention)
         cycles = share * work.cycles * spent.total_us / (spent.compute_us + spent.lost_clock_us)
         return Cost(time, time, power.energy_uj(count * power.work_nj(work), cycles))
 
     def kernel(self, op: Kernel, rows: Span) -> Cost:
+        """Returns the cost of an untiled kernel, with any of its remote stores that computing can't hide."""
         site = self.site(op)
         contention = self.contention(op, site.device.sms)
         work = op.work(site, rows, contention)
@@ -102,7 +106,7 @@ class Costs:
         return Cost(time, busy, cost.energy_uj, busy[-1] * site.device.sms)
 
     def copy(self, op: Copy, rows: Span) -> Cost:
-        """To each target in turn."""
+        """Returns the cost of a copy, which serves its targets one after another."""
         sending = self.sending[op.name]
         sent = [op.sent_rows(target, rows, self.rows).size for target in op.targets]
         transfers = sum(count > 0 for count in sent)
@@ -114,12 +118,13 @@ class Costs:
         return Cost(self.levels.transfer(op, starting_us + moving_us))
 
     def collective(self, op: Collective, rows: Span) -> Cost:
+        """Returns the cost of a collective, with the delay that it causes to kernels on other streams."""
         system, site = self.system, self.site(op)
         work, power = op.work(site, rows), system.power
         sharers = len(op.devices) if site.device.partition else 1
         moving = self.computing(op, work, sharers)
         time_us = work.fixed_us + larger(moving.time[-1], work.link_us)
-        # Kernels beside it lose its SMs, and win back some of that as a higher clock.
+        # Other kernels lose the collective's SMs, and win some of that back through a higher clock.
         free = larger(1 - work.sms / site.device.sms, 0.0)
         load_nj = power.tensor_nj * system.gpu.sms
         blocked = 1 - free * power.clock_ghz(free * load_nj) / power.clock_ghz(load_nj)

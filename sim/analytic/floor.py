@@ -36,7 +36,7 @@ def peak_us(case: Case) -> float:
 
 
 def _read_bytes(node: Node, batch: Batch) -> float:
-    """An expert's weights are read only if some token goes to it."""
+    """Returns the bytes of weights and cached KV that a node reads. An expert with no tokens reads none."""
     if isinstance(node, Experts):
         return float(
             routed(node, batch.rows).active / node.mlp.experts * sum(m.nbytes for m in node.matrices)

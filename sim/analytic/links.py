@@ -1,4 +1,4 @@
-"""How long links take over the rows that an operation sends."""
+"""Works out how long the links take to carry each row that an operation sends."""
 
 from collections import Counter, defaultdict
 from functools import reduce
@@ -12,19 +12,20 @@ from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.plan import Phase, Plan
 
 COPY_ENGINE = -1
-"""It serves one target at a time, so it counts as one more port, whose source is this."""
+"""The source in the Port that stands for a copy engine, which serves one target at a time as a port does."""
 
 
 class Sending(NamedTuple):
     row_us: Quantity = 0.0
-    """How long each of its rows fills its fullest port."""
+    """The time for which each row of the operation occupies the busiest of its ports."""
     latency_us: Quantity = 0.0
 
 
 def sending_in(phase: Phase, plan: Plan, system: System) -> dict[str, Sending]:
-    """All devices send their first piece of a tensor at the same time, and then their second.
+    """Returns the Sending of each operation in the phase that uses a port, apart from collectives.
 
-    So each piece waits for all that its ports carry in its turn.
+    All devices send their first piece of a tensor at the same time, and then their second. So each piece
+    waits for everything that its ports carry in the same turn.
     """
     turns: Counter[tuple[str, int]] = Counter()
     loads: dict[tuple[str, int, Port], Quantity] = defaultdict(float)
@@ -44,15 +45,15 @@ def sending_in(phase: Phase, plan: Plan, system: System) -> dict[str, Sending]:
 
 
 def port_us(op: Operation, phase: Phase, plan: Plan, system: System) -> tuple[dict[Port, Quantity], Quantity]:
-    """How long a mean row fills each port, and the latency of its links."""
+    """Returns how long a mean row of the operation occupies each port, and the latency of its links."""
     link, source, copies = system.link, plan.devices[op.device], isinstance(op, Copy)
     multicast = link.multicasts and not copies and not source.partition
     times_us: dict[Port, Quantity] = defaultdict(float)
-    latency_us, tokens = 0.0, plan.workload.rows
+    latency_us, step_rows = 0.0, plan.workload.rows
     at_once = (
-        op.sms / max(op.tile_count(tokens), 1)
+        op.sms / max(op.tile_count(step_rows), 1)
         if isinstance(op, Tiled)
-        else (phase.chunk_rows or tokens) / tokens
+        else (phase.chunk_rows or step_rows) / step_rows
     )
     for target in op.targets:
         end = plan.devices[target.device]
@@ -65,7 +66,7 @@ def port_us(op: Operation, phase: Phase, plan: Plan, system: System) -> tuple[di
         else:
             continue
         share = min(target.share.fraction / op.share.fraction, 1)
-        in_order = share < 1 and at_once <= share  # Such rows reach one shard at a time.
+        in_order = share < 1 and at_once <= share  # The rows in flight go to one target at a time.
         for port in (*ports, *[(COPY_ENGINE, op.device)] * copies):
             if in_order:
                 times_us[port] = target.row_bytes / rate * (1 - share)

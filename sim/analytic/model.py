@@ -18,7 +18,7 @@ from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.plan.ring import Ring
 
 _CASES_AT_ONCE = 2048
-"""Cases that are worked out together. It bounds the memory that a long array takes."""
+"""The number of cases that are worked out together, which bounds the memory that a long array takes."""
 
 
 def estimate(
@@ -55,6 +55,7 @@ def estimate(
 
 
 def _part(values: Quantity, shape: tuple[int, ...], cases: slice) -> Quantity:
+    """Returns the values for a slice of the flattened cases. A plain number holds for all cases."""
     return np.broadcast_to(values, shape).flat[cases] if isinstance(values, np.ndarray) else values
 
 
@@ -65,6 +66,7 @@ def _samples(plan: Plan | Ring) -> tuple[Plan, ...]:
 def _terms_and_energy(
     plan: Plan | Ring, system: System, timing: Timing, tokens: Quantity, cached: Quantity, itemised: bool
 ) -> list[Quantity]:
+    """Schedules the Plan, and returns each of `TERMS` in order and then the busiest GPU's energy."""
     levels, issue_us = Levels(itemised), system.launch.issue_us(timing)
     batch = _samples(plan)[0].workload.batch._replace(tokens=tokens, cached=cached)
     schedules = [Schedule(Costs(each, system, levels, batch), issue_us) for each in _samples(plan)]
@@ -79,7 +81,7 @@ def _terms_and_energy(
     steady: Floats = levels.zero
     lead: Floats = levels.zero
     for stream, work in totals.work.items():
-        # Of streams that are about as busy, the last, so that a trifle doesn't turn ramp into drain.
+        # The last of the streams that are about equally busy wins, which keeps ramp and drain stable.
         busier = work[-1] >= ABOUT_AS_SLOW * steady[-1]
         start = totals.first_start.get(stream, levels.zero)
         steady, lead = np.where(busier, work, steady), np.where(busier, start, lead)

@@ -11,7 +11,10 @@ from ctaflow.sim.plan.plan import Period
 
 
 def repeated_totals(schedule: Schedule, period: Period) -> Totals:
-    """Repeats the period that ends with the Plan's last layer but one. The last hands nothing on."""
+    """Returns the schedule's totals with the left-out periods added.
+
+    The period that is repeated ends with the Plan's last layer but one, as the last hands nothing on.
+    """
     plan, totals = schedule.plan, schedule.totals
     earlier, later = plan.layer_ends[-2 - period.layers], plan.layer_ends[-2]
     names = list(plan.operations)

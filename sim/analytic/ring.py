@@ -23,6 +23,7 @@ class _LayerTimes(NamedTuple):
 
 
 def ring_totals(ring: Ring, schedules: Sequence[Schedule]) -> Totals:
+    """Returns the totals of the whole Ring, given one schedule for each kind of layer."""
     size = ring.size
     second, third = range(size, 2 * size), range(2 * size, 3 * size)
     handing_on = [_layer_times(each, second, ends_turn=True) for each in schedules]
@@ -52,7 +53,11 @@ def ring_totals(ring: Ring, schedules: Sequence[Schedule]) -> Totals:
 
 
 def _layer_times(schedule: Schedule, group: range, *, ends_turn: bool) -> _LayerTimes:
-    """Within a turn the next layer's launches wait behind this layer's, so there is no slack to win back."""
+    """Returns the hop and the streams' busy times of the sample's layer that runs on the devices `group`.
+
+    Slack is won back only if the layer `ends_turn`. Within a turn, the next layer's launches wait behind this
+    layer's.
+    """
     plan, zero = schedule.plan, 0 * schedule.end
     busy: dict[Stream, Floats] = defaultdict(lambda: zero)
     free: dict[Stream, Floats] = defaultdict(lambda: zero)

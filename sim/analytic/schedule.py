@@ -21,7 +21,7 @@ from ctaflow.sim.plan.plan import Phase
 Stream = tuple[int, str]
 
 LOAD_EXPONENT = 0.85  # Chosen to agree with the simulator.
-"""A kernel is mostly there when the others are, so it meets more than their mean load."""
+"""Raises a GPU's mean load towards its full load, since kernels mostly run when the others do."""
 
 _COSTS: Mapping[type[Operation], Callable[[Costs, Any, Span], Cost]] = {
     Kernel: Costs.kernel,
@@ -32,12 +32,14 @@ _COSTS: Mapping[type[Operation], Callable[[Costs, Any, Span], Cost]] = {
 
 
 class Totals(NamedTuple):
+    """What a schedule adds up to: its end, each stream's work and start, and each GPU's energy."""
+
     end: Floats
     work: dict[Stream, Quantity]
     first_start: dict[Stream, Floats]
-    """It lacks a stream that works only on chunks that aren't scheduled."""
+    """When each stream first computes. A stream that works only on the middle chunks is absent."""
     energy_uj: dict[int, Quantity]
-    """By GPU."""
+    """The energy that each GPU uses."""
 
 
 class Launches(NamedTuple):
@@ -45,18 +47,20 @@ class Launches(NamedTuple):
 
     count: Quantity
     time: Floats
-    """How long each takes, with any wait for an event."""
+    """How long each launch takes, including any wait for a CUDA event."""
     cost: Cost
 
 
 class Schedule:
+    """The start and end times of a Plan's launches, which are added phase by phase."""
+
     def __init__(self, costs: Costs, issue_us: Quantity) -> None:
         self._costs, self.plan, zero = costs, costs.plan, costs.levels.zero
         self._issue = costs.levels(launches=issue_us)
         self._issued: Quantity = 0
         self._free: dict[Stream, Floats] = defaultdict(lambda: zero)
         self._ends: dict[str, tuple[int | None, list[Floats]]] = {}
-        """For each operation, the rows of its chunks, and when each of the marked ones ended."""
+        """For each operation, its phase's `chunk_rows` and the end of each of its scheduled chunks."""
         self.end = zero
         self.work: dict[Stream, Quantity] = defaultdict(float)
         self.first_start: dict[Stream, Floats] = {}
@@ -77,7 +81,10 @@ class Schedule:
         return self._ends[op.name][1][-1]
 
     def add(self, phase: Phase) -> None:
-        """Kernels that share a GPU slow one another by their mean load, which takes a first pass to find."""
+        """Schedules one more phase.
+
+        Kernels that share a GPU slow one another by their mean load, which takes a first pass to find.
+        """
         costs, devices = self._costs, self.plan.devices
         costs.sending = sending_in(phase, self.plan, costs.system)
         costs.overlaps = overlaps_in(self.plan, phase)
@@ -98,12 +105,13 @@ class Schedule:
         self._run(phase)
 
     def _span_us(self, streams: Sequence[Stream]) -> Quantity:
-        """From the start of their first kernel to the end of their last."""
+        """Returns the time from the start of these streams' first kernel to the end of their last."""
         start = reduce(np.minimum, (self.first_start.get(each, self.end) for each in streams))
         end = reduce(np.maximum, (self._free[each] for each in streams), start)
         return larger(end[-1] - start[-1], 1e-9)
 
     def _fork(self) -> "Schedule":
+        """Returns a scratch schedule that continues from this one, with its totals at zero."""
         fork = Schedule(self._costs, self._issue[-1])
         fork._free |= self._free
         fork._ends, fork._issued, fork.end = dict(self._ends), self._issued, self.end
@@ -126,6 +134,7 @@ class Schedule:
                 self._launch(op, Span(0, self._costs.rows))
 
     def _run_stage(self, op: Tiled, marks: Span, reached: dict[str, Progress]) -> None:
+        """Schedules a tiled operation behind its producers, and adds its Progress to `reached`."""
         costs, system = self._costs, self._costs.system
         start = self._start(op) + costs.levels(launches=system.launch.gap_us + op.parameters(system).start_us)
         # Of producers that keep the same pace, the one with the first columns is needed soonest.
@@ -142,14 +151,14 @@ class Schedule:
         self._finish(op, own.done[-1])
 
     def _run_chunks(self, operations: Sequence[Operation], size: int) -> None:
-        """The first chunk and the last two are scheduled. Those between only keep their streams busy."""
-        tokens = self._costs.rows
-        count = ceil_div(tokens, size)
+        """Schedules the first chunk and the last two. The chunks between only keep their streams busy."""
+        step_rows = self._costs.rows
+        count = ceil_div(step_rows, size)
         between = Span(size, larger(count - 2, 1) * size)
         self._run_chunk(operations, Span(0, size))
         middle = (between.start + between.stop - size) // 2
         for op in operations if _any(between.size) else ():
-            rows = op.share.rows(tokens).overlap(between)
+            rows = op.share.rows(step_rows).overlap(between)
             times = (rows.size > 0) * (ceil_div(rows.stop, size) - rows.start // size)
             mean = _some(Span(middle, middle + rows.size // larger(times, 1)))
             cost = self._cost(op, mean)
@@ -164,13 +173,14 @@ class Schedule:
             self._run_chunk(operations, Span(larger(index, 1) * size, (index + 1) * size))
 
     def _run_chunk(self, operations: Sequence[Operation], chunk: Span) -> None:
+        """Schedules every operation on one chunk, and lets the next chunk start early by their slack."""
         slacks = [self._launch(op, chunk) for op in operations]
         for op, slack in zip(operations, slacks, strict=True):
             if op.name in self.plan.tiled:
                 self._free[op.device, op.stream] = self._free[op.device, op.stream] - slack
 
     def _launch(self, op: Operation, chunk: Span) -> Quantity:
-        """Returns its slack."""
+        """Schedules an operation's launch on one chunk, and returns that launch's slack."""
         rows = op.share.rows(self._costs.rows).overlap(chunk)
         (chunk_rows, ends), runs = self._ends[op.name], rows.size > 0
         skipped = ends[-1] if ends else self._costs.levels.zero
@@ -184,7 +194,7 @@ class Schedule:
         return runs * cost.slack
 
     def _cost(self, op: Operation, rows: Span) -> Cost:
-        """Equal launches are worked out once. Copies are not, since each target may take other rows."""
+        """Returns a launch's cost, cached for equal launches. Copies differ by target, and aren't cached."""
         if isinstance(rows.size, np.ndarray) or type(op) is Copy:
             return for_kind(_COSTS, op)(self._costs, op, rows)
         if (key := (self._likes[op.name], op.cost_key(self._costs.batch, rows))) not in self._known:
@@ -193,6 +203,7 @@ class Schedule:
         return cost
 
     def _start(self, op: Operation, runs: Quantity = 1) -> Floats:
+        """Issues an operation's next launch, and returns when the host, streams and inputs let it start."""
         self._issued = self._issued + runs
         chunk_rows, own = self._ends[op.name]
         times = [self._free[device, op.stream] for device in op.devices]
@@ -203,6 +214,7 @@ class Schedule:
         return start
 
     def _charge(self, op: Operation, cost: Cost, times: Quantity, start: Floats | None = None) -> None:
+        """Adds `times` launches of this cost to the totals of the operation's devices and streams."""
         self.launches[op.name].append(Launches(times, cost.time + self._events[op.name], cost))
         for device in op.devices:
             gpu, stream = self.plan.devices[device].gpu, (device, op.stream)
@@ -232,5 +244,5 @@ def _any(values: Quantity) -> bool:
 
 
 def _some(rows: Span) -> Span:
-    """At least one row, so that the cases of an array in which a launch has none still have a finite cost."""
+    """Returns at least one row, so that the cost stays finite in an array's cases where a launch has none."""
     return Span(rows.start, larger(rows.stop, rows.start + 1))

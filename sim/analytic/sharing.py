@@ -17,9 +17,10 @@ from ctaflow.sim.plan.plan import Phase, Plan
 
 
 def shared_row_us(plan: Plan, system: System) -> dict[str, Quantity]:
-    """For each operation that meets another stream on a port, how long that port takes for each of its rows.
+    """Returns the time per row of each operation that shares a port with another stream.
 
-    Streams share a port evenly, so while one sends its load, each other sends as much, or all that it has.
+    Streams share a port evenly. So while one sends its load, each other stream sends as much, or all that it
+    has if that is less.
     """
     found: dict[str, Quantity] = {}
     for senders in _sending_together(plan):
@@ -42,7 +43,10 @@ def shared_row_us(plan: Plan, system: System) -> dict[str, Quantity]:
 
 
 def _sending_together(plan: Plan) -> Iterator[list[tuple[Operation, Phase]]]:
-    """A phase overlaps the one before if both go by the same chunks, or if it copies a residual ahead."""
+    """Yields each set of operations that send at the same time, with their phases.
+
+    A phase overlaps the one before it if both have the same chunks, or if it only copies a residual ahead.
+    """
     senders: list[tuple[Operation, Phase]] = []
     chunk_rows = None
     for phase in plan.phases:
@@ -60,7 +64,10 @@ def _sending_together(plan: Plan) -> Iterator[list[tuple[Operation, Phase]]]:
 
 
 def _row_us(op: Operation, phase: Phase, plan: Plan, system: System) -> dict[Port, Quantity]:
-    """Alone, on each port. A collective between GPUs counts as filling those of its ring until it ends."""
+    """Returns how long one row of the operation occupies each port, if nothing else is sending.
+
+    A collective between GPUs counts as occupying the ports of its ring until it ends.
+    """
     if not isinstance(op, Collective):
         ports, _ = port_us(op, phase, plan, system)
         return {port: row_us for port, row_us in ports.items() if port[0] != COPY_ENGINE}

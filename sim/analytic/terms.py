@@ -12,10 +12,12 @@ from ctaflow.sim.plan.estimate import TERMS
 
 LEVELS = ("compute", "lost_clock", "waiting", "link", "io", "fences", "launches")
 WORK = LEVELS.index("waiting")
-"""The last level that counts nothing but kernels at work."""
+"""The index of the last level that counts nothing but kernels at work."""
 
 
 class Levels:
+    """Makes times that have a value for each level."""
+
     def __init__(self, itemised: bool) -> None:
         """Unless `itemised`, there is only the last level."""
         counted = np.tri(len(LEVELS))[0 if itemised else -1 :]
@@ -23,19 +25,20 @@ class Levels:
         self.zero = 0.0 * counted[:, :1]
 
     def __call__(self, **costs_us: Quantity) -> Floats:
-        """A time made of these costs."""
+        """Returns the sum of these costs, in which each counts from its own level on."""
         time = self.zero
         for term, time_us in costs_us.items():
             time = time + self._counted[term] * time_us
         return time
 
     def transfer(self, op: Operation, time_us: Quantity) -> Floats:
+        """Returns a transfer's time, counted as `io` if the operation is `for_io`, and else as `link`."""
         time: Floats = self._counted["io" if op.for_io else "link"] * time_us
         return time
 
 
 def named(end: Floats, steady: Floats, lead: Floats) -> dict[str, Quantity]:
-    """The terms of a run, given the work of its busiest stream and the time at which that stream starts."""
+    """Splits a run's `end` into terms, given its busiest stream's work (`steady`) and start (`lead`)."""
     if len(end) == 1:
         return {**dict.fromkeys(TERMS, 0.0), "compute": end[0]}
     steady = np.minimum(steady, end[WORK])

@@ -21,14 +21,17 @@ from ctaflow.sim.ops.tiled import Tiled
 _BANDS_FROM_THE_END = np.array([6, 3, 2, 1, 0]).reshape(-1, 1, 1)
 
 
-def marks_of(stages: Sequence[Tiled], tokens: Quantity) -> Span:
-    """The rows that become ready first, at the start of some of the last bands, and last."""
+def marks_of(stages: Sequence[Tiled], step_rows: Quantity) -> Span:
+    """Returns the marks, which are the spans of rows at which the stages' progress is worked out.
+
+    They are the first rows to be released, the first rows of some of the last bands, and the last rows.
+    """
     height = max(op.tile_shape[0] for op in stages)
     band_rows = height * stages[0].band
     size = band_rows if stages[0].release == "band" else height
-    late = np.maximum((tokens - 1) // band_rows - _BANDS_FROM_THE_END, 0) * band_rows
-    tops = np.concatenate([0 * late[:1], late, 0 * late[:1] + (tokens - 1) // size * size])
-    return Span(tops.astype(float), np.minimum(tops + size, tokens).astype(float))
+    late = np.maximum((step_rows - 1) // band_rows - _BANDS_FROM_THE_END, 0) * band_rows
+    tops = np.concatenate([0 * late[:1], late, 0 * late[:1] + (step_rows - 1) // size * size])
+    return Span(tops.astype(float), np.minimum(tops + size, step_rows).astype(float))
 
 
 class Waves:
@@ -64,17 +67,18 @@ class Waves:
         self._period = self._prologue + self.full.time + stall
 
     def _signal(self, busy: bool) -> Floats:
+        """Returns the time to store and signal a tile, on an SM that has a further tile if `busy`."""
         op, plan = self.op, self._costs.plan
         steps = op.handover(self._costs.system, plan.signalled(op), self.sending.latency_us, busy)
         return self._costs.levels(fences=steps.store_us + steps.fence_us * plan.signals(op))
 
     def _wave(self, tiles: Quantity) -> Floats:
-        """A part-empty wave has a higher clock and more of HBM."""
+        """Returns the time of a wave of `tiles` tiles. A part-empty one has a higher clock and more HBM."""
         time: Floats = self._lone + self._per_tile * tiles
         return time
 
     def time(self, tiles: Quantity, left: Quantity) -> Floats:
-        """Until so many tiles are signalled, of the `left` that it has yet to do."""
+        """Returns the time until the next `tiles` tiles are signalled, when `left` tiles remain in all."""
         sms = self.op.sms
         earlier = np.ceil(tiles / sms) - 1
         rest = left - earlier * sms
@@ -86,12 +90,13 @@ class Waves:
 
     @property
     def evenly(self) -> Floats:
-        """The time of all its tiles, if other launches fill the SMs that its last wave leaves idle."""
+        """Returns the time for all tiles, if other launches fill the SMs that the last wave leaves idle."""
         time: Floats = self.full.time * larger(self.tiles / self.op.sms, 1)
         return time
 
     @cached_property
     def total(self) -> Cost:
+        """Returns the cost of all tiles, if their input is ready from the start."""
         earlier = ceil_div(self.tiles, self.op.sms) - 1
         return Cost(
             time=self.time(self.tiles, self.tiles),
@@ -101,7 +106,7 @@ class Waves:
         )
 
     def tiles_around(self, marks: Span) -> Span:
-        """Where the bands with these rows start and end in its order of tiles."""
+        """Returns where the bands that hold each mark's rows start and end in the order of tiles."""
         band_rows = self.band_tiles // self.op.grid_columns * self.op.tile_shape[0]
         top, bottom = (np.maximum(row - self.rows.start, 0) for row in marks)
         first = np.minimum(np.floor(top / band_rows), (self.tiles - 1) // self.band_tiles) * self.band_tiles
@@ -111,7 +116,10 @@ class Waves:
 
 
 def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
-    """Of one launch on a band. Its later launches hold SMs as they wait, and the next band gets the rest."""
+    """Returns the cost of a tiled operation's launch on one band.
+
+    The band's later launches hold SMs while they wait for input, and the next band gets the remaining SMs.
+    """
     waves, kernel = Waves(costs, op, rows), op.parameters(costs.system)
     cost, overlap = waves.total, costs.overlaps[op.name]
     starting_us = kernel.relaunch_us if overlap.is_early else costs.system.launch.gap_us + kernel.start_us
@@ -138,13 +146,16 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
 class Progress:
     waves: Waves
     done: Floats
-    """For each mark."""
+    """The time at which the stage has signalled each mark's rows."""
 
 
 def progress(
     costs: Costs, waves: Waves, marks: Span, start: Floats, producers: Mapping[Progress, int]
 ) -> Progress:
-    """Each producer comes with the first column of the input that it makes."""
+    """Returns when a stage that is launched at `start` finishes each mark.
+
+    `producers` maps each producer's Progress to the first column of this stage's input that it writes.
+    """
     first, past = waves.tiles_around(marks)
     if not producers:
         return Progress(waves, start + waves.time(past, waves.tiles))
@@ -162,7 +173,7 @@ def progress(
 
 
 def _arrival(costs: Costs, consumer: Waves, marks: Span, fed_by: Progress, column: int) -> Floats:
-    """When the consumer could start on each mark's rows and never wait for this producer again."""
+    """Returns when the consumer could start on each mark's rows and never wait for this producer again."""
     op, producer, done = consumer.op, fed_by.waves, fed_by.done
     steps = producer.op.handover(costs.system, op, producer.sending.latency_us)
     delay = costs.levels(fences=steps.visibility_us + steps.prologue_us * (op.kernel != "classical"))
@@ -175,7 +186,10 @@ def _arrival(costs: Costs, consumer: Waves, marks: Span, fed_by: Progress, colum
 
 
 def _head_start(producer: Waves, consumer: Waves, marks: Span, column: int) -> Floats:
-    """By K ranges, a consumer needs each of the producer's waves only once it has used the columns before."""
+    """Returns how long before the producer finishes each mark a consumer can start on it by K ranges.
+
+    The consumer needs each of the producer's waves only once it has used the columns that come before.
+    """
     source, columns, sms = consumer.op.sources[0].columns, producer.op.columns, producer.op.sms
     past = producer.tiles_around(marks).stop
     first, last_wave = (np.floor((past - 1) / size) * size for size in (producer.band_tiles, sms))
