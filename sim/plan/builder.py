@@ -24,7 +24,7 @@ class _Access(NamedTuple):
 
 
 class Builder:
-    """Takes operations phase by phase, and then gives the `plan`."""
+    """Takes operations phase by phase, and then returns them as a Plan from `plan`."""
 
     def __init__(self) -> None:
         self._phases: list[tuple[list[Operation], int | None]] = []
@@ -32,7 +32,7 @@ class Builder:
         self._producers: dict[str, tuple[str, ...]] = {}
         self._numbers: dict[str, int] = {}
         self._upstream: dict[str, int] = {}
-        """For each operation, a bit for itself and for each that it waits for, directly or not."""
+        """For each operation, a bit mask of itself and of all that it waits for, directly or not."""
         self._accesses: dict[Buffer, list[_Access]] = defaultdict(list)
         self._stream_ends: dict[int, dict[str, str]] = defaultdict(dict)
 
@@ -44,10 +44,14 @@ class Builder:
 
     @property
     def chunked(self) -> bool:
+        """Whether the current phase is launched chunk by chunk."""
         return self._phases[-1][1] is not None
 
     def add(self, op: Operation) -> None:
-        """Appends to the current phase. Operations must come in an order that could run one by one."""
+        """Appends an operation to the current phase, and derives what it waits for.
+
+        Operations must be added in an order in which they could run one at a time.
+        """
         if len(self._after) >= limits.MAX_OPERATIONS:
             raise LimitError(
                 f"this plan needs more than {limits.MAX_OPERATIONS:,} operations, which is the limit; "
@@ -62,7 +66,7 @@ class Builder:
         if isinstance(op, Tiled) and not self.chunked:
             # A kernel that polls holds its SMs, so it must not start ahead of earlier work that needs them.
             after += self._stream_ends[op.device].values()
-        # A tile's input exists only once all that led to it is done with the tile's rows.
+        # Waiting for a producer's tiles implies waiting for all that the producer waits for on those rows.
         upstream = reduce(or_, (self._upstream[name] for name in producers), 0)
         after = [name for name in after if not (self.chunked and upstream >> self._numbers[name] & 1)]
 
@@ -109,10 +113,11 @@ class Builder:
         ]
 
     def _record(self, op: Operation, phase: int) -> None:
+        """Notes an operation's reads and writes, so that later operations can wait for them."""
         for region in op.sources:
             self._accesses[region.buffer].append(_Access(op, phase, region, writes=False))
         for region in op.targets:
-            # Whatever this write covers is now behind it, so later operations need only wait for the write.
+            # This write waits for the accesses that it covers, so later operations need only wait for it.
             fills = op.share.covers(region.share)
             kept = [a for a in self._accesses[region.buffer] if not (fills and region.covers(a.region))]
             self._accesses[region.buffer] = [*kept, _Access(op, phase, region, writes=True)]

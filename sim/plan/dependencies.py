@@ -41,33 +41,38 @@ class TileDependencies:
     tiles: Ints
     """Group g enters as `tiles[offsets[g]:offsets[g + 1]]`, in that order."""
     in_edges: tuple[InEdge, ...]
-    """Empty for a source, whose queue is prefilled with `tiles`."""
+    """One edge for each producer. With no producers, the queue is prefilled with `tiles`."""
     range_ends: tuple[int, ...] = ()
-    """The column at which each K range ends, if it starts by ranges. Its queue is then prefilled too, and
-    range i of tile row r is group `r * len(range_ends) + i`."""
+    """The column at which each K range ends, if the operation starts by ranges.
+
+    Its queue is then prefilled, and range i of tile row r is group `r * len(range_ends) + i`.
+    """
     waits: Ints | None = None
-    """If a tile needs other flags than its row's: for each tile and source, a box of tile rows and ranges."""
+    """For each tile and source, the box of tile rows and ranges whose flags the tile waits for.
+
+    It is None if every tile needs just the flags of its own row.
+    """
 
     @property
     def groups(self) -> int:
         return self.in_edges[0].group_count if self.in_edges else len(self.offsets) - 1
 
 
-def tile_dependencies(plan: Plan, op: Tiled, tokens: int) -> TileDependencies:
-    """The order of its tiles, and what each waits for, in a run on this many tokens."""
+def tile_dependencies(plan: Plan, op: Tiled, step_rows: int) -> TileDependencies:
+    """Returns the order of an operation's tiles and what each waits for, in a step of `step_rows` rows."""
     producers = [plan.tiled[name] for name in plan.producers[op.name]]
     if op.reads_whole_rows or not producers:
-        return _by_rows(op, producers, tokens)
-    read = op.reads(op.boxes(tokens))
+        return _by_rows(op, producers, step_rows)
+    read = op.reads(op.boxes(step_rows))
     if not op.starts_by_ranges:
-        return _by_boxes(read[0], producers, tokens)
-    # It watches flags as a GEMM does, but for each source only those of the box that a tile reads.
-    flagged, (producer,) = _by_rows(op, producers, tokens), producers
+        return _by_boxes(read[0], producers, step_rows)
+    # This consumer watches flags as a GEMM does, but only those of the box that a tile reads in each source.
+    flagged, (producer,) = _by_rows(op, producers, step_rows), producers
     read[..., 2:] += np.array([producer.column_offset(each.buffer.tensor) for each in op.watched])[
         :, None, None
     ]
     ends = np.add(flagged.range_ends, op.sources[0].columns.start)
-    own = op.share.rows(tokens)
+    own = op.share.rows(step_rows)
     top, down = _touched(read[..., :2].reshape(-1, 2).clip(*own) - own.start, op.tile_shape[0])
     left, right = (
         np.searchsorted(ends, read[..., 2].ravel(), "right"),
@@ -77,18 +82,18 @@ def tile_dependencies(plan: Plan, op: Tiled, tokens: int) -> TileDependencies:
     return replace(flagged, waits=waits.transpose(1, 0, 2))
 
 
-def lone_dependencies(op: Tiled, tokens: int) -> TileDependencies:
-    """What a stage with no consumer signals into: the queue of a next stage just like it."""
-    return _by_rows(op, [op], tokens)
+def lone_dependencies(op: Tiled, step_rows: int) -> TileDependencies:
+    """Returns the dependencies that a stage with no consumer signals into, as if it fed a copy of itself."""
+    return _by_rows(op, [op], step_rows)
 
 
-def _by_rows(op: Tiled, producers: list[Tiled], tokens: int) -> TileDependencies:
-    """The closed form for a consumer that reads whole rows, as a GEMM does."""
-    own = op.share.rows(tokens)
+def _by_rows(op: Tiled, producers: list[Tiled], step_rows: int) -> TileDependencies:
+    """Returns the dependencies of a consumer that reads whole rows, as a GEMM does, in closed form."""
+    own = op.share.rows(step_rows)
     rows, columns, band = op.grid_rows(own), op.grid_columns, op.walked_band(fed=bool(producers))
     offsets = np.minimum(np.arange(ceil_div(rows, band) + 1) * band, rows) * columns
 
-    written = [producer.boxes(tokens) for producer in producers]
+    written = [producer.boxes(step_rows) for producer in producers]
     by_ranges = bool(producers) and op.starts_by_ranges
     ends = np.unique(np.concatenate([boxes[:, 3] for boxes in written])) if by_ranges else np.empty(0, int)
     height, across = op.tile_shape[0] * (1 if by_ranges else band), max(len(ends), 1)
@@ -97,37 +102,38 @@ def _by_rows(op: Tiled, producers: list[Tiled], tokens: int) -> TileDependencies
         first, count = _touched(boxes[:, :2].clip(*own) - own.start, height)
         tile, step = _expand(count)
         group = (first[tile] + step) * across + np.searchsorted(ends, boxes[tile, 3])
-        in_edges.append(_in_edge(producer, tokens, tile, group, int(ceil_div(own.size, height)) * across))
+        in_edges.append(_in_edge(producer, step_rows, tile, group, int(ceil_div(own.size, height)) * across))
     range_ends = tuple((ends - op.sources[0].columns.start).tolist())
     return TileDependencies(offsets, op.order(rows, band), tuple(in_edges), range_ends)
 
 
-def _by_boxes(read: Ints, producers: list[Tiled], tokens: int) -> TileDependencies:
-    """The general form: a group for each tile, fed by the tiles whose boxes meet the box that it reads."""
+def _by_boxes(read: Ints, producers: list[Tiled], step_rows: int) -> TileDependencies:
+    """Returns dependencies with a group for each tile, fed by the tiles that write into its box in `read`."""
     in_edges = []
     for producer in producers:
-        (height, width), rows, columns = producer.tile_shape, producer.share.rows(tokens), producer.columns
+        (height, width), rows, columns = producer.tile_shape, producer.share.rows(step_rows), producer.columns
         top, down = _touched(read[:, :2].clip(*rows) - rows.start, height)
         left, across = _touched(read[:, 2:].clip(*columns) - columns.start, width)
         group, step = _expand(down * across)
         row, column = np.divmod(step, across[group])
         tile = (top[group] + row) * producer.grid_columns + left[group] + column
-        in_edges.append(_in_edge(producer, tokens, tile, group, len(read)))
+        in_edges.append(_in_edge(producer, step_rows, tile, group, len(read)))
     return TileDependencies(np.arange(len(read) + 1), np.arange(len(read)), tuple(in_edges))
 
 
 def _touched(spans: Ints, size: int) -> tuple[Ints, Ints]:
-    """The first tile of this size that each span touches, and how many it touches."""
+    """Returns the first tile of this size that each span touches, and the number of tiles that it touches."""
     first = spans[:, 0] // size
     return first, np.where(spans[:, 1] > spans[:, 0], ceil_div(spans[:, 1], size) - first, 0)
 
 
 def _expand(counts: Ints) -> tuple[Ints, Ints]:
-    """Every pair (i, j) with j below `counts[i]`."""
+    """Returns every pair (i, j) with j below `counts[i]`, as an array of i and an array of j."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
 
 
-def _in_edge(producer: Tiled, tokens: int, tile: Ints, group: Ints, groups: int) -> InEdge:
-    offsets = np.concatenate(([0], np.cumsum(np.bincount(tile, minlength=producer.tile_count(tokens)))))
+def _in_edge(producer: Tiled, step_rows: int, tile: Ints, group: Ints, groups: int) -> InEdge:
+    """Returns the InEdge in which producer tile `tile[i]` counts towards group `group[i]`."""
+    offsets = np.concatenate(([0], np.cumsum(np.bincount(tile, minlength=producer.tile_count(step_rows)))))
     return InEdge(producer.name, offsets, group[np.argsort(tile, kind="stable")], groups)

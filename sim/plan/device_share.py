@@ -8,10 +8,10 @@ from ctaflow.sim.plan.plan import Plan
 
 
 def device_share(plan: Plan, device: int) -> Plan:
-    """Its own operations, with all of the plan's devices on the first GPU.
+    """Returns a Plan of only this device's operations, with all devices mapped onto the first GPU.
 
-    What it would get from others is taken to be there, and what it would send them stays in its own memory.
-    Collectives are left out, as they are all link. Its results mean nothing.
+    Input from other devices is taken to be there already, and output for them stays in this GPU's memory.
+    Collectives are left out, as their time is all on the links. The values that it computes mean nothing.
     """
     own = {name for name, op in plan.operations.items() if op.devices == (device,)}
     if not own:

@@ -21,7 +21,7 @@ TERMS: Mapping[str, str] = {
 }
 WORK_TERMS = ("compute", "lost_clock", "waiting")
 ABOUT_AS_SLOW = 0.95
-"""Stages within this share of the slowest one's work count as its equals."""
+"""A stage with at least this share of the slowest stage's work counts as equally slow."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,17 +29,18 @@ class Estimate:
     """A latency by its causes, with the trace if the simulator was asked for one."""
 
     rested_terms_us: Mapping[str, Quantity]
-    """Every key of `TERMS`, none negative. Arrays if the analytical model was given arrays."""
+    """The time in each of `TERMS` before throttling. The analytical model gives arrays for arrays."""
     energy_uj: Quantity
     """The energy of the GPU that draws the most."""
     throttled_us: Quantity = 0.0
-    """What the limit on mean power adds to those terms."""
+    """The time that the limit on mean power adds to the rested terms."""
     doubt_us: float = 0.0
-    """How far the latency may be from that of every layer, where the simulator jumped over some."""
+    """How far the latency may be from that of a full simulation, if the simulator jumped over layers."""
     trace: Trace | None = None
 
     @property
     def terms_us(self) -> dict[str, Quantity]:
+        """Returns the terms with throttling counted as `lost_clock`, so that they add up to `latency_us`."""
         return {**self.rested_terms_us, "lost_clock": self.rested_terms_us["lost_clock"] + self.throttled_us}
 
     @property
@@ -55,7 +56,7 @@ class Estimate:
         return replace(self, throttled_us=power.throttled_us(timing, self.rested_us, self.energy_uj, gpus))
 
     def steady_state(self) -> "Estimate":
-        """Returns only the terms in which the slowest stage works."""
+        """Returns the Estimate with only `WORK_TERMS`, the time in which the slowest stage works."""
         terms = {term: time_us * (term in WORK_TERMS) for term, time_us in self.rested_terms_us.items()}
         return Estimate(terms, self.energy_uj)
 
@@ -72,9 +73,9 @@ class Estimate:
         return Estimate(terms, times * self.energy_uj)
 
     def extended(self, work: "Estimate", *waits: "Estimate") -> "Estimate":
-        """Returns a longer run, before any throttling.
+        """Returns the Estimate of a longer run, before any throttling.
 
-        Its busiest GPU does `work` as well, and spends `waits` waiting for others, which costs no energy.
+        The busiest GPU also does `work`, and spends `waits` waiting for other GPUs, which costs no energy.
         """
         parts = (self, work, *waits)
         terms = {term: larger(sum(part.rested_terms_us[term] for part in parts), 0.0) for term in TERMS}

@@ -15,9 +15,7 @@ from ctaflow.sim.plan.placement import Placed, PlacedSection, Shard
 
 
 def region_of(tensor: Tensor, shard: Shard) -> Region:
-    """Returns the shard's rows of a tensor on the shard's device, in a buffer of just the tensor's
-    columns.
-    """
+    """Returns the shard's rows of a tensor on its device, in a buffer with just the tensor's columns."""
     rows = shard.share if tensor.last_row else ALL_ROWS
     return Buffer(tensor.name, shard.device, tensor.columns, tensor.dtype, rows).region(share=shard.share)
 
@@ -48,21 +46,23 @@ class Group:
     nodes: tuple[Node, ...]
     placed: Placed
     tasks: list[Task]
-    """One for each shard, or none if the group runs wherever its input turns out to lie."""
+    """One Task for each shard. The list is empty if the group runs wherever its input turns out to lie."""
     needs: dict[str, list[Region]] = field(default_factory=dict)
     """For each tensor that leaves the group, where it will be read. An empty list means anywhere."""
 
     @property
     def is_partial(self) -> bool:
+        """Whether each shard computes only a partial sum of the group's output."""
         return any(node.is_partial for task in self.tasks[:1] for node in task.nodes)
 
     @property
     def result(self) -> tuple[Shard, ...]:
+        """Returns where the case's `io` wants the group's output, or nothing if `io` doesn't say."""
         return self.placed.result if self.nodes[-1] is self.placed.nodes[-1] else ()
 
 
 def fuse(sections: Sequence[PlacedSection]) -> list[list[Group]]:
-    """Returns the groups of each section. It finds their results' readers by walking them backwards."""
+    """Returns the groups of each section. It walks the groups backwards to find who reads each result."""
     fused = [[group for placed in section.placed for group in _groups(placed)] for section in sections]
     wanted: dict[str, list[Region]] = {}
     for group in reversed([group for groups in fused for group in groups]):
@@ -76,7 +76,7 @@ def fuse(sections: Sequence[PlacedSection]) -> list[list[Group]]:
         for task in reversed(group.tasks):
             for name, region in task.reads.items():
                 wanted.setdefault(name, []).insert(0, region)
-        if not group.tasks:  # Its input is best made where its own output is needed.
+        if not group.tasks:  # Such a group's input is best made where its output is needed.
             source, *others = Task(group.nodes, Shard(0)).reads
             wanted[source] = [*group.needs[output.name], *wanted.get(source, [])]
             wanted |= {name: wanted.get(name, []) for name in others}
@@ -84,6 +84,7 @@ def fuse(sections: Sequence[PlacedSection]) -> list[list[Group]]:
 
 
 def _groups(placed: Placed) -> Iterator[Group]:
+    """Cuts placed nodes into groups. Each goes to the first kind of operation that can fuse its nodes."""
     kinds = [FusedAllReduce] if placed.with_sum else OPERATIONS
     nodes = placed.nodes
     while nodes:

@@ -21,7 +21,7 @@ class Launch(NamedTuple):
     after: tuple[int, ...]
     """The positions of earlier launches that must end first, besides the earlier ones on its stream."""
     overlaps: bool = False
-    """Whether it may start before the launches ahead of it on its stream end, as its tiles wait for flags."""
+    """Whether the launch may start before earlier ones on its stream end, as its tiles wait for flags."""
 
 
 class Overlap(NamedTuple):
@@ -32,7 +32,7 @@ class Overlap(NamedTuple):
     is_filled: bool
     """Whether the next launch starts on the SMs that this launch leaves free."""
     ctas_per_row: float
-    """The CTAs, for each row of the band, of this launch and of the band's later launches on the stream.
+    """The CTAs per row of the band, summed over this launch and the band's later launches on its stream.
 
     It is infinite if the next band can't start beside those launches.
     """
@@ -45,7 +45,7 @@ def launches_of(plan: Plan, rows: int | None = None) -> list[Launch]:
     positions: dict[str, list[int]] = {name: [] for name in plan.operations}
 
     def awaited(name: str, own: Span) -> list[int]:
-        """An operation's launches run in order, so the last one that starts within `own` is enough."""
+        """Returns the last launch of `name` that starts before `own` ends. Its earlier ones end first."""
         started = bisect_left(positions[name], own.stop, key=lambda each: launches[each].rows.start)
         return positions[name][max(started - 1, 0) : started]
 
@@ -65,7 +65,7 @@ def launches_of(plan: Plan, rows: int | None = None) -> list[Launch]:
 
 
 def may_overlap(plan: Plan, op: Operation) -> bool:
-    """Whether tiles' flags and the order of its stream cover everything that an operation waits for."""
+    """Whether the tiles' flags and the order of the operation's stream cover all that it waits for."""
     others = (plan.operations[name] for name in plan.after[op.name])
     return all(o.name not in plan.tiled and op.device in o.devices and o.stream == op.stream for o in others)
 
@@ -95,7 +95,7 @@ def overlaps_in(plan: Plan, phase: Phase) -> dict[str, Overlap]:
 
 
 def check_size(plan: Plan, *, recorded: bool) -> None:
-    """Refuses a Plan that is too large. A run or a trace is `recorded`, and holds every CTA in memory."""
+    """Refuses a Plan that is too large. A `recorded` one, for a run or a trace, holds every CTA in memory."""
     scale, purpose = (1, "a run or a trace") if recorded else (limits.SIMULATION_FACTOR, "a simulation")
     for what, count, limit in (
         ("launches", plan.launch_count, scale * limits.MAX_LAUNCHES),

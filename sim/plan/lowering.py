@@ -19,6 +19,7 @@ from ctaflow.sim.plan.plan import Plan
 
 
 def lower(workload: Workload, devices: tuple[Device, ...], placement: Placement) -> Plan:
+    """Returns the Plan that computes a workload on these devices, as the placement says."""
     lowering = _Lowering(devices, placement.fold, is_decoder=workload.decoder is not None)
     graph = workload.graph
     inputs, holders = (
@@ -41,10 +42,11 @@ class _Lowering:
         self.mover = Mover(self.builder, devices, fold, multimem=is_decoder)
 
     def add_section(self, section: PlacedSection, groups: Sequence[Group]) -> None:
+        """Adds a section's kernels, with the copies and collectives that come before and after each."""
         # NCCL runs its calls in order, so all chunks are fetched in a phase of their own, ahead of any sum.
         fetches_ahead = section.transport in ("collective", "rooted") or not section.chunk_rows
         self.builder.begin_phase(None if section.transport == "collective" else section.chunk_rows)
-        # What a lap takes over from before it travels on a stream of its own. Behind the lap's other copies,
+        # Tensors from earlier laps travel on a stream of their own. Behind this lap's other copies,
         # each chunk would wait for the chunk before it to come round the ring.
         given = set(self.mover.holders) if self._is_decoder and not fetches_ahead else set()
         for group, following in zip(groups, [*groups[1:], None], strict=True):
@@ -69,10 +71,14 @@ class _Lowering:
                 self.mover.hold(self.mover.bring(needs, "output", self._transport(section), for_io=True))
 
     def _transport(self, section: PlacedSection) -> Transport:
-        """Within a chunk it is copies, since an all-gather's shares of a chunk are not those of all rows."""
+        """Returns the section's transport, or copies within a chunked phase unless it is `rooted`.
+
+        An all-gather would cut a chunk into other shares than those that the ranks hold of all rows.
+        """
         return "copy" if self.builder.chunked and section.transport != "rooted" else section.transport
 
     def _beside_input(self, group: Group) -> Iterator[Task]:
+        """Yields a Task for each region that holds the group's first input, on that region's device."""
         tensor = group.nodes[0].inputs[0]
         for region in self.mover.holders[tensor.name]:
             yield Task(group.nodes, Shard(region.device, region.share, ((tensor.axis, region.columns),)))
@@ -96,6 +102,7 @@ class _Lowering:
     def _add_group(
         self, section: PlacedSection, group: Group, tasks: Sequence[Task], sources: Sequence[Regions]
     ) -> None:
+        """Adds an operation for each task, and tells the Mover where their results lie."""
         written: dict[str, list[Region]] = {name: [] for name in group.needs}
         made = {name: {task.shard.device: task.writes[name] for task in tasks} for name in group.needs}
         # Partial sums stay in their own buffers, and nothing is sent that its reader computes too.
@@ -115,6 +122,7 @@ class _Lowering:
             self.mover.hold(regions)
 
     def _sum(self, section: PlacedSection, group: Group) -> None:
+        """Adds the collectives or copies that sum a group's partial results."""
         ((name, needs),) = group.needs.items()
         if section.transport == "async":
             self.mover.sum_by_copies(self.mover.holders[name])
@@ -132,6 +140,7 @@ class _Lowering:
         self.mover.hold(needs)
 
     def _add_fused_sum(self, group: Group, tasks: Sequence[Task], sources: Sequence[Regions]) -> None:
+        """Adds one all-reduce that also computes the group's nodes, which are a residual and a norm."""
         ranks, residuals = zip(*sources, strict=True)
         written = [[task.writes[name] for task in tasks] for name in tasks[0].writes]
         self.builder.add(
@@ -172,6 +181,7 @@ class _Lowering:
 
 
 def _is_made_there(need: Region, by_device: Mapping[int, Region]) -> bool:
+    """Whether the device that needs a region computes all of that region itself."""
     made = by_device.get(need.device)
     return made is not None and made.columns.covers(need.columns) and made.share.covers(need.share)
 

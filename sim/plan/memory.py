@@ -1,4 +1,4 @@
-"""The memory that each device needs for a Plan, with the layers that the Plan leaves out."""
+"""Counts the memory that each device needs for a Plan, including the layers that the Plan leaves out."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,9 @@ class _Footprint(NamedTuple):
     activations: Counter[int]
     """The buffers that all layers reuse."""
     head: dict[int, list[Weight]]
+    """Each device's weights ahead of the layers, which are the embedding's."""
     tail: dict[int, list[Weight]]
+    """Each device's weights behind the layers, which are the final norm's and the logits'."""
 
 
 def memory_bytes(plan: Plan | Ring) -> tuple[int, ...]:
@@ -37,7 +39,11 @@ def memory_bytes(plan: Plan | Ring) -> tuple[int, ...]:
 
 
 def _ring_bytes(ring: Ring) -> tuple[int, ...]:
-    """Each sample has three layers, on three groups: one with the embedding, one between, one with logits."""
+    """Returns the bytes on each device of a Ring.
+
+    Each sample has three layers on three groups. The first group also has the embedding, and the last also
+    has the logits.
+    """
     samples, size, sizes = list(map(_footprint, ring.samples)), ring.size, []
     last_group = (len(ring.turns) - 1) % ring.groups
     for device in range(ring.groups * size):
@@ -96,7 +102,7 @@ def _used_rows(plan: Plan) -> dict[Buffer, Span]:
 
 
 def _bytes_once(weights: Iterable[Weight]) -> int:
-    """Counts each name once, at its largest, since tied logits use the embedding's table."""
+    """Adds up weights with each name counted once, at its largest, as tied logits reuse the embedding."""
     sizes: dict[str, int] = defaultdict(int)
     for weight in weights:
         sizes[weight.name] = max(sizes[weight.name], weight.nbytes)

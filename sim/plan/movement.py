@@ -21,10 +21,15 @@ Regions = tuple[Region, ...]
 """The regions that hold a tensor: each value at least once."""
 
 _BY_ROOTS: dict[CollectiveKind, CollectiveKind] = {"all_gather": "broadcast", "reduce_scatter": "reduce"}
-"""The shares of a chunk are not the shares of all rows, so in chunks each owner of rows is a root in turn."""
+"""The rooted collective that replaces each of these in a chunked phase, where each owner is a root in turn.
+
+An all-gather or a reduce-scatter would cut a chunk into other shares than the ranks hold of all rows.
+"""
 
 
 class Mover:
+    """Tracks the regions that hold each tensor, and adds the operations that move it to the Builder."""
+
     def __init__(self, builder: Builder, devices: tuple[Device, ...], fold: int, *, multimem: bool) -> None:
         self._builder, self._devices, self._fold, self._multimem = builder, devices, fold, multimem
         self.holders: dict[str, Regions] = {}
@@ -32,7 +37,7 @@ class Mover:
         """Further regions, to which a tensor has been moved since it was written."""
 
     def hold(self, regions: Sequence[Region]) -> None:
-        """Says that a tensor has just been written there."""
+        """Notes that a tensor has just been written to these regions, which makes earlier copies stale."""
         name = regions[0].buffer.tensor
         self.holders[name], self._copies[name] = tuple(regions), ()
 
@@ -70,7 +75,7 @@ class Mover:
         self.hold(regions)
 
     def sum_by_copies(self, partials: Sequence[Region]) -> None:
-        """Rank i gets all partial sums for share i of the rows, each once it exists, and adds them."""
+        """Copies each partial sum of share i of the rows to rank i once it exists, and adds them there."""
         owners = list(dict.fromkeys(region.device for region in partials))
         kept = {region.device: region for region in partials if owners[region.share.first] == region.device}
         arrived: dict[int, list[Region]] = defaultdict(list)
@@ -110,7 +115,7 @@ class Mover:
         )
 
     def _replicate(self, wanted: Regions, for_io: bool) -> bool:
-        """Gives all ranks of each group that group's rows, if that is wanted and collectives can do it."""
+        """Adds all-gathers or a broadcast that fill the wanted regions. Returns False if neither fits."""
         regions = self.holders[wanted[0].buffer.tensor]
         if any(
             each.buffer.columns != each.columns or each.columns != wanted[0].columns
@@ -188,7 +193,7 @@ class Mover:
                 target = region.buffer.region(columns.overlap(region.columns), share.overlap(region.share))
                 in_place = any(each.buffer == target.buffer for each in holders)
                 if not in_place and not any(each.covers(target) for each in held[region.device]):
-                    # The holder on the device itself, or else the one with the least to send.
+                    # A holder on the target's device is best, and otherwise the one with the fewest targets.
                     holder = min(holders, key=lambda h: (h.device != target.device, len(targets.get(h, ()))))
                     targets[holder._replace(columns=target.columns)].append(target)
 
@@ -210,7 +215,7 @@ class Mover:
             share=source.share,
             for_io=for_io,
         )
-        # On a stream of its own, its kernel would wait for SMs behind the next chunk's whole GEMM.
+        # A strided copy is a kernel. On its own stream it would wait for SMs behind the next chunk's GEMM.
         needs_sms = copy.is_strided and self._devices[source.device].partition and self._builder.chunked
         self._builder.add(replace(copy, stream="main") if needs_sms and stream == "copy" else copy)
 
@@ -227,7 +232,7 @@ def _is_held(region: Region, held: Sequence[Region]) -> bool:
 
 
 def _in_held_buffer(need: Region, held: Sequence[Region]) -> Region:
-    """Moves a need into a buffer that already has some of its tensor, if one is large enough."""
+    """Returns the need within a buffer that already holds some of its tensor, if one is large enough."""
     buffers = (region.buffer for region in held)
     roomy = (each for each in buffers if each.columns.covers(need.columns) and each.rows.covers(need.share))
     return need._replace(buffer=next(roomy, need.buffer))
@@ -240,4 +245,5 @@ def _scattered(ranks: Sequence[Region]) -> Regions:
 
 
 def _places(regions: Sequence[Region]) -> tuple[Shard, ...]:
+    """Returns the distinct devices and rows of some regions, so that two placements can be compared."""
     return tuple(dict.fromkeys(Shard(region.device, region.share) for region in regions))

@@ -31,14 +31,16 @@ class Shard(NamedTuple):
     stream: str | None = None
     """A tiled stage that runs beside others on its device has its own SMs and its own stream."""
     history: Share | None = None
-    """The rows that it reads where they reach past its own, as attention's keys and values do."""
+    """The rows that the shard reads if they reach past its own, as attention's keys and values do."""
 
 
 def whole(devices: Iterable[int]) -> tuple[Shard, ...]:
+    """Returns a replica with all rows on each of the devices."""
     return tuple(Shard(device) for device in devices)
 
 
 def by_rows(devices: Iterable[int]) -> tuple[Shard, ...]:
+    """Returns an equal share of the rows on each of the devices."""
     ranks = tuple(devices)
     return tuple(Shard(device, Share(rank, len(ranks))) for rank, device in enumerate(ranks))
 
@@ -49,7 +51,7 @@ class Placed:
 
     nodes: tuple[Node, ...]
     shards: tuple[Shard, ...] = ()
-    """If there are none, the nodes run wherever their first input lies."""
+    """The shards that compute the nodes. If there are none, the nodes run wherever their first input lies."""
     tiling: Tiling | None = None
     """How our kernels compute the nodes, or None for the vendor's libraries."""
     stream: str = "main"

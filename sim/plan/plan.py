@@ -26,13 +26,13 @@ class Period(NamedTuple):
     """Says that a Plan holds only the first layers of a deep stack, and how the others continue them."""
 
     lead: int
-    """The layers at the start that follow no pattern, such as a model's first dense layers."""
+    """The number of layers at the start that follow no pattern, such as a model's first dense layers."""
     layers: int
     """The number of layers after which the pattern repeats."""
     repeats: int
     """The number of periods that the Plan leaves out."""
     ring_layers: int | None = None
-    """Set if each period runs on further devices: the number of layers until a device is used again."""
+    """The number of layers until a device is used again, if each period runs on further devices."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Plan:
     cache: tuple[Region, ...] = ()
     """Where the keys and values of each layer lie when the clock stops."""
     period: Period | None = None
-    """Set only in a Plan for the models, which then jump over the layers that it leaves out."""
+    """How the left-out layers continue the Plan. Only the models take such a Plan, and jump over those."""
     fold: int = 1
     """In a Plan for the models, the first rank of each TP group may stand for this many equal ranks."""
 
@@ -99,7 +99,7 @@ class Plan:
 
     @property
     def ctas(self) -> int:
-        """The tiles of all tiled operations."""
+        """The number of tiles in all tiled operations."""
         return sum(op.tile_count(self.workload.rows) for op in self.tiled.values())
 
     @property

@@ -30,7 +30,7 @@ class Ring(NamedTuple):
     turns: tuple[Turn, ...]
     groups: int
     size: int
-    """The devices in a group."""
+    """The number of devices in a group."""
 
     @property
     def busy_gpus(self) -> int:

@@ -1,4 +1,4 @@
-"""Folds the equal ranks of each TP group into one, which makes the models as many times as fast.
+"""Folds the equal ranks of each TP group into one, which speeds up the models by the size of the group.
 
 Such ranks launch the same kernels on the same shapes, and meet at every sum. So they keep the same time, and
 the first one can stand for all.
@@ -27,7 +27,10 @@ def folded(placement: Placement, size: int) -> Placement | None:
 
 
 def _has_equal_ranks(placed: Placed, size: int) -> bool:
-    """The logits' shards may differ by a few columns. Only one row of each request goes through them."""
+    """Whether all ranks of each group have the same rows and shards of the same size.
+
+    The logits' shards may differ by a few columns, since only one row of each request goes through them.
+    """
     is_tail = placed.nodes[-1].outputs[0].last_row
     shapes = {
         shard.device: (shard.share, is_tail or [(axis, span.size) for axis, span in shard.cuts])

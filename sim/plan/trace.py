@@ -35,18 +35,18 @@ TRANSFER = np.dtype(
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Trace:
-    """Structured arrays of the dtypes above. Times count from the start of the run."""
+    """The events of one run, as structured arrays of the dtypes above. Times count from the run's start."""
 
     origin: Literal["simulated", "measured"]
     devices: tuple[Device, ...]
     operations: tuple[str, ...]
     """The names that the `operation` fields index."""
     ctas: NDArray[np.void]
-    """Tiles of tiled operations. cuBLAS and the other kernels appear in `launches` alone."""
+    """One row for each tile of a tiled operation. cuBLAS and other kernels appear only in `launches`."""
     launches: NDArray[np.void] = field(default_factory=lambda: np.empty(0, LAUNCH))
     transfers: NDArray[np.void] = field(default_factory=lambda: np.empty(0, TRANSFER))
 
 
 def tiles_of(trace: Trace, operation: str) -> NDArray[np.void]:
-    """The rows of `ctas` that belong to the operation of this name."""
+    """Returns the rows of `ctas` that belong to the operation of this name."""
     return np.asarray(trace.ctas[trace.ctas["operation"] == trace.operations.index(operation)])
