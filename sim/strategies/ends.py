@@ -20,7 +20,10 @@ PlaceNodes = Callable[[Sequence[Node]], list[PlacedSection]]
 
 
 def around_blocks(workload: Workload, layout: Layout, io: Io, place: PlaceNodes) -> Placement:
-    """Each block starts and ends where `io` says. Under `native` that is with the first layer's shards."""
+    """Places an MLP's blocks, each of which starts and ends where `io` says.
+
+    Under `native` a block starts on the shards of its first layer. `place` places the linear layers.
+    """
     home, sections, blocks = _io_shards(layout, io), list[PlacedSection](), workload.graph.blocks
     for block in blocks:
         ahead = lead_in(block)
@@ -39,9 +42,9 @@ def around_blocks(workload: Workload, layout: Layout, io: Io, place: PlaceNodes)
 
 
 def around_decoder(workload: Workload, layout: Layout, io: Io, place: PlaceNodes) -> Placement:
-    """`io` holds only at the decoder's two ends.
+    """Places a decoder: the embedding and the first norm, the layers by `place`, and the logits.
 
-    The first norm runs where the input lies, ahead of all else.
+    `io` holds only at the decoder's two ends. The first norm runs where the input lies, ahead of all else.
     """
     graph, home = workload.graph, _io_shards(layout, io)
     nodes = [node for block in graph.blocks for node in block]
@@ -62,10 +65,10 @@ def around_decoder(workload: Workload, layout: Layout, io: Io, place: PlaceNodes
 
 
 def _logits_shards(workload: Workload, layout: Layout, devices: Sequence[int]) -> Iterator[Shard]:
-    """The devices of the last linear layer share the vocabulary.
+    """Yields the shards of the logits, which divide the vocabulary among `devices`.
 
-    A lone request's last token is sent to all of them. In a batch, each group of them picks the last tokens
-    out of its own rows.
+    A lone request's last token is sent to all of them. In a batch, each group picks the last tokens out of
+    its own rows.
     """
     vocabulary, batch = workload.graph.output.axis, workload.batch
     if batch.requests == 1:
@@ -79,7 +82,7 @@ def _logits_shards(workload: Workload, layout: Layout, devices: Sequence[int]) -
 
 
 def _io_shards(layout: Layout, io: Io) -> tuple[Shard, ...]:
-    """Returns where the input starts and the output ends. Under `native` that is nowhere in particular."""
+    """Returns where the input starts and the output ends, or no shards under `native`."""
     everywhere = range(layout.devices)
     ends = {
         "native": (),
@@ -96,5 +99,6 @@ def _readers_of(sections: Sequence[PlacedSection]) -> tuple[Shard, ...]:
 
 
 def _ending_at(sections: Sequence[PlacedSection], result: tuple[Shard, ...]) -> list[PlacedSection]:
+    """Returns the sections with their last node's output wanted at `result`."""
     *earlier, last = sections
     return [*earlier, replace(last, placed=(*last.placed[:-1], replace(last.placed[-1], result=result)))]

@@ -35,9 +35,10 @@ def expert_shards(layout: Layout, pair: Pair, experts: Experts) -> tuple[Shard, 
 
 
 def exchanged(layout: Layout, pair: Pair, experts: Experts, owners: tuple[Shard, ...]) -> list[PlacedSection]:
-    """Shards the experts over all devices.
+    """Places an expert layer with its experts sharded over all devices.
 
-    Tokens go there and back, and all else runs on the rows' `owners`.
+    An all-to-all takes tokens to their experts and back. The other nodes run on `owners`, which hold the
+    rows.
     """
     shards = equal_shards(_axis(layout, experts), range(layout.groups * layout.size))
     placed = [Placed((experts,), shards)]

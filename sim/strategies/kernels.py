@@ -27,10 +27,11 @@ class Tilings(NamedTuple):
 
 
 def tilings_of(case: Case, layout: Layout) -> Tilings:
+    """Returns how our kernels tile each projection, with None for each if the layout uses the vendor's."""
     if (own := layout.kernels) is None:
         return Tilings()
     workload = case.workload
-    # A consumer that starts by K ranges polls many flags, which is dear across the host's link.
+    # A consumer that starts by K ranges polls many flags, which is slow across the host's link.
     via_host = case.sms is not None and case.system.link.between_partitions == "host"
     down = Tiling(
         architecture=case.system.gpu.architecture,

@@ -45,21 +45,18 @@ class Layout:
     """What the groups divide: a model's layers, a request's rows, whole requests, or an MLP's inner width."""
     split: Split = "interleaved"
     rows: tuple[RowShare, ...] = (RowShare(),)
-    """Where the groups divide rows or requests: the share of each group that has any."""
+    """The share of each group that has any rows, if the groups divide rows or requests."""
     sums: Literal["blocking", "overlapped", "async"] = "blocking"
     """How TP sums: between kernels, beside another chunk's kernels, or by copies beside the GEMMs."""
     experts: ExpertSplit = "width"
     exchanges_tokens: bool = False
-    """Whether experts are sharded over all devices, so that tokens travel to them.
-
-    If not, each group has all.
-    """
+    """Whether tokens travel to experts that are sharded over all devices. If not, each group has them all."""
     chunk_rows: int | None = None
-    """The rows in one launch, or None for all."""
+    """The number of rows in one launch, or None for all rows."""
     handoff: Handoff = "copy"
     """How the result of a whole launch gets to the next device."""
     kernels: OwnKernels | None = None
-    """None for the vendor's libraries."""
+    """The settings of our kernels, or None for the vendor's libraries."""
 
     @property
     def is_ring(self) -> bool:
@@ -72,7 +69,10 @@ class Layout:
 
     @property
     def is_deployed(self) -> bool:
-        """Whether a serving engine offers it for a decoder. None interleaves layers or has our kernels."""
+        """Whether a serving engine offers this layout for a decoder.
+
+        No engine interleaves layers, cuts a layer into stages or has our kernels.
+        """
         has_stages = self.within == "stages" and self.size > 1
         return self.kernels is None and not has_stages and not (self.is_ring and self.split != "contiguous")
 

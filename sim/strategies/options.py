@@ -19,8 +19,10 @@ Options = Mapping[str, Sequence[Any]]
 """For each setting that a strategy uses, the values that it can take."""
 
 MOST_STAGES = 4
-"""Devices that share a layer: attention, two halves of the gated projection and the down projection are
-about even."""
+"""The most devices that share one layer as stages.
+
+Attention, each half of the gated projection and the down projection are four about equal loads.
+"""
 
 _LADDER = (1, *(factor << power for power in range(24) for factor in (2, 3)))
 """The powers of two, and the numbers half way between them."""
@@ -33,16 +35,17 @@ def divisors(count: int) -> list[int]:
 
 
 def _nearest_first(values: Iterable[int], guess: float) -> tuple[int, ...]:
+    """Returns the distinct values, ordered by how near their ratio to `guess` is to 1."""
     return tuple(sorted(set(values), key=lambda value: (abs(log(value / guess)), value)))
 
 
 def _ladder(most: int, guess: float, least: float = 1) -> tuple[int, ...]:
-    """Returns the ladder's rungs from `least` up, with `most` as the last of them."""
+    """Returns the values of `_LADDER` from `least` to `most`, and `most` itself, nearest to `guess` first."""
     return _nearest_first((min(rung, most) for rung in _LADDER if rung >= min(least, most)), guess)
 
 
 def chunk_options(case: Case) -> Options:
-    """Chunks are whole tiles high, unless one chunk has all rows."""
+    """Returns the chunk sizes to try. Each is a whole number of tiles high, or has all rows."""
     rows, height = case.workload.rows, chunk_step(case)
     tiles = ceil_div(rows, height)
     guess = max(4, tiles / 32) if case.workload.decoder else max(tiles / 8, 1)
@@ -50,7 +53,10 @@ def chunk_options(case: Case) -> Options:
 
 
 def overlap_options(case: Case) -> Options:
-    """A decoder's sums have half a layer to hide behind, so its chunks are few and equal."""
+    """Returns the chunk sizes to try for TP with overlapped sums.
+
+    A decoder's sums have half a layer to hide behind, so its chunks are few and equal.
+    """
     if case.workload.decoder is None:
         return chunk_options(case)
     counts = _ladder(_MOST_OVERLAPPED_CHUNKS, 2)
@@ -66,7 +72,7 @@ def chunk_step(case: Case) -> int:
 
 
 def chain_split_options(case: Case) -> Options:
-    """For an MLP, `balanced` is tried only where whole layers would load the devices unevenly."""
+    """Returns an MLP's splits. `balanced` is tried only if whole layers would load the devices unevenly."""
     layers = [node.flop(Span(0, 1)) for node in case.workload.graph.blocks[0] if node.contracts]
     even = len(set(layers)) == 1 and not case.workload.kernels
     divides = case.devices % len(layers) == 0 or len(layers) % case.devices == 0
@@ -75,7 +81,10 @@ def chain_split_options(case: Case) -> Options:
 
 
 def ring_split_options(case: Case, fewest_rows: int) -> Options:
-    """Layers are cut into stages only where chunks of `fewest_rows` would be too few to fill the ring."""
+    """Returns a decoder's splits.
+
+    Layers are cut into stages only if chunks of `fewest_rows` would be too few to fill the ring.
+    """
     if case.devices == 1:
         return {"split": RING_SPLITS[:1]}
     is_short = case.workload.rows < 2 * fewest_rows * case.devices
@@ -84,21 +93,24 @@ def ring_split_options(case: Case, fewest_rows: int) -> Options:
 
 
 def group_options(case: Case, counts: Sequence[int]) -> Options:
-    """Checks a given number of groups, which need not be one of the `counts` that are tried."""
+    """Returns `counts` as the numbers of groups to try. A given number need only divide the devices."""
     if (groups := case.settings.groups) and case.devices % groups:
         raise InputError(f"groups is {groups}, which does not divide the {case.devices} devices")
     return {"groups": counts or [1]}
 
 
 def engine_group_options(case: Case) -> Options:
-    """Engines shard attention only among a number of ranks that divides its heads."""
+    """Returns the numbers of groups, from two up, whose size divides attention's heads, as engines need."""
     heads = case.workload.decoder_layers[0].attention.heads
     sizes = [size for size in divisors(case.devices)[:-1] if heads % size == 0]
     return group_options(case, [case.devices // size for size in sizes])
 
 
 def expert_options(case: Case, ranks: int, *, first: str | None = "width") -> Options:
-    """Engines shard experts by width only if every one of the `ranks` gets some of it."""
+    """Returns the ways to shard experts, starting with `first`.
+
+    Engines shard experts by width only if every one of the `ranks` gets some of that width.
+    """
     widths = [layer.mlp.width for layer in case.workload.decoder_layers if isinstance(layer.mlp, ExpertMlp)]
     if not widths:
         return {}
@@ -108,7 +120,7 @@ def expert_options(case: Case, ranks: int, *, first: str | None = "width") -> Op
 
 
 def baseline_kernel_options(case: Case) -> Options:
-    """A baseline runs on the vendor's libraries, unless the case asks for our tuned kernels."""
+    """Returns a baseline's kernel options: the vendor's libraries, unless the case asks for ours."""
     if case.settings.kernel != "tuned":
         return {"kernel": (None,)} if case.settings.kernel in (None, "vendor") else {}
     _check_tiles(case)
@@ -164,14 +176,21 @@ def _block_tiles(case: Case) -> tuple[Tile, ...]:
 
 
 def _block_tile_options(case: Case) -> Options:
-    """A decoder's projections into the heads and into the MLP are wide enough to fill waves of wide tiles."""
+    """Returns the tiles to try for whole layers, and for baselines on our kernels.
+
+    A decoder's QKV and up projections are wide enough to fill waves of wide tiles, so they keep those.
+    """
     wide, half = _block_tiles(case)
     keeps_wide = _needs_wide_gate(case) or (case.workload.decoder and not case.settings.tile)
     return {"tile": (wide, half), "first_tile": (wide if keeps_wide else None,)}
 
 
 def _first_tile_options(case: Case) -> Options:
-    """A layer of half tiles makes the left half of its rows a wave sooner, and the next can start on that."""
+    """Returns the tiles to try for the first layer of each pair in an MLP.
+
+    With half tiles, that layer finishes the left half of its rows a wave sooner, and the next layer can start
+    on that half.
+    """
     settings, (wide, half) = case.settings, _block_tiles(case)
     if settings.first_tile or _needs_wide_gate(case):
         return {"first_tile": (settings.first_tile or wide,)}
@@ -181,5 +200,8 @@ def _first_tile_options(case: Case) -> Options:
 
 
 def _needs_wide_gate(case: Case) -> bool:
-    """A gated tile makes half its columns, and its epilogue can only quantise a whole block of 128."""
+    """Whether the first layer needs wide tiles, because it is gated and its output is quantised in blocks.
+
+    A gated tile outputs half its columns, and its epilogue can only quantise a whole block of 128.
+    """
     return case.workload.activation in GATED and case.workload.graph.operand_type == FP8_BLOCK

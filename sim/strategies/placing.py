@@ -1,4 +1,4 @@
-"""Places any Layout.
+"""Turns any Layout into a Placement.
 
 A layer is placed on the first group, and then carried over to the groups that run it.
 """
@@ -50,14 +50,12 @@ def _sections(case: Case, layout: Layout, tilings: Tilings, nodes: Sequence[Node
 
 
 def _layers(case: Case, nodes: Sequence[Node]) -> list[Sequence[Node]]:
+    """Cuts a decoder's nodes into layers. An MLP's nodes count as one layer."""
     return layers_of(nodes) if case.workload.decoder else [nodes]
 
 
 def _laps(layout: Layout, layers: Sequence[list[Placed]]) -> list[PlacedSection]:
-    """Deals the layers out to the groups, with a section for each lap.
-
-    Contiguous layers make only one lap.
-    """
+    """Deals the layers out to the groups, with a section for each lap. Contiguous layers make one lap."""
     homes = layout.homes(len(layers))
     laps: list[list[Placed]] = [[] for _ in range(homes[-1][0] + 1)]
     for layer, (lap, group) in zip(layers, homes, strict=True):

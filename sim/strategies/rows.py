@@ -15,10 +15,11 @@ _ROW_STEP = 16
 
 @lru_cache(maxsize=32)
 def context_shares(workload: Workload, groups: int, size: int) -> tuple[RowShare, ...]:
-    """Returns shares with equal FLOP. Under a causal mask later rows cost more, so their shares are shorter.
+    """Returns each group's rows under context parallelism, cut so that all groups have equal FLOP.
 
-    The FLOP are those of the whole model, so the shares are the same for any number of its layers. Each share
-    has at least `size` parts, so that every rank of its group can take a piece.
+    Under a causal mask later rows cost more, so their shares are shorter. The FLOP are those of the whole
+    model, so the shares are the same for any number of its layers. A decoder's shares each have at least
+    `size` parts, so that every rank of a group can take a piece.
     """
     if workload.decoder is None:
         return tuple(RowShare(share, share) for share in ALL_ROWS.pieces(groups))

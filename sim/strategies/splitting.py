@@ -21,7 +21,7 @@ _CUBLAS_STEP = 64
 
 
 class Load(NamedTuple):
-    """A stage, as far as dividing it among devices goes."""
+    """What `assign` needs to know about a stage to divide it among devices."""
 
     columns: Span
     work: float
@@ -88,6 +88,7 @@ def _grouped_spans(axis: Axis, count: int) -> list[Span]:
 
 
 def _evenly(size: int, count: int) -> list[Span]:
+    """Cuts `range(size)` into `count` about equal spans, and drops any that are empty."""
     edges = (ceil_div(size * index, count) for index in range(count + 1))
     return [Span(*pair) for pair in pairwise(edges) if pair[0] < pair[1]]
 
@@ -125,12 +126,17 @@ def _apportion(works: Sequence[float], units: int) -> list[int]:
 
 
 def _by_work(stages: Sequence[Load], devices: int, slots: int) -> list[Counter[int]]:
-    """Lays the stages along the SMs of all devices, and counts each one's slots on each device."""
+    """Lays the stages along the pairs of SMs of all devices, and counts each stage's pairs on each device."""
     edges = accumulate(_apportion([stage.work for stage in stages], devices * slots), initial=0)
     return [Counter(slot // slots for slot in range(start, stop)) for start, stop in pairwise(edges)]
 
 
 def _whole_layers(stages: Sequence[Load], devices: int) -> list[Counter[int]]:
+    """Returns each stage's devices, such that no device holds a part of one stage beside another stage.
+
+    With enough devices each stage gets its own. Otherwise consecutive stages share a device, so that the
+    busiest device has the least work.
+    """
     works = [stage.work for stage in stages]
     if len(stages) <= devices:
         counts = _apportion([stage.work * stage.divisible for stage in stages], devices)

@@ -19,7 +19,7 @@ from ctaflow.sim.strategies.splitting import Load, Piece, assign, share_sms
 from ctaflow.sim.strategies.units import past_residuals
 
 _CUT_STEP = 256
-"""A decoder's stages are cut at multiples of so many columns: whole tiles, and so whole sums of squares."""
+"""A decoder's stages are cut at multiples of this many columns, so tiles and sums of squares stay whole."""
 
 
 def place_layer(case: Case, layout: Layout, tilings: Tilings, layer: Sequence[Node]) -> list[Placed]:
@@ -51,10 +51,12 @@ def _cut_by_columns(stage: Sequence[Node], pieces: Sequence[Piece]) -> tuple[Sha
 
 
 def _axis(stage: Sequence[Node]) -> Axis:
+    """Returns the axis that cuts a stage: the output of its first linear map, or of its last node."""
     return next((node for node in stage if node.contracts), stage[-1]).outputs[0].axis
 
 
 def _layer_load(case: Case, stage: Sequence[Node], *, divisible: bool) -> Load:
+    """Returns the Load of one stage of a decoder's layer, with its work in FLOP."""
     axis, batch = _axis(stage), case.workload.batch
     # Every shard repeats a norm that comes ahead of the linear map, but one behind it needs whole rows.
     behind = dropwhile(lambda node: not node.contracts, stage)
@@ -95,12 +97,12 @@ def place_chain(
 
 
 def tile_step(node: Node, tile: Tile) -> int:
-    """Returns the columns of a linear layer's output that one tile makes. A gate halves them."""
+    """Returns the number of a linear layer's output columns that one tile makes. A gate halves it."""
     return tile.n // len(node.outputs[0].parts)
 
 
 def _chain_load(case: Case, node: Node, tiling: Tiling | None) -> Load:
-    """Work is counted in FLOP, and a user's kernel by the FLOP that an SM could do in its time."""
+    """Returns the Load of an MLP's stage. A user's kernel counts as the FLOP that its SM time could do."""
     rows, system, output = case.workload.rows, case.system, node.outputs[0]
     columns = output.cut or output.axis.whole
     if not isinstance(node, UserNode):
@@ -115,9 +117,9 @@ def _chain_load(case: Case, node: Node, tiling: Tiling | None) -> Load:
 def _share_devices(
     case: Case, layout: Layout, loads: Sequence[Load], pieces: Sequence[Sequence[Piece]]
 ) -> dict[tuple[int, int], int]:
-    """Returns the SMs, by stage and device, of stages that run side by side on a device.
+    """Returns the SMs of the stages that run side by side on a device, by stage and device.
 
-    Others take turns.
+    A stage that has no entry takes turns with the others, on all of the device's SMs.
     """
     if not (layout.kernels and layout.pipelines_tiles) or layout.kernels.kind == "classical":
         return {}  # Only a persistent kernel of ours can be held to some of the SMs.

@@ -1,7 +1,4 @@
-"""The strategies.
-
-Each names a region of the space of layouts, and its settings pick a point in that region.
-"""
+"""The table of strategies. Each names a region of the space of layouts, and its settings pick one layout."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -24,7 +21,7 @@ _MOST_ASYNC_DEVICES = 16
 class Strategy:
     name: str
     layout: Callable[[Case], Layout]
-    """Takes a case that has a value for each setting in `options`, and no others."""
+    """Returns the Layout of a case that has a value for each setting in `options`, and for no others."""
     options: Callable[[Case], Options] = lambda case: {}
     redundant: Callable[[Case], str | None] = lambda case: None
     """Says why a comparison would learn nothing from the strategy on a case, if that is so."""
@@ -53,7 +50,7 @@ def _own_kernels(case: Case) -> OwnKernels:
 
 
 def _on_tiles(case: Case, layout: Layout) -> Layout:
-    """Hands results over tile by tile. A decoder is launched band by band, and an MLP all at once."""
+    """Returns the layout with results handed over tile by tile. Only a decoder is launched band by band."""
     kernels = _own_kernels(case)._replace(feeds_links=True)
     return replace(
         layout, kernels=kernels, chunk_rows=kernels.band * BLOCK if case.workload.decoder else None
@@ -61,7 +58,7 @@ def _on_tiles(case: Case, layout: Layout) -> Layout:
 
 
 def _baseline(case: Case, groups: int, **choices: Any) -> Layout:
-    """Hands over whole launches, of the vendor's kernels or, if the case asks for them, of ours."""
+    """Returns a layout that hands over whole launches, on the vendor's kernels or, if asked, on ours."""
     layout = _layout(case, groups, **choices)
     if case.settings.kernel != "tuned":
         return layout
@@ -86,7 +83,7 @@ def _baseline(case: Case, groups: int, **choices: Any) -> Layout:
 
 
 def _stage_groups(case: Case) -> int:
-    """Returns the groups that take a decoder's layers in turn, where no layer is sharded by TP."""
+    """Returns the number of groups that take a decoder's layers in turn, if no layer is sharded by TP."""
     if case.workload.decoder is None:
         return 1
     if case.settings.split in RING_SPLITS:
@@ -114,6 +111,7 @@ def _pipeline_options(case: Case) -> Options:
 
 
 def _microbatch(case: Case) -> Layout:
+    """Returns a pipeline of chunks, whose stages are TP groups if there are fewer groups than devices."""
     groups = case.settings.groups or case.devices
     if groups < case.devices:
         return _baseline(case, groups, between="layers")
@@ -121,6 +119,7 @@ def _microbatch(case: Case) -> Layout:
 
 
 def _microbatch_options(case: Case) -> Options:
+    """Returns the options of a pipeline of chunks. For a decoder, the given settings narrow them."""
     settings, common = case.settings, {**options.chunk_options(case), **options.baseline_kernel_options(case)}
     if case.workload.decoder is None:
         return {**options.chain_split_options(case), **common, "handoff": ("direct", "copy")}
@@ -145,7 +144,7 @@ def _microbatch_options(case: Case) -> Options:
 
 
 def _tp(case: Case) -> Layout:
-    """Chunked prefill is a ring of one group."""
+    """Returns TP over all devices. With `chunk_rows` it is chunked prefill, placed as a ring of one group."""
     return _baseline(case, 1, between="layers" if case.settings.chunk_rows else "rows")
 
 
@@ -160,15 +159,15 @@ def _tp_overlap(case: Case) -> Layout:
 
 
 def _tp_async(case: Case) -> Layout:
-    """Experts get their rows by an all-to-all.
+    """Returns async TP, in which experts get their rows by an all-to-all.
 
-    Share by share, they would read their weights again for each.
+    If the experts worked share by share, they would read their weights again for each share.
     """
     return _baseline(case, 1, sums="async", exchanges_tokens=case.workload.has_experts)
 
 
 def _hybrid(case: Case) -> Layout:
-    """A decoder is a pipeline of TP groups. An MLP is TP between pipelines, as in the paper."""
+    """Returns a pipeline of TP groups for a decoder, and TP between pipelines for an MLP, as in the paper."""
     shape = {"between": "layers"} if case.workload.decoder else {"within": "stages", "between": "width"}
     return _on_tiles(case, _layout(case, case.settings.groups or 1, **shape))
 
@@ -189,7 +188,7 @@ def _hybrid_options(case: Case) -> Options:
 
 
 def _proper_groups(case: Case) -> list[int]:
-    """Returns the numbers of groups from pairs of devices, as in the paper, down to two groups."""
+    """Returns the numbers of groups, most first, that give at least two groups of at least two devices."""
     return options.divisors(case.devices)[-2:0:-1]
 
 
@@ -200,7 +199,7 @@ def _context(case: Case) -> Layout:
 
 
 def _context_options(case: Case) -> Options:
-    """With no `expert_split`, every group holds all experts."""
+    """Returns the options of context parallelism. With no `expert_split`, every group holds all experts."""
     return {**_replica_options(case), **options.expert_options(case, case.devices, first=None)}
 
 

@@ -26,7 +26,7 @@ from ctaflow.sim.strategies.units import Pair, lead_in, pairs_of
 
 
 def shard_layer(layout: Layout, tilings: Tilings, layer: Sequence[Node]) -> list[Placed]:
-    """Places a whole layer on the first group, for chunks of rows to pass through. Its sums block."""
+    """Places a whole layer on the first group by TP with blocking sums, for chunks to pass through."""
     ahead = lead_in(layer)
     placed = [Placed(ahead, whole(range(layout.size)))]
     for pair in pairs_of(layer[len(ahead) :]):
@@ -83,6 +83,7 @@ def _shard_pair(layout: Layout, tilings: Tilings, pair: Pair) -> tuple[Placed, P
 
 
 def _transport(case: Case, layout: Layout) -> Transport:
+    """Returns how data moves between the devices of a section that isn't async TP."""
     if layout.size == 1 < layout.groups:
         return "copy"
     # An MLP's input arrives chunk by chunk too, on the stream of its sums.
@@ -90,7 +91,10 @@ def _transport(case: Case, layout: Layout) -> Transport:
 
 
 def _async_section(first: Placed, summing: Placed, rest: Placed, rows_are_sharded: bool) -> PlacedSection:
-    """Each rank starts with the rows that it already has, and ends with the rows that it keeps."""
+    """Returns the section for one pair of linear layers under async TP.
+
+    Each rank starts with the rows that it already has, and ends with the rows that it keeps.
+    """
     gathering, scattering = (_share_by_share(first.shards, turn) for turn in (lambda j: -j, lambda j: j + 1))
     placed = (
         Placed(first.nodes[:1], gathering if rows_are_sharded else first.shards, first.tiling),
@@ -102,7 +106,10 @@ def _async_section(first: Placed, summing: Placed, rest: Placed, rows_are_sharde
 
 
 def _share_by_share(shards: Sequence[Shard], offset: Callable[[int], int]) -> tuple[Shard, ...]:
-    """In turn j, rank r works on share `r + offset(j)` of the rows, so that no two ranks use one port."""
+    """Repeats the shards for each turn j, in which rank r works on share `r + offset(j)` of the rows.
+
+    The ranks' shares differ in every turn, so no two ranks use the same port.
+    """
     ranks = len(shards)
     return tuple(
         shard._replace(share=Share((rank + offset(turn)) % ranks, ranks))

@@ -55,7 +55,7 @@ def axis_of(stage: Sequence[Node]) -> Axis | None:
 
 
 class Pair(NamedTuple):
-    """Megatron's unit: a stage that is sharded by columns, and the layer that sums over those."""
+    """Megatron's unit: a stage that is sharded by columns, and the linear layer that sums over the shards."""
 
     axis: Axis
     first: tuple[Node, ...]
