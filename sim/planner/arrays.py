@@ -45,6 +45,7 @@ def predict_array(
 
 
 def _within(name: str, given: ArrayLike, low: float, high: float) -> Floats:
+    """Returns the given values as an array of floats, and refuses any outside `low` to `high`."""
     try:
         values = np.asarray(given, dtype=np.float64)
     except (TypeError, ValueError):

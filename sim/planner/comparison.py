@@ -78,6 +78,7 @@ def compare(
 
 
 def known_strategies(strategies: Sequence[str]) -> list[str]:
+    """Returns the strategies' names without repeats, and refuses any that is unknown."""
     if isinstance(strategies, str) or not strategies:
         raise InputError(f'strategies must list one or more names, such as ["tp"], not {strategies!r}')
     if (stranger := next((name for name in strategies if name not in STRATEGIES), None)) is not None:
@@ -101,6 +102,7 @@ def _left_out(case: Case, engine: Engine) -> Iterator[str]:
 
 
 def _without_effect(case: Case, results: Sequence[Prediction]) -> Iterator[str]:
+    """Yields a note for each given setting that no strategy in the ranking uses."""
     for name in case.settings.given():
         if not any(name in result.case.settings.given() for result in results):
             yield f"{name} has no effect on any strategy in the ranking."

@@ -14,7 +14,7 @@ from ctaflow.sim.planner.search import latency_us
 from ctaflow.sim.planner.trial import Trial
 
 BAD_PICK = 1.15
-"""cuBLAS has picked badly for a partition if it takes this many times what it should."""
+"""cuBLAS's tiles suit a partition badly if its GEMMs take this multiple of their SM time on a whole GPU."""
 _LEVEL_WITH_CUBLAS = 0.97
 
 
@@ -25,6 +25,11 @@ class KernelSpeed(NamedTuple):
 
 
 def kernel_speed(trial: Trial, engine: Engine) -> KernelSpeed:
+    """Returns the kernel of the trial's largest tiled GEMM, and that kernel's speed against cuBLAS.
+
+    If the kernel is slower than cuBLAS on a GPU other than Hopper, the result also has the latency that the
+    trial would have at cuBLAS's speed.
+    """
     case = trial.case
     if (gemm := largest_gemm(op for plan in trial.plans for op in plan.operations.values())) is None:
         return KernelSpeed("cuBLAS", 1.0)
@@ -38,7 +43,7 @@ def kernel_speed(trial: Trial, engine: Engine) -> KernelSpeed:
 
 
 def misfit_note(trial: Trial) -> str | None:
-    """Says so if a baseline is weakened by cuBLAS's tiles, which it picks for the whole GPU."""
+    """Returns a note if a baseline on partitions is slowed by tiles that cuBLAS picks for the whole GPU."""
     plan, system = trial.plans[-1], trial.case.system
     if trial.case.sms is None:
         return None

@@ -17,7 +17,10 @@ _MOST_SIMULATED = 1_500_000
 
 
 def split_lead(baseline: Prediction, tiled: Prediction) -> Lead:
-    """Both steps between the two predictions get the chunks and tiles that suit them."""
+    """Splits the time that `tiled` saves on `baseline`, by timing two layouts that lie between them.
+
+    Each of those layouts gets the chunks and tiles that suit it.
+    """
     own = baseline.case.settings
     chunk_rows = own.chunk_rows if own.strategy == "tp" else None  # Chunked prefill is never searched.
     on_our_kernels = replace(own, kernel="tuned", chunk_rows=chunk_rows and chunk_rows + -chunk_rows % BLOCK)

@@ -9,7 +9,7 @@ from ctaflow.sim.case import Case
 class Metric(NamedTuple):
     name: str
     short: str
-    """For the head of a column."""
+    """The name as it heads a column."""
     unit: str
     unit_us: float
 
@@ -18,7 +18,7 @@ class Metric(NamedTuple):
         return f"{self.name} ({self.unit})"
 
     def number(self, time_us: float, like_us: float | None = None) -> str:
-        """Without the unit. `like_us` sets the decimals, so that the parts of a time line up with it."""
+        """Formats a time without its unit. `like_us` sets the decimals, so that parts line up with it."""
         size = abs(time_us if like_us is None else like_us) / self.unit_us
         steps = (100,) if self.unit == "µs" else (1000, 10, 1)
         return f"{time_us / self.unit_us:,.{sum(size < step for step in steps)}f}"
@@ -39,6 +39,6 @@ def metric_of(case: Case) -> Metric:
 
 
 def common_metric(scopes: Iterable[str]) -> Metric:
-    """For times that stand side by side."""
+    """Returns one Metric for times that are shown side by side, even if their scopes differ."""
     first, *others = {_BY_SCOPE[scope] for scope in scopes}
     return Metric("latency", "latency", "ms", 1e3) if others else first

@@ -53,6 +53,7 @@ def check_trace(engine: Engine, trace: bool) -> None:
 
 
 def explain(trial: Trial, engine: Engine, trace: bool) -> Prediction:
+    """Returns a trial's Prediction: its latency, with the terms, evidence, levers and notes."""
     case, recorded = trial.case, trial.trace() if trace else None
     estimate = trial.estimate(engine)
     latency_us = float(estimate.latency_us)

@@ -14,11 +14,11 @@ from ctaflow.sim.planner.sensitivity import doubted_us
 from ctaflow.sim.processes import processes
 
 _DEVICES_WORTH_PROCESSES = 4
-"""A decoder on so many takes long enough to simulate that it pays for the second in which workers start."""
+"""On this many devices, a decoder's simulation is long enough to repay the workers' second of start-up."""
 
 
 class Entry(NamedTuple):
-    """What a comparison needs of a trial, whose plans would be slow to send between processes."""
+    """What a comparison needs of a trial. The trial's Plans would be slow to send between processes."""
 
     prediction: Prediction
     doubted_us: Floats
@@ -33,7 +33,7 @@ def ranking(
     trace: bool,
     with_deployed: bool,
 ) -> list[Entry]:
-    """Returns the fastest first, and any that don't fit in memory last. `jobs` never changes a figure."""
+    """Returns each case's entries, fastest first and any that don't fit last. `jobs` changes no figure."""
     entries_of = partial(_entries, engine=engine, trace=trace, with_deployed=with_deployed)
     is_slow = cases[0].workload.decoder and engine == "des" and cases[0].devices >= _DEVICES_WORTH_PROCESSES
     if jobs == 1 or len(cases) == 1 or not is_slow:
@@ -47,7 +47,7 @@ def ranking(
         with processes(min(jobs or loky.cpu_count(), len(cases))) as workers:
             futures = [workers.submit(entries_of, each, None) for each in cases]
             for done, future in enumerate(as_completed(futures), 1):
-                future.result()  # One that is refused ends the others.
+                future.result()  # If one case raises, the other workers are stopped.
                 progress(done, len(futures))
             found = [future.result() for future in futures]
     entries = (entry for own in found for entry in own)

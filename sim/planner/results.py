@@ -21,21 +21,21 @@ class Prediction:
     case: Case
     """The case, with every setting that its strategy uses filled in."""
     layout: Layout
-    """What those settings come to. As text it reads like "TP4 × PP2"."""
+    """The Layout that those settings give. As text it reads like "TP4 × PP2"."""
     engine: Engine
     latency_us: float
     terms_us: Mapping[str, float]
     """Where the time goes along the critical path. The terms add up to `latency_us`."""
     floor_us: float
-    """No strategy can beat this on these devices."""
+    """The latency that no strategy can beat on these devices."""
     looped_us: float
-    """The latency once runs without a pause have brought on the sustained power limit."""
+    """The latency when runs repeat without a pause, so that the sustained power limit applies."""
     peak_share: float
-    """The workload's FLOP, over what all its devices' tensor cores could do in this time at the top clock."""
+    """The workload's FLOP as a share of what the devices' tensor cores could do in this time at top clock."""
     attention_us: float
     """The time in attention's kernels, as a mean over the devices that compute."""
     memory_bytes: tuple[int, ...]
-    """The weights, KV cache and activations on each device."""
+    """The bytes of weights, KV cache and activations on each device."""
     fits: bool
     evidence: Evidence
     kernel: str
@@ -43,7 +43,7 @@ class Prediction:
     speed_vs_cublas: float
     """That kernel's predicted speed alone, on the plan's largest GEMM; 1 for cuBLAS itself."""
     at_cublas_speed_us: float | None = None
-    """Where our kernel has never run on this GPU: the latency if it were as fast as cuBLAS."""
+    """The latency if our kernel were as fast as cuBLAS. It is set only on GPUs where ours has never run."""
     levers: Mapping[str, float] = field(default_factory=dict)
     """The parameters that would help most: the share of the latency saved if each were twice as good."""
     binding: Mapping[str, float] = field(default_factory=dict)
@@ -67,7 +67,7 @@ class Prediction:
 
     @property
     def tokens_per_s(self) -> float:
-        """The new tokens a second, with one step after another and each starting when the last has ended."""
+        """The new tokens per second, if each step starts as soon as the one before it has ended."""
         return self.case.workload.rows / self.looped_us * 1e6
 
     def __str__(self) -> str:
@@ -83,11 +83,11 @@ class Lead:
     """The time that CTA-pipelining saves on the deployed baseline, by its causes. Any may be negative."""
 
     kernels_us: float
-    """What the baseline's own layout saves on our kernels."""
+    """The time that the baseline's own layout saves by running on our kernels."""
     interleaving_us: float
-    """What the pipeline's layout then saves, while it still hands over whole chunks."""
+    """The time that the pipeline's layout then saves, while it still hands over whole chunks."""
     tiles_us: float
-    """What handing over tile by tile saves after that."""
+    """The time that handing over tile by tile saves after that."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -100,11 +100,11 @@ class Comparison:
     verdict: str
     """Who wins and why, in a few sentences."""
     baseline: Prediction | None = None
-    """For a decoder: the fastest that a serving engine offers today, if any fits in memory."""
+    """For a decoder, the fastest result that a serving engine offers today, if any fits in memory."""
     lead: Lead | None = None
-    """Set if the best strategy on tiles is ahead of that baseline."""
+    """Why the best strategy that pipelines tiles is ahead of the baseline, or None if it isn't ahead."""
     ties: tuple[str, ...] = ()
-    """Strategies that the first leads by less than the error band."""
+    """The strategies that the winner leads by no more than the error band."""
     upsets: tuple[str, ...] | None = None
     """Changes of assumed parameters under which another strategy wins; None if none was tried."""
     notes: tuple[str, ...] = ()
@@ -121,7 +121,7 @@ def _band(result: Prediction) -> str:
 
 
 def _html(results: Sequence[Prediction], paragraphs: Sequence[str]) -> str:
-    """A plain table for notebooks, which bring their own style."""
+    """Returns a plain HTML table for notebooks, which bring their own style."""
     terms = [term for term in results[0].terms_us if any(r.terms_us[term] >= 0.5 for r in results)]
     metric = metric_of(results[0].case)
     parts = (f"{term.replace('_', ' ')} {metric.unit}" for term in terms)

@@ -14,13 +14,14 @@ from ctaflow.sim.strategies import layout_of
 def why_not_run(case: Case) -> str | None:
     """Returns a sentence that names every part of the case that can't run, or None.
 
-    Its settings must be filled in.
+    The case's settings must be filled in.
     """
     reason = _reason([*_predicted_only(case), *_unbuilt_kernels(case), *_unsupported_hardware(case)])
     return reason and f"This {reason}."
 
 
 def _unbuilt_kernels(case: Case) -> Iterator[str]:
+    """Yields each of the layout's kernels whose tile the runtime doesn't ship."""
     if (own := layout_of(case).kernels) is None:
         return
     shipped = shipped_tiles(case.system.gpu.architecture, own.kind, case.workload.graph.operand_type.itemsize)
@@ -58,6 +59,7 @@ def _reason(parts: list[str]) -> str | None:
 
 
 def _predicted_only(case: Case) -> Iterator[str]:
+    """Yields each feature of the case that the models can predict and the runtime can't run."""
     workload = case.workload
     if workload.cached:
         yield "cached prefixes"
@@ -80,6 +82,7 @@ def _predicted_only(case: Case) -> Iterator[str]:
 
 
 def _narrow_parts(case: Case) -> Iterator[str]:
+    """Yields what the runtime lacks to run a workload in FP8 or FP4."""
     workload, graph = case.workload, case.workload.graph
     if workload.dtype == "fp4" or case.system.gpu.architecture != "hopper":
         yield f"kernels for {workload.dtype} on {case.system.gpu.tensor_cores.title}"

@@ -26,19 +26,22 @@ from ctaflow.sim.strategies import Layout
 from ctaflow.sim.strategies.placing import place
 
 _GROWTH = 3
-"""Each sample of the simulator's has this many times the periods of the one before."""
+"""Each of the simulator's samples has this many times the periods of the one before."""
 _WORTH_TRYING = 0.55
 """Together the samples have at most this share of the layers, since all of them may prove too shallow."""
 
 
 class Sample(NamedTuple):
-    """The first `layers` of a case on its first `groups`, or so many layers of each kind for a Ring."""
+    """The part of a case that a model works through: its first `layers` layers on its first `groups` groups.
+
+    For a Ring, `layers` is the number of layers in the Plan of each kind.
+    """
 
     layers: int
     groups: int
     period: Period | None = None
     kinds: int = 0
-    """For a Ring: the number of kinds of layer, each of which gets a Plan."""
+    """The number of kinds of layer in a Ring, each of which gets a Plan. It is 0 for a single Plan."""
 
     @property
     def all_layers(self) -> int:
@@ -46,6 +49,7 @@ class Sample(NamedTuple):
 
 
 def for_analysis(case: Case, layout: Layout) -> Sample:
+    """Returns the one sample from which the analytical model works out all layers."""
     whole = Sample(case.workload.blocks, layout.groups)
     needs_laps = _shares_uplinks(case, layout) and _repeats_in_time(case, layout)
     if layout.is_ring and _groups_are_alike(case) and whole.layers > 3 and not needs_laps:
@@ -56,7 +60,7 @@ def for_analysis(case: Case, layout: Layout) -> Sample:
 
 
 def for_simulation(case: Case, layout: Layout) -> list[Sample]:
-    """Returns ever deeper samples, and then the whole."""
+    """Returns ever deeper samples for the simulator. The last one is the whole workload."""
     whole, samples = Sample(case.workload.blocks, layout.groups), list[Sample]()
     for series in (_on_part_of_the_ring(case, layout), _in_time(case, layout)):
         for sample in series:
@@ -108,7 +112,11 @@ def _on_part_of_the_ring(case: Case, layout: Layout) -> Iterator[Sample]:
 
 
 def _periods(case: Case, layout: Layout, periods: int, extra: int, *, travels: bool = False) -> Sample:
-    """Returns the leading layers, so many periods and at least `extra` layers, in step with the whole."""
+    """Returns a sample of the leading layers, `periods` periods and at least `extra` more layers.
+
+    The layers that it leaves out are a whole number of periods. If the sample `travels`, each period runs on
+    further groups, and so need not be a whole lap of the ring.
+    """
     lead, step = _pattern(case.workload.decoder_layers)
     if layout.is_ring and not travels:
         step = lcm(step, layout.groups)
@@ -119,7 +127,7 @@ def _periods(case: Case, layout: Layout, periods: int, extra: int, *, travels: b
 
 @lru_cache(maxsize=16)
 def _pattern(layers: tuple[DecoderLayer, ...]) -> tuple[int, int]:
-    """Returns how many layers lead, and after how many the others repeat."""
+    """Returns the number of leading layers that follow no pattern, and the period of the remaining layers."""
     size = len(layers)
     patterns = ((lead, total - lead) for total in range(1, size + 1) for lead in range(total))
     return next(((i, p) for i, p in patterns if layers[i : size - p] == layers[i + p :]), (0, 1))
@@ -137,7 +145,7 @@ def _shares_uplinks(case: Case, layout: Layout) -> bool:
 
 
 def lowered(case: Case, layout: Layout, sample: Sample, *, folds: bool = True) -> Plan | Ring:
-    """Makes a sample's Plan or Ring. Unless it `folds`, every rank is lowered, as a trace needs."""
+    """Returns a sample's Plan or Ring. With `folds` off, every rank is lowered, as a trace needs."""
     workload, own = case.workload, layout
     if sample.groups != layout.groups:
         devices = sample.groups * layout.size
@@ -158,6 +166,7 @@ def lowered(case: Case, layout: Layout, sample: Sample, *, folds: bool = True) -
 
 
 def _with_layers(workload: Workload, layers: tuple[DecoderLayer, ...], blocks: int) -> Workload:
+    """Returns the workload with `blocks` blocks and, if it is a decoder, with these layers."""
     if workload.decoder is None or (layers, blocks) == (workload.decoder_layers, workload.blocks):
         return replace(workload, blocks=blocks)
     routing = workload.routing if any(isinstance(layer.mlp, ExpertMlp) for layer in layers) else "even"
@@ -166,6 +175,7 @@ def _with_layers(workload: Workload, layers: tuple[DecoderLayer, ...], blocks: i
 
 @lru_cache(maxsize=32)
 def _plan(case: Case, layout: Layout, workload: Workload, folds: bool) -> Plan:
+    """Lowers a workload. If `folds` is set and the ranks of each TP group are equal, one stands for all."""
     placement = place(case, layout, workload)
     sums_in_groups = layout.within == "tensor" and layout.sums != "async" and not layout.exchanges_tokens
     folds = folds and not _shares_uplinks(case, layout)

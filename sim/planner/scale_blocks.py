@@ -7,7 +7,10 @@ from ctaflow.sim.plan.plan import Plan
 
 
 def broken_blocks(plans: Sequence[Plan]) -> Iterator[str]:
-    """Yields at most one note. Only `fp8` can need one, since `fp8_block` is always cut between blocks."""
+    """Yields a note if a shard cuts through a block of weights that share a scale as published.
+
+    Only `fp8` can do that, since `fp8_block` is always cut between blocks.
+    """
     if plans[0].workload.published_dtype != "fp8_block":
         return
     matrices = (w for plan in plans for op in plan.operations.values() for w in op.weights if w.dtype == FP8)

@@ -13,7 +13,7 @@ from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.strategies import open_options, with_values
 
 _ENUMERATE_UP_TO = 400
-"""Settings times operations. A larger space is searched by descent."""
+"""All settings are tried if their number times a Plan's operations is at most this. Else a descent runs."""
 _MANY_DEVICES = 16
 """On more devices than this, an MLP gets one plain descent."""
 _LEADING = ("split", "first_tile")
@@ -25,7 +25,10 @@ _PATIENCE = 3
 _FAR_WORSE = 1.15
 """A walk also ends once the time has risen to this many times the best that it has seen."""
 _VALUES_PER_RUNNER_UP = 3
-"""A tile and its band go together, so an MLP's descent also crosses this share of each setting's values."""
+"""An MLP's descent also combines the best values of all settings, with one runner-up for this many tried.
+
+A tile and its band go together, so varying one at a time can miss the best pair.
+"""
 
 Values = tuple[Any, ...]
 Rank = Callable[[Values], float]
@@ -33,7 +36,7 @@ Rank = Callable[[Values], float]
 
 @collection_paused()  # Plans form no cycles, and walking them takes an eighth of the time.
 def screen(case: Case, progress: Callable[[int, int], None]) -> list[Trial]:
-    """Returns the settings that were tried, best first."""
+    """Returns a Trial for each setting that was tried, fastest first by the analytical model."""
     options = open_options(case)
     names, axes = list(options), [tuple(values) for values in options.values()]
     size = prod(map(len, axes))
@@ -74,9 +77,8 @@ def screen(case: Case, progress: Callable[[int, int], None]) -> list[Trial]:
             *([(v,) for v in axis] if n in leading else [axis] for n, axis in zip(names, axes, strict=True))
         ):
             _descend(names, part, range(len(axes)), rank, crossing=not case.workload.decoder)
-            if (
-                not case.workload.decoder
-            ):  # A tile that suits a poor band can be a trap, and so can the reverse.
+            # A tile that suits a poor band can trap the descent, so an MLP also tries the reverse order.
+            if not case.workload.decoder:
                 _descend(names, part, range(len(axes))[::-1], rank, crossing=True)
     return sorted(trials.values(), key=time_us)
 
@@ -84,7 +86,10 @@ def screen(case: Case, progress: Callable[[int, int], None]) -> list[Trial]:
 def _descend(
     names: Sequence[str], axes: Sequence[Values], order: range, rank: Rank, *, crossing: bool
 ) -> None:
-    """Varies one setting at a time, and may then cross the best values of each, until neither helps."""
+    """Runs a coordinate descent: it varies one setting at a time, in `order`, until no change helps.
+
+    With `crossing`, each round also tries every combination of the settings' best few values.
+    """
     best, previous = tuple(axis[0] for axis in axes), None
     while best != previous:
         previous, shortlists = best, list(axes)

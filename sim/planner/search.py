@@ -14,12 +14,15 @@ from ctaflow.sim.strategies import STRATEGIES
 _MARGIN = 0.08
 """Only settings this close to the screen's best are simulated, as the two models seldom differ more."""
 _SIMULATION_BUDGET = 40_000
-"""CTAs for the rivals of the screen's best.
+"""The most CTAs to simulate in choosing among the screen's best settings.
 
-Large cases get fewer simulations, and their ramps matter less.
+Large cases therefore get fewer simulations, but their ramps also matter less.
 """
 _BANDED_BUDGET, _BANDED_FINALISTS = 240_000, 3
-"""For a decoder's bands of tiles. The analytical model misses how their waves interlock, by a few percent."""
+"""The budget in CTAs and the most finalists for a decoder on our kernels.
+
+The analytical model misses how the waves of its bands interlock, by a few percent.
+"""
 
 Progress = Callable[[int, int], None]
 """Takes the steps that are done, which never fall, and their total, which never changes."""
@@ -79,10 +82,12 @@ def best_trials(
 
 
 def _standing(trial: Trial, engine: Engine) -> tuple[bool, float]:
+    """Returns a sort key that puts trials which fit in memory first, and then the fastest."""
     return not trial.fits, trial.latency_us(engine)
 
 
 def under(case: Case, strategy: str) -> Case:
+    """Returns the case with this strategy and its other settings unchanged."""
     return replace(case, settings=replace(case.settings, strategy=strategy))
 
 
@@ -125,6 +130,7 @@ def _confirmed(screened: Sequence[Trial], engine: Engine, progress: Progress) ->
 
 
 def _advancing(progress: Progress, simulations: int) -> Advance:
+    """Returns an Advance that reports the finished shares of this many simulations to `progress`."""
     done = 0.0
 
     def advance(share: float) -> None:

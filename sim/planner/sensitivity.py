@@ -29,7 +29,7 @@ _known_ratios: WeakKeyDictionary[Trial, dict[Change, float]] = WeakKeyDictionary
 
 
 def levers(trial: Trial) -> dict[str, float]:
-    """The parameters that would help most, with the share of the latency saved if each were twice as good."""
+    """Returns the parameters that would help most, with the share of latency each saves if twice as good."""
     changes = _doublings(trial.case.system)
     savings = 1 - _ratios(trial, changes)
     best = np.argsort(-savings, kind="stable")[:_LEVERS]
@@ -37,10 +37,10 @@ def levers(trial: Trial) -> dict[str, float]:
 
 
 def binding(trial: Trial) -> dict[str, float]:
-    """The parameters that decide the latency though nobody chose them for this hardware, with the share that
-    each adds if it is `WORSE`. They are the assumed ones and, on a changed system, all that it inherits.
+    """Returns the unmeasured parameters that decide the latency, with the share each adds if it is `WORSE`.
 
-    Levers would miss them: where two rates bind together, doubling either one saves nothing.
+    They are the assumed and derived ones and, on a changed system, all that it inherits. Levers would miss
+    them: where two rates bind together, doubling either one saves nothing.
     """
     changes = _worsenings(trial.case.system)
     costs = _ratios(trial, changes) - 1
@@ -49,12 +49,12 @@ def binding(trial: Trial) -> dict[str, float]:
 
 
 def doubted_us(trial: Trial, engine: Engine) -> Floats:
-    """Its latency under each change of one assumed parameter."""
+    """Returns the trial's latency with each assumed or derived parameter in turn varied by `DOUBT`."""
     return trial.latency_us(engine) * _ratios(trial, _doubts(trial.case.system))
 
 
 def upsets(system: System, ranked: Mapping[str, Floats]) -> tuple[str, ...]:
-    """The changes under which the first is no longer the fastest, from each strategy's `doubted_us`."""
+    """Describes each change that gives another winner. `ranked` has each one's `doubted_us`, best first."""
     names, winners = list(ranked), np.argmin(list(ranked.values()), axis=0)
     return tuple(
         f"{names[winner]} wins if {key} is {DOUBT:.0%} {'higher' if factor > 1 else 'lower'}"
@@ -64,6 +64,7 @@ def upsets(system: System, ranked: Mapping[str, Floats]) -> tuple[str, ...]:
 
 
 def _doublings(system: System) -> list[Change]:
+    """Returns the changes that each make one continuous parameter twice as good."""
     return [
         (key, 2.0 if spec.better == "higher" else 0.5)
         for key, spec in system.specs()
@@ -72,6 +73,7 @@ def _doublings(system: System) -> list[Change]:
 
 
 def _worsenings(system: System) -> list[Change]:
+    """Returns the changes that each make one unmeasured or inherited parameter `WORSE`."""
     changed = changed_keys(system)
     return [
         (key, 1 / WORSE if spec.better == "higher" else WORSE)
@@ -84,6 +86,7 @@ def _worsenings(system: System) -> list[Change]:
 
 
 def _doubts(system: System) -> list[Change]:
+    """Returns the changes that each lower or raise one unmeasured parameter by `DOUBT`."""
     changed = changed_keys(system)
     return [
         (key, factor)
@@ -97,13 +100,14 @@ def _doubts(system: System) -> list[Change]:
 
 
 def _ratios(trial: Trial, changes: Sequence[Change]) -> Floats:
-    """The latency under each change alone, over the latency with none."""
+    """Returns the latency under each change alone, divided by the latency with no change."""
     if trial not in _known_ratios:
         _known_ratios[trial] = _all_ratios(trial)
     return np.array([_known_ratios[trial][change] for change in changes])
 
 
 def _all_ratios(trial: Trial) -> dict[Change, float]:
+    """Works out the ratios for all doublings, worsenings and doubts in one call of the analytical model."""
     system = trial.case.system
     specs, changes = dict(system.specs()), [*_doublings(system), *_worsenings(system), *_doubts(system)]
     values = {key: np.full(len(changes) + 1, system[key]) for key, _ in changes}

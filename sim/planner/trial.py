@@ -40,10 +40,12 @@ _TARGETS_PER_CTA = 4
 """Storing a tile to this many devices takes about as long to simulate as the tile itself."""
 
 Advance = Callable[[float], None]
-"""Takes each further share of some work, once that share is done."""
+"""A callback that takes the share of a simulation that has been done since its last call."""
 
 
 class Trial:
+    """A case with all its settings filled in, which caches its Plans and both models' Estimates."""
+
     def __init__(self, case: Case) -> None:
         self.case, self.layout = case, layout_of(case)
         self._simulated: dict[Sample, Estimate] = {}
@@ -144,11 +146,12 @@ class Trial:
 
     @property
     def _is_cheap(self) -> bool:
+        """Whether the whole stack is small enough to simulate without sampling."""
         return self._layer_cost * self.case.workload.blocks <= _CHEAP
 
     @property
     def _is_chaotic(self) -> bool:
-        """Bands of tiles on several devices interlock, and may change their pace after many steady layers."""
+        """Whether our kernels' bands interlock across devices, so the pace may change after steady layers."""
         return self.layout.kernels is not None and self.layout.between == "layers" and self.layout.devices > 1
 
     @cached_property
@@ -157,6 +160,7 @@ class Trial:
 
     @cached_property
     def _layer_cost(self) -> float:
+        """Simulating one layer takes about as long as simulating this many CTAs."""
         plan = self.plans[-1]
         fan_out = max((len({each.device for each in op.targets}) for op in plan.tiled.values()), default=1)
         events = plan.ctas * ceil_div(fan_out, _TARGETS_PER_CTA) + _CTAS_PER_LAUNCH * plan.launch_count

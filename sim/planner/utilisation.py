@@ -50,6 +50,7 @@ def _by_layer(plan: Plan, system: System) -> Iterator[tuple[DecoderLayer, float]
 
 
 def _launch_us(op: Operation, site: Site, rows: Span) -> float:
+    """Returns the time of one attention launch on these rows, if it had its GPU to itself."""
     system, gpu = site.system, site.device.gpu
     if isinstance(op, Tiled):
         waves = op.grid_rows(rows) * op.grid_columns / op.sms

@@ -20,6 +20,7 @@ ONE_EXPERT = "This times one expert's MLP on every token, and not the model's wh
 
 
 def tied(first: Prediction, rival: Prediction) -> bool:
+    """Whether two predictions differ by no more than the wider of their error bands."""
     return abs(_lead(first, rival)) <= _band(first, rival)
 
 
@@ -35,6 +36,7 @@ def verdict(contenders: Sequence[Prediction], baseline: Prediction | None, lead:
 
 
 def _of_block(first: Prediction, rivals: Sequence[Prediction]) -> str:
+    """Returns the verdict on an MLP."""
     if not rivals:
         return f"{first.strategy} is the only strategy that can run this case."
     ties = [rival for rival in rivals if tied(first, rival)]
@@ -54,6 +56,7 @@ def _of_block(first: Prediction, rivals: Sequence[Prediction]) -> str:
 def _of_decoder(
     contenders: Sequence[Prediction], baseline: Prediction | None, lead: Lead | None
 ) -> Iterator[str]:
+    """Yields the paragraphs of the verdict on a decoder."""
     first, *rivals = contenders
     ties = [rival for rival in rivals if tied(first, rival)]
     opening = f"{_tie(first, ties)}. {_titled(first)} is ahead" if ties else f"{_titled(first)} wins"
@@ -80,6 +83,7 @@ def _of_decoder(
 
 
 def _loss(tiled: Prediction | None, first: Prediction) -> str:
+    """Returns a sentence on how far CTA-pipelining trails the winner, or nothing if it wins or is absent."""
     if tiled is None or tiled is first:
         return ""
     longer = f"{tiled.strategy} takes {_time(tiled)}, {tiled.latency_us / first.latency_us - 1:.1%} longer"
@@ -151,6 +155,7 @@ def _within(first: Prediction, rival: Prediction) -> str:
 
 
 def _lead(first: Prediction, rival: Prediction) -> float:
+    """Returns the share of the rival's latency that the first saves."""
     return 1 - first.latency_us / rival.latency_us
 
 
