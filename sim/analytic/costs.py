@@ -35,6 +35,8 @@ class Cost(NamedTuple):
     """The time by which the launch delays kernels on other streams of its devices."""
     slack: Quantity = 0.0
     """The part of `time` that later chunks win back, on the SMs that the launch leaves idle."""
+    head_start: Quantity = 0.0
+    """How long before the end of its producers on other devices the launch can start, in effect."""
 
 
 class Costs:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ctaflow.sim.analytic.schedule import Schedule, Stream, Totals
-from ctaflow.sim.arrays import Floats
+from ctaflow.sim.arrays import Floats, Quantity
 from ctaflow.sim.plan.ring import Ring, first_starts, last_end
 
 
@@ -62,15 +62,20 @@ def _layer_times(schedule: Schedule, group: range, *, ends_turn: bool) -> _Layer
     busy: dict[Stream, Floats] = defaultdict(lambda: zero)
     free: dict[Stream, Floats] = defaultdict(lambda: zero)
     ends: dict[str, Floats] = {}
+    early: Quantity = 0.0
     for op in (op for phase in plan.phases if phase.chunk_rows for op in phase.operations):
         if op.device in group and not op.for_io:
             launches = schedule.launches[op.name]
             streams = [(device - group.start, op.stream) for device in op.devices]
-            awaited = [ends[name] for name in plan.after[op.name] + plan.producers[op.name] if name in ends]
+            head_start = launches[0].cost.head_start
+            awaited = [ends[name] for name in plan.after[op.name] if name in ends]
+            awaited += [ends[name] - head_start for name in plan.producers[op.name] if name in ends]
+            if not ends:  # The layer's first launch starts that much before the last group's band ends.
+                early = head_start
             start = reduce(np.maximum, [*awaited, *(free[stream] for stream in streams)])
             longest = reduce(np.maximum, (each.time * (each.count > 0) for each in launches), zero)
             ends[op.name] = start + longest
             total = sum(each.count * (each.time - ends_turn * each.cost.slack) for each in launches)
             for stream in streams:
                 free[stream], busy[stream] = ends[op.name], busy[stream] + total
-    return _LayerTimes(reduce(np.maximum, ends.values(), zero), busy)
+    return _LayerTimes(reduce(np.maximum, ends.values(), zero) - early, busy)

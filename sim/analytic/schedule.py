@@ -187,7 +187,8 @@ class Schedule:
         if not _any(runs):
             ends.append(skipped)
             return 0.0
-        cost, start = self._cost(op, _some(rows)), self._start(op, runs)
+        cost = self._cost(op, _some(rows))
+        start = self._start(op, runs, cost.head_start)
         self._charge(op, cost, runs, start)
         time = cost.time if chunk_rows else self._costs.on_shared_ports(op, rows.size, cost.time)
         self._finish(op, choose(runs, start + time, skipped))
@@ -202,14 +203,15 @@ class Schedule:
         cost: Cost = self._known[key]
         return cost
 
-    def _start(self, op: Operation, runs: Quantity = 1) -> Floats:
+    def _start(self, op: Operation, runs: Quantity = 1, head_start: Quantity = 0.0) -> Floats:
         """Issues an operation's next launch, and returns when the host, streams and inputs let it start."""
         self._issued = self._issued + runs
         chunk_rows, own = self._ends[op.name]
         times = [self._free[device, op.stream] for device in op.devices]
         for name in self.plan.after[op.name] + (self.plan.producers[op.name] if chunk_rows else ()):
             other_rows, ends = self._ends[name]
-            times.append(ends[len(own) if chunk_rows and other_rows == chunk_rows else -1])
+            end = ends[len(own) if chunk_rows and other_rows == chunk_rows else -1]
+            times.append(end - head_start if name in self.plan.producers[op.name] else end)
         start: Floats = reduce(np.maximum, times, self._issued * self._issue) + self._events[op.name]
         return start
 

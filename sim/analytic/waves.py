@@ -121,7 +121,7 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
     The band's later launches hold SMs while they wait for input, and the next band gets the remaining SMs.
     """
     waves, kernel = Waves(costs, op, rows), op.parameters(costs.system)
-    cost, overlap = waves.total, costs.overlaps[op.name]
+    cost, overlap = waves.total._replace(head_start=_band_head_start(costs, waves)), costs.overlaps[op.name]
     starting_us = kernel.relaunch_us if overlap.is_early else costs.system.launch.gap_us + kernel.start_us
     time = cost.time + costs.levels(launches=starting_us)
     if not overlap.is_filled:
@@ -140,6 +140,20 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
     held = smaller(overlap.ctas_per_row * op.grid_rows(rows) * op.tile_shape[0] / op.sms, 1)
     time = time - cost.work + alone
     return cost._replace(time=time, work=held * alone, slack=(1 - held) * time)
+
+
+def _band_head_start(costs: Costs, consumer: Waves) -> Quantity:
+    """A GEMM's first wave multiplies the columns that its first producer has made before its own last
+    wave.
+    """
+    op, producers = consumer.op, [costs.plan.tiled[name] for name in costs.plan.producers[consumer.op.name]]
+    first = min(producers, key=lambda each: each.columns.start, default=op)
+    if first.device == op.device:
+        return 0.0
+    producer = Waves(costs, first, consumer.rows)
+    earlier_waves = ceil_div(producer.tiles, first.sms) - 1
+    columns = earlier_waves * first.sms / producer.tiles * first.columns.size / op.sources[0].columns.size
+    return np.minimum(consumer.full.time * columns, producer.full.time * earlier_waves)
 
 
 @dataclass(eq=False)
