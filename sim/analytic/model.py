@@ -36,8 +36,8 @@ def estimate(
 
     Unless `itemised`, the whole latency counts as `compute`, and long arrays are several times as fast.
     """
-    tokens = _samples(plan)[0].workload.tokens if tokens is None else np.asarray(tokens)[()]
-    cached = _samples(plan)[0].workload.cached if cached is None else cached
+    tokens = plan.samples[0].workload.tokens if tokens is None else np.asarray(tokens)[()]
+    cached = plan.samples[0].workload.cached if cached is None else cached
     varied = system.arrays()
     shape = np.broadcast_shapes(*map(np.shape, (tokens, cached, *varied.values())))
     table = np.zeros((len(TERMS) + 1, math.prod(shape)))
@@ -59,17 +59,13 @@ def _part(values: Quantity, shape: tuple[int, ...], cases: slice) -> Quantity:
     return np.broadcast_to(values, shape).flat[cases] if isinstance(values, np.ndarray) else values
 
 
-def _samples(plan: Plan | Ring) -> tuple[Plan, ...]:
-    return plan.samples if isinstance(plan, Ring) else (plan,)
-
-
 def _terms_and_energy(
     plan: Plan | Ring, system: System, timing: Timing, tokens: Quantity, cached: Quantity, itemised: bool
 ) -> list[Quantity]:
     """Schedules the Plan, and returns each of `TERMS` in order and then the busiest GPU's energy."""
     levels, issue_us = Levels(itemised), system.launch.issue_us(timing)
-    batch = _samples(plan)[0].workload.batch._replace(tokens=tokens, cached=cached)
-    schedules = [Schedule(Costs(each, system, levels, batch), issue_us) for each in _samples(plan)]
+    batch = plan.samples[0].workload.batch._replace(tokens=tokens, cached=cached)
+    schedules = [Schedule(Costs(each, system, levels, batch), issue_us) for each in plan.samples]
     for schedule in schedules:
         for phase in schedule.plan.phases:
             schedule.add(phase)

@@ -58,7 +58,7 @@ def simulate(
     A trace has only the launches that were simulated. Raises `StallError` if the run ends with work undone.
     """
     worlds, runs = [], []
-    for sample in plan.samples if isinstance(plan, Ring) else (plan,):
+    for sample in plan.samples:
         check_size(sample, recorded=trace)
         worlds.append(World(sample, system, trace=trace))
         runs.append(_run(worlds[-1], timing, launch_ended))

@@ -57,6 +57,11 @@ class Plan:
     fold: int = 1
     """In a Plan for the models, the first rank of each TP group may stand for this many equal ranks."""
 
+    @property
+    def samples(self) -> tuple["Plan", ...]:
+        """The Plan itself, for code that takes either a Plan or a Ring."""
+        return (self,)
+
     @cached_property
     def operations(self) -> Mapping[str, Operation]:
         """The operations by name. Each comes after all that it depends on."""

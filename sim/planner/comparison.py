@@ -60,7 +60,7 @@ def compare(
     contenders = [result for result in results if result.fits]
     baseline = next((result for result in contenders if result.deployed and case.workload.decoder), None)
     tiled = next((result for result in contenders if result.layout.pipelines_tiles), None)
-    leads = baseline and tiled and tiled.latency_us < baseline.latency_us
+    leads = case.devices > 1 and baseline and tiled and tiled.latency_us < baseline.latency_us
     lead = split_lead(baseline, tiled) if baseline and tiled and leads else None
     doubted_us = {result.name: times for result, times in entries if result.fits}
     doubtful = len(contenders) > 1 and not all(result.evidence.validated for result in contenders)

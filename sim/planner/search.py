@@ -122,7 +122,7 @@ def _confirmed(screened: Sequence[Trial], engine: Engine, progress: Progress) ->
     # Probes of one layout are off by about as much. Another layout may still win, within its probe's doubt.
     best = finalists[0]
     for rival in finalists[1:]:
-        is_alike = str(rival.layout) == str(best.layout)
+        is_alike = (rival.layout.groups, rival.layout.split) == (best.layout.groups, best.layout.split)
         may_win = rival.probe().latency_us - rival.probe().doubt_us < best.latency_us("des")
         if not is_alike and may_win and rival.latency_us("des") < best.latency_us("des"):
             best = rival

@@ -12,7 +12,6 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.errors import LimitError
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.plan.estimate import Estimate
-from ctaflow.sim.plan.launches import check_size
 from ctaflow.sim.plan.memory import memory_bytes
 from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.plan.ring import Ring
@@ -58,7 +57,7 @@ class Trial:
     @property
     def plans(self) -> tuple[Plan, ...]:
         """Small Plans that between them have every kind of operation that the whole Plan has."""
-        return self.stand_in.samples if isinstance(self.stand_in, Ring) else (self.stand_in,)
+        return self.stand_in.samples
 
     @cached_property
     def analytic(self) -> Estimate:
@@ -83,10 +82,8 @@ class Trial:
         estimate = self.probe()
         with suppress(LimitError):
             for sample in self._samples[1:]:
-                is_affordable = self._layer_cost * sample.all_layers <= _AFFORDABLE
-                if estimate.doubt_us > TOLERANCE * estimate.latency_us or (
-                    self._is_chaotic and is_affordable
-                ):
+                is_worth_it = self._is_chaotic and self._layer_cost * sample.all_layers <= _AFFORDABLE
+                if is_worth_it or estimate.doubt_us > TOLERANCE * estimate.latency_us:
                     estimate = self._simulate(sample)
         return estimate
 
@@ -135,10 +132,7 @@ class Trial:
     def _simulate(self, sample: Sample, advance: Advance | None = None) -> Estimate:
         if sample not in self._simulated:
             case, stand_in = self.case, samples.lowered(self.case, self.layout, sample)
-            plans = stand_in.samples if isinstance(stand_in, Ring) else (stand_in,)
-            for plan in plans:
-                check_size(plan, recorded=False)
-            share = 1 / sum(plan.launch_count for plan in plans)
+            share = 1 / sum(plan.launch_count for plan in stand_in.samples)
             ended = partial(advance, share) if advance else None
             estimate = des.simulate(stand_in, case.system, case.timing, launch_ended=ended)
             self._simulated[sample] = estimate.under(case.system.power, case.timing, self.stand_in.busy_gpus)

@@ -1,7 +1,7 @@
 """The values that each setting can take for a case. A good guess comes first."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import log
+from math import lcm, log
 from typing import Any
 
 from ctaflow.sim.arrays import ceil_div
@@ -68,7 +68,9 @@ def overlap_options(case: Case) -> Options:
 def chunk_step(case: Case) -> int:
     """Returns the rows that a chunk must be a multiple of, for our kernels to launch whole tiles on it."""
     settings = case.settings
-    return settings.tile.m if settings.kernel == "tuned" and settings.tile else BLOCK
+    if settings.kernel != "tuned":
+        return BLOCK
+    return lcm(*(tile.m if tile else BLOCK for tile in (settings.tile, settings.first_tile or settings.tile)))
 
 
 def chain_split_options(case: Case) -> Options:

@@ -40,18 +40,13 @@ def _sections(case: Case, layout: Layout, tilings: Tilings, nodes: Sequence[Node
         return [replace(section, placed=_merged(section.placed)) for section in sections]
 
     if layout.within == "tensor":
-        layers = [shard_layer(layout, tilings, each) for each in _layers(case, nodes)]
+        layers = [shard_layer(layout, tilings, each) for each in layers_of(nodes)]
     elif case.workload.decoder:
         nodes = fold_norms(nodes) if tilings.fuses_layers else nodes
         layers = [place_layer(case, layout, tilings, each) for each in layers_of(nodes)]
     else:
         layers = [place_chain(case, layout, tilings, stages_of(nodes), range(layout.size))]
     return _laps(layout, layers)
-
-
-def _layers(case: Case, nodes: Sequence[Node]) -> list[Sequence[Node]]:
-    """Cuts a decoder's nodes into layers. An MLP's nodes count as one layer."""
-    return layers_of(nodes) if case.workload.decoder else [nodes]
 
 
 def _laps(layout: Layout, layers: Sequence[list[Placed]]) -> list[PlacedSection]:

@@ -38,11 +38,11 @@ def context_shares(workload: Workload, groups: int, size: int) -> tuple[RowShare
         edge = bisect_left(range(parts), flop(parts) * group / groups, key=flop)
         edges.append(min(max(edge, edges[-1] + size), parts - (groups - group) * size))
 
-    cut, part_rows, shares = Share(0, parts), ceil_div(batch.rows, parts), []
+    cut, shares = Share(0, parts, rounds_up=False), []
     for first, stop in pairwise([*edges, parts]):
-        request = min(first * part_rows // batch.new_tokens, batch.requests - 1)
-        request_start = batch.rows_of(request).start // part_rows
-        shares.append(RowShare(cut.between(first, stop), cut.between(request_start, stop)))
+        request = batch.rows * first // parts // batch.new_tokens
+        history = cut.between(min(request * parts // batch.requests, first), stop)
+        shares.append(RowShare(cut.between(first, stop), history))
     return tuple(shares)
 
 

@@ -72,12 +72,7 @@ def _baseline(case: Case, groups: int, **choices: Any) -> Layout:
         kernels = kernels._replace(band=band)
     elif chunk_rows or (case.workload.decoder and layout.sums != "async"):
         chunk_rows = ceil_div(rows, height) * height  # A decoder's launches overlap only within a chunk.
-    if (
-        layout.within == "tensor"
-        and layout.size == 1
-        and case.workload.decoder
-        and not layout.exchanges_tokens
-    ):
+    if case.workload.decoder and layout.size == 1 and not layout.exchanges_tokens:
         layout = replace(layout, within="stages")  # With no sums, the GEMMs take the residuals and the norms.
     return replace(layout, kernels=kernels, chunk_rows=chunk_rows)
 
@@ -130,7 +125,7 @@ def _microbatch_options(case: Case) -> Options:
     if settings.groups and settings.groups < case.devices:
         experts = options.expert_options(case, case.devices // settings.groups)
         return {"split": RING_SPLITS, **groups, **common, **experts}
-    if settings.groups or settings.handoff == "direct" or (settings.split and settings.chunk_rows):
+    if settings.groups or settings.handoff or (settings.split and settings.chunk_rows):
         # These settings describe a plain pipeline in full.
         splits = {"split": RING_SPLITS} if settings.groups else options.ring_split_options(case, 512)
         return {**splits, "groups": (case.devices,), **common, **handoffs}
@@ -149,6 +144,15 @@ def _tp(case: Case) -> Layout:
 
 
 def _tp_options(case: Case) -> Options:
+    """Chunks never shorten a decoder's prefill under plain TP, so `chunk_rows` is taken but not searched."""
+    return {**({"chunk_rows": (None,)} if case.workload.decoder else {}), **_one_group_options(case)}
+
+
+def _overlap_options(case: Case) -> Options:
+    return {**options.overlap_options(case), **_one_group_options(case)}
+
+
+def _one_group_options(case: Case) -> Options:
     return {**options.baseline_kernel_options(case), **options.expert_options(case, case.devices)}
 
 
@@ -173,18 +177,15 @@ def _hybrid(case: Case) -> Layout:
 
 
 def _hybrid_options(case: Case) -> Options:
-    groups = options.group_options(case, _proper_groups(case))
-    if case.workload.decoder:
-        even = [each for each in _proper_groups(case) if each in options.engine_group_options(case)["groups"]]
-        groups = options.group_options(case, even or _proper_groups(case)[:1])
-        return {
-            "split": RING_SPLITS,
-            **groups,
-            **options.tile_options(case),
-            **options.expert_options(case, 2),
-        }
-    splits = {"split": ("balanced", "layers")} if case.devices % 4 == 0 else options.chain_split_options(case)
-    return {**splits, **groups, **options.tile_options(case)}
+    counts = _proper_groups(case)
+    if case.workload.decoder is None:
+        splits = (
+            {"split": ("balanced", "layers")} if case.devices % 4 == 0 else options.chain_split_options(case)
+        )
+        return {**splits, **options.group_options(case, counts), **options.tile_options(case)}
+    even = [each for each in counts if each in options.engine_group_options(case)["groups"]]
+    groups = options.group_options(case, even or counts[:1])
+    return {"split": RING_SPLITS, **groups, **options.tile_options(case), **options.expert_options(case, 2)}
 
 
 def _proper_groups(case: Case) -> list[int]:
@@ -259,14 +260,9 @@ STRATEGIES: dict[str, Strategy] = {
             takes_user_kernels=True,
         ),
         Strategy("microbatch", _microbatch, _microbatch_options, _needs_devices),
-        Strategy("tp", _tp, lambda case: {"chunk_rows": (None,), **_tp_options(case)}, _needs_devices),
-        Strategy(
-            "tp_overlap",
-            _tp_overlap,
-            lambda case: {**options.overlap_options(case), **_tp_options(case)},
-            _needs_devices,
-        ),
-        Strategy("tp_async", _tp_async, _tp_options, _needs_few_devices),
+        Strategy("tp", _tp, _tp_options, _needs_devices),
+        Strategy("tp_overlap", _tp_overlap, _overlap_options, _needs_devices),
+        Strategy("tp_async", _tp_async, _one_group_options, _needs_few_devices),
         Strategy("hybrid", _hybrid, _hybrid_options, _needs_groups, pipelines_tiles=True),
         Strategy("context", _context, _context_options, _needs_a_model),
         Strategy("dp_attention", _dp_attention, _dp_attention_options, _needs_requests),

@@ -31,7 +31,7 @@ def shard_layer(layout: Layout, tilings: Tilings, layer: Sequence[Node]) -> list
     placed = [Placed(ahead, whole(range(layout.size)))]
     for pair in pairs_of(layer[len(ahead) :]):
         first, summing = _shard_pair(layout, tilings, pair)
-        ranks = whole(shard.device for shard in first.shards) if pair.summing else ()
+        ranks = whole(shard.device for shard in first.shards)
         placed += [first, summing, Placed(pair.rest, ranks)]
     return [each for each in placed if each.nodes]
 

@@ -46,6 +46,20 @@ def test_context_searches_how_its_experts_are_sharded():
     assert predict(case_of("deepseek-v3", "2k", strategy="context"), engine="analytic").fits
 
 
+@pytest.mark.parametrize("tokens", [16383, 16385, 16391])
+def test_context_is_as_well_balanced_at_any_length(tokens):
+    ragged_us, round_us = (
+        latency_us(case_of("llama-3.1-8b", each, strategy="context", groups=8), "analytic")
+        for each in (tokens, 16384)
+    )
+    assert ragged_us == pytest.approx(round_us, rel=0.02)
+
+
+def test_a_search_tries_only_chunks_that_the_given_tiles_can_fill():
+    cells = {"tokens": 4096, "strategy": "microbatch", "kernel": "tuned", "first_tile": "256x128x64"}
+    assert resolve(case_from_cells(cells | {"system": "hgx-h200"}), "analytic").settings.chunk_rows % 256 == 0
+
+
 def test_every_strategy_may_use_the_same_share_of_memory():
     case = case_of("llama-3.1-70b", "8k")
     results = {
