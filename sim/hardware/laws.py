@@ -62,6 +62,18 @@ LAWS: Mapping[str, tuple[Exponent, ...]] = {
     "cublas.feed_bytes_per_cycle": (_SM_SIZE,),
 }
 
+_VOLTAGE = (
+    Exponent("power.limit_w", 1 / 3, 0.2),
+    Exponent("gpu.sms", -_SMS.value / 3, 0.0),
+    Exponent("gpu.flop_per_cycle", -_SM_SIZE.value / 3, 0.0),
+)
+"""More power for the same SMs buys a higher clock only at a higher voltage, so each cycle costs more.
+
+Power goes as the clock at the lowest voltage, and as its cube at the highest. These exponents make it the
+clock to the power of 1.5. They hold within an architecture, since each has a curve of its own.
+"""
+_AT_CORE_VOLTAGE = ("power.cycle_nj", "power.tensor_nj", "power.l2_byte_pj")
+
 SAME_SM_BAND = 0.18
 """The error that nine in ten GEMMs stay within, on a GPU derived from one with the same kind of SM."""
 NEW_SM_BAND = 0.45
@@ -89,7 +101,9 @@ class Scaled(NamedTuple):
 
 def scalings(system: System, figures: Mapping[str, Quantity]) -> Iterator[Scaled]:
     """Yields each parameter that moves if the system takes the values `figures`, which may be arrays."""
-    for key, law in LAWS.items():
+    keeps_curve = figures.get("gpu.architecture", system.gpu.architecture) == system.gpu.architecture
+    for key, exponents in LAWS.items():
+        law = (*exponents, *(_VOLTAGE if keeps_curve and key in _AT_CORE_VOLTAGE else ()))
         ratios = [
             (each, figures[each.figure] / system[each.figure]) for each in law if each.figure in figures
         ]
@@ -111,4 +125,5 @@ def varied_by_laws(system: System, values: Mapping[str, Quantity]) -> System:
 
 def describe_law(key: str) -> str:
     """Returns a parameter's law as a product, such as "gpu.sms × gpu.flop_per_cycle^0.6"."""
-    return " × ".join(each.figure + (f"^{each.value:g}" if each.value != 1 else "") for each in LAWS[key])
+    factors = [each.figure + (f"^{each.value:g}" if each.value != 1 else "") for each in LAWS[key]]
+    return " × ".join([*factors, *["voltage²"] * (key in _AT_CORE_VOLTAGE)])

@@ -63,6 +63,14 @@ def test_half_the_sms_with_half_the_l2_and_power_keep_the_clock():
     assert all(half.origin_of(key).origin == "derived" and half.origin_of(key).uncertainty for key in halved)
 
 
+def test_power_goes_as_the_clock_to_the_one_and_a_half():
+    def clock_ghz(system):
+        return system.power.clock_ghz(132 * system.power.tensor_nj)
+
+    low, lower = (with_overrides(H100, {"power.limit_w": watts}) for watts in (400, 50))
+    assert clock_ghz(low) / clock_ghz(lower) == approx(4)
+
+
 def test_an_h20_made_by_hand_is_not_held_back_by_power():
     prediction = gemm(with_overrides(H100, AS_H20))
     assert prediction.terms_us["lost_clock"] == approx(0)

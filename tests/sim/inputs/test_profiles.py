@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.hardware.laws import LAWS
 from ctaflow.sim.hardware.parameters import Provenance
 from ctaflow.sim.hardware.records import Machine
 from ctaflow.sim.inputs.profiles import PRESETS, load_system, save_profile
@@ -134,7 +135,7 @@ def test_overrides_are_typed_and_recorded():
     system = load_system("hgx-h100", {"GPU.SMS": "100", "gpu.hbm_gb_s": "0,5x", "link.latency_us": "2 us"})
     expected = {"gpu.sms": 100, "gpu.hbm_gb_s": base.gpu.hbm_gb_s / 2, "link.latency_us": 2.0}
     assert system.overrides == expected
-    derived = {key: system[key] for key in ("power.cycle_nj", "gpu.l2_bytes_per_cycle")}
+    derived = {key: system[key] for key in LAWS}
     assert parameters(pickle.loads(pickle.dumps(system))) == parameters(base) | expected | derived
     assert system.provenance["gpu.hbm_gb_s"].origin == "assumed"
     assert base.overrides == {}
