@@ -41,11 +41,12 @@ def cases(draw, strategies=tuple(STRATEGIES)):
         draw(st.sampled_from(["tuned", "plain", "classical"])) if strategy in ("pipeline", "hybrid") else None
     )
     system = preset(draw(st.sampled_from(sorted(PRESETS))))
+    most = 32 if system.gpu.sms >= 128 else 16
     case = Case(
         workload,
         system,
         devices=1 if strategy == "single" else draw(st.integers(2, 4)),
-        sms=draw(st.sampled_from([None, 8, 32] if system.node.gpus > 1 else [8, 32])),
+        sms=draw(st.sampled_from([None, 8, most] if system.node.gpus > 1 else [8, most])),
         io=draw(st.sampled_from(["native", "replicated", "sharded", "first"])),
         settings=Settings(strategy, kernel=kernel),
     )
