@@ -103,8 +103,9 @@ def _on_part_of_the_ring(case: Case, layout: Layout) -> Iterator[Sample]:
                 yield Sample(turns * turn, turns, Period(0, turn, groups - turns, workload.blocks))
     elif bands <= groups * (layout.size if layout.within == "stages" else 1):
         # The bands are too few to fill the ring, so the last one sets the pace as it travels on.
-        # Several bands hinder one another for some layers, until they have spread out.
-        for depth in count(1 if bands == 1 else 2):
+        # Several bands hinder one another for some layers, until they have spread out. With one band for each
+        # group, they also meet their own tail, which only whole laps show.
+        for depth in count(1 if bands == 1 else 2) if bands != groups else ():
             yield _periods(case, layout, _GROWTH**depth, 3, travels=True)
     elif case.io_in_effect == "native":
         for narrow in takewhile(lambda each: each < groups, (2**depth + 1 for depth in count(1))):
