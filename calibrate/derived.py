@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ctaflow.calibrate.fitting import fittable
-from ctaflow.calibrate.measurements import SHIPPED, Measurements
+from ctaflow.calibrate.measurements import OWN_SECTIONS, SHIPPED, Measurements
 from ctaflow.calibrate.profile import fit_system, validated
 from ctaflow.calibrate.results import Calibration, Progress
 from ctaflow.sim.hardware.system import System
@@ -18,7 +18,7 @@ DERIVED = ("gb200-nvl72", "pcie-l40s", "hgx-a100", "pcie-rtx-pro-6000", "hgx-b30
 """These presets are built in this order, and each is derived from the `SOURCES` before it."""
 
 LIBRARY_KEYS = (
-    *("cublas.", "cudnn.", "narrow.", "grouped_gemm.", "collectives.", "launch.run_us", "launch.gap_us"),
+    *("cublas.", "cudnn.", *OWN_SECTIONS, "collectives.", "launch.run_us", "launch.gap_us"),
     *("gpu.hbm_efficiency", "gpu.l2_bytes_per_cycle", "gpu.overlap_sharpness"),
     *("power.cycle_nj", "power.tensor_nj", "power.score_pj", "link.root_share", "link.socket_share"),
 )

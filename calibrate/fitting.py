@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctaflow.calibrate import observations, solver
-from ctaflow.calibrate.measurements import MeasuredCase, Measurements
+from ctaflow.calibrate.measurements import OWN_SECTIONS, MeasuredCase, Measurements
 from ctaflow.calibrate.results import FittedParameter, Progress
 from ctaflow.calibrate.rows import ClockRow, MicroRow, SustainRow
 from ctaflow.calibrate.solver import Observation, Solution
@@ -20,7 +20,7 @@ GIVEN = (
     *("gpu.memory_gb", "gpu.l2_mb", "power.limit_w"),
     *("link.one_direction_gb_s", "link.nominal_one_direction_gb_s", "link.background_share"),
     *("node.straggler_speed", "tuned.speed", "plain.speed"),
-    *("tuned.store_buffer_kb", "plain.store_buffer_kb"),
+    *("narrow.widening_efficiency", "tuned.store_buffer_kb", "plain.store_buffer_kb"),
     *("protocol.hardware_signal_us", "protocol.sentinel_bytes_per_cycle"),
 )
 """The keys that this fit leaves alone, as a datasheet or a kernel's source states them or they set a what-if.
@@ -85,9 +85,9 @@ def fit(
     main = _fit_stage(with_fitted(base, first), other_keys, seen, meet_simulator, near)
     # The link's latency and the gap between launches, on which NCCL's times rest, may have moved.
     parameters = (*main, *_fit_stage(with_fitted(base, main), nccl_keys, nccl))
-    # Narrow operands and experts have noisy rows and parameters of their own, and must not bend the rest.
-    for section, has_experts in (("narrow.", False), ("grouped_gemm.", True)):
-        own = [row for row in rows.cases if not row.is_plain and row.case.workload.has_experts == has_experts]
+    # These sections have noisy rows of their own, which must not bend the other parameters.
+    for section in OWN_SECTIONS:
+        own = [row for row in rows.cases if row.section == section]
         parameters += _fit_section(
             with_fitted(base, parameters), [k for k in keys if k.startswith(section)], own
         )

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ctaflow.calibrate.measurements import MeasuredCase
+from ctaflow.calibrate.parts import Part
 from ctaflow.calibrate.results import DEFAULT_TOLERANCE, CheckedRow, Errors, GroupReport
 from ctaflow.sim.case import Settings
 from ctaflow.sim.planner.evidence.kinds import LINKED, SHARE, kind_of
@@ -36,6 +37,18 @@ NARROW_GEMM = RowGroup("FP8 and FP4 GEMMs, with quantising", 0.07)
 OWN_NARROW = RowGroup("FP8 in this runtime", 0.04)
 EXPERTS = RowGroup("Serving engines' layers of experts", 0.15)
 ATTENTION = RowGroup("cuDNN's attention")
+FP8_ATTENTION = RowGroup("cuDNN's attention in FP8", 0.05)
+ENGINE_FP8_ATTENTION = RowGroup("Serving engines' attention in FP8", 0.15)
+LINEAR_ATTENTION = RowGroup("Serving engines' linear attention", 0.15)
+SPARSE_ATTENTION = RowGroup("Serving engines' sparse attention", 0.15)
+EXCHANGE = RowGroup("DeepEP's exchange of tokens", 0.15)
+_OF_PARTS: dict[Part | None, RowGroup] = {
+    "experts": EXPERTS,
+    "delta_rule": LINEAR_ATTENTION,
+    "sparse_attention": SPARSE_ATTENTION,
+    "dispatch": EXCHANGE,
+    "combine": EXCHANGE,
+}
 LAYERS = RowGroup("Decoder layers, the vendor's libraries", 0.025)
 BATCHES = RowGroup("Decoder layers, batches and cached prefixes", 0.04)
 OWN_LAYERS = RowGroup("Decoder layers, our kernels or partitions", 0.04)
@@ -54,6 +67,7 @@ FUSED_GEMM = RowGroup("Other kernels: a GEMM fused with its collective", judged=
 ENGINE_ATTENTION = RowGroup("Other kernels: serving engines' attention", judged=False)
 GROUPS = (
     *(HOPPER_GEMM, BLACKWELL_GEMM, OTHER_GEMM, NARROW_GEMM, OWN_GEMM, OWN_NARROW, EXPERTS, ATTENTION),
+    *(FP8_ATTENTION, ENGINE_FP8_ATTENTION, LINEAR_ATTENTION, SPARSE_ATTENTION, EXCHANGE),
     *(LAYERS, BATCHES, OWN_LAYERS, DEVICE_SHARE),
     *(PROTOTYPE_PARTITIONS, PLANNED_PARTITIONS, BLOCK_PARTITIONS, OTHER_PARTITIONS, HOST_LINK),
     *(SEVERAL_H100S, SEVERAL_GPUS, ASYNC_TP, PREFILL, COLLECTIVE_GEMM),
@@ -63,10 +77,12 @@ GROUPS = (
 
 def group_of(row: MeasuredCase) -> RowGroup:
     """Returns the group of a row whose settings are filled in."""
+    if row.part == "attention" and not row.is_plain:
+        return ENGINE_FP8_ATTENTION if row.other_kernel else FP8_ATTENTION
     if row.part == "attention":
         return ENGINE_ATTENTION if row.other_kernel else ATTENTION
-    if row.part == "experts":
-        return EXPERTS
+    if row.part in _OF_PARTS:
+        return _OF_PARTS[row.part]
     if row.part:
         return FUSED_GEMM if row.other_kernel else COLLECTIVE_GEMM
     kind = kind_of(row.case)

@@ -2,7 +2,7 @@
 
 import zlib
 
-from ctaflow.sim.graph.decoder_spec import ExpertMlp, GroupedHeads
+from ctaflow.sim.graph.decoder_spec import DeltaHeads, ExpertMlp, GroupedHeads
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.records import EVERY_ROW, MeasuredRange
 
@@ -59,4 +59,6 @@ def _heads_of(workload: Workload) -> str:
     attention = workload.decoder.layers[0].attention
     if isinstance(attention, GroupedHeads):
         return f"{attention.heads}/{attention.kv_heads}x{attention.head_dim}"
+    if isinstance(attention, DeltaHeads):
+        return f"{attention.heads}/{attention.key_heads}x{attention.key_dim} linear"
     return f"{attention.heads}/{attention.kv_rank}"

@@ -8,6 +8,7 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
+from ctaflow.calibrate.engine_parts import DeltaRuleRow, EnginePartRow, ExchangeRow, SparseAttentionRow
 from ctaflow.calibrate.formulas import FORMULAS
 from ctaflow.calibrate.parts import Part, attention_layer, experts_layer
 from ctaflow.calibrate.rows import AttentionRow, ClockRow, CollectiveGemmRow, ExpertsRow, MicroRow, SustainRow
@@ -15,6 +16,7 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError, check_choice, check_count
 from ctaflow.sim.graph.decoder_spec import ExpertMlp
 from ctaflow.sim.graph.experts import Routing
+from ctaflow.sim.graph.precision import KvDtype
 from ctaflow.sim.graph.tensors import WIDTH_STEP, Dtype
 from ctaflow.sim.hardware.kernels import KernelKind
 from ctaflow.sim.hardware.records import Machine
@@ -43,6 +45,9 @@ _PART_COLUMNS = {
     AttentionRow: {"heads", "kv_heads", "head_dim"},
     CollectiveGemmRow: {"pattern", "m", "n", "k"},
     ExpertsRow: {"hidden", "expert_width", "top_k"},
+    DeltaRuleRow: {"key_heads", "value_heads", "head_dim"},
+    SparseAttentionRow: {"model", "heads_per_rank"},
+    ExchangeRow: {"phase", "top_k", "tokens_per_rank"},
 }
 """The columns that mark each table of parts.
 
@@ -61,7 +66,17 @@ _CHOICES = {
     "pattern": ("ag_gemm", "gemm_rs"),
     "routing": tuple(_ROUTINGS),
     "dtype": get_args(Dtype),
+    "kv_dtype": get_args(KvDtype),
+    "phase": ("dispatch", "combine"),
 }
+_SECTIONS: dict[Part | None, str] = {
+    "delta_rule": "delta_rule.",
+    "sparse_attention": "sparse_attention.",
+    "dispatch": "exchange.",
+    "combine": "exchange.",
+}
+OWN_SECTIONS = ("narrow.", "grouped_gemm.", *dict.fromkeys(_SECTIONS.values()))
+"""The prefixes of the parameters that are fitted apart, each to rows of its own, and in this order."""
 _SERIAL = ("unfused", "flux-no-overlap")
 """The implementations of a GEMM with a collective that run one after the other."""
 _HEADER_LINES = 100
@@ -87,9 +102,15 @@ class MeasuredCase:
         return self.case.system.gpu.model
 
     @property
+    def section(self) -> str:
+        """Which of `OWN_SECTIONS` the row determines. It is empty for a dense case in BF16."""
+        workload = self.case.workload
+        is_narrow = (workload.dtype, workload.kv_dtype) != ("bf16", "bf16")
+        return _SECTIONS.get(self.part, "grouped_gemm." if workload.has_experts else "narrow." * is_narrow)
+
+    @property
     def is_plain(self) -> bool:
-        """Whether the case is dense and in BF16. FP8, FP4 and experts have parameters of their own."""
-        return self.case.workload.dtype == "bf16" and not self.case.workload.has_experts
+        return not self.section
 
 
 @dataclass
@@ -194,17 +215,17 @@ def read_parts(path: Path, system: str | None) -> list[MeasuredCase]:
     """
     words = set(re.findall(r"\w+", "\n".join(read_text(path).lower().splitlines()[:_HEADER_LINES])))
     for kind, columns in _PART_COLUMNS.items():
-        if columns <= words and not words & {"model", "dims"}:
+        if columns <= words and not words & ({"model", "dims"} - columns):
             return [_part_case(row, where, system) for row, where in _read_rows(path, kind)]
     return []
 
 
 def _part_case(
-    row: AttentionRow | CollectiveGemmRow | ExpertsRow, where: str, system: str | None
+    row: AttentionRow | CollectiveGemmRow | ExpertsRow | EnginePartRow, where: str, system: str | None
 ) -> MeasuredCase:
-    if isinstance(row, ExpertsRow) and row.gpu:
+    if row.gpu:
         system = f"hgx-{row.gpu}"
-    cells = {"system": row.system or system, "set": row.set, "duty": row.duty}
+    cells = {"system": row.system or system, "set": row.set, "duty": row.duty, "repeats": row.repeats or None}
     with located(where):
         if not cells["system"]:
             raise InputError("the row names no system. Add that column, or give --system")
@@ -217,10 +238,14 @@ def _part_case(
             if row.devices == 1:
                 raise InputError("devices is 1, and one device has no collective")
             return MeasuredCase(case, row.latency_us, row.source, where, cast(Part, row.pattern), fused)
+        single = case_from_cells({**cells, "devices": 1, "strategy": "single"})
+        if isinstance(row, EnginePartRow):
+            case, part = row.timed(single)
+            return MeasuredCase(case, row.latency_us, row.source, where, part)
         if row.heads % row.kv_heads:
             raise InputError(f"{row.heads} heads can't share {row.kv_heads} kv_heads evenly")
         layer = attention_layer(row.tokens, row.heads, row.kv_heads, row.head_dim, row.window or None)
-        case = replace(case_from_cells({**cells, "devices": 1, "strategy": "single"}), workload=layer)
+        case = replace(single, workload=replace(layer, kv_dtype=cast(KvDtype, row.kv_dtype)))
     return MeasuredCase(case, row.latency_us, row.source, where, "attention", row.implementation != "cudnn")
 
 
@@ -238,9 +263,7 @@ def _experts_case(row: ExpertsRow, cells: Mapping[str, object]) -> Case:
     )
     layer = experts_layer(row.tokens, row.hidden, mlp)
     layer = replace(layer, dtype=cast(Dtype, row.dtype), routing=_ROUTINGS[row.routing])
-    case = case_from_cells(
-        {**cells, "devices": 1, "strategy": "tp", "expert_split": "expert", "repeats": row.repeats}
-    )
+    case = case_from_cells({**cells, "devices": 1, "strategy": "tp", "expert_split": "expert"})
     system = case.system.varied({"node.gpus": max(case.system.node.gpus, row.ep)})
     return replace(case, workload=layer, system=system, devices=row.ep)
 
@@ -281,11 +304,11 @@ def _read_rows(path: Path, kind: Any) -> Iterator[tuple[Any, str]]:
 
 def _read_cell(name: str, cell: Any, kind: type) -> Any:
     if kind not in (int, float):
-        text = cell if name in ("driver", "system", "set", "source") else values.tidy(cell)
+        text = cell if name in ("driver", "system", "set", "source", "model") else values.tidy(cell)
         if name in _CHOICES:
             check_choice(name, text, _CHOICES[name])
         return text
-    if (value := typed.convert(name, cell, kind)) <= 0:
+    if (value := typed.convert(name, cell, kind)) <= 0 and (name, value) != ("cached", 0):
         raise InputError(f"{name} must be more than zero, not {cell}")
     if name == "ranks" and value == 1:
         raise InputError("ranks is 1, and one rank says nothing of a link")

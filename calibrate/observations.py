@@ -74,7 +74,8 @@ class CaseBatch:
 
 def _noise(row: MeasuredCase) -> float:
     case = row.case
-    if not row.is_plain and case.settings.tile is None:
+    is_cudnn = row.part == "attention" and not row.other_kernel
+    if not (row.is_plain or is_cudnn) and case.settings.tile is None:
         return ENGINE_NOISE
     if case.sms is None and case.workload.decoder and not row.part:
         return DECODER_NOISE

@@ -1,4 +1,4 @@
-"""Predicts rows that time only part of a workload: attention, experts, or a GEMM with its collective.
+"""Predicts rows that time only part of a workload: attention, experts, or a GEMM with a collective.
 
 A part is predicted by building the whole plan and keeping only the part's operations. Such a row therefore
 tests the same costs that ordinary predictions use.
@@ -6,23 +6,30 @@ tests the same costs that ordinary predictions use.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from ctaflow.sim import analytic, des
-from ctaflow.sim.arrays import Quantity
+from ctaflow.sim.arrays import Quantity, larger
 from ctaflow.sim.case import Case
 from ctaflow.sim.graph.attention import Attention
-from ctaflow.sim.graph.decoder_spec import Decoder, DecoderLayer, DenseMlp, ExpertMlp, GroupedHeads
+from ctaflow.sim.graph.decoder_spec import Decoder, DecoderLayer, DenseMlp, ExpertMlp, GroupedHeads, Heads
+from ctaflow.sim.graph.delta_rule import DeltaRule
 from ctaflow.sim.graph.experts import Experts
+from ctaflow.sim.graph.sparse import KeyPicks
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.system import System
+from ctaflow.sim.ops.all_to_all import AllToAll
+from ctaflow.sim.ops.collective import CollectiveKind
 from ctaflow.sim.ops.operation import Operation
 from ctaflow.sim.plan.estimate import Estimate
 from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.strategies import make_plan
 
-Part = Literal["attention", "experts", "ag_gemm", "gemm_rs"]
+Part = Literal[
+    "attention", "delta_rule", "sparse_attention", "experts", "dispatch", "combine", "ag_gemm", "gemm_rs"
+]
 """The parts that a row can time.
 
 `ag_gemm` is an all-gather followed by a column-parallel GEMM. `gemm_rs` is a row-parallel GEMM, which is
@@ -42,14 +49,31 @@ class PartTrial:
         return (self.plan,)
 
     def analyse(self, system: System, *, tokens: Quantity | None = None) -> Estimate:
-        return analytic.estimate(self.plan, system, self.case.timing, tokens=tokens, itemised=False)
+        estimate = analytic.estimate(self.plan, system, self.case.timing, tokens=tokens, itemised=False)
+        return self._with_host(estimate, system, self.case.workload.tokens if tokens is None else tokens)
+
+    def _with_host(self, estimate: Estimate, system: System, tokens: Quantity) -> Estimate:
+        """Adds the wait for the host, where an engine takes longer to launch a module than the GPU to run it.
+
+        Only sparse attention was timed as a whole module, and eagerly. The other parts are a few kernels.
+        """
+        if (
+            node := next(filter(None, (op.node(KeyPicks) for op in self.plan.operations.values())), None)
+        ) is None:
+            return estimate
+        host_us = (
+            system.sparse_attention.host_us + (tokens > node.top_k) * system.sparse_attention.indexer_host_us
+        )
+        terms = dict(estimate.rested_terms_us)
+        terms["launches"] = terms["launches"] + larger(host_us - estimate.latency_us, 0.0)
+        return replace(estimate, rested_terms_us=terms)
 
     def latency_us(self, engine: str) -> float:
         system = self.case.system
-        estimate = (
-            des.simulate(self.plan, system, self.case.timing) if engine == "des" else self.analyse(system)
-        )
-        return float(estimate.latency_us)
+        if engine != "des":
+            return float(self.analyse(system).latency_us)
+        estimate = des.simulate(self.plan, system, self.case.timing)
+        return float(self._with_host(estimate, system, self.case.workload.tokens).latency_us)
 
 
 def trial_of(case: Case, part: Part | None) -> Trial | PartTrial:
@@ -58,11 +82,15 @@ def trial_of(case: Case, part: Part | None) -> Trial | PartTrial:
 
 
 def attention_layer(tokens: int, heads: int, kv_heads: int, head_dim: int, window: int | None) -> Workload:
-    """Returns a one-layer workload with the given attention. Its MLP is a placeholder that is never timed."""
-    hidden = heads * head_dim
+    """Returns a one-layer workload with grouped attention of these sizes."""
     attention = GroupedHeads(
         heads=heads, kv_heads=kv_heads, head_dim=head_dim, rope=None, scale=head_dim**-0.5, window=window
     )
+    return layer_with(attention, tokens, heads * head_dim)
+
+
+def layer_with(attention: Heads, tokens: int, hidden: int) -> Workload:
+    """Returns a one-layer workload with the given attention. Its MLP is a placeholder that is never timed."""
     return _one_layer(tokens, hidden, DecoderLayer(attention, DenseMlp(width=hidden, activation="none")))
 
 
@@ -77,9 +105,20 @@ def _one_layer(tokens: int, hidden: int, layer: DecoderLayer) -> Workload:
     return Workload(tokens, (hidden,) * 3, scope="layer", decoder=decoder)
 
 
-def _attention(case: Case) -> Plan:
+def _operations(is_timed: Callable[[Operation], object]) -> Callable[[Case], Plan]:
+    """Makes the planner of a part that consists of the operations which pass this test."""
+
+    def part_plan(case: Case) -> Plan:
+        plan = make_plan(case)
+        return _only(plan, list(filter(is_timed, plan.operations.values())))
+
+    return part_plan
+
+
+def _exchange(kind: CollectiveKind, case: Case) -> Plan:
     plan = make_plan(case)
-    return _only(plan, [op for op in plan.operations.values() if op.node(Attention)])
+    exchanges = (op for op in plan.operations.values() if isinstance(op, AllToAll) and op.kind == kind)
+    return _only(plan, [replace(op, only_deep_ep=True) for op in exchanges])
 
 
 def _experts(case: Case) -> Plan:
@@ -112,8 +151,11 @@ def _halves(case: Case, dims: tuple[int, ...]) -> tuple[Plan, list[Operation], l
 
 def _only(plan: Plan, operations: list[Operation]) -> Plan:
     """Returns the plan reduced to `operations`, without their dependencies on any other operation."""
-    kept = {op.name for op in operations}
-    phases = (p._replace(operations=tuple(op for op in p.operations if op.name in kept)) for p in plan.phases)
+    kept = {op.name: op for op in operations}
+    phases = (
+        phase._replace(operations=tuple(kept[op.name] for op in phase.operations if op.name in kept))
+        for phase in plan.phases
+    )
     return replace(
         plan,
         phases=tuple(phase for phase in phases if phase.operations),
@@ -123,7 +165,11 @@ def _only(plan: Plan, operations: list[Operation]) -> Plan:
 
 
 _PLANS: Mapping[Part, Callable[[Case], Plan]] = {
-    "attention": _attention,
+    "attention": _operations(lambda op: op.node(Attention)),
+    "delta_rule": _operations(lambda op: op.node(DeltaRule)),
+    "sparse_attention": _operations(lambda op: any(".self_attn" in node.name for node in op.nodes)),
+    "dispatch": partial(_exchange, "all_gather"),
+    "combine": partial(_exchange, "reduce_scatter"),
     "experts": _experts,
     "ag_gemm": _gather_and_gemm,
     "gemm_rs": _gemm_and_scatter,

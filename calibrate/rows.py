@@ -51,8 +51,11 @@ class PartRow:
     """The columns that every table of parts shares with a case table."""
 
     system: str = ""
+    gpu: str = ""
+    """A GPU model, which selects its HGX preset if the row names no system."""
     set: str = ""
     duty: str = "rested"
+    repeats: int = 0
     latency_us: float
     source: str = ""
 
@@ -67,6 +70,7 @@ class AttentionRow(PartRow):
     window: int = 0
     """The sliding window in tokens. A table leaves it blank for full attention."""
     tokens: int
+    kv_dtype: str = "bf16"
     implementation: str = "cudnn"
 
 
@@ -83,11 +87,18 @@ class CollectiveGemmRow(PartRow):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExpertsRow(PartRow):
+class EngineRow(PartRow):
+    """A row that times a serving engine's kernels in a loop."""
+
+    duty: str = "looped"
+    repeats: int = 6
+    """The default is the count in NVIDIA's aiconfigurator, which is too few for the power limit to settle."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsRow(EngineRow):
     """The busiest rank's time for a layer of gated experts, without any communication."""
 
-    gpu: str = ""
-    """A GPU model, which selects its HGX preset if the row names no system."""
     dtype: str = "bf16"
     hidden: int
     expert_width: int
@@ -99,9 +110,6 @@ class ExpertsRow(PartRow):
     """The expert-parallel ranks, among which the experts are divided."""
     routing: str = "balanced"
     tokens: int
-    duty: str = "looped"
-    repeats: int = 6
-    """The default is the count in NVIDIA's aiconfigurator, which is too few for the power limit to settle."""
 
 
 def clock_gemm(system: System, sms: int, band: int, kernel: KernelKind) -> Case:

@@ -24,9 +24,10 @@ _SCOPE = (
 )
 _BLOCKS = "Blocks in a stack, or decoder layers. Default: 1, and under --scope model all."
 _DTYPE = (
-    f"Of the linear layers' operands: {', '.join(get_args(Dtype))}. "
+    f"Of the linear layers: {', '.join(get_args(Dtype))}. "
     "Default: bf16, and under --scope layer or model the config's."
 )
+_KV_DTYPE = "Of a decoder's KV cache and of attention's operands: bf16 or fp8. Default: the config's."
 _IO = (
     "Where input and output lie: native, replicated, sharded or first. "
     "Default: native, and replicated for a model's MLP."
@@ -131,8 +132,9 @@ class CaseOptions(SystemOptions):
     ] = None
     blocks: Annotated[Text, option("N", _BLOCKS, "Workload")] = None
     dtype: Annotated[Text, option("NAME", _DTYPE, "Workload")] = None
+    kv_dtype: Annotated[Text, option("NAME", _KV_DTYPE, "Workload")] = None
     routing: Annotated[
-        Text, option("NAME", "Of tokens to experts: even (the default) or skewed.", "Workload")
+        Text, option("NAME", "Of tokens to experts: skewed (the default) or even.", "Workload")
     ] = None
     io: Annotated[Text, option("NAME", _IO, "Workload")] = None
 

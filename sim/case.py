@@ -5,7 +5,6 @@ from typing import Literal, get_args
 
 from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, check_choice, check_count, store_count
-from ctaflow.sim.graph.tensors import OPERAND_TYPES
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.hardware.kernels import KernelKind, Release, Tile
@@ -119,12 +118,14 @@ class Case:
             )
 
     def _check_type(self) -> None:
-        gpu, dtype = self.system.gpu, self.workload.dtype
-        if not gpu.multiplies(OPERAND_TYPES[dtype].itemsize):
+        gpu = self.system.gpu
+        object.__setattr__(self, "workload", self.workload.for_tensor_cores(gpu.tensor_cores.narrowest_bytes))
+        if not gpu.multiplies(self.workload.element_bytes):
+            dtype = self.workload.dtype
             needed = "Blackwell" if dtype == "fp4" else "Ada, Hopper or Blackwell"
             raise InputError(
                 f"{self.system.name} has no tensor cores for {dtype}, which needs {needed}; "
-                f"use --dtype {'fp8 or bf16' if gpu.multiplies(1) else 'bf16'}"
+                f"use --dtype {'fp8, ' * gpu.multiplies(1)}w4a16 or bf16"
             )
 
     def _check_share(self) -> None:

@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from dataclasses import replace
 from functools import lru_cache
 from graphlib import TopologicalSorter
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.batch import Batch
-from ctaflow.sim.graph.node import evaluate
+from ctaflow.sim.graph.node import Recurrent, evaluate
 from ctaflow.sim.plan.launches import launches_of
 
 
@@ -31,11 +32,21 @@ def reference(graph, x, fetch=random_weights):
     return evaluate(graph.nodes, {graph.input.name: x}, fetch, Span(0, len(x)))
 
 
+def states_after(graph, x, fetch=random_weights):
+    """The state of each recurrent node after these tokens, by the node's name."""
+    values, states = {graph.input.name: x}, {}
+    for node in graph.nodes if len(x) and graph.state_bytes_per_request else ():
+        if isinstance(node, Recurrent):
+            states[node.name] = node.advance([values[each.name] for each in node.inputs], fetch, None)[1]
+        values = evaluate([node], values, fetch, Span(0, len(x)))
+    return states
+
+
 class Interpreter:
     """Buffers start as NaN, so that a read ahead of its write spoils the output.
 
     `x` has the new tokens of all requests. `past` maps each tensor of the cache to its values for the cached
-    tokens, by request.
+    tokens, by request, and the name of each recurrent node to its state after them.
     """
 
     def __init__(self, plan, x, fetch=random_weights, dtype=np.float64, past=None):
@@ -43,6 +54,7 @@ class Interpreter:
         _, cached, requests = plan.workload.batch
         self.batch = Batch(cached + len(x) // requests, cached, requests)
         self.memory = {b: np.full((len(x), b.columns.size), np.nan, dtype) for b in plan.buffers}
+        self.states = {}
         for region in plan.inputs:
             self.store(region, Span(0, len(x)), x)
 
@@ -89,7 +101,23 @@ class Interpreter:
             values[name] = self.read(op, name, Span(start, rows.stop) if name in earlier else rows)
             if name in earlier and self.batch.cached:
                 values[name] = np.vstack([self.past[name][request][:, slice(*source.columns)], values[name]])
-        return evaluate(op.nodes, values, self.fetch, rows.shifted(self.batch.cached - start))
+        positions = rows.shifted(self.batch.cached - start)
+        if isinstance(op.nodes[0], Recurrent):
+            return values | self.advance(op, request, positions, values)
+        return evaluate(op.nodes, values, self.fetch, positions)
+
+    def advance(self, op, request, positions, values):
+        """A device has a request's state only if it computed the rows just before these, or none are new."""
+        (node,), state = op.nodes, None
+        if positions.start > self.batch.cached:
+            state = self.states.pop((op.device, node.name, request, positions.start))
+        elif self.batch.cached:
+            y = node.outputs[0]
+            parts = replace(y, cut=None).split(self.past[node.name][request])
+            state = np.hstack([part[:, slice(*own)] for part, own in zip(parts, y.part_columns, strict=True)])
+        result, state = node.advance([values[each.name] for each in node.inputs], self.fetch, state)
+        self.states[op.device, node.name, request, positions.stop] = state
+        return {node.outputs[0].name: result}
 
     def write(self, op, rows, values):
         for target in op.targets:

@@ -47,7 +47,7 @@ def _model_text(reference: str) -> str:
     """Describes the model's MLP and, if it can be read, its whole decoder, as points may differ in scope."""
     text = repr(load_model(reference))
     with suppress(InputError):
-        text += repr(read_decoder(reference, or_nearest=True))
+        text += repr(read_decoder(reference, chosen=("dtype", "kv_dtype")))
     return text
 
 

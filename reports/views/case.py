@@ -50,7 +50,9 @@ def _describe_model(workload: Workload) -> str:
         return workload.model or ""
     graph = workload.graph
     sizes = f"{graph.parameters / 1e9:,.2f} billion parameters, {graph.cache_bytes_per_token / 1e3:,.0f} kB"
-    return ": ".join(filter(None, (workload.model, f"{sizes} of KV cache a token")))
+    state = f", {graph.state_bytes_per_request / 1e6:,.0f} MB of state a request"
+    sizes += f" of KV cache a token{state if graph.state_bytes_per_request else ''}"
+    return ": ".join(filter(None, (workload.model, sizes)))
 
 
 def describe_tokens(workload: Workload) -> str:
@@ -70,7 +72,8 @@ def describe_workload(workload: Workload) -> str:
             layers += f" of the model's {len(workload.decoder.layers)}"
         what = "prefill of " * (workload.scope == "model") + f"{tokens} through {layers}"
         what += f", {workload.routing} routing" * workload.has_experts
-        return f"{what}, {workload.dtype.upper()}, {workload.flop / 1e12:,.2f} TFLOP"
+        types = workload.dtype.upper() + " with an FP8 KV cache" * (workload.kv_dtype == "fp8")
+        return f"{what}, {types}, {workload.flop / 1e12:,.2f} TFLOP"
     parts = [
         describe_tokens(workload),
         f"dims {'-'.join(map(str, workload.dims))}",
@@ -121,7 +124,10 @@ def _decoder_data(workload: Workload) -> dict[str, object]:
     return {
         "parameters": graph.parameters,
         "flop": workload.flop,
+        "weight_bytes": graph.weight_bytes,
+        "kv_dtype": workload.kv_dtype,
         "kv_bytes_per_token": graph.cache_bytes_per_token,
+        "state_bytes_per_request": graph.state_bytes_per_request,
         **({"routing": workload.routing} if workload.has_experts else {}),
     }
 

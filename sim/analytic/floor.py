@@ -5,7 +5,6 @@ import numpy as np
 from ctaflow.sim.arrays import Quantity
 from ctaflow.sim.case import Case
 from ctaflow.sim.geometry import Span
-from ctaflow.sim.graph.attention import Attention
 from ctaflow.sim.graph.batch import Batch
 from ctaflow.sim.graph.experts import Experts
 from ctaflow.sim.graph.node import Node
@@ -28,7 +27,7 @@ def peak_us(case: Case) -> float:
     """Returns the time for all FLOP at the peak of all the case's SMs, at the top clock."""
     gpu, batch = case.system.gpu, case.workload.batch
     sm_cycles = batch.requests * sum(
-        node.flop(Span(batch.cached, batch.tokens)) / gpu.peak_flop_per_cycle(node.inputs[0].dtype.itemsize)
+        node.flop(Span(batch.cached, batch.tokens)) / gpu.peak_flop_per_cycle(node.operand_bytes)
         for node in case.workload.graph.nodes
     )
     sms = sum(device.sms for device in case.placement)
@@ -42,7 +41,6 @@ def _read_bytes(node: Node, batch: Batch) -> float:
             routed(node, batch.rows).active / node.mlp.experts * sum(m.nbytes for m in node.matrices)
         )
     size = sum(weight.nbytes for weight in node.weights if weight.kind == "matrix")
-    if isinstance(node, Attention):
-        past = batch.requests * (batch.cached - node.first_key(batch.cached))
-        size += past * sum(tensor.width * tensor.dtype.itemsize for tensor in node.inputs[1:])
-    return size
+    token_bytes = sum(tensor.width * tensor.dtype.itemsize for tensor in node.inputs if tensor.cached)
+    past_bytes = node.cached_tokens_read(batch.cached) * token_bytes + bool(batch.cached) * node.state_bytes
+    return float(size + batch.requests * past_bytes)

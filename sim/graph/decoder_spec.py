@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ctaflow.sim.graph.elementwise import ActivationKind
+from ctaflow.sim.graph.precision import KvDtype, LayerTypes, LinearType
 from ctaflow.sim.graph.tensors import Dtype
 
 
@@ -33,10 +34,39 @@ class GroupedHeads:
     output_bias: bool = False
     head_norm: bool = False
     """Whether each head of the queries and the keys gets an RMS norm ahead of RoPE."""
+    joint_norm: bool = False
+    """Whether all heads of the queries get one RMS norm together, and the keys another, as in MiniMax M2."""
+    value_norm: bool = False
+    """Whether each head of the values gets an RMS norm without weights, as in Gemma 4."""
+    keys_are_values: bool = False
+    """Whether one projection makes both. Their norms and RoPE differ, so the cache still holds both."""
+    output_gate: bool = False
+    """Whether the queries' projection also makes a gate for attention's output, as in Qwen3.5."""
     window: int | None = None
     """How many tokens a query sees, itself included."""
     chunked: bool = False
     """Whether windows are fixed chunks of the prompt, as in Llama 4, and don't slide."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaHeads:
+    """Linear attention by the gated delta rule. `heads / key_heads` heads share their queries and keys."""
+
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    """The length of the convolution ahead of it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Indexer:
+    """Picks the `top_k` keys that each query of sparse attention sees. Its heads share one key."""
+
+    heads: int
+    head_dim: int
+    top_k: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +82,7 @@ class LatentHeads:
     rope_dim: int
     value_dim: int
     rope: Rope
+    indexer: Indexer | None = None
 
     @property
     def scale(self) -> float:
@@ -77,23 +108,34 @@ class ExpertMlp:
     bias: bool = False
     shared_width: int = 0
     """The total inner width of the shared experts, through which every token passes."""
+    shared_gate: bool = False
+    """Whether each token weighs the shared experts' result by a gate, as in Qwen."""
+
+
+Heads = GroupedHeads | LatentHeads | DeltaHeads
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    attention: GroupedHeads | LatentHeads
+    attention: Heads
     mlp: DenseMlp | ExpertMlp
+    types: LayerTypes = LayerTypes()
+    """The types that the checkpoint gives the layer's projections."""
+
+    @property
+    def attention_kind(self) -> str:
+        heads = self.attention
+        if isinstance(heads, DeltaHeads):
+            return "linear attention"
+        if isinstance(heads, LatentHeads):
+            return "sparse attention" if heads.indexer else "latent attention"
+        reach = ("chunked" if heads.chunked else "sliding-window") if heads.window else "full"
+        return f"{reach} attention{'' if heads.rope else ' without RoPE'}"
 
     @property
     def kind(self) -> str:
         """Names what sets this layer apart from others of its model, as in "full attention and experts"."""
-        attention = "latent attention"
-        if isinstance(heads := self.attention, GroupedHeads):
-            attention = "full attention"
-            if heads.window:
-                attention = f"{'chunked' if heads.chunked else 'sliding-window'} attention"
-            attention += "" if heads.rope else " without RoPE"
-        return f"{attention} and {'experts' if isinstance(self.mlp, ExpertMlp) else 'a dense MLP'}"
+        return f"{self.attention_kind} and {'experts' if isinstance(self.mlp, ExpertMlp) else 'a dense MLP'}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,10 +154,18 @@ class Decoder:
     post_norms: bool = False
     """Whether attention's and the MLP's outputs get a norm too, ahead of the residual, as in Gemma."""
     dtype: Dtype = "bf16"
-    """Of the operands of the layers' linear maps."""
-    only_experts_quantised: bool = False
+    """The type of most of the checkpoint's quantised weights. Each layer's `types` say which those are."""
+    kv_dtype: KvDtype = "bf16"
     predicted_only: tuple[str, ...] = ()
     """Parts that cost next to no time but that the runtime lacks, such as "logit soft-capping"."""
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.mlp, ExpertMlp) for layer in self.layers)
+
+    @property
+    def linear_types(self) -> set[LinearType]:
+        return set().union(*(layer.types.distinct for layer in self.layers))
 
     @property
     def commonest_layer(self) -> int:

@@ -23,10 +23,19 @@ def _gelu(x: Floats) -> Floats:
     return 0.5 * x * (1 + tanh)
 
 
+def sigmoid(x: Floats) -> Floats:
+    tanh: Floats = np.tanh(x / 2)
+    return 0.5 * (1 + tanh)
+
+
+def silu(x: Floats) -> Floats:
+    return x * sigmoid(x)
+
+
 _CURVES: Mapping[ActivationKind, Callable[[Floats], Floats]] = {
     "relu": lambda x: np.maximum(x, 0),
     "gelu": _gelu,
-    "swiglu": lambda x: 0.5 * x * (1 + np.tanh(x / 2)),
+    "swiglu": silu,
     "geglu": _gelu,
 }
 

@@ -10,7 +10,7 @@ import numpy as np
 from ctaflow.sim.arrays import Floats, Quantity
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.decoder_spec import ExpertMlp
-from ctaflow.sim.graph.elementwise import GATED, activated
+from ctaflow.sim.graph.elementwise import GATED, activated, sigmoid
 from ctaflow.sim.graph.node import Fetch, Node
 from ctaflow.sim.graph.quantise import fetch_widened, requantised, widened, with_scales
 from ctaflow.sim.graph.tensors import BF16, Axis, ElementType, Weight
@@ -51,6 +51,22 @@ class Router(Node):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SharedGate(Node):
+    """Scales each row of a shared expert's inner values by a sigmoid of the layer's input, its second input.
+
+    Models scale the expert's result. Scaling ahead of the down projection gives the same, and needs no sum.
+    """
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        width = self.inputs[1].width
+        return (Weight(f"{self.name}.weight", "scale", (1, width), (Span(0, 1), Span(0, width)), BF16),)
+
+    def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
+        return [inputs[0] * sigmoid(inputs[1] @ fetch(self.weights[0]).T)]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Experts(Node):
     """The weighted sum of each token's experts. A shard has some of the experts, or a slice of each.
 
@@ -58,6 +74,8 @@ class Experts(Node):
     """
 
     mlp: ExpertMlp
+    stored: tuple[ElementType, ...]
+    """The type in which each of the `matrices` is stored."""
     routing: Routing
     """The distribution of tokens over experts that the cost assumes.
 
@@ -110,8 +128,8 @@ class Experts(Node):
         down = (experts, hidden, width), (self.own_experts, Span(0, hidden), self.own_columns)
         sides = ({"gate": up} if self.mlp.activation in GATED else {}) | {"up": up, "down": down}
         return tuple(
-            Weight(f"{self.name}.{name}_proj.weight", "experts", shape, spans, self.dtype)
-            for name, (shape, spans) in sides.items()
+            Weight(f"{self.name}.{name}_proj.weight", "experts", shape, spans, dtype)
+            for (name, (shape, spans)), dtype in zip(sides.items(), self.stored, strict=True)
         )
 
     @property
@@ -140,4 +158,6 @@ class Experts(Node):
 
 
 def _bias_of(matrix: Weight) -> Weight:
-    return Weight(f"{matrix.name.removesuffix('weight')}bias", "bias", matrix.shape[:2], matrix.spans[:2])
+    return Weight(
+        f"{matrix.name.removesuffix('weight')}bias", "bias", matrix.shape[:2], matrix.spans[:2], BF16
+    )

@@ -39,7 +39,7 @@ class Graph:
 
     @property
     def operand_type(self) -> ElementType:
-        """Of its blocks' linear layers. Experts may have another."""
+        """The type that the first linear layer multiplies. A checkpoint may give later ones another."""
         return next(node.inputs[0].dtype for node in self.blocks[0] if node.contracts)
 
     @property
@@ -53,7 +53,12 @@ class Graph:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return int(sum(tensor.width * tensor.dtype.itemsize for tensor in self.cache))
+        return round(sum(tensor.width * tensor.dtype.itemsize for tensor in self.cache))
+
+    @property
+    def state_bytes_per_request(self) -> int:
+        """What linear attention keeps of a request in place of a KV cache, however long the request is."""
+        return sum(node.state_bytes for node in self.nodes)
 
     def flop(self, batch: Batch) -> Quantity:
         return batch.requests * sum(node.flop(Span(batch.cached, batch.tokens)) for node in self.nodes)

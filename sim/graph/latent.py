@@ -12,8 +12,9 @@ from ctaflow.sim.graph.attention import Attention, with_rope
 from ctaflow.sim.graph.decoder_spec import LatentHeads
 from ctaflow.sim.graph.elementwise import rms_normed
 from ctaflow.sim.graph.node import Fetch, Node
+from ctaflow.sim.graph.precision import LinearType
 from ctaflow.sim.graph.quantise import fetch_widened, requantised, with_scales
-from ctaflow.sim.graph.tensors import Axis, ElementType, Weight
+from ctaflow.sim.graph.tensors import Axis, Weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +41,12 @@ class Latents(Node):
         )
 
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
-        latent, key, query = np.split(inputs[0], np.cumsum([self.shape.kv_rank, self.shape.rope_dim]), axis=1)
-        pairs = zip(self.weights, (latent, query), strict=False)
+        cached, *others = self.inputs[0].split(inputs[0])
+        latent, key = np.split(cached, [self.shape.kv_rank], axis=1)
+        pairs = zip(self.weights, (latent, *others), strict=False)
         latent, *queries = (rms_normed(x, self.epsilon) * fetch(weight) for weight, x in pairs)
-        return [latent, with_rope(key[:, None], self.shape.rope, np.arange(*rows))[:, 0], *queries]
+        key = with_rope(key[:, None], self.shape.rope, np.arange(*rows))[:, 0]
+        return [*(requantised(each, self.outputs[0].dtype) for each in (latent, key)), *queries]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +57,11 @@ class LatentAttention(Attention):
     """
 
     shape: LatentHeads
-    dtype: ElementType
-    """The type of the operands of the expansion's GEMM."""
+    expansion_type: LinearType
+
+    @property
+    def operand_bytes(self) -> float:
+        return min(self.dtype.itemsize, self.expansion_type.operand.itemsize)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -71,7 +77,7 @@ class LatentAttention(Attention):
         head = queries.parts[0]._replace(width=self.shape.plain_dim + self.shape.value_dim)
         spans = head.columns(queries.cut or queries.axis.whole), Span(0, rank)
         shape = self.shape.heads * head.width, rank
-        return Weight(f"{self.name}.kv_b_proj.weight", "matrix", shape, spans, self.dtype)
+        return Weight(f"{self.name}.kv_b_proj.weight", "matrix", shape, spans, self.expansion_type.stored)
 
     @property
     def weights(self) -> tuple[Weight, ...]:
@@ -81,12 +87,16 @@ class LatentAttention(Attention):
         return super().flop(rows) + 2 * rows.size * self.expansion.size
 
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
+        return super().compute(self.expanded(inputs, fetch, rows), fetch, rows)
+
+    def expanded(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> list[Floats]:
+        """Returns every head's queries, keys and values."""
         flat_queries, latent, shared_key = inputs
-        expanded = requantised(latent, self.dtype) @ fetch_widened(self.expansion, fetch).T
+        expanded = requantised(latent, self.expansion_type.operand) @ fetch_widened(self.expansion, fetch).T
         (queries, rope_part), (keys, values) = (
             np.split(x.reshape(len(x), self.heads, -1), [self.shape.plain_dim], axis=2)
             for x in (flat_queries, expanded)
         )
         queries = np.dstack([queries, with_rope(rope_part, self.shape.rope, np.arange(*rows))])
         keys = np.dstack([keys, np.repeat(shared_key[:, None], self.heads, axis=1)])
-        return super().compute([queries, keys, values], fetch, rows)
+        return [queries, keys, values]

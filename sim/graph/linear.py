@@ -1,15 +1,17 @@
 """Embeddings, linear layers and biases. Each part of an output has a weight of its own, named after it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from ctaflow.sim.arrays import Floats, Quantity
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.node import Fetch, Node
+from ctaflow.sim.graph.precision import LinearType
 from ctaflow.sim.graph.quantise import fetch_widened, widened, with_scales
-from ctaflow.sim.graph.tensors import Axis, Tensor, Weight
+from ctaflow.sim.graph.tensors import Axis, ElementType, Weight
 
 _FETCHED_ELEMENTS = 2**24
 """The most weights that the reference fetches at once, so that it never holds a large layer in FP64."""
@@ -17,7 +19,10 @@ _FETCHED_ELEMENTS = 2**24
 
 @dataclass(frozen=True, kw_only=True)
 class Linear(Node):
-    """`x @ weight.T`. Its inputs are an `Operand`, and its weights have the same type."""
+    """`x @ weight.T`. Its inputs are an `Operand`."""
+
+    stored: tuple[ElementType, ...]
+    """The type in which the weights of each part of the output are stored."""
 
     contracts = True
 
@@ -25,12 +30,16 @@ class Linear(Node):
     def weights(self) -> tuple[Weight, ...]:
         return with_scales(self.matrices)
 
+    @cached_property
+    def linear_type(self) -> LinearType:
+        return LinearType(self.inputs[0].dtype, self.stored[self.outputs[0].widest_part])
+
     @property
     def matrices(self) -> tuple[Weight, ...]:
         x = self.inputs[0]
         return tuple(
-            Weight(f"{name}.weight", "matrix", (width, x.whole_width), (columns, x.columns), x.dtype)
-            for name, width, columns in _projections(self.outputs[0])
+            Weight(f"{name}.weight", "matrix", (width, x.whole_width), (columns, x.columns), dtype)
+            for (name, width, columns), dtype in zip(self.outputs[0].projections, self.stored, strict=True)
         )
 
     def flop(self, rows: Span) -> Quantity:
@@ -56,7 +65,7 @@ class Bias(Node):
     def weights(self) -> tuple[Weight, ...]:
         return tuple(
             Weight(f"{name}.bias", "bias", (width,), (columns,))
-            for name, width, columns in _projections(self.inputs[0])
+            for name, width, columns in self.inputs[0].projections
         )
 
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
@@ -81,9 +90,3 @@ class Embedding(Node):
 
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
         return [fetch(self.weights[0])[inputs[0][:, 0].astype(int)]]
-
-
-def _projections(tensor: Tensor) -> Iterator[tuple[str, int, Span]]:
-    """Yields each part's name, its unsharded width, and the columns of it that this shard has."""
-    for part, columns in zip(tensor.parts, tensor.part_columns, strict=True):
-        yield part.name, part.columns(tensor.axis.whole).size, columns

@@ -8,8 +8,9 @@ from ctaflow.sim.graph.elementwise import GATED, Activation, ActivationKind, Add
 from ctaflow.sim.graph.graph import Graph
 from ctaflow.sim.graph.linear import Bias, Linear
 from ctaflow.sim.graph.node import Node
+from ctaflow.sim.graph.precision import LinearType
 from ctaflow.sim.graph.quantise import operand
-from ctaflow.sim.graph.tensors import INPUT, Axis, ElementType, Part, Tensor
+from ctaflow.sim.graph.tensors import INPUT, Axis, Part, Tensor
 from ctaflow.sim.graph.user import UserKernel, UserNode
 
 
@@ -22,7 +23,7 @@ def mlp_graph(
     norm: NormKind,
     residual: bool,
     blocks: int,
-    dtype: ElementType,
+    dtype: LinearType,
     kernels: tuple[UserKernel, ...],
 ) -> Graph:
     """Returns the stack's Graph.
@@ -41,7 +42,7 @@ def mlp_graph(
             name = last if position == len(dims) - 2 else f"hidden {position}"
             users = [kernel for kernel in kernels if kernel.after_layer == position]
             names = [*(f"{user.name} {position}.{turn} input" for turn, user in enumerate(users)), name]
-            y, *later = (Tensor(each, Axis(name, width, dtype.step)) for each in names)
+            y, *later = (Tensor(each, Axis(name, width, dtype.operand.step)) for each in names)
             number = index * (len(dims) - 1) + position
             yield from _layer(number, x, y, "none" if position % 2 else activation, bias, dtype)
             x = y
@@ -51,21 +52,21 @@ def mlp_graph(
         if residual:
             yield Add(name=f"residual {index}", inputs=(x, replace(source, axis=x.axis)), outputs=(x,))
 
-    stack = [tuple(block(0, Tensor(INPUT, Axis("input", dims[0], dtype.step))))]
+    stack = [tuple(block(0, Tensor(INPUT, Axis("input", dims[0], dtype.operand.step))))]
     for index in range(1, blocks):
         stack.append(tuple(block(index, stack[-1][-1].outputs[0])))
     return Graph(tuple(stack))
 
 
 def _layer(
-    number: int, x: Tensor, y: Tensor, activation: ActivationKind, bias: bool, dtype: ElementType
+    number: int, x: Tensor, y: Tensor, activation: ActivationKind, bias: bool, dtype: LinearType
 ) -> Iterator[Node]:
     name = f"layer {number}"
     product = replace(y, parts=(Part(name),))
     if activation in GATED:
         product = replace(y, name=f"{y.name} product", parts=(Part(f"{name} gate"), Part(name)))
-    quantising, narrow = operand(name, x, dtype)
-    yield from (*quantising, Linear(name=name, inputs=narrow, outputs=(product,)))
+    (quantising, narrow), stored = operand(name, x, dtype.operand), (dtype.stored,) * len(product.parts)
+    yield from (*quantising, Linear(name=name, inputs=narrow, outputs=(product,), stored=stored))
     if bias:
         yield Bias(name=f"bias {number}", inputs=(product,), outputs=(product,))
     if activation != "none":

@@ -23,6 +23,8 @@ class Node(ABC):
 
     contracts: ClassVar[bool] = False
     """Whether the node sums over its first input's columns, so that a shard of them gives partial sums."""
+    mixes_tokens: ClassVar[bool] = False
+    """Whether the node is some kind of attention, whose time results report apart."""
 
     @abstractmethod
     def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
@@ -41,6 +43,25 @@ class Node(ABC):
         """Whether a row needs all earlier rows of this input, which `compute` then gets from position 0."""
         return False
 
+    def cached_tokens_read(self, cached: int) -> Quantity:
+        """Returns how many tokens of a cached prefix the node must read from its inputs in the KV cache."""
+        return 0
+
+    @property
+    def unread_columns(self) -> int:
+        """The BF16 columns of a merged input that only other nodes read."""
+        return 0
+
+    @property
+    def state_bytes(self) -> int:
+        """What the node keeps of each request, however long that is. Only a `Recurrent` node keeps any."""
+        return 0
+
+    @property
+    def operand_bytes(self) -> float:
+        """The size of the narrowest values that the node multiplies, which decides its peak."""
+        return self.inputs[0].dtype.itemsize
+
     def flop(self, rows: Span) -> Quantity:
         """Returns the FLOP at the positions `rows` that tensor cores can do."""
         return 0
@@ -55,6 +76,23 @@ class Node(ABC):
     def is_partial(self) -> bool:
         """Whether this shard's result has yet to be summed with those of the other shards."""
         return self.contracts and self.inputs[0].cut is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrent(Node):
+    """A node that carries a state from each token of a request to the next.
+
+    The state stays on the node's device, as its weights do, and isn't one of the Plan's tensors. So all rows
+    of a request must pass through the same device, in order. A cached prefix is held as its last state.
+    """
+
+    @abstractmethod
+    def advance(self, inputs: Sequence[Floats], fetch: Fetch, state: Floats | None) -> tuple[Floats, Floats]:
+        """Returns the output and the new state, which has the output's columns. None starts a request."""
+
+    def compute(self, inputs: Sequence[Floats], fetch: Fetch, rows: Span) -> Sequence[Floats]:
+        assert rows.start == 0, "later rows need the state of the earlier ones"
+        return [self.advance(inputs, fetch, None)[0]]
 
 
 def evaluate(

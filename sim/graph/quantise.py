@@ -110,7 +110,7 @@ def _largest(dtype: ElementType) -> float:
 
 
 def _scale_type(dtype: ElementType) -> ElementType:
-    return FP8 if dtype == FP4 else FP32
+    return {1.0: FP8, 4.0: FP32}.get(dtype.scale_bytes, ElementType("scale", dtype.scale_bytes))
 
 
 def _with_block_scales(x: Floats, dtype: ElementType) -> tuple[Floats, Floats]:

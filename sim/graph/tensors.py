@@ -1,12 +1,13 @@
 """Activations and weights: their shapes and types, and how a shard of each is cut."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Literal, NamedTuple
 
-from ctaflow.sim.arrays import ceil_div
+import numpy as np
+
+from ctaflow.sim.arrays import Floats, ceil_div
 from ctaflow.sim.geometry import Span
 
 INPUT = "input"
@@ -20,6 +21,8 @@ class ElementType(NamedTuple):
     itemsize: float
     block: int = 0
     """How many values of a row share a scale, or 0 if a whole row or tensor does."""
+    scale_bytes: float = 4
+    """The size of one scale, with any zero point."""
 
     @property
     def step(self) -> int:
@@ -28,10 +31,9 @@ class ElementType(NamedTuple):
 
 
 BF16, FP32, INT32 = ElementType("bf16", 2), ElementType("fp32", 4), ElementType("int32", 4)
-FP8, FP8_BLOCK, FP4 = ElementType("fp8", 1), ElementType("fp8_block", 1, 128), ElementType("fp4", 0.5, 16)
+FP8, FP8_BLOCK, FP4 = ElementType("fp8", 1), ElementType("fp8_block", 1, 128), ElementType("fp4", 0.5, 16, 1)
 
-Dtype = Literal["bf16", "fp8", "fp8_block", "fp4"]
-OPERAND_TYPES: Mapping[Dtype, ElementType] = {"bf16": BF16, "fp8": FP8, "fp8_block": FP8_BLOCK, "fp4": FP4}
+Dtype = Literal["bf16", "fp8", "fp8_block", "fp4", "w4a16", "w8a16", "w4a8"]
 
 
 class Axis(NamedTuple):
@@ -102,7 +104,24 @@ class Tensor:
 
     @property
     def whole_width(self) -> int:
-        return sum(part.columns(self.axis.whole).size for part in self.parts)
+        return sum(width for _, width, _ in self.projections)
+
+    @cached_property
+    def projections(self) -> tuple[tuple[str, int, Span], ...]:
+        """Each part's name, its unsharded width, and the columns of it that this shard has."""
+        pairs = zip(self.parts, self.part_columns, strict=True)
+        return tuple((part.name, part.columns(self.axis.whole).size, columns) for part, columns in pairs)
+
+    @property
+    def widest_part(self) -> int:
+        """The index of the part that has the most columns before sharding."""
+        return max(range(len(self.parts)), key=lambda index: self.projections[index][1])
+
+    def split(self, values: Floats) -> list[Floats]:
+        """Cuts an array of this shard's values into its parts."""
+        return np.split(
+            values, np.cumsum([columns.size for columns in self.part_columns[:-1]]).tolist(), axis=1
+        )
 
 
 class Weight(NamedTuple):

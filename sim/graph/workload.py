@@ -11,12 +11,13 @@ from ctaflow.sim import limits
 from ctaflow.sim.errors import InputError, LimitError, check_choice, check_count, store_count
 from ctaflow.sim.graph.batch import Batch
 from ctaflow.sim.graph.decoder import decoder_graph
-from ctaflow.sim.graph.decoder_spec import Decoder, DecoderLayer, ExpertMlp, LatentHeads
+from ctaflow.sim.graph.decoder_spec import Decoder, DecoderLayer, LatentHeads
 from ctaflow.sim.graph.elementwise import GATED, ActivationKind, NormKind
 from ctaflow.sim.graph.experts import Routing
 from ctaflow.sim.graph.graph import Graph
 from ctaflow.sim.graph.mlp import mlp_graph
-from ctaflow.sim.graph.tensors import OPERAND_TYPES, WIDTH_STEP, Dtype
+from ctaflow.sim.graph.precision import LINEAR_TYPES, KvDtype, LinearType, Precision
+from ctaflow.sim.graph.tensors import BF16, WIDTH_STEP, Dtype
 from ctaflow.sim.graph.user import UserKernel
 
 Scope = Literal["mlp", "layer", "model"]
@@ -59,7 +60,9 @@ class Workload:
     residual: bool = False
     blocks: int = 1
     dtype: Dtype = "bf16"
-    """Of the operands of linear layers. All else stays BF16."""
+    """The type of the linear layers. A decoder's own type stands for its checkpoint's, module by module."""
+    kv_dtype: KvDtype = "bf16"
+    """The type of a decoder's KV cache, and of attention's operands."""
     kernels: tuple[UserKernel, ...] = ()
     model: str | None = None
     """The config, folder or hub name that the shapes were read from."""
@@ -73,7 +76,9 @@ class Workload:
     published_dtype: Dtype = "bf16"
     """The type that the model's config states, whatever `dtype` is."""
     routing: Routing = "even"
-    """How a decoder's routers spread the tokens over their experts."""
+    """How a decoder's routers spread the tokens over their experts. `load_model` makes it `skewed`."""
+    least_operand_bytes: float = 0
+    """If `for_tensor_cores` had to widen some of the checkpoint's types: the narrowest that the GPU has."""
 
     def __post_init__(self) -> None:
         if isinstance(self.dims, str):
@@ -89,6 +94,9 @@ class Workload:
         check_choice("dtype", self.dtype, get_args(Dtype))
         check_choice("scope", self.scope, get_args(Scope))
         check_choice("routing", self.routing, get_args(Routing))
+        check_choice("kv_dtype", self.kv_dtype, get_args(KvDtype))
+        if self.scope == "mlp":  # An MLP has no cache, so it is the same workload whatever the type.
+            object.__setattr__(self, "kv_dtype", "bf16")
         if self.routing != "even" and not self.has_experts:
             raise InputError(
                 f"routing {self.routing} needs layers with experts, under the scope layer or model"
@@ -191,6 +199,11 @@ class Workload:
         return tuple(self._caveats(self.decoder)) if self.decoder else ()
 
     def _caveats(self, decoder: Decoder) -> Iterator[str]:
+        if self.least_operand_bytes:
+            yield (
+                "This GPU has no tensor cores for some of the checkpoint's types. As in engines, those "
+                f"weights keep their size and are multiplied in BF16 ({self.dtype})."
+            )
         if decoder.max_tokens and self.tokens > decoder.max_tokens:
             yield (
                 f"The prompt is longer than the {decoder.max_tokens:,} tokens that the model's config "
@@ -210,24 +223,63 @@ class Workload:
     @property
     def element_bytes(self) -> float:
         """The size of one value of the linear layers' operands."""
-        return OPERAND_TYPES[self.dtype].itemsize
+        return LINEAR_TYPES[self.dtype].operand.itemsize
+
+    @property
+    def precision(self) -> Precision:
+        published = self.decoder.dtype if self.decoder else "bf16"
+        return Precision(self.dtype, published, self.kv_dtype, self.least_operand_bytes)
+
+    @property
+    def linear_types(self) -> set[LinearType]:
+        """The types that the linear layers of the blocks have."""
+        stated = [each for layer in self.decoder_layers for each in layer.types.distinct]
+        return set(map(self.precision.applied, stated)) or {LINEAR_TYPES[self.dtype]}
+
+    def for_tensor_cores(self, narrowest_bytes: float) -> "Workload":
+        """Returns the workload as engines run it on tensor cores that take no narrower operands than this.
+
+        A checkpoint's weights of a narrower type are multiplied in BF16. A `dtype` other than the
+        checkpoint's is left as it is, for the case to refuse.
+        """
+        asked = self.as_asked()
+        if (decoder := asked.decoder) is None or asked.dtype != decoder.dtype:
+            return asked
+        if all(each.operand.itemsize >= narrowest_bytes for each in decoder.linear_types):
+            return asked
+        precision = asked.precision._replace(least_operand_bytes=narrowest_bytes)
+        dtype = precision.applied(LINEAR_TYPES[decoder.dtype]).dtype
+        return replace(asked, dtype=dtype, least_operand_bytes=narrowest_bytes)
+
+    def as_asked(self) -> "Workload":
+        """Undoes `for_tensor_cores`, so that a case can move to another GPU."""
+        if not (self.least_operand_bytes and self.decoder):
+            return self
+        widened = LINEAR_TYPES[self.decoder.dtype]._replace(operand=BF16).dtype
+        return replace(
+            self, dtype=self.decoder.dtype if self.dtype == widened else self.dtype, least_operand_bytes=0
+        )
 
     @property
     def has_experts(self) -> bool:
         """Whether any layer of the decoder has experts."""
-        layers = self.decoder.layers if self.decoder else ()
-        return any(isinstance(layer.mlp, ExpertMlp) for layer in layers)
+        return self.decoder is not None and self.decoder.has_experts
 
     @property
     def has_latent_attention(self) -> bool:
-        return self.decoder is not None and isinstance(self.decoder.layers[0].attention, LatentHeads)
+        return any(isinstance(layer.attention, LatentHeads) for layer in self.decoder_layers)
+
+    @property
+    def attention_kinds(self) -> list[str]:
+        """The kinds of attention in the layers that are computed, such as "linear attention"."""
+        return list(dict.fromkeys(layer.attention_kind for layer in self.decoder_layers))
 
     @property
     def graph(self) -> Graph:
         if self.decoder:
             whole = self.scope == "model"
             return decoder_graph(
-                self.decoder, self.layer_indices, whole=whole, dtype=self.dtype, routing=self.routing
+                self.decoder, self.layer_indices, whole=whole, precision=self.precision, routing=self.routing
             )
         return mlp_graph(
             self.dims,
@@ -236,7 +288,7 @@ class Workload:
             norm=self.norm,
             residual=self.residual,
             blocks=self.blocks,
-            dtype=OPERAND_TYPES[self.dtype],
+            dtype=LINEAR_TYPES[self.dtype],
             kernels=self.kernels,
         )
 

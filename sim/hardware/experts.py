@@ -62,3 +62,35 @@ class GroupedGemm:
     launch_us: float = parameter(
         "µs", "Sorting the routes, and the launches of a layer's kernels", 25.0, better="lower"
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exchange:
+    """The costs of DeepEP's kernels for prefill, whose few SMs pass each row through a queue at its receiver.
+
+    *Dispatch* sends tokens to their experts' ranks, and *combine* brings the results back and sums them.
+    """
+
+    sms: int = parameter("", "SMs that the exchange holds on each GPU", 20, low=1, high=4096, better="higher")
+    dispatch_token_cycles: float = parameter(
+        "cycles",
+        "An SM's time for each of its rank's tokens in a dispatch, whatever its bytes",
+        2800.0,
+        better="lower",
+    )
+    dispatch_bytes_per_cycle: float = parameter(
+        "B/cycle", "What one SM dispatches", 10.9, low=0.1, better="higher"
+    )
+    dispatch_us: float = parameter(
+        "µs", "Counting each rank's rows and telling the host, ahead of a dispatch", 140.0, better="lower"
+    )
+    combine_token_cycles: float = parameter(
+        "cycles",
+        "An SM's time for each of its rank's tokens in a combine, whatever its bytes",
+        3700.0,
+        better="lower",
+    )
+    combine_bytes_per_cycle: float = parameter(
+        "B/cycle", "What one SM sends back and sums", 9.1, low=0.1, better="higher"
+    )
+    combine_us: float = parameter("µs", "The barrier and the launches of a combine", 70.0, better="lower")

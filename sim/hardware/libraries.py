@@ -54,6 +54,13 @@ class CudnnCosts(AttentionKernel):
         "", "The share of its longest tile for which SMs idle at the end", 0.6, high=1
     )
     launch_us: float = parameter("µs", "What its kernel adds to a launch", 1.0, better="lower")
+    wide_head_efficiency: float = parameter(
+        "",
+        "The share of the peak that its fallback for heads of over 256 values reaches",
+        0.127,
+        low=0.01,
+        high=1,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ctaflow.sim.errors import unknown
-from ctaflow.sim.hardware.experts import GroupedGemm
+from ctaflow.sim.hardware.attention import DeltaRuleCosts, SparseAttentionCosts
+from ctaflow.sim.hardware.experts import Exchange, GroupedGemm
 from ctaflow.sim.hardware.gpu import Gpu
 from ctaflow.sim.hardware.kernels import TUNED, AttentionKernel, GemmKernel
 from ctaflow.sim.hardware.launch import Launches
@@ -44,6 +45,9 @@ class System:
     collectives: Collectives = field(default_factory=Collectives)
     narrow: Narrow = field(default_factory=Narrow)
     grouped_gemm: GroupedGemm = field(default_factory=GroupedGemm)
+    exchange: Exchange = field(default_factory=Exchange)
+    delta_rule: DeltaRuleCosts = field(default_factory=DeltaRuleCosts)
+    sparse_attention: SparseAttentionCosts = field(default_factory=SparseAttentionCosts)
 
     provenance: Mapping[str, Provenance] = field(default_factory=dict)
     """Where each parameter's value came from, by key. A parameter that isn't here is assumed."""

@@ -27,6 +27,7 @@ _NAMES = {
     "model": "model_name model_id model_path hf_id hf_model",
     "dims": "dimensions widths",
     "dtype": "precision data_type gemm_dtype gemm_quant_mode weight_dtype quantization quantisation quant",
+    "kv_dtype": "kv_cache_dtype kvcache_quant_mode kv_cache_type",
     "system": "gpu gpu_type gpu_name gpu_model hw hardware accelerator system_name",
     "chunk_rows": "chunk_size chunked_prefill_size",
     **{
@@ -44,7 +45,8 @@ A length may have its unit behind it, as in "Input length (tokens)".
 """
 
 _DTYPES = dict.fromkeys(("bfloat16", "fp16", "float16", "half"), "bf16") | {"nvfp4": "fp4", "mxfp4": "fp4"}
-_UNSET = {"dtype": ("none", "auto"), "chunk_rows": ("0", "-1")}
+_DTYPES |= {"fp8_e4m3": "fp8", "fp8_e5m2": "fp8", "awq": "w4a16", "gptq": "w4a16", "int4_wo": "w4a16"}
+_UNSET = {"dtype": ("none", "auto"), "kv_dtype": ("none", "auto"), "chunk_rows": ("0", "-1")}
 """What engines write for an option that is switched off."""
 _GPU_NAME = re.compile(r"\b(g?[abhlv]\d{2,3}s?|mi ?\d{3}|rtx|tpu)")
 _SAME_GPU = re.compile(
@@ -89,7 +91,7 @@ def read_aliases(
 def _our_spelling(name: str, cell: str) -> str:
     if name == "system":
         return _preset_of(cell)
-    if name == "dtype":
+    if name in ("dtype", "kv_dtype"):
         return str(CASE_COLUMNS[name](name, _DTYPES.get(values.tidy(cell), cell)))
     value = CASE_COLUMNS.get(name, values.count)(name, cell)
     return str(value) if isinstance(value, int) else cell

@@ -1,13 +1,12 @@
 """Converts between a Case and its cells: a table's row, a command's options or a study's point."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.graph.tensors import Dtype
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.timing import Timing
@@ -51,7 +50,7 @@ def _asks_for_the_best(name: str, cell: object) -> bool:
     return name in columns.SETTING_COLUMNS and values.tidy(cell) in ("best", "auto")
 
 
-def _among(given: Mapping[str, Any], names: Mapping[str, object]) -> dict[str, Any]:
+def _among(given: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: given[name] for name in names if name in given}
 
 
@@ -65,18 +64,17 @@ def workload_from_cells(given: Mapping[str, Any]) -> Workload:
         raise InputError(f"under the scope {scope}, the {fixed[0]} is the model's own")
     if "dims" in given:
         raise InputError("model and dims both give the widths; leave one of them out")
-    model = load_model(
-        given["model"], activation=given.get("activation"), scope=scope, dtype=given.get("dtype")
-    )
+    model = load_model(given["model"], scope=scope, **_among(given, ("activation", "dtype", "kv_dtype")))
     return replace(model, **fields)
 
 
 def cells_from_case(case: Case) -> dict[str, str]:
     """Returns the cells that describe `case`, in the case table's order. Defaults are left out."""
-    workload = case.workload
-    # A model whose quantisation isn't modelled loads only with a dtype, which must then be among the cells.
-    by_default = _model_again(workload, None)
-    model = by_default or _model_again(workload, workload.dtype)
+    workload = case.workload.as_asked()
+    # A model whose quantisation isn't modelled loads only with its types, which must then be among the cells.
+    types = {"dtype": workload.dtype, "kv_dtype": workload.kv_dtype}
+    by_default = _model_again(workload)
+    model = by_default or _model_again(workload, **types)
     cells: dict[str, object] = {
         "system": case.system.profile or case.system.name,
         "set": user_overrides(case.system) or None,
@@ -89,7 +87,7 @@ def cells_from_case(case: Case) -> dict[str, str]:
         **case.settings.given(),
         **_differences(case.timing, Timing(), columns.TIMING_COLUMNS),
         **_differences(workload, model or Workload(), columns.WORKLOAD_COLUMNS),
-        **({"dtype": workload.dtype} if model and not by_default else {}),
+        **(types if model and not by_default else {}),
         "tokens": workload.tokens,
         "dims": None if model else workload.dims,
     }
@@ -98,12 +96,12 @@ def cells_from_case(case: Case) -> dict[str, str]:
     }
 
 
-def _model_again(workload: Workload, dtype: Dtype | None) -> Workload | None:
+def _model_again(workload: Workload, **types: Any) -> Workload | None:
     """Reads the workload's model afresh. Returns None if that fails, or no longer gives the same widths."""
     if workload.model is None:
         return None
     try:
-        model = load_model(workload.model, scope=workload.scope, dtype=dtype)
+        model = load_model(workload.model, scope=workload.scope, **types)
     except InputError:
         return None
     return model if model.dims == workload.dims else None

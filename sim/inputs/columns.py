@@ -8,6 +8,7 @@ from ctaflow.sim import strategies
 from ctaflow.sim.case import ExpertSplit, Handoff, Io, KernelChoice, Split
 from ctaflow.sim.graph.elementwise import ActivationKind, NormKind
 from ctaflow.sim.graph.experts import Routing
+from ctaflow.sim.graph.precision import KvDtype
 from ctaflow.sim.graph.tensors import Dtype
 from ctaflow.sim.graph.workload import Scope
 from ctaflow.sim.hardware.kernels import Release
@@ -36,6 +37,7 @@ WORKLOAD_COLUMNS: Mapping[str, Parser] = {
     "residual": values.flag,
     "blocks": values.count,
     "dtype": _one_of(get_args(Dtype)),
+    "kv_dtype": _one_of(get_args(KvDtype)),
     "routing": _one_of(get_args(Routing)),
 }
 SETTING_COLUMNS: Mapping[str, Parser] = {

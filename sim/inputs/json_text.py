@@ -31,6 +31,8 @@ class JsonObject(dict[str, Any]):
 
     def __init__(self) -> None:
         self.lines: dict[str, int] = {}
+        self.written: dict[str, str] = {}
+        """Each key as the file spells it, for tables whose keys are patterns and not names."""
         self.overwritten: dict[str, Any] = {}
         """The earlier value of each key that is given twice with different values."""
 
@@ -89,7 +91,7 @@ def _with_lines(value: Any, line_ends: list[int]) -> Any:
     for placed_key, item in value.items():
         written, place = placed_key.rsplit("\0@", 1) if "\0@" in placed_key else (placed_key, 0)
         key = re.sub(r"(?<=[a-z])(?=[A-Z])|[ -]", "_", written.strip()).lower()
-        item = _with_lines(item, line_ends)
+        item, result.written[key] = _with_lines(item, line_ends), written
         if key in result and result[key] != item:
             result.overwritten[key] = result[key]
         result[key], result.lines[key] = item, bisect(line_ends, int(place)) + 1

@@ -8,16 +8,26 @@ both. A new operation is a file here and an entry in `OPERATIONS`.
 
 from ctaflow.sim.ops.attention import CudnnAttention, TiledAttention
 from ctaflow.sim.ops.cublas import CublasGemm
-from ctaflow.sim.ops.elementwise import EmbeddingKernel, NormKernel, Pointwise, RotaryKernel
+from ctaflow.sim.ops.delta_rule import ConvolutionKernel, DeltaRuleKernel
+from ctaflow.sim.ops.elementwise import (
+    EmbeddingKernel,
+    GateKernel,
+    NormKernel,
+    Pointwise,
+    RotaryKernel,
+    SquaresKernel,
+)
 from ctaflow.sim.ops.experts import ExpertsKernel, RouterKernel
 from ctaflow.sim.ops.gemm import TiledGemm
 from ctaflow.sim.ops.latent import LatentAttentionKernel, LatentsKernel
 from ctaflow.sim.ops.operation import Operation
 from ctaflow.sim.ops.quantise import QuantiseKernel
+from ctaflow.sim.ops.sparse import IndexKeysKernel, KeyPicksKernel, SparseAttentionKernel
 from ctaflow.sim.ops.user import UserStage
 
 OPERATIONS: list[type[Operation]] = [
-    *(LatentsKernel, LatentAttentionKernel, RouterKernel, ExpertsKernel),
+    *(IndexKeysKernel, KeyPicksKernel, SparseAttentionKernel, ConvolutionKernel, DeltaRuleKernel),
+    *(GateKernel, SquaresKernel, LatentsKernel, LatentAttentionKernel, RouterKernel, ExpertsKernel),
     *(TiledGemm, TiledAttention, UserStage),
     *(CublasGemm, CudnnAttention, NormKernel, RotaryKernel, Pointwise, EmbeddingKernel, QuantiseKernel),
 ]

@@ -13,17 +13,24 @@ from ctaflow.sim.arrays import Floats, Ints, Quantity, ceil_div, larger, smaller
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.attention import Attention
 from ctaflow.sim.graph.quantise import Quantise
+from ctaflow.sim.graph.tensors import BF16, ElementType
 from ctaflow.sim.hardware.kernels import AttentionKernel
+from ctaflow.sim.hardware.libraries import CudnnCosts
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import ADDITIVE, Work
+from ctaflow.sim.ops.elementwise import moving_work
+from ctaflow.sim.ops.narrow import energy_ratio
 from ctaflow.sim.ops.operation import Kernel, Site
 from ctaflow.sim.ops.regions import Region
+from ctaflow.sim.ops.sequence import either, in_turn
 from ctaflow.sim.ops.tiled import Tiled, Tiling
 
 BLOCK = 128
 """Queries in a tile, and keys in a block."""
 HEAD_DIMS = (64, 128)
 """The sizes of a head for which our attention kernel is built."""
+_WIDEST_FAST_HEAD = 256
+"""For wider heads cuDNN has only a slow fallback, in BF16."""
 _SOFTMAX_SHARPNESS = 3
 """One warpgroup's softmax hides behind the other's multiplies, but only in part."""
 
@@ -40,19 +47,43 @@ def _mean_blocks(node: Attention, positions: Span) -> Quantity:
     return larger(mean_keys / BLOCK + 0.5 + 0.5 * sliding, 1.0)
 
 
+def _multiplied_type(system: System, node: Attention) -> ElementType:
+    """Returns the type of the cache, unless there is no kernel for that and the cache is widened to BF16."""
+    has_kernel = system.gpu.multiplies(node.dtype.itemsize) and node.head_dim <= _WIDEST_FAST_HEAD
+    return node.dtype if has_kernel else BF16
+
+
+def _cudnn_costs(system: System, node: Attention) -> CudnnCosts:
+    cudnn, narrow = system.cudnn, system.narrow
+    if node.head_dim > _WIDEST_FAST_HEAD:
+        return replace(cudnn, efficiency=cudnn.wide_head_efficiency)
+    if _multiplied_type(system, node) == BF16:
+        return cudnn
+    return replace(
+        cudnn,
+        efficiency=cudnn.efficiency * narrow.attention_efficiency,
+        softmax_cycles=cudnn.softmax_cycles * narrow.attention_softmax_ratio,
+        tile_cycles=cudnn.tile_cycles * narrow.attention_tile_ratio,
+        tail_share=cudnn.tail_share * narrow.attention_tail_ratio,
+        launch_us=cudnn.launch_us + narrow.attention_launch_us,
+    )
+
+
 def _tile_work(
     system: System, kernel: AttentionKernel, node: Attention, positions: Span, blocks: Quantity
 ) -> Work:
     """Returns the work of a tile that walks `blocks`, in a launch on these positions of its request."""
-    row_bytes = (node.head_dim + node.value_dim) * node.inputs[0].dtype.itemsize
-    tensor_cycles = 2 * BLOCK * BLOCK * (node.head_dim + node.value_dim) / system.gpu.flop_per_cycle
-    block_cycles = softly_larger(tensor_cycles / kernel.efficiency, kernel.softmax_cycles, _SOFTMAX_SHARPNESS)
+    width, dtype = node.head_dim + node.value_dim, _multiplied_type(system, node)
+    row_bytes = width * node.dtype.itemsize
+    tensor_cycles = 2 * BLOCK * BLOCK * width / system.gpu.peak_flop_per_cycle(dtype.itemsize)
+    sharpness = _SOFTMAX_SHARPNESS if dtype == BF16 else system.narrow.attention_sharpness
+    block_cycles = softly_larger(tensor_cycles / kernel.efficiency, kernel.softmax_cycles, sharpness)
     # The tiles that share keys and values run together, so those come from HBM once for the whole launch.
     sharers = ceil_div(positions.size, BLOCK) * node.heads / node.kv_heads
     keys = positions.stop - node.first_key(positions.start)
     return Work(
-        cycles=blocks * block_cycles + kernel.tile_cycles * (node.head_dim + node.value_dim) / (2 * BLOCK),
-        tensor_cycles=blocks * tensor_cycles,
+        cycles=blocks * block_cycles + kernel.tile_cycles * (width / (2 * BLOCK) if dtype == BF16 else 1),
+        tensor_cycles=blocks * tensor_cycles * energy_ratio(system, dtype),
         scores=blocks * BLOCK * BLOCK,
         l2_bytes=(blocks + 1) * BLOCK * row_bytes,
         hbm_bytes=(BLOCK + keys / sharers) * row_bytes,
@@ -74,7 +105,7 @@ def cudnn_work(site: Site, node: Attention, rows: Span) -> Work:
 
     Tiles of equal length run in whole waves. Unequal ones fill the SMs evenly, but for a tail.
     """
-    system, cudnn, sms = site.system, site.system.cudnn, site.device.sms
+    system, cudnn, sms = site.system, _cudnn_costs(site.system, node), site.device.sms
     tiles = node.heads * site.batch.total(lambda positions: ceil_div(positions.size, BLOCK), rows)
     totals = {name: node.heads * total for name, total in _head_totals(site, cudnn, node, rows).items()}
     mean_cycles = longest_cycles = totals.pop("cycles") / tiles
@@ -98,7 +129,17 @@ class CudnnAttention(Kernel):
     pattern = required = (Attention,)
 
     def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
-        return cudnn_work(site, self.anchor(Attention), rows)
+        system, node = site.system, self.anchor(Attention)
+        work = cudnn_work(site, node, rows)
+        if system.gpu.architecture != "hopper" or _multiplied_type(system, node) == BF16:
+            return work
+        # On Hopper, cuDNN's FP8 mask can't be shifted past earlier keys. Those take a launch of their own,
+        # without a mask, and a further pass merges the two results.
+        late_rows = site.batch.total(lambda positions: (positions.start > 0) * positions.size, rows)
+        merged_bytes = late_rows * node.outputs[0].width * (2 * node.dtype.itemsize + BF16.itemsize)
+        launching = Work(cycles=0.0, fixed_us=work.fixed_us)
+        merging = moving_work(system, merged_bytes, site.device.sms, contention=contention)
+        return either(late_rows > 0, in_turn(site, work, launching, merging), work)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +153,8 @@ class TiledAttention(Tiled):
     @classmethod
     def fusable(cls, nodes: tuple[Any, ...], tiling: Tiling | None) -> int:
         count = super().fusable(nodes, tiling) if tiling and tiling.fuses_layers else 0
+        if count and nodes[0].dtype != BF16:  # We have no FP8 attention, so cuDNN takes it band by band.
+            return 0
         return count - (count == 2 and not nodes[1].fits(nodes[0].value_dim))
 
     @classmethod

@@ -14,6 +14,7 @@ from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.elementwise import moving_work
 from ctaflow.sim.ops.operation import Operation, Site
 from ctaflow.sim.ops.regions import Region
+from ctaflow.sim.ops.sequence import either
 
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"]
 
@@ -50,7 +51,7 @@ class Collective(Operation):
             return work
         other = multimem_work(site.system, len(self.members), buffer_bytes)
         faster = other.fixed_us + other.link_us < work.fixed_us + work.link_us
-        return Work(**{name: choose(faster, value, vars(work)[name]) for name, value in vars(other).items()})
+        return either(faster, other, work)
 
 
 @dataclass(frozen=True, kw_only=True)

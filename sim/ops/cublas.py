@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from ctaflow.sim.arrays import Quantity, ceil_div, choose, larger, smaller
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.linear import Linear
-from ctaflow.sim.graph.tensors import BF16, ElementType
+from ctaflow.sim.graph.precision import LINEAR_TYPES, LinearType
+from ctaflow.sim.graph.tensors import BF16
 from ctaflow.sim.hardware.reuse import Walk, tile_traffic
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.cublas_tiling import K_STEP, PAIR, CublasTiling, pick_tiling
-from ctaflow.sim.ops.narrow import energy_ratio, relative_efficiency
+from ctaflow.sim.ops.narrow import energy_ratio, relative_efficiency, widening_efficiency
 from ctaflow.sim.ops.operation import Kernel, Site
 
 _BAND = 4
@@ -21,19 +22,19 @@ _FP32_BYTES = 4
 
 @dataclass(frozen=True, kw_only=True)
 class CublasGemm(Kernel):
-    """A GEMM by cuBLAS, with nothing fused into it."""
+    """A GEMM by cuBLAS, with nothing fused into it. It also stands for engines' weight-only kernels."""
 
     pattern = required = (Linear,)
 
     def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
         system, source, n = site.system, self.sources[0], self.targets[0].columns.size
-        m, k, dtype = rows.size, source.columns.size, source.buffer.dtype
+        m, k, linear = rows.size, source.columns.size, self.anchor(Linear).linear_type
         work = gemm_work(
-            system, m, n, k, sms=site.device.sms, dtype=dtype, contention=contention, cold=site.cold
+            system, m, n, k, sms=site.device.sms, linear=linear, contention=contention, cold=site.cold
         )
         if not site.host_readers:
             return work
-        tiling = pick_tiling(m, n, k, system.gpu.architecture, system.gpu.sms, narrow=dtype != BF16)
+        tiling = pick_tiling(m, n, k, system.gpu.architecture, system.gpu.sms, narrow=linear.operand != BF16)
         loads = ceil_div(n, tiling.n * choose(tiling.pairs_share_weights, 1, PAIR))
         return replace(work, cycles=larger(work.cycles, site.host_read_cycles(loads * m * source.row_bytes)))
 
@@ -45,7 +46,7 @@ def gemm_work(
     k: Quantity,
     *,
     sms: Quantity,
-    dtype: ElementType = BF16,
+    linear: LinearType = LINEAR_TYPES["bf16"],
     contention: Quantity = 1.0,
     cold: bool = False,
 ) -> Work:
@@ -53,7 +54,7 @@ def gemm_work(
 
     `contention` is the number of busy SMs on the whole GPU, divided by `sms`.
     """
-    gpu, cublas, element_bytes = system.gpu, system.cublas, dtype.itemsize
+    gpu, cublas, dtype = system.gpu, system.cublas, linear.operand
     tiling = pick_tiling(m, n, k, gpu.architecture, gpu.sms, narrow=dtype != BF16)
     # A partition takes SMs from several GPCs, and no cluster spans two of those.
     usable_sms = choose((tiling.cluster > PAIR) & (sms < gpu.sms), larger(sms - tiling.cluster, 1), sms)
@@ -61,13 +62,13 @@ def gemm_work(
     waves = _waves(tiling.tiles, ctas, usable_sms)
 
     depth = ceil_div(k, K_STEP * tiling.splits) * K_STEP
-    flop_per_cycle = gpu.peak_flop_per_cycle(element_bytes)
-    loaded_bytes = (tiling.m + tiling.n) * depth * element_bytes
+    flop_per_cycle = gpu.peak_flop_per_cycle(dtype.itemsize)
+    loaded_bytes = (tiling.m * dtype.itemsize + tiling.n * linear.stored.itemsize) * depth
     busy_sms = smaller(ctas, usable_sms)
     l2_bytes_per_cycle = gpu.l2_bytes_per_cycle / (contention * busy_sms)
     feed_bytes_per_cycle = smaller(cublas.feed_bytes_per_cycle, l2_bytes_per_cycle / cublas.l2_share)
     tensor_cycles = 2 * tiling.m * tiling.n * depth / flop_per_cycle
-    efficiency = cublas.efficiency * relative_efficiency(system, dtype)
+    efficiency = cublas.efficiency * relative_efficiency(system, dtype) * widening_efficiency(system, linear)
     loop_cycles = gpu.overlapped(tensor_cycles / efficiency, loaded_bytes / feed_bytes_per_cycle)
     tile_cycles = loop_cycles + cublas.epilogue_cycles * tiling.m * tiling.n / (128 * 256)
     split = tiling.splits > 1
@@ -78,7 +79,7 @@ def gemm_work(
         sms=busy_sms,
         tensor_cycles=2.0 * m * n * k / flop_per_cycle * energy_ratio(system, dtype),
         l2_bytes=tiling.tiles * loaded_bytes * cublas.l2_share + m * n * BF16.itemsize + 2 * partial_bytes,
-        hbm_bytes=_hbm_bytes(system, tiling, (m, n, k), usable_sms, element_bytes, contention, cold),
+        hbm_bytes=_hbm_bytes(system, tiling, (m, n, k), usable_sms, linear, contention, cold),
         fixed_us=cublas.launch_us + split * cublas.split_us + (dtype != BF16) * system.narrow.launch_us,
         waves=larger(tiling.tiles / usable_sms, 1.0),
     )
@@ -101,14 +102,17 @@ def _hbm_bytes(
     tiling: CublasTiling,
     shape: tuple[Quantity, Quantity, Quantity],
     sms: Quantity,
-    element_bytes: float,
+    linear: LinearType,
     contention: Quantity,
     cold: bool,
 ) -> Quantity:
     """Returns a GEMM's HBM traffic. CTAs walk the grid along the side on which they pair up, in bands."""
     gpu, cublas, (m, n, k) = system.gpu, system.cublas, shape
     rows, columns = ceil_div(m, tiling.m), ceil_div(n, tiling.n)
-    input_bytes, weight_bytes = m / rows * k * element_bytes, n / columns * k * element_bytes
+    input_bytes, weight_bytes = (
+        m / rows * k * linear.operand.itemsize,
+        n / columns * k * linear.stored.itemsize,
+    )
 
     def as_walked(of_input: Quantity, of_weights: Quantity) -> tuple[Quantity, Quantity]:
         swap = tiling.pairs_share_weights

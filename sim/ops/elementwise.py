@@ -2,14 +2,17 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ctaflow.sim.arrays import Quantity, larger
 from ctaflow.sim.geometry import Span
-from ctaflow.sim.graph.attention import Rotary
+from ctaflow.sim.graph.attention import HeadSquares, OutputGate, Rotary
+from ctaflow.sim.graph.delta_rule import GatedNorm
 from ctaflow.sim.graph.elementwise import Activation, ActivationKind, Add, Norm
+from ctaflow.sim.graph.experts import SharedGate
 from ctaflow.sim.graph.linear import Bias, Embedding
 from ctaflow.sim.graph.quantise import Quantise
-from ctaflow.sim.graph.tensors import INPUT
+from ctaflow.sim.graph.tensors import BF16, INPUT
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.operation import Kernel, Operation, Site
@@ -31,8 +34,13 @@ class StreamingKernel(Kernel):
     def math_passes(self) -> float:
         """The kernel's arithmetic, in passes at `gpu.math_bytes_per_cycle`. It is 0 for mere sums."""
 
+    @cached_property
+    def _moved_row_bytes(self) -> float:
+        unread_bytes = sum(node.unread_columns for node in self.nodes) * BF16.itemsize
+        return sum(region.row_bytes for region in (*self.sources, *self.targets)) - unread_bytes
+
     def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
-        moved_bytes = rows.size * sum(region.row_bytes for region in (*self.sources, *self.targets))
+        moved_bytes = rows.size * self._moved_row_bytes
         work = moving_work(site.system, moved_bytes, site.device.sms, contention=contention)
         math_cycles = self.math_passes * moved_bytes / (work.sms * site.system.gpu.math_bytes_per_cycle)
         host_cycles = site.host_read_cycles(rows.size * self.sources[0].row_bytes)
@@ -82,6 +90,27 @@ class RotaryKernel(StreamingKernel):
     @property
     def math_passes(self) -> float:
         return 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateKernel(StreamingKernel):
+    """Applies the gate, and any norm, to the output of attention, of the delta rule or of a shared expert."""
+
+    required = (OutputGate, GatedNorm, SharedGate)
+    pattern = (*required, Quantise)
+
+    @property
+    def math_passes(self) -> float:
+        return 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SquaresKernel(StreamingKernel):
+    pattern = required = (HeadSquares,)
+
+    @property
+    def math_passes(self) -> float:
+        return 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from ctaflow.sim.arrays import Quantity, ceil_div, larger, smaller
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.experts import Experts, Router
+from ctaflow.sim.graph.precision import LinearType
 from ctaflow.sim.graph.tensors import BF16, FP8_BLOCK, ElementType
 from ctaflow.sim.hardware.kernels import PLAIN_TILE
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.cublas import gemm_work
 from ctaflow.sim.ops.elementwise import moving_work
-from ctaflow.sim.ops.narrow import energy_ratio, relative_efficiency
+from ctaflow.sim.ops.narrow import energy_ratio, relative_efficiency, widening_efficiency
 from ctaflow.sim.ops.operation import Kernel, Site
 from ctaflow.sim.ops.routing import Routed, routed
 from ctaflow.sim.ops.sequence import in_turn
@@ -58,24 +59,28 @@ class ExpertsKernel(Kernel):
         work = in_turn(
             site,
             moving(0, 2 * hidden * narrow),
-            self._grouped_gemm(site, load, len(ups) * inner, hidden),
+            self._grouped_gemm(site, load, len(ups) * inner, hidden, ups[0].dtype),
             moving(0, inner * (len(ups) * wide + narrow)),
-            self._grouped_gemm(site, load, hidden, inner),
+            self._grouped_gemm(site, load, hidden, inner, down.dtype),
             moving((1 + node.adds_shared) * hidden * wide, hidden * wide),
         )
         return replace(work, fixed_us=kernel.launch_us)
 
-    def _grouped_gemm(self, site: Site, load: Routed, n: int, k: int) -> Work:
+    def _grouped_gemm(self, site: Site, load: Routed, n: int, k: int, stored: ElementType) -> Work:
         system, gpu, dtype, sms = site.system, site.system.gpu, self.anchor(Experts).dtype, site.device.sms
         kernel, flop_per_cycle = system.grouped_gemm, gpu.peak_flop_per_cycle(dtype.itemsize)
         epilogue_cycles = kernel.epilogue_cycles if dtype == BF16 else kernel.narrow_epilogue_cycles
         tile_m, tile_n = load.tile_m, PLAIN_TILE.n
-        tiles, loaded_bytes = load.tile_rows * n / tile_n, (tile_m + tile_n) * k * dtype.itemsize
-        tensor_cycles = 2 * tile_m * tile_n * k / flop_per_cycle / _efficiency(system, dtype)
+        tiles, loaded_bytes = (
+            load.tile_rows * n / tile_n,
+            (tile_m * dtype.itemsize + tile_n * stored.itemsize) * k,
+        )
+        efficiency = _efficiency(system, dtype) * widening_efficiency(system, LinearType(dtype, stored))
+        tensor_cycles = 2 * tile_m * tile_n * k / flop_per_cycle / efficiency
         tile_cycles = larger(tensor_cycles, loaded_bytes / gpu.feed_bytes_per_cycle)
         tile_cycles = tile_cycles + epilogue_cycles * tile_m / PLAIN_TILE.m
         output_bytes = load.rows * n * BF16.itemsize
-        weight_bytes = load.active * n * k * dtype.itemsize
+        weight_bytes = load.active * n * k * stored.itemsize
         # An expert's first row of tiles waits for cold weights, and its later ones can't make up for that.
         cold_cycles = (
             kernel.exposed_share * weight_bytes / gpu.hbm_bytes_per_us * system.power.top_clock_ghz * 1e3

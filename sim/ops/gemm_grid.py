@@ -33,6 +33,7 @@ class GemmGrid(Tiled):
     def fusable(cls, nodes: tuple[Node, ...], tiling: Tiling | None) -> int:
         if tiling and not tiling.fuses_layers:
             nodes = tuple(takewhile(lambda node: not isinstance(node, Rotary | Add), nodes))
+        nodes = tuple(takewhile(_is_built, nodes))
         count = super().fusable(nodes, tiling)
         if tiling and count and isinstance(last := nodes[count - 1], Quantise):
             is_gated = any(isinstance(node, Activation) and node.kind in GATED for node in nodes[:count])
@@ -96,6 +97,13 @@ class GemmGrid(Tiled):
     @cached_property
     def tile_shape(self) -> tuple[int, int]:
         return self.tile.m, self.tile.n // (2 if self.activation in GATED else 1)
+
+
+def _is_built(node: Node) -> bool:
+    """Our GEMM can't dequantise weights, and its epilogue has only the plain RoPE."""
+    if isinstance(node, Linear):
+        return not node.linear_type.widens
+    return node.is_plain if isinstance(node, Rotary) else True
 
 
 def _waves(rows: int, n: int, tile: Tile, sms: int) -> float:

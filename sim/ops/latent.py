@@ -32,7 +32,14 @@ class LatentAttentionKernel(Kernel):
         shape, n = node.shape, node.expansion.spans[0].size
         seen = site.batch.total(lambda positions: positions.stop, rows)
         expanding = gemm_work(
-            system, seen, n, shape.kv_rank, sms=sms, dtype=node.dtype, contention=contention, cold=site.cold
+            system,
+            seen,
+            n,
+            shape.kv_rank,
+            sms=sms,
+            linear=node.expansion_type,
+            contention=contention,
+            cold=site.cold,
         )
         # Each head's keys are put beside the part that all share, and its queries are rotated in place.
         head_values = seen * (shape.plain_dim + node.head_dim) + rows.size * 2 * shape.rope_dim

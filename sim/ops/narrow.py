@@ -1,8 +1,14 @@
 """What the type of its operands changes in any GEMM's cost."""
 
 from ctaflow.sim.arrays import Quantity
+from ctaflow.sim.graph.precision import LinearType
 from ctaflow.sim.graph.tensors import BF16, FP4, FP8, FP8_BLOCK, ElementType
 from ctaflow.sim.hardware.system import System
+
+
+def widening_efficiency(system: System, linear: LinearType) -> Quantity:
+    """Returns the share of its speed that a main loop keeps if it must dequantise the weights first."""
+    return system.narrow.widening_efficiency if linear.widens else 1.0
 
 
 def relative_efficiency(system: System, dtype: ElementType) -> Quantity:

@@ -1,6 +1,6 @@
-"""The work of an operation that is several kernels, one after another."""
+"""The work of an operation that is several kernels one after another, or one of two kernels."""
 
-from ctaflow.sim.arrays import larger
+from ctaflow.sim.arrays import Quantity, choose, larger
 from ctaflow.sim.hardware.work import ADDITIVE, Work
 from ctaflow.sim.ops.operation import Site
 
@@ -21,3 +21,9 @@ def in_turn(site: Site, *works: Work) -> Work:
         fixed_us=sum(work.fixed_us + gap_us for work in works) - gap_us,
         **totals,
     )
+
+
+def either(condition: Quantity, if_true: Work, if_false: Work) -> Work:
+    """Chooses between two kernels. The condition may be an array, with an entry for each of many cases."""
+    others = vars(if_false)
+    return Work(**{name: choose(condition, value, others[name]) for name, value in vars(if_true).items()})

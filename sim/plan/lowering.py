@@ -124,7 +124,7 @@ class _Lowering:
     def _sum(self, section: PlacedSection, group: Group) -> None:
         """Adds the collectives or copies that sum a group's partial results."""
         ((name, needs),) = group.needs.items()
-        if section.transport == "async":
+        if section.transport == "async" and group.nodes[-1].contracts:
             self.mover.sum_by_copies(self.mover.holders[name])
         else:
             stream = "collective" if section.overlaps_sums else "main"

@@ -16,7 +16,7 @@ class _Footprint(NamedTuple):
     """The bytes that a Plan holds on each device, by what they are for."""
 
     layers: list[Counter[int]]
-    """Each layer's weights and KV cache."""
+    """Each layer's weights, and its KV cache or recurrent state."""
     activations: Counter[int]
     """The buffers that all layers reuse."""
     head: dict[int, list[Weight]]
@@ -60,9 +60,13 @@ def _ring_bytes(ring: Ring) -> tuple[int, ...]:
 def _footprint(plan: Plan) -> _Footprint:
     graph, batch = plan.workload.graph, plan.workload.batch
     nodes: dict[str, list[tuple[int, Node]]] = defaultdict(list)
+    states: dict[str, Counter[int]] = defaultdict(Counter)
     for op in plan.operations.values():
         for node in op.nodes:
             nodes[node.name] += ((device, node) for device in op.devices)
+            if node.state_bytes:
+                requests = batch.requests_in(op.share.rows(batch.rows)).size
+                states[node.name][op.device] += requests * node.state_bytes
 
     def weights_of(whole_nodes: Sequence[Node]) -> dict[int, list[Weight]]:
         found: dict[int, list[Weight]] = defaultdict(list)
@@ -82,6 +86,9 @@ def _footprint(plan: Plan) -> _Footprint:
         for tensor in node.outputs
         if tensor.cached
     }
+    for layer, block in zip(layers, graph.blocks, strict=True):
+        for name in (node.name for node in block if node.state_bytes):
+            layer.update(states[name])
     activations: Counter[int] = Counter()
     for buffer, rows in _used_rows(plan).items():
         past = batch.cached * batch.requests_in(rows).size if buffer.tensor in caching else 0

@@ -95,7 +95,8 @@ def _left_out(case: Case, engine: Engine) -> Iterator[str]:
     for reason, (*others, last) in names.items():
         note = f"{', '.join(others)} and {last} are" if others else f"{last} is"
         note += f" left out: {reason}."
-        if "context" in (*others, last) and case.devices > 1 and not case.workload.kernels:
+        is_plain_mlp = not (case.workload.decoder or case.workload.kernels)
+        if "context" in (*others, last) and case.devices > 1 and is_plain_mlp:
             time = metric_of(case).text(latency_us(replace(case, settings=Settings("context")), engine))
             note += f" With a copy of the weights on every GPU, this block would take {time}."
         yield note

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.geometry import Span
-from ctaflow.sim.graph.tensors import BF16
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.ops.cublas import CublasGemm
 from ctaflow.sim.ops.gemm import TiledGemm, largest_gemm
@@ -65,7 +64,7 @@ def misfit_note(trial: Trial) -> str | None:
 
 def _against_cublas(case: Case, gemm: TiledGemm) -> float:
     """Returns our kernel's speed over cuBLAS's, each alone on one device and ours at its best band."""
-    dtype = "bf16" if gemm.dtype == BF16 else case.workload.dtype
+    dtype = gemm.linear.linear_type.dtype
     workload = Workload(case.workload.rows, (gemm.k, gemm.n), dtype=dtype)
     alone = replace(case, workload=workload, devices=1, as_device=None, io="native")
     ours = Settings("pipeline", kernel=gemm.kernel, tile=gemm.tile, release="band")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
-from ctaflow.sim.graph.decoder_spec import ExpertMlp, LatentHeads
+from ctaflow.sim.graph.decoder_spec import ExpertMlp, GroupedHeads
 from ctaflow.sim.graph.linear import Linear
 from ctaflow.sim.hardware.kernels import shipped_tiles
 from ctaflow.sim.planner.evidence.kinds import LINKED, link_of
@@ -67,18 +67,36 @@ def _predicted_only(case: Case) -> Iterator[str]:
         yield "batches of several requests"
     if case.settings.kernel == "tuned" and case.settings.strategy in ("context", "dp_attention", "tp_async"):
         yield "our kernels on a share of the rows"
-    if workload.dtype != "bf16":
+    if any(each.widens for each in workload.linear_types):
+        yield f"GEMMs that dequantise their weights ({workload.dtype})"
+    elif len(workload.linear_types) > 1:
+        yield "linear layers of several types in one model"
+    elif workload.dtype != "bf16":
         yield from _narrow_parts(case)
+    if workload.kv_dtype != "bf16":
+        yield "an FP8 KV cache (--kv-dtype bf16 runs without one)"
     for layer in workload.decoder_layers:
         if isinstance(layer.mlp, ExpertMlp):
             yield "experts"
-        if isinstance(layer.attention, LatentHeads):
-            yield "latent attention"
-        if (rope := layer.attention.rope) and rope.longest and workload.tokens > rope.longest:
-            yield f"the rotary frequencies past {rope.longest:,} tokens"
+        if isinstance(layer.attention, GroupedHeads):
+            yield from _parts_of_heads(layer.attention, workload.tokens)
+        else:
+            yield layer.attention_kind
     yield from workload.decoder.predicted_only if workload.decoder else ()
     if case.timing.launch == "served":
         yield "the serving engine whose own time launch served adds"
+
+
+def _parts_of_heads(heads: GroupedHeads, tokens: int) -> Iterator[str]:
+    parts = {
+        "one norm over all heads": heads.joint_norm,
+        "a norm of the values": heads.value_norm,
+        "keys that are also the values": heads.keys_are_values,
+        "a gate on attention's output": heads.output_gate,
+    }
+    yield from (part for part, is_there in parts.items() if is_there)
+    if heads.rope and heads.rope.longest and tokens > heads.rope.longest:
+        yield f"the rotary frequencies past {heads.rope.longest:,} tokens"
 
 
 def _narrow_parts(case: Case) -> Iterator[str]:

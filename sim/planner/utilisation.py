@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ctaflow.sim.geometry import Span
-from ctaflow.sim.graph.attention import Attention
 from ctaflow.sim.graph.decoder_spec import DecoderLayer
 from ctaflow.sim.hardware.roofline import elapsed
 from ctaflow.sim.hardware.system import System
@@ -41,12 +40,12 @@ def _by_layer(plan: Plan, system: System) -> Iterator[tuple[DecoderLayer, float]
     for phase in plan.phases:
         step = phase.chunk_rows or rows
         for op in phase.operations:
-            if node := op.node(Attention):
+            for node in (node for node in op.nodes if node.mixes_tokens):
                 site, own = plan.site(op, system), op.share.rows(rows)
                 chunks = (own.overlap(Span(start, start + step)) for start in range(0, rows, step))
                 times_us[node.name] += sum(_launch_us(op, site, each) for each in chunks if each.size)
     for layer, block in zip(plan.workload.decoder_layers, plan.workload.graph.blocks, strict=False):
-        yield layer, plan.fold * sum(times_us[node.name] for node in block if isinstance(node, Attention))
+        yield layer, plan.fold * sum(times_us[node.name] for node in block if node.mixes_tokens)
 
 
 def _launch_us(op: Operation, site: Site, rows: Span) -> float:

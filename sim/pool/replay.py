@@ -200,7 +200,10 @@ def _summary(deployment: Deployment, requests: Sequence[Request], rate: float, b
     p50_us, p99_us = np.quantile(times_us, (0.5, 0.99), method="inverted_cdf").tolist()
     served = np.isfinite(times_us)
     any_served, served_tokens = bool(served.any()), float(tokens[served].sum())
-    shipped_gb = served_tokens * case.workload.graph.cache_bytes_per_token / 1e9
+    graph = case.workload.graph
+    shipped_gb = (
+        served_tokens * graph.cache_bytes_per_token + int(served.sum()) * graph.state_bytes_per_request
+    ) / 1e9
     port_s = shipped_gb / (deployment.gpus * case.system.node.network_gb_s)
     return Replay(
         rate=rate,

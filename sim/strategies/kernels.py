@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ctaflow.sim.case import Case
 from ctaflow.sim.graph.attention import Attention, Rotary
 from ctaflow.sim.graph.latent import LatentAttention
+from ctaflow.sim.graph.linear import Linear
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.tensors import WIDTH_STEP
 from ctaflow.sim.ops.attention import HEAD_DIMS
@@ -59,6 +60,7 @@ def _has_fused_kernels(case: Case, nodes: Sequence[Node]) -> bool:
         bool(sizes)
         and case.system.gpu.architecture == "hopper"
         and not any(isinstance(node, LatentAttention) for node in nodes)
+        and not any(isinstance(node, Linear) and node.linear_type.widens for node in nodes)
         and all(keys == values and keys in HEAD_DIMS for keys, values in sizes)
         and all(len(rope.frequencies) % WIDTH_STEP == 0 for rope in ropes if rope)
     )

@@ -1,7 +1,7 @@
 """The values that each setting can take for a case. A good guess comes first."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import lcm, log
+from math import gcd, lcm, log
 from typing import Any
 
 from ctaflow.sim.arrays import ceil_div
@@ -10,7 +10,8 @@ from ctaflow.sim.errors import InputError
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.decoder_spec import ExpertMlp
 from ctaflow.sim.graph.elementwise import GATED
-from ctaflow.sim.graph.tensors import FP8_BLOCK, OPERAND_TYPES
+from ctaflow.sim.graph.precision import LINEAR_TYPES
+from ctaflow.sim.graph.tensors import FP8_BLOCK
 from ctaflow.sim.hardware.kernels import Tile, block_tiles, shipped_tiles
 from ctaflow.sim.ops.attention import BLOCK
 from ctaflow.sim.strategies.layout import RING_SPLITS
@@ -103,7 +104,7 @@ def group_options(case: Case, counts: Sequence[int]) -> Options:
 
 def engine_group_options(case: Case) -> Options:
     """Returns the numbers of groups, from two up, whose size divides attention's heads, as engines need."""
-    heads = case.workload.decoder_layers[0].attention.heads
+    heads = gcd(*(layer.attention.heads for layer in case.workload.decoder_layers))
     sizes = [size for size in divisors(case.devices)[:-1] if heads % size == 0]
     return group_options(case, [case.devices // size for size in sizes])
 
@@ -116,7 +117,7 @@ def expert_options(case: Case, ranks: int, *, first: str | None = "width") -> Op
     widths = [layer.mlp.width for layer in case.workload.decoder_layers if isinstance(layer.mlp, ExpertMlp)]
     if not widths:
         return {}
-    is_wide = min(widths) >= ranks * OPERAND_TYPES[case.workload.dtype].step
+    is_wide = min(widths) >= ranks * LINEAR_TYPES[case.workload.dtype].operand.step
     splits = dict.fromkeys((first, "width", "expert"))
     return {"expert_split": [split for split in splits if split != "width" or is_wide]}
 
@@ -159,7 +160,8 @@ def why_no_tiles(case: Case) -> str | None:
     if settings.kernel == "vendor":
         return "the vendor's kernels can't hand over tiles"
     if case.workload.decoder is None:
-        return None
+        widens = LINEAR_TYPES[case.workload.dtype].widens
+        return f"our GEMM can't dequantise the weights of {case.workload.dtype}" if widens else None
     if settings.kernel not in (None, "tuned"):
         return f"whole layers need the tuned kernel, not {settings.kernel}"
     tiles = _block_tiles(case)

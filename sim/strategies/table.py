@@ -194,6 +194,8 @@ def _proper_groups(case: Case) -> list[int]:
 
 
 def _context(case: Case) -> Layout:
+    if reason := _why_rows_stay_together(case):
+        raise InputError(f"context can't hold this model: {reason}")
     groups = case.settings.groups or case.devices
     rows = context_shares(case.workload, groups, case.devices // groups)
     return _baseline(case, groups, rows=rows, exchanges_tokens=case.settings.expert_split is not None)
@@ -241,6 +243,12 @@ def _needs_a_model(case: Case) -> str | None:
     return _needs_devices(case)
 
 
+def _why_rows_stay_together(case: Case) -> str | None:
+    if case.devices > 1 and "linear attention" in case.workload.attention_kinds:
+        return "in every layer of linear attention, each group would wait for the state of the group before"
+    return None
+
+
 def _needs_requests(case: Case) -> str | None:
     if case.workload.requests == 1 and not case.workload.has_experts:
         return _needs_a_model(case) or "a dense model's lone request would leave all groups but one idle"
@@ -264,7 +272,12 @@ STRATEGIES: dict[str, Strategy] = {
         Strategy("tp_overlap", _tp_overlap, _overlap_options, _needs_devices),
         Strategy("tp_async", _tp_async, _one_group_options, _needs_few_devices),
         Strategy("hybrid", _hybrid, _hybrid_options, _needs_groups, pipelines_tiles=True),
-        Strategy("context", _context, _context_options, _needs_a_model),
+        Strategy(
+            "context",
+            _context,
+            _context_options,
+            lambda case: _needs_a_model(case) or _why_rows_stay_together(case),
+        ),
         Strategy("dp_attention", _dp_attention, _dp_attention_options, _needs_requests),
     )
 }

@@ -6,7 +6,6 @@ from functools import partial
 from itertools import groupby, pairwise, takewhile
 from typing import NamedTuple
 
-from ctaflow.sim.graph.attention import Attention
 from ctaflow.sim.graph.elementwise import Add
 from ctaflow.sim.graph.experts import Experts
 from ctaflow.sim.graph.folding import FoldedQuantise, SquareSums
@@ -70,7 +69,7 @@ class Pair(NamedTuple):
 
     @property
     def has_attention(self) -> bool:
-        return any(isinstance(node, Attention) for node in self.first)
+        return any(node.mixes_tokens for node in self.first)
 
 
 def pairs_of(nodes: Sequence[Node]) -> list[Pair]:

@@ -12,6 +12,7 @@ from typing import get_args
 
 from ctaflow.sim.errors import InputError, check_choice
 from ctaflow.sim.graph.elementwise import ActivationKind
+from ctaflow.sim.graph.precision import KvDtype
 from ctaflow.sim.graph.tensors import Dtype
 from ctaflow.sim.graph.workload import Scope, Workload
 from ctaflow.sim.inputs.files import PathLike
@@ -30,12 +31,13 @@ def load_model(
     activation: ActivationKind | None = None,
     scope: Scope = "mlp",
     dtype: Dtype | None = None,
+    kv_dtype: KvDtype | None = None,
 ) -> Workload:
     """Returns the Workload for a `config.json`, its folder, the name of a shipped config or a hub name.
 
     The `scope` is one `mlp` block with its norm and residual, one whole `layer`, or the prefill of the whole
-    `model`. `activation` replaces an MLP block's own. `dtype` replaces the type of the linear layers, and
-    is needed for a decoder whose quantisation isn't modelled. The workload's notes say what was read.
+    `model`. `activation` replaces an MLP block's own. `dtype` and `kv_dtype` replace the types
+    that the checkpoint gives its linear layers and its KV cache. The workload's notes say what was read.
     """
     check_choice("scope", scope, get_args(Scope))
     name = os.fspath(path_or_name)
@@ -44,7 +46,8 @@ def load_model(
         return replace(block, tokens=tokens, model=name, dtype=dtype or block.dtype)
     if activation is not None:
         raise InputError(f"under the scope {scope}, the activation is the model's own")
-    decoder, notes = read_decoder(name, or_nearest=dtype is not None)
+    chosen = [setting for setting, value in (("dtype", dtype), ("kv_dtype", kv_dtype)) if value]
+    decoder, notes = read_decoder(name, chosen=chosen)
     mlp = decoder.layers[-1].mlp
     return Workload(
         tokens,
@@ -55,9 +58,11 @@ def load_model(
         residual=True,
         blocks=len(decoder.layers) if scope == "model" else 1,
         dtype=dtype or decoder.dtype,
+        kv_dtype=kv_dtype or decoder.kv_dtype,
         published_dtype=decoder.dtype,
         model=name,
         config_notes=notes,
         scope=scope,
         decoder=decoder,
+        routing="skewed" if decoder.has_experts else "even",
     )

@@ -41,7 +41,7 @@ def read_block(file: ConfigFile, activation: ActivationKind | None) -> Workload:
         settings.notes.append(
             f"The model's activation is {block.activation}; {activation} is used, as asked."
         )
-    if quantisation := read_quantisation(file):
+    if quantisation := read_quantisation(file, has_experts=is_expert):
         unless = "" if quantisation.dtype == "bf16" else f", unless dtype {quantisation.dtype} asks for it"
         settings.notes.append(f"The model's quantisation ({quantisation.method}) is left out{unless}.")
     if family.is_diffusion:

@@ -32,6 +32,14 @@ CONFIG_NAMES = ("config.json", "params.json")
 _DECIDES_THE_BLOCK = re.compile(r"size|dim|^n_|^d_|_type$|_act")
 _SHIPPED_FOLDER = Path(__file__).parents[2] / "presets" / "models"
 SHIPPED_MODELS = tuple(sorted(path.stem for path in _SHIPPED_FOLDER.glob("*.json")))
+_SAME_CONFIG = {
+    "deepseek-v3": "deepseek-r1 deepseek-r1-0528 deepseek-v3-0324 deepseek-v3.1",
+    "deepseek-v3.2": "deepseek-v3.2-exp",
+    "minimax-m2.5": "minimax-m2 minimax-m2.1",
+}
+"""Other releases that have the shapes and the types of a shipped model."""
+_VARIANT = re.compile(r"-(instruct|it|chat|base|a\d+b)(?=-|$)")
+"""The parts of a name that people leave out or add: how a model was tuned, and its active parameters."""
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 
 
@@ -80,7 +88,7 @@ def _config_path(path_or_name: PathLike) -> Path:
         folder = path.parent if path.suffix == ".safetensors" else path
         inside = [folder / name for name in (*CONFIG_NAMES, "transformer/config.json")]
         return next(filter(exists, inside), inside[0]) if folder.is_dir() else path
-    if shipped := next((each for each in SHIPPED_MODELS if values.fold(each) == values.fold(name)), None):
+    if shipped := _shipped_named(name):
         return _SHIPPED_FOLDER / f"{shipped}.json"
     # A hub name has an owner, but for a few old ones such as `gpt2`.
     is_slip = "/" not in name and _nearest_shipped(name)
@@ -90,6 +98,16 @@ def _config_path(path_or_name: PathLike) -> Path:
             f"shipped model.{_shipped_hint(name)}"
         )
     return _download(name)
+
+
+def _shipped_named(name: str) -> str | None:
+    def key(written: str) -> str:
+        return values.fold(_VARIANT.sub("", re.sub("[_ ]", "-", values.tidy(written))))
+
+    names = (
+        (each, other) for each in SHIPPED_MODELS for other in (each, *_SAME_CONFIG.get(each, "").split())
+    )
+    return next((each for each, other in names if key(other) == key(name)), None)
 
 
 def _nearest_shipped(name: str) -> str | None:

@@ -13,7 +13,7 @@ _ABOUT_EXPERTS = re.compile(r"expert|(?<![a-z])moe(?![a-z])")
 _ABOUT_ROUTING = re.compile(
     r"(?!.*(dim|width|hidden|latent|inter_|intermediate|ffn|mlp)).*"
     r"(per_tok|top_?k|moe_k$|activated|rout(er|ing)|scal(e|ing)|groups?$|capacity|loss|jitter|dropout|norm"
-    r"|expert_bias|parallel|implementation)"
+    r"|expert_bias|parallel|implementation|fp32)"
 )
 """These keys say which experts a token gets, or how they are trained or deployed. They change no shape."""
 _OTHER_PARTS = re.compile(r"vis(ion|ual)|audio|talker|quant|auto_map|label|mtp")

@@ -15,6 +15,7 @@ from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.models import rules
 from ctaflow.sim.inputs.models.family_spec import Family, Windows
 from ctaflow.sim.inputs.models.rules import halved, mentions, stated, times, two_thirds, unless_false
+from ctaflow.sim.inputs.models.settings import ModelSettings
 
 _SIZE_KEYS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -41,6 +42,11 @@ def _yarn(factor: int, original: int) -> dict[str, Any]:
     return {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original}
 
 
+def _internlm_bias(settings: ModelSettings) -> bool:
+    """InternLM3 has biases on all projections or on none, under any of these keys."""
+    return any(map(settings.flag, ("bias", "qkv_bias", "attention_bias", "mlp_bias")))
+
+
 SWIGLU = Family()
 BERT = Family(gated=False, activation="gelu", norm="layer", mlp_bias=unless_false("mlp_bias"))
 _GEGLU = Family(activation="gelu")
@@ -65,6 +71,7 @@ _PLAIN = Family(defaults={"rms_norm_eps": 1e-6, "rope_theta": 1e4}, mlp_bias=Fal
 _UNBIASED = replace(_PLAIN, qkv_bias=False, output_bias=False)
 _ALL_LAYERS_ALIKE = Windows(follow_layer_types=False)
 _INTERLEAVED: Mapping[str, bool | str] = {"rotary embedding of neighbouring values": True}
+_NO_EXPERTS = _experts(None, None, None) | {"n_shared_experts": None}
 _EPS_5 = {"rms_norm_eps": 1e-5}
 _TIED = {"tie_word_embeddings": True}
 
@@ -89,6 +96,27 @@ _QWEN2_VL = _decoder(
     rope_names={"mrope": "default"},  # Without images, its three axes of positions are the same.
 )
 _QWEN3_VL = _decoder(_QWEN3, "151936 4096 22016 32 32 32 128 128000", {"rope_theta": 5e5}, windows=None)
+_QWEN3_5 = _decoder(
+    _PLAIN,
+    "248320 4096 12288 32 16 4 256 32768",
+    {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    | {"full_attention_interval": 4, "partial_rotary_factor": 0.25},
+    linear_attention=lambda settings, layer: (
+        not rules.ends_a_period(settings, layer, "full_attention_interval")
+    ),
+    head_norm=True,
+    output_gate=unless_false("attn_output_gate"),
+    has_partial_rope=True,
+    predicted_only={"norms that add 1 to their weights": True},
+)
+_QWEN3_5_MOE = _decoder(
+    _QWEN3_5,
+    "248320 2048 - 40 16 2 256 32768",
+    _experts(8, 256, 512) | {"shared_expert_intermediate_size": 512},
+    has_experts=rules.always,
+    shared_gate=True,
+)
 
 _GEMMA_PARTS: Mapping[str, bool | str] = {
     "a scaled embedding": True,
@@ -116,6 +144,24 @@ _GEMMA2 = _decoder(
         "logit soft-capping": "final_logit_softcapping",
     },
 )
+_GEMMA4_ROPE = {
+    "sliding_attention": {"rope_theta": 1e4},
+    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+_GEMMA4 = _decoder(
+    _GEMMA,
+    "262144 2304 9216 30 8 4 256 131072",
+    {"sliding_window": 512, "global_head_dim": 512, "rope_parameters": _GEMMA4_ROPE}
+    | {"hidden_size_per_layer_input": 256},
+    activation_keys=("hidden_activation",),
+    has_global_heads=True,
+    head_norm=True,
+    post_norms=True,
+    scale=lambda settings: 1.0,
+    has_partial_rope=True,
+    windows=Windows(layers=lambda settings, layer: (layer + 1) % 6 > 0),
+    predicted_only={"a scaled embedding": True, "logit soft-capping": "final_logit_softcapping"},
+)
 
 _DEEPSEEK_V3 = _decoder(
     _PLAIN,
@@ -125,6 +171,14 @@ _DEEPSEEK_V3 = _decoder(
     latent_attention=True,
     has_experts=rules.deepseek_experts,
     predicted_only={"biases in latent attention": "attention_bias"},
+)
+
+_DEEPSEEK_V32 = _decoder(
+    _DEEPSEEK_V3,
+    "129280 7168 18432 61 128 - - 163840",
+    {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64},
+    has_indexer=True,
+    has_experts=rules.listed_experts(rules.deepseek_experts),
 )
 
 _GLM = _decoder(
@@ -156,6 +210,12 @@ _GRANITE = replace(
         "scaled logits": "logits_scaling",
     },
 )
+_CWM_ROPE = _yarn(16, 8192) | {
+    "rope_type": "llama3",
+    "rope_theta": 1e6,
+    "low_freq_factor": 1,
+    "high_freq_factor": 4,
+}
 _TWO_OF_EIGHT = {"num_experts": 8, "num_experts_per_tok": 2}
 _ERNIE = _decoder(
     _PLAIN,
@@ -169,6 +229,13 @@ _ERNIE = _decoder(
 
 _TABLE: Mapping[str, Family] = {
     "arcee": _decoder(_LLAMA, "32000 2560 18432 32 32 - - 4096", _EPS_5, activation="relu2", gated=False),
+    "cwm": _decoder(
+        _UNBIASED,
+        "128256 6144 21504 64 48 8 128 131072",
+        _EPS_5 | {"sliding_window": 8192, "rope_theta": 1e6, "rope_parameters": _CWM_ROPE},
+        mlp_bias="mlp_bias",
+        windows=Windows(layers=lambda settings, layer: layer % 4 > 0),
+    ),
     "deepseek_v2": _decoder(
         _DEEPSEEK_V3,
         "102400 4096 11008 32 32 - - 2048",
@@ -176,6 +243,7 @@ _TABLE: Mapping[str, Family] = {
         mlp_bias="mlp_bias",
     ),
     "deepseek_v3 kimi_k2": _DEEPSEEK_V3,
+    "deepseek_v32": _DEEPSEEK_V32,
     "dots1": _decoder(
         _QWEN3,
         "152064 4608 10944 62 32 32 - 2048",
@@ -204,6 +272,12 @@ _TABLE: Mapping[str, Family] = {
             layers=lambda settings, layer: not rules.ends_a_period(settings, layer, "sliding_window_pattern")
         ),
     ),
+    "gemma4": _GEMMA4,
+    "gemma4_unified": _decoder(
+        _GEMMA4,
+        "262144 2304 9216 30 8 4 256 262144",
+        {"sliding_window": 1024, "hidden_size_per_layer_input": 0},
+    ),
     "glm": _GLM,
     "glm4": replace(_GLM, post_norms=True),
     "glm4_moe": _GLM4_MOE,
@@ -211,7 +285,22 @@ _TABLE: Mapping[str, Family] = {
         _DEEPSEEK_V3,
         "154880 2048 10240 47 20 - - 202752",
         _EPS_5 | {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256} | _experts(4, 64, 1536),
-        has_experts=rules.glm_lite_experts,
+        has_experts=rules.listed_experts(rules.past_the_first),
+    ),
+    "glm4v": _decoder(
+        _GLM,
+        "151552 4096 13696 40 32 2 - 32768",
+        _EPS_5 | {"partial_rotary_factor": None},
+        qkv_bias=True,
+        post_norms=True,
+    ),
+    "glm4v_moe": _decoder(
+        _GLM4_MOE, "151424 4096 10944 46 96 8 - 65536", {"attention_bias": True}, head_norm=False
+    ),
+    "glm_moe_dsa": _decoder(
+        _DEEPSEEK_V32,
+        "154880 6144 12288 78 64 - - 202752",
+        _EPS_5 | {"q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256, "index_n_heads": 32},
     ),
     "gpt_oss": _decoder(
         _PLAIN,
@@ -227,6 +316,28 @@ _TABLE: Mapping[str, Family] = {
     "granite": _GRANITE,
     "granitemoe": replace(
         _GRANITE, defaults={**_GRANITE.defaults, **_TWO_OF_EIGHT}, has_experts=rules.always
+    ),
+    "helium": _decoder(
+        _LLAMA,
+        "48000 2560 7040 24 20 20 128 4096",
+        {"rms_norm_eps": 1e-8, "rope_theta": 1e5},
+        output_bias=False,
+        predicted_only=_INTERLEAVED,
+    ),
+    "hy_v3": _decoder(
+        _LLAMA,
+        "120832 4096 13312 80 64 8 128 131072",
+        _EPS_5 | _experts(8, 192, 1536) | {"n_shared_experts": 1, "rope_theta": 11158840},
+        head_norm=True,
+        has_experts=rules.listed_experts(rules.past_the_first),
+    ),
+    "internlm3": _decoder(
+        _LLAMA,
+        "128512 4096 10240 48 32 2 128 32768",
+        _EPS_5,
+        qkv_bias=_internlm_bias,
+        output_bias=_internlm_bias,
+        mlp_bias=_internlm_bias,
     ),
     "llama": _LLAMA,
     "llama4": _decoder(
@@ -247,6 +358,14 @@ _TABLE: Mapping[str, Family] = {
             "queries scaled by their position": "attn_temperature_tuning",
         },
     ),
+    "minimax_m2": _decoder(
+        _UNBIASED,
+        "200064 3072 1536 62 48 8 128 196608",
+        {"rope_theta": 5e6, "rotary_dim": None, "num_experts": 256, "num_experts_per_tok": 8},
+        joint_norm=True,
+        has_partial_rope=True,
+        has_experts=rules.always,
+    ),
     "ministral3": _decoder(
         _MISTRAL,
         "131072 4096 14336 34 32 8 128 262144",
@@ -262,6 +381,14 @@ _TABLE: Mapping[str, Family] = {
         defaults={**_MISTRAL.defaults, **_EPS_5, **_TWO_OF_EIGHT, "rope_theta": 1e6, "sliding_window": None},
         windows=_ALL_LAYERS_ALIKE,
         has_experts=rules.always,
+    ),
+    "olmoe": _decoder(
+        _PLAIN,
+        "50304 2048 2048 16 16 - - 4096",
+        _EPS_5 | {"num_experts": 64, "num_experts_per_tok": 8},
+        joint_norm=True,
+        has_experts=rules.always,
+        predicted_only={"clipped queries, keys and values": "clip_qkv"},
     ),
     "phi3": _decoder(
         _UNBIASED,
@@ -284,10 +411,18 @@ _TABLE: Mapping[str, Family] = {
             ),
         ),
         has_experts=rules.qwen_experts,
-        predicted_only={"a gate on the shared expert": True},
+        shared_gate=True,
     ),
     "qwen2_vl qwen2_5_vl": _QWEN2_VL,
     "qwen3": _QWEN3,
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5_MOE,
+    "qwen3_next": _decoder(
+        _QWEN3_5_MOE,
+        "151936 2048 5632 48 16 2 256 32768",
+        _experts(10, 512, 512) | {"decoder_sparse_step": 1},
+        has_experts=rules.qwen_experts,
+    ),
     "qwen3_moe": _decoder(
         _QWEN3,
         "151936 2048 6144 24 32 4 - 32768",
@@ -319,15 +454,17 @@ _TABLE: Mapping[str, Family] = {
         head_norm=False,
         has_experts=rules.always,
     ),
-    """afmoe aquila arctic aria baichuan bailing_hybrid bailing_moe bamba cohere2_moe cwm deci deepseek
-    deepseek_v32 deepseek_v4 diffllama doge dream emu3 exaone exaone4 exaone_moe falcon_h1 flex_olmo glm4v
-    glm4v_moe glm_moe_dsa granite_swa granitemoe_swa granitemoehybrid granitemoeshared helium hunyuan
-    hunyuan_v1_dense hunyuan_v1_moe hy_v3 hy_v4 hyperclovax internlm internlm2 internlm3 jamba jetmoe
-    kimi_linear kimi_vl laguna lfm2_moe llava llava_llama llava_mistral llava_next llava_qwen2 longcat_flash
-    mellum mimo mimo_v2_flash minicpm minicpm3 minicpm5_moe minicpmv minimax minimax_m1 minimax_m2
-    minimax_m3_vl minimax_text_01 mistral3 olmo2 olmo3 olmo_hybrid olmoe phi3_v phi4_multimodal phi4mm plamo
-    plamo2 qwen2_5_omni qwen3_5 qwen3_5_moe qwen3_next qwen3_omni_moe qwen4 qwen4_moe skywork solar step3
-    telechat xverse yi youtu""": SWIGLU,
+    "youtu": _decoder(
+        _DEEPSEEK_V3, "128256 2048 6144 32 16 - - 131072", _TIED | _NO_EXPERTS, has_experts=None
+    ),
+    """afmoe aquila arctic aria baichuan bailing_hybrid bailing_moe bamba cohere2_moe deci deepseek
+    deepseek_v4 diffllama doge dream emu3 exaone exaone4 exaone_moe falcon_h1 flex_olmo granite_swa
+    granitemoe_swa granitemoehybrid granitemoeshared hunyuan hunyuan_v1_dense hunyuan_v1_moe hy_v4
+    hyperclovax internlm internlm2 jamba jetmoe kimi_linear kimi_vl laguna lfm2_moe llava llava_llama
+    llava_mistral llava_next llava_qwen2 longcat_flash mellum mimo mimo_v2_flash minicpm minicpm3
+    minicpm5_moe minicpmv minimax minimax_m1 minimax_m3_vl minimax_text_01 mistral3 olmo2 olmo3 olmo_hybrid
+    phi3_v phi4_multimodal phi4mm plamo plamo2 qwen2_5_omni qwen3_omni_moe qwen4 qwen4_moe skywork solar
+    step3 telechat xverse yi""": SWIGLU,
     "mllama": Family(defaults=_widths(4096, 14336)),
     "cohere cohere2 olmo orion phimoe stablelm stablelm_epoch nomic_bert": Family(norm="layer"),
     "qwen molmo moshi": Family(inner_width=halved()),
@@ -338,8 +475,8 @@ _TABLE: Mapping[str, Family] = {
     "dbrx": Family(norm="layer", activation_keys=("ffn_act_fn",)),
     "lfm2": Family(inner_width=rules.lfm_width),
     "paligemma": replace(_GEGLU, defaults=_widths(3072, 24576)),
-    "gemma4 t5_gemma_module vaultgemma": replace(_GEGLU, defaults=_widths(2304, 9216)),
-    "gemma3n gemma4_unified grok-1 zamba": _GEGLU,
+    "t5_gemma_module vaultgemma": replace(_GEGLU, defaults=_widths(2304, 9216)),
+    "gemma3n grok-1 zamba": _GEGLU,
     "zamba2": replace(_GEGLU, inner_width=stated(otherwise=times())),
     "recurrent_gemma": replace(_GEGLU, mlp_bias=BERT.mlp_bias, inner_width=halved()),
     "modernbert modernbert-decoder": replace(_GEGLU, norm="layer"),

@@ -51,10 +51,19 @@ class Family:
     has_experts: rules.LayerRule | None = None
     shared_experts: int = 0
     """The number of shared experts, if the family's code fixes it."""
+    shared_gate: bool = False
     latent_attention: bool = False
+    has_indexer: bool = False
+    """Whether latent attention is sparse, as in DeepSeek-V3.2."""
+    linear_attention: rules.LayerRule | None = None
+    """Which layers use the gated delta rule, if the config has no `layer_types` to say."""
+    has_global_heads: bool = False
+    """Whether attention is Gemma 4's: the layers without a window have their own heads, and values a norm."""
     qkv_bias: Switch = "attention_bias"
     output_bias: Switch = "attention_bias"
     head_norm: Switch = False
+    joint_norm: Switch = False
+    output_gate: Switch = False
     post_norms: bool = False
     scale: Callable[[ModelSettings], float] | None = None
     """The factor on attention's scores, if it isn't one over the root of a head's size."""

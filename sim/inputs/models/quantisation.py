@@ -1,16 +1,21 @@
 """Reads how a checkpoint is quantised, wherever its config, or a file beside it, says so."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, NamedTuple, TypeAlias
 
 from ctaflow.sim import limits
+from ctaflow.sim.graph.precision import LINEAR_TYPES, LinearType
 from ctaflow.sim.graph.tensors import Dtype
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.files import exists, read_text
-from ctaflow.sim.inputs.json_text import parse_json
+from ctaflow.sim.inputs.json_text import JsonObject, parse_json
+from ctaflow.sim.inputs.models import schemes
 from ctaflow.sim.inputs.models.config import CONFIG_NAMES, ConfigFile
+
+Fields: TypeAlias = list[tuple[str, Any]]
 
 _FILES_BESIDE = (
     "hf_quant_config.json",
@@ -23,53 +28,107 @@ _STATEMENT = re.compile(
 )
 _NARROW_TYPE = re.compile(r"(fp|float|int)[48]", re.IGNORECASE)
 _SWITCHED_OFF = ("none", "false", "auto", "bf16", "bfloat16", "fp16", "float16")
-_METHOD_KEYS = ("quant_method", "quant_algo", "qformat_weight", "format", "quant_type", "expert_dtype")
-_EXCLUSION_KEYS = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules", "exclude")
-_WIDENED = "quantised weights that are widened before they are multiplied"
-_MIXED = "linear layers that are quantised to different types"
+_METHOD_KEYS = ("quant_method", "quant_algo", "qformat_weight", "format", "quant_type")
+_EXCLUSION_KEYS = (
+    *("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules", "exclude"),
+    *("llm_int8_skip_modules", "skip_modules"),
+)
+_TABLES_BY_MODULE = ("quantized_layers", "extra_config", "dynamic", "layer_quant_config")
+"""These tables give single modules a scheme of their own: in ModelOpt, AutoRound, GPTQModel and Quark."""
+_ROUTED_EXPERTS = ("experts",)
+
+
+class Rule(NamedTuple):
+    """Gives some modules a type, which is None if none of ours describes their scheme."""
+
+    type: LinearType | None
+    modules: tuple[str, ...] | None = None
+    """Their names and patterns, or None for all linear layers."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quantisation:
     method: str
     """The method as the files name it, such as `awq` or `modelopt NVFP4`."""
-    dtype: Dtype
-    """The type of the quantised layers' operands. It is `bf16` if none of our types describes them."""
-    unmodelled: str
-    """Why none of our types does, as a phrase such as "integer operands". It is empty if one does."""
-    targets: tuple[str, ...]
-    """The names and patterns of the modules that are quantised. If empty, all linear layers are."""
-    excluded: tuple[str, ...]
-    """The names and patterns of the modules that are left unquantised all the same."""
+    rules: tuple[Rule, ...]
+    """The first rule that names a module decides its type. A module that none names is BF16."""
+
+    @property
+    def dtype(self) -> Dtype:
+        """The type of the most general rule, or `bf16` if none of our types describes that."""
+        last = self.rules[-1].type
+        return last.dtype if last else "bf16"
 
 
-def read_quantisation(file: ConfigFile) -> Quantisation | None:
+def read_quantisation(file: ConfigFile, *, has_experts: bool) -> Quantisation | None:
     """Returns None if nothing says that the weights are quantised."""
     statements = [(key, value) for key, value in _statements(file) if "kv_cache" not in key]
-    fields = [pair for key, value in statements for pair in _fields(key, value) if "kv_cache" not in pair[0]]
-    if not statements or ("quant_algo", None) in fields:  # ModelOpt's null means the KV cache alone.
+    pairs = [pair for key, value in statements for pair in _fields(key, value) if "kv_cache" not in pair[0]]
+    if not statements or ("quant_algo", None) in pairs:  # ModelOpt's null means the KV cache alone.
         return None
-    names = [value for key, value in fields if key in _METHOD_KEYS and isinstance(value, str)]
-    names = names or [value for _, value in statements if isinstance(value, str)]
+    names = [value for key, value in pairs if key in _METHOD_KEYS and isinstance(value, str)]
+    names = names or [value for key, value in statements if isinstance(value, str) and key != "expert_dtype"]
     method = " ".join(dict.fromkeys(names))[:60] or "unnamed"
-    schemes = [value for _, value in fields if isinstance(value, dict) and "weights" in value]
-    types = set(map(_type_of_scheme, schemes)) or {_type_of_method(method.lower(), dict(fields))}
-    found = types.pop() if len(types) == 1 else _MIXED
-    dtype = next((each for each in get_args(Dtype) if each == found), None)
-    targets = _listed(fields, ("targets", "quantized_layers"))
+    excluded = Rule(LinearType(), _listed(pairs, _EXCLUSION_KEYS))
+    rules = [*_by_module(method.lower(), pairs), *_general(method.lower(), pairs, has_experts)]
     return Quantisation(
-        method=method,
-        dtype=dtype or "bf16",
-        unmodelled="" if dtype else f"{found} ({method})",
-        targets=() if "Linear" in targets else targets,
-        excluded=_listed(fields, _EXCLUSION_KEYS),
+        method=method, rules=(excluded, *sorted(rules, key=lambda rule: rule.modules is None))
     )
 
 
-def has_quantised_cache(file: ConfigFile) -> bool:
-    """Returns whether the files declare a KV cache in a type narrower than 16 bits."""
-    fields = (pair for key, value in _statements(file) for pair in _fields(key, value))
-    return any(re.search("kv_cache_(quant|scheme|dtype)", key) and _is_on(value) for key, value in fields)
+def read_cache_bits(file: ConfigFile) -> int:
+    """Returns the bits of each value in the KV cache, or 0 if its quantisation doesn't say."""
+    for key, value in (pair for statement in _statements(file) for pair in _fields(*statement)):
+        if re.search("kv_cache_(quant|scheme|dtype)", key) and _is_on(value):
+            bits = re.search(r"(?:fp|float|int|num_bits\W+)(\d{1,2})", str(value).lower())
+            return int(bits[1]) if bits else 0
+    return 16
+
+
+def _general(method: str, pairs: Fields, has_experts: bool) -> Iterator[Rule]:
+    fields = dict(pairs)
+    if fields.get("quantized_layers") and isinstance(fields["quantized_layers"], dict):
+        return  # ModelOpt lists every module that it quantises.
+    if isinstance(fields.get("expert_dtype"), str):
+        yield Rule(schemes.of_method(fields["expert_dtype"].lower(), {"group_size": 32}), _ROUTED_EXPERTS)
+    if groups := [value for _, value in pairs if isinstance(value, dict) and "weights" in value]:
+        for group in groups:
+            targets = _listed(list(group.items()), ("targets",))
+            yield Rule(schemes.of_group(group), None if "Linear" in targets else targets or None)
+    elif isinstance(fields.get("global_quant_config"), dict):
+        yield Rule(schemes.of_quark(fields["global_quant_config"]))
+    elif method == "mxfp4" and has_experts:  # The config of gpt-oss needn't say that the rest is BF16.
+        yield Rule(schemes.of_method(method, fields), _ROUTED_EXPERTS)
+    elif method == "w4afp8" and has_experts:  # SGLang's method leaves the rest as DeepSeek publishes it.
+        yield from (Rule(schemes.of_method(method, fields), _ROUTED_EXPERTS), Rule(LINEAR_TYPES["fp8_block"]))
+    else:
+        targets = _listed(pairs, ("modules_in_block_to_quantize", "quantized_layers"))
+        yield Rule(schemes.of_method(method, fields), targets or None)
+
+
+def _by_module(method: str, pairs: Fields) -> Iterator[Rule]:
+    """Yields a rule for each type that single modules are given. Their settings override the general ones."""
+    general, modules = dict(pairs), defaultdict(list)
+    tables = [(key, value) for key, value in pairs if key in _TABLES_BY_MODULE and isinstance(value, dict)]
+    tables.append(
+        ("", {key: value for key, value in pairs if "." in key and key not in _FILES_BESIDE})
+    )  # MLX puts them among the rest.
+    for key, table in tables:
+        for respelt, own in table.items():
+            name = table.written[respelt] if isinstance(table, JsonObject) else respelt
+            if own is False or name.startswith("-:"):
+                found: LinearType | None = LinearType()
+            elif not isinstance(own, dict):
+                continue
+            elif key == "layer_quant_config":
+                found = schemes.of_quark(own)
+            elif "quant_algo" in own:
+                found = schemes.of_method(str(own["quant_algo"]).lower(), own)
+            else:
+                found = schemes.of_method(method, general | own)
+            is_regex = key == "dynamic" or (key == "extra_config" and ".*" in name)
+            modules[found].append(f"re:{re.sub('^[+-]:', '', name)}" if is_regex else name)
+    return (Rule(found, tuple(names)) for found, names in modules.items())
 
 
 def _statements(file: ConfigFile) -> Iterator[tuple[str, Any]]:
@@ -89,40 +148,14 @@ def _is_on(value: object) -> bool:
 
 
 def _fields(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Yields this key and every key inside its value, except those inside a scheme for the KV cache."""
+    """Yields this key and every key inside its value, but none inside the cache's or a module's scheme."""
     yield key, value
-    for inner, item in value.items() if isinstance(value, dict) and "kv_cache" not in key else ():
+    is_closed = "kv_cache" in key or key in _TABLES_BY_MODULE or ("." in key and key not in _FILES_BESIDE)
+    for inner, item in value.items() if isinstance(value, dict) and not is_closed else ():
         yield from _fields(inner, item)
 
 
-def _listed(fields: list[tuple[str, Any]], keys: tuple[str, ...]) -> tuple[str, ...]:
-    lists = (value for key, value in fields if key in keys and isinstance(value, list | dict))
-    return tuple(str(name) for names in lists for name in names)
-
-
-def _type_of_method(method: str, fields: Mapping[str, Any]) -> str:
-    """Returns our name for the operands' type or, if we have none, a phrase that describes it."""
-    is_fp4, is_fp8 = re.search("fp4|float4", method), re.search("fp8|float8", method)
-    if re.search("awq|gptq|bitsandbytes|w4a(8|fp8)|a16|weight_?only", method):
-        return _WIDENED
-    if "mixed" in method or (is_fp4 and is_fp8):
-        return _MIXED
-    if not is_fp8:
-        return "fp4" if is_fp4 else "a quantisation other than FP8 or FP4"
-    # DeepSeek's own format says no more than `"dtype": "fp8"`, and has scales for blocks.
-    has_blocks = fields.get("weight_block_size") or re.search("mxfp8|fp8_pb", method)
-    return "fp8_block" if has_blocks or fields.get("dtype") == "fp8" else "fp8"
-
-
-def _type_of_scheme(scheme: Mapping[str, Any]) -> str:
-    """Does as `_type_of_method` for one group of layers, as compressed-tensors and ModelOpt describe it."""
-    weights, inputs = scheme["weights"], scheme.get("input_activations")
-    if not (isinstance(weights, dict) and isinstance(inputs, dict)):
-        return _WIDENED
-    if weights.get("num_bits") != inputs.get("num_bits"):
-        return _WIDENED
-    if not weights.get("type") == inputs.get("type") == "float":
-        return "integer operands"
-    if weights.get("num_bits") == 8:
-        return "fp8_block" if weights.get("strategy") in ("block", "group") else "fp8"
-    return "fp4" if weights.get("num_bits") == 4 else "a quantisation other than FP8 or FP4"
+def _listed(pairs: Fields, keys: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the names in the lists under these keys. GPTQ nests its lists."""
+    items = (item for key, value in pairs if key in keys and isinstance(value, list) for item in value)
+    return tuple(str(name) for item in items for name in (item if isinstance(item, list) else [item]))

@@ -46,15 +46,17 @@ def read_rope(settings: ModelSettings, family: Family, head_dim: int, layer_type
     key, table, kind = _scaling_table(settings, family, layer_type)
     theta = table.get("rope_theta") or settings.number("rope_local_base_freq" if is_local else "rope_theta")
     share = table.get("partial_rotary_factor") or settings.get("partial_rotary_factor") or 1
+    if "rotary_dim" in family.defaults and share == 1:
+        share = (settings.count_or_zero("rotary_dim") or head_dim) / head_dim
     context, original = math.inf, None
-    if kind != "default":
+    if kind not in ("default", "proportional"):
         context = settings.number("max_position_embeddings")
         original = settings.get(_ORIGINAL) or table.get(_ORIGINAL)
     with settings.file.at(key):
         if kind not in _SCALINGS:
             raise InputError(f"the rotary embedding's scaling {kind[:40]!r} is not modelled")
         share, theta = positive("partial_rotary_factor", share), positive("rope_theta", theta)
-        rotated = int(head_dim * share)
+        rotated = head_dim if kind == "proportional" else int(head_dim * share)
         if rotated % 2 or not 0 < rotated <= head_dim or (share != 1 and not family.has_partial_rope):
             raise InputError(f"this family can't rotate {rotated} of a head's {head_dim} values")
         if theta <= 1:
@@ -151,6 +153,12 @@ def _longrope(scaling: _Scaling) -> Rope:
     )
 
 
+def _proportional(scaling: _Scaling) -> Rope:
+    """Gemma 4 spaces its frequencies for the whole head, and then sets all but the fastest to zero."""
+    is_rotated = np.arange(scaling.pairs) < int(scaling.number("partial_rotary_factor", 1) * scaling.pairs)
+    return _rope(scaling.frequencies * is_rotated / scaling.number("factor", 1))
+
+
 _SCALINGS: Mapping[str, Callable[[_Scaling], Rope]] = {
     "default": lambda scaling: _rope(scaling.frequencies),
     "linear": lambda scaling: _rope(scaling.frequencies / scaling.number("factor")),
@@ -158,4 +166,5 @@ _SCALINGS: Mapping[str, Callable[[_Scaling], Rope]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

@@ -147,9 +147,19 @@ def deepseek_experts(settings: ModelSettings, layer: int) -> bool:
     return layer >= settings.count_or_zero("first_k_dense_replace") and layer % period == 0
 
 
-def glm_lite_experts(settings: ModelSettings, layer: int) -> bool:
-    listed = settings.of_layer("mlp_layer_types", layer)
-    return layer > 0 if listed is None else values.choice("MLP", listed, ("dense", "sparse")) == "sparse"
+def listed_experts(otherwise: LayerRule) -> LayerRule:
+    """Makes the rule that follows `mlp_layer_types` if the config has that list."""
+
+    def rule(settings: ModelSettings, layer: int) -> bool:
+        if (listed := settings.of_layer("mlp_layer_types", layer)) is None:
+            return otherwise(settings, layer)
+        return values.choice("MLP", listed, ("dense", "sparse")) == "sparse"
+
+    return rule
+
+
+def past_the_first(settings: ModelSettings, layer: int) -> bool:
+    return layer > 0
 
 
 def llama4_experts(settings: ModelSettings, layer: int) -> bool:

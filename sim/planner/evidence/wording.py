@@ -39,8 +39,15 @@ def unmeasured_traits(case: Case) -> Iterator[str]:
     """Yields each trait of the case that no measured row has, even if rows of its kind exist."""
     if case.workload.has_experts:
         yield "experts were measured only apart from their layers"
-    if case.workload.has_latent_attention:
-        yield "latent attention was never measured"
+    for kind in case.workload.attention_kinds:
+        if kind == "latent attention":
+            yield "latent attention was never measured"
+        elif kind in ("linear attention", "sparse attention"):
+            yield f"{kind} was measured only apart from its layers"
+    if case.workload.kv_dtype != "bf16":
+        yield "FP8 attention was measured only apart from its layers"
+    if any(each.widens for each in case.workload.linear_types):
+        yield "GEMMs that dequantise their weights were never measured"
     is_plain = link_of(case) == "none" and case.settings.tile is None
     if case.workload.decoder and case.workload.rows != case.workload.tokens and not is_plain:
         yield "batches and cached prefixes were measured only with the vendor's libraries on one GPU"

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
+from ctaflow.sim.graph.precision import LinearType
 from ctaflow.sim.graph.tensors import FP8
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.ops.cublas import gemm_work
@@ -78,7 +79,9 @@ def test_busy_neighbours_slow_small_tiles_and_evict_weights():
 
 def test_fp8_halves_the_main_loop():
     ideal = PEAK.varied({"narrow.efficiency": 1.0})
-    assert gemm_work(ideal, 512, 8192, 8192, sms=132, dtype=FP8).cycles == approx(TILE_CYCLES / 2)
+    assert gemm_work(ideal, 512, 8192, 8192, sms=132, linear=LinearType(FP8, FP8)).cycles == approx(
+        TILE_CYCLES / 2
+    )
 
 
 @given(st.integers(1, 2**20), widths, widths, st.integers(1, 132), st.sampled_from(["hopper", "blackwell"]))

@@ -15,9 +15,20 @@ from .counting import parameters
 SIZES = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 8}
 LLAMA = {"model_type": "llama", **SIZES}
 EXPERTS = {"model_type": "qwen3_moe", **SIZES}
+GEMMA_4 = {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0}
 BILLIONS = {
     "deepseek-v3": 671.03,
+    "deepseek-v3.2": 671.88,
     "gemma-3-27b": 27.01,
+    "gemma-4-31b": 30.70,
+    **dict.fromkeys(("glm-5", "glm-5-fp8"), 743.91),
+    "kimi-k2.5": 1026.41,
+    "llama-3.3-70b-fp8": 70.55,
+    "minimax-m2.5": 228.69,
+    "qwen3-next-80b-a3b": 79.67,
+    "qwen3.5-27b": 26.90,
+    "qwen3.5-35b-a3b": 34.66,
+    **dict.fromkeys(("qwen3.5-397b-a17b", "qwen3.5-397b-a17b-fp8"), 396.35),
     "glm-4.5": 352.80,
     "gpt-oss-120b": 116.83,
     "gpt-oss-20b": 20.91,
@@ -71,7 +82,36 @@ def test_a_path_wins_over_a_shipped_name(write, tmp_path, monkeypatch):
     assert shipped("phi-4").hidden == 512
 
 
-@pytest.mark.parametrize("name", ["llama-31-70b", "Llama-3.1-70B-Instruct", "meta-llama/Llama-3.1-70B"])
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("DeepSeek-R1", "deepseek-v3"),
+        ("Llama-3.3-70B-Instruct-FP8", "llama-3.3-70b-fp8"),
+        ("qwen3.5-397b-fp8", "qwen3.5-397b-a17b-fp8"),
+        ("gemma_4_31B_it", "gemma-4-31b"),
+    ],
+)
+def test_a_name_as_people_type_it_finds_the_shipped_config(typed, name):
+    assert read_config(typed).path.stem == name
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "kv_bytes", "weights_gb"),
+    [
+        ("gemma-4-31b", 30_697_345_280, 4 * (50 * 16 * 256 + 10 * 4 * 512), 61.4),
+        ("qwen3.5-27b", 26_895_998_464, 65536, 53.8),
+        ("minimax-m2.5", 228_689_748_992, 253952, 230.0),
+        ("deepseek-v3.2", 671_877_929_216, 61 * (2 * 576 + 128 + 4), 674.0),
+        ("kimi-k2.5", 1_026_408_209_408, 61 * 2 * 576, 594.2),
+    ],
+)
+def test_the_sizes_of_todays_models(name, count, kv_bytes, weights_gb):
+    graph = load_model(name, scope="model").graph
+    assert (graph.parameters, graph.cache_bytes_per_token) == (count, kv_bytes)
+    assert round(graph.weight_bytes / 1e9, 1) == weights_gb
+
+
+@pytest.mark.parametrize("name", ["llama-31-70b", "Llama-3.1-70B-Instrct", "meta-llama/Llama-3.1-70B"])
 def test_a_near_miss_gets_the_shipped_name(monkeypatch, name):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(InputError, match=r"Did you mean 'llama-3\.1-70b'"):
@@ -170,24 +210,34 @@ def test_mistrals_list_of_windows_repeats(decoder_of):
 @pytest.mark.parametrize(
     ("changes", "part"),
     [
-        ({"model_type": "qwen3_next", "linear_num_key_heads": 16}, "linear attention"),
+        ({"model_type": "kimi_linear", "linear_attn_config": {"head_dim": 128}}, "linear attention"),
         ({"layer_types": ["linear_attention"] * 4}, "linear attention"),
         ({"model_type": "jamba", "mamba_d_state": 16}, "state-space"),
         ({"model_type": "mamba2"}, "state-space"),
         (
-            {"model_type": "qwen3_5", "mamba_ssm_dtype": "float32", "linear_num_key_heads": 16},
+            {"model_type": "qwen4", "mamba_ssm_dtype": "float32", "linear_num_key_heads": 16},
             "has linear att",
         ),
-        ({"model_type": "gemma4_text", "use_bidirectional_attention": "vision"}, "heads that differ"),
+        (
+            {"model_type": "gemma4_text", "use_bidirectional_attention": "vision"},
+            "an embedding for each layer",
+        ),
+        (GEMMA_4 | {"num_kv_shared_layers": 2}, "share their KV cache"),
+        (GEMMA_4 | {"enable_moe_block": True}, "experts beside a dense MLP"),
+        (GEMMA_4 | {"per_layer_config": {"1": {"intermediate_size": 64}}}, "differ in intermediate_size"),
         ({"global_head_dim": 512}, "heads that differ"),
-        ({"model_type": "minimax_m2"}, "one norm over all the heads"),
+        ({"model_type": "glm_moe_dsa", "index_topk_freq": 4}, "an earlier layer's indexer"),
+        (
+            {"model_type": "glm_moe_dsa", "indexer_types": ["full", "shared"] * 2},
+            "an earlier layer's indexer",
+        ),
         ({"intermediate_size": [512, 512, 1024, 1024]}, "layers of different shapes"),
-        ({"model_type": "deepseek_v3", "index_topk": 2048}, "indexer"),
+        ({"model_type": "deepseek_v3", "index_topk": 2048}, "sparse attention"),
         ({"model_type": None, "_class_name": "FluxTransformer2DModel"}, "diffusion transformer"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "an encoder"),
         ({"model_type": "gpt_neox", "use_parallel_residual": True}, "in parallel"),
         ({"model_type": "gpt2"}, "'gpt2'.*layer norms"),
-        ({"model_type": "olmo2"}, "one norm over all the heads"),
+        ({"model_type": "olmo2"}, "norms only after"),
         ({"model_type": None}, "no model_type"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "isn't causal"),
         ({"model_type": "paligemma", "text_config": LLAMA}, "isn't causal"),

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+from ctaflow.sim import Workload
 from ctaflow.sim.graph.decoder_spec import ExpertMlp, GroupedHeads
 from ctaflow.sim.inputs.models import load_model
 from ctaflow.sim.inputs.models.families import FAMILIES
@@ -17,11 +18,12 @@ transformers = pytest.importorskip("transformers", minversion="5")
 
 DECODER_FAMILIES = {name: family for name, family in FAMILIES.items() if family.is_decoder}
 MODEL_TYPES = {"kimi_k2": "deepseek_v3"} | {
-    name: f"{name}_text" for name in DECODER_FAMILIES if name in ("gemma3", "llama4") or "_vl" in name
+    name: f"{name}_text" for name in DECODER_FAMILIES if re.search("gemma[34]|glm4v|llama4|qwen3_5|_vl", name)
 }
 NO_DEFAULT = {
     "deepseek_v2": {"num_experts_per_tok": 6, "moe_intermediate_size": 1408},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 2, "num_experts_per_tok": 2},
+    "gemma4": {"hidden_size_per_layer_input": 0},
     "ministral": {"head_dim": 128},
     "qwen3_vl_moe": {"tie_word_embeddings": False},
 }
@@ -42,6 +44,7 @@ SMALL = {
 SWITCHES = {
     **dict.fromkeys(("attention_bias", "mlp_bias", "use_bias", "use_qk_norm", "use_sliding_window"), True),
     "attention_out_bias": True,
+    "attention_k_eq_v": True,
     "qkv_bias": False,
     "tie_word_embeddings": True,
     "sliding_window": 5,
@@ -58,9 +61,9 @@ SWITCHES = {
     "moe_layer_interval": 2,
     "moe_layer_end_index": 5,
 }
-UNCOUNTED = re.compile(r"sinks|router\.bias|shared_expert_gate|e_score_correction|shared_experts.*bias")
+UNCOUNTED = re.compile(r"sinks|router\.bias|e_score_correction|shared_experts.*bias")
 """A few values for each head or expert, which the description has no place for."""
-RUN = ["llama", "ministral", "mistral", "phi3", "qwen2", "qwen3", "seed_oss", "smollm3"]
+RUN = ["cwm", "internlm3", "llama", "ministral", "mistral", "phi3", "qwen2", "qwen3", "seed_oss", "smollm3"]
 
 
 def their_config(config, tmp_path):
@@ -76,8 +79,20 @@ def small(family, switched):
     if DECODER_FAMILIES[family].latent_attention:
         config = config | {"num_key_value_heads": 4, "attention_bias": False}
         del config["head_dim"]
-    if family in ("phi3", "qwen2_vl", "qwen2_5_vl"):  # their heads must fill the width
+    if family in (
+        "phi3",
+        "qwen2_vl",
+        "qwen2_5_vl",
+        "olmoe",
+        "glm4v",
+        "helium",
+    ):  # their heads must fill the width
         config["hidden_size"] = 128
+    if DECODER_FAMILIES[family].has_indexer:
+        config["q_lora_rank"] = 48
+    if DECODER_FAMILIES[family].has_global_heads:
+        config |= {"global_head_dim": 64, "num_global_key_value_heads": 1}
+        del config["rope_theta"]
     if family == "qwen3_vl_moe":  # its class holds this key, but never reads it
         config.pop("sliding_window", None)
     return config
@@ -89,6 +104,8 @@ def check_structure(decoder, config):
     counted = sum(value.numel() for name, value in model.named_parameters() if not UNCOUNTED.search(name))
     logits = 0 if getattr(config, "tie_word_embeddings", False) else config.vocab_size * config.hidden_size
     weightless = [layer.attention for layer in decoder.layers if decoder.family == "llama4"]
+    graph = Workload(scope="model", decoder=decoder, blocks=len(decoder.layers)).graph
+    assert graph.parameters == parameters(decoder)
     assert parameters(decoder) - sum(2 * a.head_dim * a.head_norm for a in weightless) == counted + logits
     assert decoder.epsilon == config.rms_norm_eps
     kinds = getattr(config, "layer_types", None)
@@ -105,7 +122,11 @@ def check_structure(decoder, config):
         assert heads.scale == pytest.approx(theirs.self_attn.scaling)
         assert bool(heads.rope) == bool(getattr(theirs.self_attn, "use_rope", True))
         if heads.rope:
-            check_rope(heads.rope, type(model.rotary_emb)(config), f"{kind}_" * (decoder.family == "gemma3"))
+            check_rope(
+                heads.rope,
+                type(model.rotary_emb)(config),
+                f"{kind}_" * decoder.family.startswith(("gemma3", "gemma4")),
+            )
 
 
 def check_rope(rope, rotary, prefix=""):
@@ -117,7 +138,10 @@ def check_rope(rope, rotary, prefix=""):
 @pytest.mark.parametrize("family", DECODER_FAMILIES)
 def test_a_familys_defaults(decoder_of, tmp_path, family):
     config = {"model_type": MODEL_TYPES.get(family, family), **NO_DEFAULT.get(family, {})}
-    if family == "glm4_moe":  # its own defaults give heads of 42, whose half can't turn in pairs
+    if family in (
+        "glm4_moe",
+        "glm4v_moe",
+    ):  # its own defaults give heads of 42, whose half can't turn in pairs
         config["head_dim"] = 128
     decoder, _ = decoder_of({"model_type": "multimodal", "text_config": config})
     check_structure(decoder, their_config(config, tmp_path))

@@ -1,24 +1,26 @@
 """A checkpoint's quantisation is either represented or refused, and never replaced by another in silence."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
-from ctaflow.sim import load_model
+from ctaflow.sim import Case, Settings, Workload, load_model, load_system, predict
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.inputs.cells import case_from_cells, cells_from_case
 from ctaflow.sim.inputs.models.config import read_config
 
-LLAMA, DEEPSEEK, QWEN, MAVERICK = (
+LLAMA, DEEPSEEK, QWEN, MAVERICK, QWEN3_5 = (
     dict(read_config(name).settings) | {"quantization_config": None}
-    for name in ("llama-3.1-8b", "deepseek-v3", "qwen3-30b-a3b", "llama-4-maverick")
+    for name in ("llama-3.1-8b", "deepseek-v3", "qwen3-30b-a3b", "llama-4-maverick", "qwen3.5-35b-a3b")
 )
 FP8 = {"quant_method": "fp8"}
+QUARK_FP4 = {"dtype": "fp4", "group_size": 32}
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 
 
-def compressed(bits, kind="float", strategy="channel", inputs=True, targets=("Linear",)):
-    side = {"num_bits": bits, "type": kind, "strategy": strategy}
+def compressed(bits, kind="float", strategy="channel", inputs=True, targets=("Linear",), **more):
+    side = {"num_bits": bits, "type": kind, "strategy": strategy, **more}
     group = {"weights": side, "input_activations": side if inputs else None, "targets": targets}
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
 
@@ -58,29 +60,63 @@ def test_a_type_of_ours_is_read(decoder_of, stating, statement, dtype):
 
 
 @pytest.mark.parametrize(
-    ("statement", "cause", "nearest"),
+    ("statement", "dtype", "bits"),
     [
-        ({"quant_method": "awq", "bits": 4}, "widened", "bf16"),
-        ({"quant_method": "modelopt", "quant_algo": "W4A8_NVFP4_FP8"}, "widened", "bf16"),
-        ({"quant_method": "w4afp8"}, "widened", "bf16"),
-        ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "fp4"}, "widened", "bf16"),
-        (compressed(4, "int", inputs=False), "widened", "bf16"),
-        (compressed(8, "int"), "integer operands", "bf16"),
-        ({"bits": 4, "group_size": 64}, "other than FP8 or FP4", "bf16"),
-        ({"quant_algo": "MIXED_PRECISION"}, "different types", "bf16"),
-        (NVFP4 | {"kv_cache_quant_algo": "FP8"}, "has a quantised KV cache", "fp4"),
-        (NVFP4 | {"quant_algo": None, "kv_cache_quant_algo": "FP8"}, "has a quantised KV cache", "bf16"),
-        (compressed(8) | {"kv_cache_scheme": {"num_bits": 8}}, "has a quantised KV cache", "fp8"),
-        (FP8 | {"ignored_layers": ["self_attn"]}, "fp8 in only some", "fp8"),
+        ({"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}, "w4a16", 4 + 20 / 128),
+        ({"quant_method": "gptq", "bits": 8, "group_size": 32}, "w8a16", 8 + 24 / 32),
+        ({"quant_algo": "W4A16_AWQ", "group_size": 64, "has_zero_point": False}, "w4a16", 4.25),
+        ({"quant_algo": "W4A16_NVFP4"}, "w4a16", 4.5),
+        ({"quant_algo": "W4A8_NVFP4_FP8"}, "w4a8", 4.5),
+        ({"quant_algo": "W4A8_AWQ", "has_zero_point": False}, "w4a8", 4.125),
+        ({"quant_algo": "MXFP8"}, "fp8_block", 8.25),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}, "w4a16", 4.5),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "w8a16", 8),
+        ({"bits": 3, "group_size": 64}, "w4a16", 3.25),
+        (compressed(4, "int", inputs=False, group_size=32), "w4a16", 4.5),
+        (compressed(4, inputs=False, group_size=16), "w4a16", 4.5),
+        (compressed(4, group_size=32), "fp4", 4.25),
+        (compressed(8, inputs=False), "w8a16", 8),
+        (compressed(8, "int"), "fp8", 8),
+        ({"global_quant_config": dict.fromkeys(("weight", "input_tensors"), QUARK_FP4)}, "fp4", 4.25),
+    ],
+)
+def test_weights_take_the_bits_that_their_scheme_stores(decoder_of, stating, statement, dtype, bits):
+    decoder, _ = decoder_of(stating(statement))
+    graph = Workload(scope="layer", decoder=decoder, dtype=decoder.dtype).graph
+    assert decoder.dtype == dtype
+    assert 8 * graph.weight_bytes / graph.parameters == pytest.approx(bits, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("statement", "dtype"),
+    [
+        (NVFP4 | {"kv_cache_quant_algo": "FP8"}, "fp4"),
+        (NVFP4 | {"quant_algo": None, "kv_cache_quant_algo": "FP8"}, "bf16"),
+        (compressed(8) | {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}, "fp8"),
+        (FP8 | {"kv_cache_scheme": "FP8"}, "fp8"),
+    ],
+)
+def test_an_fp8_cache_is_read(decoder_of, stating, statement, dtype):
+    decoder, _ = decoder_of(stating(statement))
+    assert (decoder.dtype, decoder.kv_dtype) == (dtype, "fp8")
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause", "setting"),
+    [
+        ({"quant_method": "aqlm"}, "aqlm", "dtype"),
+        (compressed(4, "int"), "unknown", "dtype"),
+        ({"quant_algo": "MIXED_PRECISION"}, "unknown", "dtype"),
+        (compressed(8, targets=["no_such_module"]), "unknown", "dtype"),
+        (NVFP4 | {"kv_cache_quant_algo": "NVFP4"}, "a KV cache of 4 bits", "kv_dtype"),
     ],
 )
 def test_any_other_is_refused_unless_the_caller_chooses_a_type(
-    decoder_of, stating, statement, cause, nearest
+    decoder_of, stating, statement, cause, setting
 ):
-    with pytest.raises(InputError, match=f"config.json: .*{cause}.*--dtype {nearest}$"):
+    with pytest.raises(InputError, match=f"config.json: .*{cause}.*--{setting.replace('_', '-')}$"):
         decoder_of(stating(statement))
-    decoder, notes = decoder_of(stating(statement), or_nearest=True)
-    assert decoder.dtype == nearest
+    _, notes = decoder_of(stating(statement), chosen=[setting])
     assert any(cause in note and "left out of its time and its size" in note for note in notes)
 
 
@@ -106,28 +142,109 @@ def test_quantisation_that_is_switched_off_changes_nothing(decoder_of, changes):
     ],
 )
 def test_a_model_may_quantise_its_experts_alone(decoder_of, statement, only_experts):
-    decoder, notes = decoder_of(QWEN | {"quantization_config": statement})
-    assert decoder.only_experts_quantised == only_experts
-    assert "another type" not in " ".join(notes)
+    decoder, _ = decoder_of(QWEN | {"quantization_config": statement})
+    for layer in decoder.layers:
+        assert layer.types.of("mlp.experts.down_proj").dtype == decoder.dtype != "bf16"
+        assert (layer.types.of("self_attn.v_proj").dtype == "bf16") == only_experts
+
+
+def excluding(*patterns):
+    return NVFP4 | {"exclude_modules": patterns}
 
 
 @pytest.mark.parametrize(
-    ("model", "excluded"),
+    ("model", "statement", "types"),
     [
-        (DEEPSEEK, ["*.q_a_proj", "*.q_b_proj", "*.kv_a_proj_with_mqa", "*.kv_b_proj"]),
-        (MAVERICK, ["re:.*self_attn", "re:.*shared_expert", r"re:.*feed_forward\.(gate|up|down)_proj"]),
-        (LLAMA, ["down_proj"]),
-        (LLAMA, ["model.layers.0", "model.layers.31"]),
+        (LLAMA, excluding("down_proj"), {"0.mlp.down_proj": "bf16", "0.mlp.up_proj": "fp4"}),
+        (LLAMA, excluding("model.layers.1"), {"1.mlp.up_proj": "bf16", "11.mlp.up_proj": "fp4"}),
+        (
+            MAVERICK,
+            excluding("re:.*self_attn", "re:.*shared_expert", r"re:.*feed_forward\.(gate|up|down)_proj"),
+            {"0.mlp.up_proj": "bf16", "1.mlp.shared_experts.up_proj": "bf16", "1.mlp.experts.up_proj": "fp4"},
+        ),
+        (
+            QWEN3_5,
+            {
+                "quant_method": "gptq",
+                "bits": 4,
+                "dynamic": {"-:.*attn.*": {}, "+:.*shared_expert.*": {"bits": 8}},
+            },
+            {"0.linear_attn.in_proj_v": "bf16", "3.self_attn.q_gate_proj": "bf16"}
+            | {"0.mlp.shared_experts.up_proj": "w8a16", "0.mlp.experts.up_proj": "w4a16"},
+        ),
+        (
+            QWEN3_5,
+            excluding("*.in_proj_ba", "model.language_model.layers.0.linear_attn.in_proj_qkv"),
+            {
+                "0.linear_attn.in_proj_k": "bf16",
+                "1.linear_attn.in_proj_k": "fp4",
+                "1.linear_attn.in_proj_a": "bf16",
+            },
+        ),
+        (
+            DEEPSEEK,
+            {"quant_method": "w4afp8"},
+            {"3.mlp.experts.up_proj": "w4a8", "3.mlp.shared_experts.up_proj": "fp8_block"},
+        ),
+        (
+            QWEN,
+            {
+                "quant_method": "auto-round",
+                "bits": 4,
+                "extra_config": {"model.layers.2.self_attn.o_proj": {"bits": 16}},
+            },
+            {"2.self_attn.o_proj": "bf16", "3.self_attn.o_proj": "w4a16"},
+        ),
     ],
 )
-def test_other_choices_of_modules_are_refused(decoder_of, model, excluded):
-    with pytest.raises(InputError, match="fp4 in only some of its linear layers"):
-        decoder_of(model | {"quantization_config": NVFP4 | {"exclude_modules": excluded}})
+def test_each_module_gets_its_own_type(decoder_of, model, statement, types):
+    decoder, notes = decoder_of(model | {"quantization_config": statement})
+    places = {name: name.split(".", 1) for name in types}
+    assert {name: decoder.layers[int(n)].types.of(own).dtype for name, (n, own) in places.items()} == types
+    assert "module by module" in " ".join(notes)
 
 
-def test_a_few_modules_of_another_type_get_a_note_with_their_share(decoder_of):
-    _, notes = decoder_of(LLAMA | {"quantization_config": FP8 | {"ignore": ["model.layers.1"]}})
-    assert any(note.startswith(f"{1 / 32:.1%} of its linear layers") for note in notes)
+LLAMA_70B = dict(read_config("llama-3.1-70b").settings)
+LOW_RANK = [
+    f"model.layers.*.self_attn.{each}" for each in ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
+]
+MIXED = {"model.layers.*.mlp": {"quant_algo": "NVFP4"}, "model.layers.*.self_attn": {"quant_algo": "FP8"}}
+
+
+@pytest.mark.parametrize(
+    ("model", "statement", "weights_gb"),
+    [
+        (DEEPSEEK, excluding("lm_head", *LOW_RANK), 386.4),
+        (LLAMA_70B, {"quant_algo": "MIXED_PRECISION", "quantized_layers": MIXED}, 48.0),
+    ],
+)
+def test_the_size_of_a_mixed_checkpoint_is_the_same_on_any_gpu(write, model, statement, weights_gb):
+    workload = load_model(
+        write(json.dumps(model | {"quantization_config": statement}), "config.json"), scope="model"
+    )
+    for system in ("hgx-b200", "hgx-h200"):
+        assert round(Case(workload, load_system(system)).workload.graph.weight_bytes / 1e9, 1) == weights_gb
+
+
+def test_an_fp4_checkpoint_is_multiplied_in_bf16_only_where_the_gpu_needs_that():
+    published = load_model("gpt-oss-120b", 2048, scope="model")
+    case = Case(published, load_system("hgx-h100"), devices=1, settings=Settings("single"))
+    assert case.workload.dtype == "w4a16" and "multiplied in BF16" in " ".join(case.workload.notes)
+    assert case.workload.graph.weight_bytes == pytest.approx(65_248_815_744, rel=1e-4)
+    assert case.workload.graph.weight_bytes == replace(published, dtype="w4a16").graph.weight_bytes
+    assert predict(case, engine="analytic").fits
+    assert replace(case, system=load_system("hgx-b200")).workload == published
+    assert case_from_cells(cells_from_case(case)).workload == case.workload
+    with pytest.raises(InputError, match="no tensor cores for fp4"):
+        replace(case, workload=load_model("llama-3.1-8b", scope="model", dtype="fp4"))
+
+
+def test_the_type_of_the_cache_can_be_chosen():
+    for kv_dtype, size in (("bf16", 327680), ("fp8", 163840)):
+        case = case_from_cells({"model": "llama-3.3-70b-fp8", "scope": "model", "kv_dtype": kv_dtype})
+        assert case.workload.graph.cache_bytes_per_token == size
+        assert case_from_cells(cells_from_case(case)) == case
+    assert case_from_cells({"kv_dtype": "fp8"}) == case_from_cells({})
 
 
 @pytest.mark.parametrize("pattern", ["re:(", "re:(.*)*x", "re:" + ".*" * 20 + "x"])
@@ -137,7 +254,7 @@ def test_a_pattern_that_is_invalid_or_might_never_end_is_refused(decoder_of, pat
 
 
 def test_a_chosen_type_stays_in_the_cells_of_a_case(write):
-    path = write(json.dumps(LLAMA | {"quantization_config": {"quant_method": "awq"}}), "config.json")
+    path = write(json.dumps(LLAMA | {"quantization_config": {"quant_method": "aqlm"}}), "config.json")
     case = case_from_cells({"model": path, "scope": "model", "dtype": "bf16"})
     assert case.workload == load_model(path, scope="model", dtype="bf16")
     assert case_from_cells(cells_from_case(case)) == case

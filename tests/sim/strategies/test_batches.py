@@ -15,7 +15,7 @@ from ctaflow.sim.graph.decoder_spec import ExpertMlp
 from ctaflow.sim.strategies import STRATEGIES, candidates, layout_of, make_plan
 
 from ...decoders import small_decoder
-from ...interpreter import Interpreter, reference
+from ...interpreter import Interpreter, reference, states_after
 from ...marks import sampled
 
 EXPERTS = ExpertMlp(experts=6, top_k=2, width=96, activation="swiglu", shared_width=16)
@@ -29,10 +29,10 @@ DECODERS = {
 }
 
 
-def drawn(name, strategy, seed):
+def drawn(name, strategy, seed, decoders=DECODERS):
     rng = random.Random(f"{name} {strategy} {seed}")
     cached, new, requests = rng.choice([(0, 45, 7), (70, 1, 3), (90, 141, 1), (33, 101, 3), (0, 150, 1)])
-    workload = replace(DECODERS[name], tokens=cached + new, cached=cached, requests=requests)
+    workload = replace(decoders[name], tokens=cached + new, cached=cached, requests=requests)
     settings = Settings(
         strategy,
         kernel=rng.choice([None, "tuned"]),
@@ -52,6 +52,8 @@ def check(case, seed=0):
     prompts = rng.integers(96, size=shape) if graph.head else rng.standard_normal(shape)
     alone = [reference(graph, prompt) for prompt in prompts]
     past = {tensor.name: [each[tensor.name][:cached] for each in alone] for tensor in graph.cache}
+    states = [states_after(graph, prompt[:cached]) for prompt in prompts]
+    past |= {name: [each[name] for each in states] for name in states[0]}
     run = Interpreter(plan, np.vstack(prompts[:, cached:]), past=past).run(seed)
     for tensor in (graph.output, *graph.cache):
         wanted = np.vstack([each[tensor.name][0 if tensor.last_row else cached :] for each in alone])
