@@ -80,7 +80,9 @@ def for_trace(case: Case, layout: Layout) -> Sample:
 
 def _repeats_in_time(case: Case, layout: Layout) -> bool:
     """Whether a deeper stack only adds periods at the end, in which each device's share is the same."""
-    return not (layout.is_ring and (layout.split == "contiguous" or case.as_device is not None))
+    if layout.between == "layers" and layout.split == "contiguous":
+        return False  # Even on one group, each chunk passes through all layers before the next one starts.
+    return not (layout.is_ring and case.as_device is not None)
 
 
 def _in_time(case: Case, layout: Layout) -> Iterator[Sample]:

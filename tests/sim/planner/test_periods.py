@@ -12,7 +12,7 @@ from statistics import fmean
 
 import pytest
 
-from ctaflow.sim import Case, CtaflowError, Settings, Timing, load_model, load_system
+from ctaflow.sim import Case, CtaflowError, Settings, Timing, load_model, load_system, predict
 from ctaflow.sim.analytic import estimate
 from ctaflow.sim.des import simulate
 from ctaflow.sim.hardware.kernels import PLAIN_TILE
@@ -249,3 +249,14 @@ def main(first, past):
 
 if __name__ == "__main__":
     main(*map(int, sys.argv[1:]))
+
+
+@pytest.mark.parametrize("engine", ["des", "analytic"])
+def test_contiguous_layers_on_one_group_take_as_long_as_interleaved_ones(engine):
+    workload = replace(load_model("llama-3.2-1b", 2048, scope="layer"), blocks=16)
+    contiguous, interleaved = (
+        predict(Case(workload, load_system("hgx-h200"), devices=1, settings=settings), engine=engine)
+        for split in ("contiguous", "interleaved")
+        for settings in [Settings("microbatch", split=split, chunk_rows=512)]
+    )
+    assert contiguous.latency_us == pytest.approx(interleaved.latency_us, rel=0.02)
