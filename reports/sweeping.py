@@ -10,15 +10,18 @@ from typing import get_args
 from ctaflow.reports.report import Report
 from ctaflow.reports.studies import workers
 from ctaflow.reports.studies.outcome import Outcome, evaluate_point, failure
+from ctaflow.reports.studies.pool_outcome import evaluate_pool
 from ctaflow.reports.studies.reading import load_study
 from ctaflow.reports.studies.results import StudyResults
 from ctaflow.reports.studies.store import backup_path, locked_store
 from ctaflow.reports.studies.study import Point, Study
+from ctaflow.reports.views.pool_sweep import pool_sweep_report
 from ctaflow.reports.views.sweep import sweep_report
 from ctaflow.sim.errors import InputError, check_choice, check_count
 from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.inputs.collisions import Destination, writing
 from ctaflow.sim.inputs.files import PathLike, as_path
+from ctaflow.sim.inputs.pool_cells import pool_from_cells
 from ctaflow.sim.limits import MAX_JOBS
 from ctaflow.sim.planner.results import Engine
 
@@ -28,7 +31,7 @@ class Sweep(StudyResults):
 
     def report(self) -> Report:
         """Returns a report with the study's verdict, crossovers, tables and figures."""
-        return sweep_report(self)
+        return pool_sweep_report(self) if self.study.is_of_capacity else sweep_report(self)
 
     def _repr_html_(self) -> str:
         return self.report()._repr_html_()
@@ -91,8 +94,13 @@ def _tasks(study: Study, done: Mapping[Point, Outcome]) -> Iterator[tuple[Point,
         if point in done:
             continue
         try:
-            case = case_from_cells(study.cells_at(point))
+            task = _task(study, study.cells_at(point))
         except InputError as error:
-            yield point, partial(failure, error)
-        else:
-            yield point, partial(evaluate_point, case, study.engine, named=study.names_strategies)
+            task = partial(failure, error)
+        yield point, task
+
+
+def _task(study: Study, cells: Mapping[str, str]) -> workers.Task:
+    if study.is_of_capacity:
+        return partial(evaluate_pool, *pool_from_cells(cells), study.engine, named=study.names_strategies)
+    return partial(evaluate_point, case_from_cells(cells), study.engine, named=study.names_strategies)

@@ -13,8 +13,9 @@ from ctaflow.sim.errors import InputError
 from ctaflow.sim.inputs.models import load_model, read_decoder
 from ctaflow.sim.inputs.profile_files import profile_text
 from ctaflow.sim.inputs.profiles import load_system
+from ctaflow.sim.inputs.traffic import load_traffic
 
-FILE_COLUMNS = ("system", "model")
+FILE_COLUMNS = ("system", "model", "traffic")
 """The columns that may name a file. A file counts by what it holds, so it may move but not change."""
 KEY_PATTERN = re.compile("k[0-9a-f]{16}")
 """The letter stops a spreadsheet from reading a key as a number."""
@@ -38,7 +39,10 @@ def point_keys(study: Study) -> dict[Point, str]:
 
 
 def _source_digest(name: str, reference: str) -> str:
-    """Hashes what a profile or a model holds once it is loaded, leaving out the path of its file."""
+    """Hashes what a profile, a model or a trace holds once it is loaded, leaving out the path of its file."""
+    if name == "traffic":
+        traffic = load_traffic(reference)
+        return _digest([repr((traffic.prompts, traffic.arrivals_s)).encode()])
     text = profile_text(load_system(reference)) if name == "system" else _model_text(reference)
     return _digest([text.replace(reference, "").encode()])
 

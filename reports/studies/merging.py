@@ -17,10 +17,12 @@ from dataclasses import dataclass, replace
 
 from ctaflow.reports.studies.keys import FILE_COLUMNS, KEY_PATTERN
 from ctaflow.reports.studies.outcome import COLUMNS, Outcome
+from ctaflow.reports.studies.pool_outcome import POOL_RESULT_COLUMNS, PoolOutcome
 from ctaflow.reports.studies.sheet import Cells, Sheet, plain
 from ctaflow.reports.studies.study import STRATEGY, VARIANT, Point, Study
 from ctaflow.sim.inputs import typed
 from ctaflow.sim.inputs.columns import CASE_COLUMNS, SETTING_COLUMNS
+from ctaflow.sim.inputs.pool_cells import POOL_COLUMNS
 
 _KEY = "key"
 _OUTDATED = "outdated"
@@ -43,7 +45,9 @@ def merge(sheet: Sheet, study: Study, keys: Mapping[Point, str], known: Mapping[
     rows = sheet.rows[:-1] if is_cut else sheet.rows
     claimed = _claim_rows(rows, study, keys)
     outcomes = {
-        point: outcome for point in keys if (outcome := known.get(point) or _saved(claimed.get(point, {})))
+        point: outcome
+        for point in keys
+        if (outcome := known.get(point) or _saved(claimed.get(point, {}), study))
     }
     current = [
         claimed.get(point, {}) | sheet.spelt(own_cells(study, point, outcome, keys[point]))
@@ -55,7 +59,7 @@ def merge(sheet: Sheet, study: Study, keys: Mapping[Point, str], known: Mapping[
     for row in (row for row in rows if id(row) not in taken):
         is_stale = row.get("status") == _OUTDATED or (_has_key(row) and row[_KEY] not in own_keys)
         (stale if is_stale else users_rows).append(row)
-    outdated = [row | {"status": _OUTDATED} for row in _move_added_cells(stale, current)]
+    outdated = [row | {"status": _OUTDATED} for row in _move_added_cells(stale, current, study)]
     kept = [*current, *outdated, *users_rows]
     return Merged(
         replace(sheet, columns=_columns(sheet.columns, study, kept), rows=kept),
@@ -79,7 +83,7 @@ def _is_cut_short(row: Cells, study: Study) -> bool:
     axis = study.axes[0]
     start = row.get(axis.name, "")
     could_start_row = any(level.cells.get(axis.name, level.label).startswith(start) for level in axis.levels)
-    return could_start_row and not _has_key(row) and not _added_cells(row)
+    return could_start_row and not _has_key(row) and not _added_cells(row, study)
 
 
 def _claim_rows(rows: Sequence[Cells], study: Study, keys: Mapping[Point, str]) -> dict[Point, Cells]:
@@ -101,53 +105,65 @@ def _claim_rows(rows: Sequence[Cells], study: Study, keys: Mapping[Point, str]) 
     return claimed
 
 
-def _saved(row: Cells) -> Outcome | None:
+def _saved(row: Cells, study: Study) -> Outcome | None:
     """Reads a row's outcome. Returns None, so that it runs again, if it failed or its times were edited."""
     with suppress(KeyError, ValueError):
         if row["status"] == "ok":
-            outcome = Outcome.from_cells({name: plain(cell) for name, cell in row.items()})
+            kind = PoolOutcome if study.is_of_capacity else Outcome
+            outcome = kind.from_cells({name: plain(cell) for name, cell in row.items()})
             if math.isclose(sum(outcome.terms_us.values()), outcome.latency_us, abs_tol=_ROUNDING_US):
                 return outcome
     return None
 
 
-def _move_added_cells(stale: Iterable[Cells], current: Sequence[Cells]) -> list[Cells]:
+def _move_added_cells(stale: Iterable[Cells], current: Sequence[Cells], study: Study) -> list[Cells]:
     """Gives the user's cells of each stale row to the current row of the same case and settings.
 
     Returns the stale rows whose cells found no such row, or one that has cells of the user's already.
     """
-    annotated = [row for row in stale if _added_cells(row)]
+    annotated = [row for row in stale if _added_cells(row, study)]
     by_case = defaultdict(list)
     for row in current if annotated else ():
-        by_case[_case_of(row)].append(row)
+        by_case[_case_of(row, study)].append(row)
     left = []
     for old in annotated:
         settings = [name for name in SETTING_COLUMNS if old.get(name)]
         heirs = [
-            new for new in by_case[_case_of(old)] if _agree(old, new, settings) and not _added_cells(new)
+            new
+            for new in by_case[_case_of(old, study)]
+            if _agree(old, new, settings) and not _added_cells(new, study)
         ]
         if heirs:
-            heirs[0].update(_added_cells(old))
+            heirs[0].update(_added_cells(old, study))
         else:
             left.append(old)
     return left
 
 
-def _describes_case(name: str) -> bool:
-    """Whether some study could have written this column among a row's inputs."""
+def _describes_case(name: str, study: Study) -> bool:
+    """Whether some study of this kind could have written this column among a row's inputs."""
+    if study.is_of_capacity and name in POOL_COLUMNS:
+        return True
     return name in CASE_COLUMNS or name == VARIANT or name in typed.readable_keys()
 
 
-def _added_cells(row: Cells) -> Cells:
+def _result_columns(study: Study) -> tuple[str, ...]:
+    return POOL_RESULT_COLUMNS if study.is_of_capacity else COLUMNS
+
+
+def _added_cells(row: Cells, study: Study) -> Cells:
     """Returns the filled cells in columns that no sweep writes."""
-    others = (name for name in row if name not in (*COLUMNS, _KEY) and not _describes_case(name))
+    written = (*_result_columns(study), _KEY)
+    others = (name for name in row if name not in written and not _describes_case(name, study))
     return {name: row[name] for name in others if row[name]}
 
 
-def _case_of(row: Cells) -> frozenset[tuple[str, str]]:
+def _case_of(row: Cells, study: Study) -> frozenset[tuple[str, str]]:
     """Returns what identifies a row's case and strategy, without the settings that a search chooses."""
     names = (
-        name for name in row if name == STRATEGY or (_describes_case(name) and name not in SETTING_COLUMNS)
+        name
+        for name in row
+        if name == STRATEGY or (_describes_case(name, study) and name not in SETTING_COLUMNS)
     )
     return frozenset((name, _comparable(row[name])) for name in names if row[name])
 
@@ -166,9 +182,13 @@ def _comparable(cell: str) -> str:
 def _columns(old: Sequence[str], study: Study, rows: Collection[Cells]) -> list[str]:
     """Returns the file's columns in their order, less an earlier study's empty ones, plus this study's."""
     varied = (name for axis in study.axes for level in axis.levels for name in level.cells)
-    own = dict.fromkeys((*(axis.name for axis in study.axes), *varied, *study.cells, *COLUMNS, _KEY))
+    own = dict.fromkeys(
+        (*(axis.name for axis in study.axes), *varied, *study.cells, *_result_columns(study), _KEY)
+    )
     columns = [
-        name for name in old if name in own or not _describes_case(name) or any(row.get(name) for row in rows)
+        name
+        for name in old
+        if name in own or not _describes_case(name, study) or any(row.get(name) for row in rows)
     ]
     position = 0
     for name in own:

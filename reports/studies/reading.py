@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, get_args
 
+from ctaflow.reports.studies.keys import FILE_COLUMNS
 from ctaflow.reports.studies.ranges import expand, is_range
 from ctaflow.reports.studies.study import STRATEGY, VARIANT, Level, Study, StudyAxis
 from ctaflow.sim import limits
@@ -14,13 +15,16 @@ from ctaflow.sim.inputs.cells import cell_text
 from ctaflow.sim.inputs.columns import CASE_COLUMNS
 from ctaflow.sim.inputs.files import PathLike, as_path, exists
 from ctaflow.sim.inputs.models import load_model
+from ctaflow.sim.inputs.pool_cells import POOL_COLUMNS
 from ctaflow.sim.inputs.profiles import PRESETS, load_system
 from ctaflow.sim.inputs.toml import TomlFile, read_toml
+from ctaflow.sim.inputs.traffic import load_traffic
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.strategies import STRATEGIES
 
 _OWN_KEYS = ("title", "description", "engine", "axes", "variants")
-_COLUMNS = [name for name in CASE_COLUMNS if name != "set"]
+_PARSERS = {**CASE_COLUMNS, **POOL_COLUMNS}
+_COLUMNS = [name for name in _PARSERS if name != "set"]
 
 
 def load_study(path: PathLike) -> Study:
@@ -103,7 +107,7 @@ def _varied(file: TomlFile, fixed: Mapping[str, str]) -> dict[str, list[Any]]:
             name = _name(key, {**fixed, **varied})
             if isinstance(given, dict):
                 parameter = _parameter(name)
-                whole = parameter.kind is int if parameter else CASE_COLUMNS[name] is values.count
+                whole = parameter.kind is int if parameter else _PARSERS[name] is values.count
                 given = expand(name, given, whole=whole)
             varied[name] = given if isinstance(given, list) and not _is_one_value(name, given) else [given]
             if not varied[name]:
@@ -152,7 +156,7 @@ def _name(key: str, taken: Mapping[str, object]) -> str:
 
 def _parameter(name: str) -> typed.Parameter | None:
     """Returns None for the name of a case table's column."""
-    return None if name in CASE_COLUMNS else typed.find_parameter(name)
+    return None if name in _PARSERS else typed.find_parameter(name)
 
 
 def _is_one_value(name: str, value: object) -> bool:
@@ -165,11 +169,13 @@ def _is_one_value(name: str, value: object) -> bool:
 
 
 def _level(file: TomlFile, name: str, value: object) -> Level:
-    if name in ("system", "model"):
+    if name in FILE_COLUMNS:
         return _source_level(name, str(value).strip(), as_path(file.path).parent)
     parameter = _parameter(name)
     if parameter is None:
-        parsed = CASE_COLUMNS[name](name, value)
+        parsed = _PARSERS[name](name, value)
+        if name == "p99":
+            return Level(f"{parsed / 1e6:.12g}s", {name: f"{parsed / 1e6:.12g}s"}, parsed / 1e6)
     elif parameter.is_numeric and values.tidy(value).endswith("x"):
         factor = values.number(f"the factor for {name}", values.tidy(value)[:-1])
         if factor < 0:
@@ -183,7 +189,7 @@ def _level(file: TomlFile, name: str, value: object) -> Level:
 
 
 def _source_level(name: str, reference: str, folder: Path) -> Level:
-    """Returns the level for a system or a model. A file of that name is sought beside the study first."""
+    """Returns the level for a system, a model or a trace. Its file is sought beside the study first."""
     found, beside = reference, folder / as_path(reference)
     if reference and reference not in PRESETS and exists(beside):
         path = beside.resolve()
@@ -191,6 +197,8 @@ def _source_level(name: str, reference: str, folder: Path) -> Level:
         reference = reference.removeprefix("../")
     if name == "model":
         load_model(found)
+    elif name == "traffic":
+        load_traffic(found)
     elif (profile := load_system(found).profile) in PRESETS:
         reference = found = profile
     return Level(reference, {name: found})

@@ -37,8 +37,11 @@ class StudyResults:
 
     @cached_property
     def contests(self) -> Mapping[Point, Contest]:
-        """The ranking of the strategies at each place, which is a level of every other axis."""
-        return contests(self.outcomes)
+        """The ranking of the strategies at each place, which is a level of every other axis.
+
+        It ranks by one step's latency, so a study of capacity has none.
+        """
+        return {} if self.study.is_of_capacity else contests(self.outcomes)
 
     @cached_property
     def crossovers(self) -> list[Crossover]:

@@ -20,6 +20,7 @@ Cells: TypeAlias = dict[str, str]
 """One row by column, spelt exactly as in the file."""
 
 _HEADER_NAMES = ("predicted_us", "status", "key")
+_POOL_HEADER_NAMES = ("requests_per_s", "status", "key")
 _DELIMITERS = ",;\t"
 _DECIMAL = re.compile(r"-?\d+[.,]\d+(e[+-]?\d+)?", re.IGNORECASE)
 _UNIQUE = "\0"
@@ -92,7 +93,8 @@ def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str]:
     """Returns the index of the header's line, and the delimiter between its cells."""
     for index, line in enumerate(lines):
         for delimiter in _DELIMITERS:
-            if {cell.strip('" \n') for cell in line.split(delimiter)}.issuperset(_HEADER_NAMES):
+            names = {cell.strip('" \n') for cell in line.split(delimiter)}
+            if names.issuperset(_HEADER_NAMES) or names.issuperset(_POOL_HEADER_NAMES):
                 return index, delimiter
     raise InputError(
         f"{path} exists and is not a sweep's output, which has the columns {', '.join(_HEADER_NAMES)}. "

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import product
 from typing import TypeAlias
 
+from ctaflow.sim.inputs.pool_cells import POOL_COLUMNS
 from ctaflow.sim.planner.metric import Metric, common_metric
 from ctaflow.sim.planner.results import Engine
 
@@ -85,6 +86,12 @@ class Study:
     @property
     def strategies(self) -> list[str]:
         return [level.label for level in self.axes[-1].levels]
+
+    @cached_property
+    def is_of_capacity(self) -> bool:
+        """Whether each point is a pool under traffic, and not one step."""
+        varied = (name for axis in self.axes for level in axis.levels for name in level.cells)
+        return not POOL_COLUMNS.keys().isdisjoint((*self.cells, *varied))
 
     @cached_property
     def scopes(self) -> set[str]:

@@ -108,7 +108,6 @@ def _ranking(comparison: Comparison, measurements: MeasuredComparison | None) ->
     }
     looped: dict[Column, Callable[[Prediction], str]] = {
         Column(f"looped {unit}", optional=True): lambda result: metric.number(result.looped_us),
-        Column("tokens/s", optional=True): lambda result: words.rate(result.tokens_per_s),
     }
     if comparison.case.workload.decoder:
         cells[Column("of peak")] = lambda result: f"{result.peak_share:.0%}"
@@ -119,10 +118,11 @@ def _ranking(comparison: Comparison, measurements: MeasuredComparison | None) ->
         key = f"The tensor cores' peak is {view.describe_peak(first)}. Attention is that of a mean {device},"
     else:
         cells[Column("over floor", optional=True)] = view.over_floor
-        key = "Looped and tokens/s are for requests back to back,"
+        key = "Looped is for runs back to back,"
     cells[Column("memory GB")] = lambda result: words.gigabytes(max(result.memory_bytes))
     cells |= looped
     key += f" and memory is that of the fullest {device}."
+    key += f" {view.ONE_STEP}" * bool(comparison.case.workload.decoder)
     return [
         ranking_chart(comparison.results, measurements),
         Table(list(cells), [[cell(result) for cell in cells.values()] for result in comparison.results]),

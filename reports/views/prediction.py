@@ -25,6 +25,7 @@ from ctaflow.sim.planner.sensitivity import WORSE
 from ctaflow.sim.planner.trial import USABLE_MEMORY
 from ctaflow.sim.planner.verdict import ONE_EXPERT
 
+ONE_STEP = "This is one step on an idle node. For the throughput under traffic, use `ctaflow capacity`."
 _LISTED_DEVICES = 16
 
 
@@ -60,7 +61,8 @@ def _facts(prediction: Prediction) -> Facts:
         "Tensor cores": f"{prediction.peak_share:.0%} of their peak of {describe_peak(prediction)}",
         "Attention": attention if case.workload.decoder else "",
         "Memory": _describe_memory(prediction),
-        "Looped": f"{metric.text(prediction.looped_us)}, {words.rate(prediction.tokens_per_s)} tokens/s",
+        "Looped": f"{metric.text(prediction.looped_us)} for runs back to back",
+        "Under load": ONE_STEP if case.workload.decoder else "",
         "Floor": f"{metric.text(prediction.floor_us)}; this is {over_floor(prediction)} that",
         "Evidence": describe_evidence(prediction),
     }

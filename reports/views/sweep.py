@@ -45,7 +45,7 @@ def sweep_report(sweep: StudyResults) -> Report:
     limits = list(tolerances(study, sweep.contests))
     verdict = " ".join(filter(None, (gains.verdict(), *_verdict(sweep, changes, limits))))
     sections = [
-        Section("", [*intro, _facts(sweep)]),
+        Section("", [*intro, study_facts(sweep)]),
         Section("Verdict", [Paragraph(verdict, "verdict"), *_cautions(sweep), *hardware.cautions()]),
         *gains.sections(),
         tolerance_section(limits, study.strategies),
@@ -58,16 +58,11 @@ def sweep_report(sweep: StudyResults) -> Report:
         ),
         *([point_section(study, sweep.contests)] if sweep.contests else []),
         *hardware.sections(),
-        Section("Points that failed", _failures(sweep)),
+        Section("Points that failed", failures_blocks(sweep)),
         Section("The study", [Code(study.text.strip())], page_only=True),
     ]
     data = {
-        "title": study.title,
-        "engine": study.engine,
-        "csv": sweep.csv,
-        "points": study.size,
-        "resumed": sweep.resumed,
-        "failures": sweep.failures,
+        **study_data(sweep),
         "verdict": verdict,
         "notes": _caveats(sweep),
         "crossovers": [_crossover_data(crossover) for crossover in sweep.crossovers],
@@ -79,7 +74,18 @@ def sweep_report(sweep: StudyResults) -> Report:
     return Report(study.title, sections, data)
 
 
-def _facts(sweep: StudyResults) -> Facts:
+def study_data(sweep: StudyResults) -> dict[str, object]:
+    return {
+        "title": sweep.study.title,
+        "engine": sweep.study.engine,
+        "csv": sweep.csv,
+        "points": sweep.study.size,
+        "resumed": sweep.resumed,
+        "failures": sweep.failures,
+    }
+
+
+def study_facts(sweep: StudyResults) -> Facts:
     study = sweep.study
     bands = sorted({outcome.band for outcome in sweep.outcomes.values() if outcome.status == "ok"})
     resumed = f", {sweep.resumed:,} of them from an earlier run" if sweep.resumed else ""
@@ -280,7 +286,7 @@ def _latency_table(sweep: StudyResults) -> list[Block]:
     return [table, *_more(len(contests), _PAGE_ROWS, "the CSV")]
 
 
-def _failures(sweep: StudyResults) -> list[Block]:
+def failures_blocks(sweep: StudyResults) -> list[Block]:
     reasons = Counter(outcome.reason for outcome in sweep.outcomes.values() if outcome.status == "failed")
     lines = [f"{words.counted(count, 'row')}: {reason}" for reason, count in reasons.most_common(_LISTED)]
     return [*(Paragraph(line, "warning") for line in lines), *_more(len(reasons), _LISTED, "the CSV")]

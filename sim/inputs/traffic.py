@@ -46,6 +46,8 @@ class _Record(NamedTuple):
 def load_traffic(path: PathLike) -> Traffic:
     """Reads a trace in any of the documented formats, and puts its requests in the order of their arrival."""
     text, notes = read_text(path, max_bytes=limits.MAX_TRAFFIC_BYTES), list[str]()
+    if not text.strip():
+        raise InputError(f"{path} is empty")
     is_json = re.search(r"""^[\s\[]{0,200}\{""", text[:4096], re.MULTILINE)
     records = list(_json_records(text, str(path))) if is_json else _table_records(text, str(path), notes)
     if not records:
@@ -166,12 +168,12 @@ def _prefixes(
     return as_prefixes(blocks, size)
 
 
-def _block_names(cell: object, what: str) -> Sequence[int | str]:
+def _block_names(cell: object, what: str) -> Sequence[float | str]:
     """In a table, the list of blocks is the text of one cell."""
     if is_blank(cell):
         return ()
-    if isinstance(cell, list) and {*map(type, cell)} <= {int, str}:
+    if isinstance(cell, list) and {*map(type, cell)} <= {int, float, str}:
         return cell
     if isinstance(cell, str | int):
-        return re.findall(r"[\w-]+", str(cell))
+        return re.findall(r"[\w.-]+", str(cell))
     raise InputError(f"{what} must be a list of whole numbers, not {values.shown(cell)}")

@@ -27,6 +27,10 @@ _CONTENDERS_WORTH_PROCESSES = 6
 """So many take long enough to replay that they pay for the second in which workers start."""
 
 
+class TooBigError(InputError):
+    """The model's weights leave no room for a request in any layout that was asked for."""
+
+
 def capacity(
     case: Case,
     traffic: Traffic | None = None,
@@ -72,7 +76,7 @@ def capacity(
             progress(len(found), len(contenders))
     results = sorted((own[0] for own in found if own), key=lambda result: result.attainment.rank)
     if not results:
-        raise InputError(
+        raise TooBigError(
             f"the model fits in no layout: an engine can use {USABLE_MEMORY:.0%} of each GPU's "
             f"{case.system.gpu.memory_gb:,.1f} GB. Try more devices, fewer replicas or a narrower dtype"
         )
