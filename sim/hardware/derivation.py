@@ -51,6 +51,7 @@ def _assumed(reason: str, values: Mapping[str, Any]) -> dict[str, Valued]:
 _MMA_SYNC = {
     **_assumed("without clusters, every operand comes from L2", {"cublas.l2_share": 1.0}),
     **_assumed("32 banks of 4 bytes", {"gpu.smem_bytes_per_cycle": 128.0}),
+    **_assumed("a warp's multiplies wait for its softmax", {"cudnn.efficiency": 0.7}),
     **_assumed("warps issue loads between their multiplies", {"cublas.efficiency": 0.95}),
     **_assumed(
         "the portable kernel, whose warps stop multiplying to write a tile out",
