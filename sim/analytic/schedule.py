@@ -156,7 +156,9 @@ class Schedule:
         count = ceil_div(step_rows, size)
         between = Span(size, larger(count - 2, 1) * size)
         self._run_chunk(operations, Span(0, size))
-        middle = (between.start + between.stop - size) // 2
+        middle, batch = (between.start + between.stop - size) // 2, self._costs.batch
+        if batch.requests > 1:  # A mean chunk of attention lies in the middle of a request, not of the batch.
+            middle = larger(batch.new_tokens - size, 0) // 2
         for op in operations if _any(between.size) else ():
             rows = op.share.rows(step_rows).overlap(between)
             times = (rows.size > 0) * (ceil_div(rows.stop, size) - rows.start // size)

@@ -19,6 +19,7 @@ from ctaflow.sim.des import simulate
 from ctaflow.sim.graph.user import UserKernel
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.timing import Timing
+from ctaflow.sim.inputs.models import load_model
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.plan.estimate import TERMS
 from ctaflow.sim.strategies import STRATEGIES, candidates, make_plan, open_options
@@ -129,6 +130,13 @@ def test_k_ranges_arrive_with_the_bursts_that_carry_them(system, workload, tile,
     )
     case = Case(workload, preset(system), devices=2, settings=settings)
     assert error(case, make_plan(case)) < 0.03
+
+
+@pytest.mark.parametrize("requests", [2, 3])
+def test_the_chunks_of_a_batch_have_the_attention_of_their_own_requests(requests):
+    workload = replace(load_model("llama-3.1-8b", 32768, scope="layer"), requests=requests)
+    case = Case(workload, load_system("hgx-h200"), devices=1, settings=Settings("tp", chunk_rows=1024))
+    assert abs(error(case, make_plan(case))) < 0.03
 
 
 def test_a_stream_may_work_on_the_middle_chunks_alone():
