@@ -121,27 +121,10 @@ def with_rope(x: Floats, rope: Rope, rows: Ints) -> Floats:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attention(Node):
-    """Causal attention. Its inputs are queries, keys and values, and a query sees no later key."""
-
-    scale: float
-    window: int | None = None
-    """How many tokens a query sees, itself included."""
-    chunked: bool = False
-    """Whether windows are fixed chunks of the prompt, and don't slide."""
+class MultiHead(Node):
+    """Some kind of attention, whose first input starts with the queries' heads."""
 
     mixes_tokens = True
-
-    def looks_back(self, tensor: Tensor) -> bool:
-        return tensor.cached
-
-    def cached_tokens_read(self, cached: int) -> Quantity:
-        return cached - self.first_key(cached)
-
-    @property
-    def dtype(self) -> ElementType:
-        """The type of attention's operands, which is that of the KV cache."""
-        return self.inputs[1].dtype
 
     @property
     def head_dim(self) -> int:
@@ -153,7 +136,29 @@ class Attention(Node):
 
     @property
     def heads(self) -> int:
-        return self.inputs[0].width // self.head_dim
+        return self.outputs[0].width // self.value_dim
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(MultiHead):
+    """Causal attention. Its inputs are queries, keys and values, and a query sees no later key."""
+
+    scale: float
+    window: int | None = None
+    """How many tokens a query sees, itself included."""
+    chunked: bool = False
+    """Whether windows are fixed chunks of the prompt, and don't slide."""
+
+    def looks_back(self, tensor: Tensor) -> bool:
+        return tensor.cached
+
+    def cached_tokens_read(self, cached: int) -> Quantity:
+        return cached - self.first_key(cached)
+
+    @property
+    def dtype(self) -> ElementType:
+        """The type of attention's operands, which is that of the KV cache."""
+        return self.inputs[1].dtype
 
     @property
     def kv_heads(self) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ctaflow.sim.arrays import Floats, Quantity
 from ctaflow.sim.geometry import Span
+from ctaflow.sim.graph.attention import MultiHead
 from ctaflow.sim.graph.elementwise import rms_normed, sigmoid, silu
 from ctaflow.sim.graph.node import Fetch, Node, Recurrent
 from ctaflow.sim.graph.tensors import BF16, FP32, Weight
@@ -52,25 +53,11 @@ class ShortConvolution(Recurrent):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeltaRule(Recurrent):
+class DeltaRule(Recurrent, MultiHead):
     """The recurrence itself. It reads the convolved queries, keys and values, and the projection's rates.
 
     Its state has a row for each value of a key, and a column for each column of the output. It is FP32.
     """
-
-    mixes_tokens = True
-
-    @property
-    def key_dim(self) -> int:
-        return self.inputs[0].parts[0].width
-
-    @property
-    def value_dim(self) -> int:
-        return self.outputs[0].parts[0].width
-
-    @property
-    def heads(self) -> int:
-        return self.outputs[0].width // self.value_dim
 
     @property
     def weights(self) -> tuple[Weight, ...]:
@@ -79,11 +66,11 @@ class DeltaRule(Recurrent):
 
     @property
     def state_bytes(self) -> int:
-        return int(self.key_dim * self.outputs[0].width * FP32.itemsize)
+        return int(self.head_dim * self.outputs[0].width * FP32.itemsize)
 
     def flop(self, rows: Span) -> Quantity:
         """Each token multiplies the state by its key and by its query, and adds an outer product to it."""
-        return 6 * rows.size * self.key_dim * self.outputs[0].width
+        return 6 * rows.size * self.head_dim * self.outputs[0].width
 
     def advance(self, inputs: Sequence[Floats], fetch: Fetch, state: Floats | None) -> tuple[Floats, Floats]:
         *flat, values = self.inputs[0].split(inputs[0])
@@ -93,18 +80,18 @@ class DeltaRule(Recurrent):
         log_rate, bias = map(fetch, self.weights)
         decays, strengths = np.exp(-np.exp(log_rate) * np.logaddexp(0, a + bias)), sigmoid(b)
 
-        shape = self.key_dim, self.heads, self.value_dim
+        shape = self.head_dim, self.heads, self.value_dim
         memory, results = np.zeros(shape, values.dtype) if state is None else state.reshape(shape), []
         for query, key, value, decay, strength in zip(queries, keys, values, decays, strengths, strict=True):
             memory = memory * decay[:, None]
             error = value - np.einsum("khv,hk->hv", memory, key)
             memory = memory + key.T[:, :, None] * (strength[:, None] * error)
             results.append(np.einsum("khv,hk->hv", memory, query).ravel())
-        return np.array(results) / self.key_dim**0.5, memory.reshape(self.key_dim, -1)
+        return np.array(results) / self.head_dim**0.5, memory.reshape(self.head_dim, -1)
 
     def _unit_heads(self, flat: Floats) -> Floats:
         """Scales each head of queries or keys to length 1, and repeats it for each head that shares it."""
-        x = flat.reshape(len(flat), -1, self.key_dim)
+        x = flat.reshape(len(flat), -1, self.head_dim)
         x = x / np.sqrt((x * x).sum(axis=2, keepdims=True) + _LENGTH_EPSILON)
         return np.repeat(x, self.heads // x.shape[1], axis=1)
 

@@ -48,7 +48,7 @@ class DeltaRuleKernel(Kernel):
         row_bytes = self.sources[0].row_bytes + self.targets[0].row_bytes
         moved_bytes = rows.size * row_bytes + 2 * requests * node.state_bytes
         return Work(
-            cycles=steps * kernel.chunk_cycles * node.key_dim * node.value_dim / _MEASURED_STATE,
+            cycles=steps * kernel.chunk_cycles * node.head_dim * node.value_dim / _MEASURED_STATE,
             sms=smaller(ctas, sms),
             tensor_cycles=node.flop(rows) / site.system.gpu.flop_per_cycle,
             l2_bytes=moved_bytes,
