@@ -13,10 +13,10 @@ from ctaflow.sim.plan.plan import Period
 def repeated_totals(schedule: Schedule, period: Period) -> Totals:
     """Returns the schedule's totals with the left-out periods added.
 
-    The period that is repeated ends with the Plan's last layer but one, as the last hands nothing on.
+    The period that is repeated is the last one ahead of the Plan's tail.
     """
     plan, totals = schedule.plan, schedule.totals
-    earlier, later = plan.layer_ends[-2 - period.layers], plan.layer_ends[-2]
+    earlier, later = (plan.layer_ends[-1 - period.tail - back] for back in (period.layers, 0))
     names = list(plan.operations)
     busy: dict[Stream, Quantity] = defaultdict(float)
     for name in names[names.index(earlier[-1].name) + 1 : names.index(later[-1].name) + 1]:

@@ -29,13 +29,12 @@ class SimulatedRun(NamedTuple):
     layers: LayerEnds
 
 
-def over_periods(run: SimulatedRun, period: Period, event_us: float) -> Estimate:
+def over_periods(run: SimulatedRun, period: Period, event_us: float, issue_us: float) -> Estimate:
     """Extends a run by the periods that its Plan leaves out, at the pace of its later periods.
 
-    The run's last layer hands nothing on, so it doesn't count towards the pace. `event_us` is the cost of
-    waiting for a CUDA event.
+    `event_us` is the cost of waiting for a CUDA event, and `issue_us` the host's time for each launch.
     """
-    ends, step, last = run.layers, period.layers, run.plan.workload.blocks - 2
+    ends, step, last = run.layers, period.layers, run.plan.workload.blocks - 1 - period.tail
     seen = (last - period.lead) // step
     counted = max(seen // 2, 1)
     pace = ends.between(last - counted * step, last) * (1 / counted)
@@ -46,6 +45,8 @@ def over_periods(run: SimulatedRun, period: Period, event_us: float) -> Estimate
         # A device that runs ahead changes the pace of one more device in each period.
         now, before = ends.by_device[last], ends.by_device[last - step]
         steps_us += (now[device] - before[device] for device in now)
+    # A host that takes longer than the GPUs for a period holds them up once it has lost its lead.
+    steps_us.append(max(issue_us * run.plan.launch_count * step / run.plan.workload.blocks, *steps_us))
     doubt_us = period.repeats * (max(steps_us) - min(steps_us))
 
     if period.ring_layers is None:

@@ -64,9 +64,10 @@ def simulate(
         runs.append(_run(worlds[-1], timing, launch_ended))
     if isinstance(plan, Ring):
         rested = round_the_ring(plan, runs)
+    elif plan.period:
+        rested = over_periods(runs[0], plan.period, system.launch.event_us, system.launch.issue_us(timing))
     else:
-        event_us = system.launch.event_us
-        rested = over_periods(runs[0], plan.period, event_us) if plan.period else runs[0].rested
+        rested = runs[0].rested
     estimate = rested.under(system.power, timing, plan.busy_gpus)
     if recorder := worlds[0].recorder:
         return replace(estimate, trace=recorder.trace(estimate.latency_us / rested.latency_us))

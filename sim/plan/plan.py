@@ -33,6 +33,8 @@ class Period(NamedTuple):
     """The number of periods that the Plan leaves out."""
     ring_layers: int | None = None
     """The number of layers until a device is used again, if each period runs on further devices."""
+    tail: int = 1
+    """The layers at the end that are unlike the others. The last one always is, as it hands nothing on."""
 
 
 @dataclass(frozen=True, eq=False)

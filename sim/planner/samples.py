@@ -123,8 +123,12 @@ def _periods(case: Case, layout: Layout, periods: int, extra: int, *, travels: b
     lead, step = _pattern(case.workload.decoder_layers)
     if layout.is_ring and not travels:
         step = lcm(step, layout.groups)
-    repeats = max((case.workload.blocks - lead - extra) // step - periods, 0)
-    period = Period(lead, step, repeats, layout.groups if travels else None)
+    # An eager host issues a lap chunk by chunk, so the layers of a short last lap get their launches sooner.
+    tail = (
+        case.workload.blocks % layout.groups if layout.is_ring and case.timing.launch == "eager" else 0
+    ) or 1
+    repeats = max((case.workload.blocks - lead - extra + 1 - tail) // step - periods, 0)
+    period = Period(lead, step, repeats, layout.groups if travels else None, tail)
     return Sample(case.workload.blocks - repeats * step, layout.groups, period)
 
 

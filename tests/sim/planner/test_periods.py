@@ -230,6 +230,22 @@ def test_a_ring_of_dense_layers_and_experts_takes_skewed_routing():
     assert Trial(skewed).latency_us("analytic") != Trial(even).latency_us("analytic")
 
 
+@pytest.mark.parametrize("engine", ["des", "analytic"])
+def test_contiguous_layers_on_one_group_take_as_long_as_interleaved_ones(engine):
+    workload = replace(load_model("llama-3.2-1b", 2048, scope="layer"), blocks=16)
+    contiguous, interleaved = (
+        predict(Case(workload, load_system("hgx-h200"), devices=1, settings=settings), engine=engine)
+        for split in ("contiguous", "interleaved")
+        for settings in [Settings("microbatch", split=split, chunk_rows=512)]
+    )
+    assert contiguous.latency_us == pytest.approx(interleaved.latency_us, rel=0.02)
+
+
+def test_an_eager_host_that_issues_a_short_last_lap_sooner(nothing_is_cheap):
+    settings = {"split": "interleaved", "where": {"timing": Timing(launch="eager")}}
+    assert abs(error(Trial(small(2048, 6, "pipeline", layers=40, **settings, **BANDS)))) < 0.005
+
+
 def main(first, past):
     jumps, screens, jumped = [], [], 0
     for seed in range(first, past):
@@ -249,14 +265,3 @@ def main(first, past):
 
 if __name__ == "__main__":
     main(*map(int, sys.argv[1:]))
-
-
-@pytest.mark.parametrize("engine", ["des", "analytic"])
-def test_contiguous_layers_on_one_group_take_as_long_as_interleaved_ones(engine):
-    workload = replace(load_model("llama-3.2-1b", 2048, scope="layer"), blocks=16)
-    contiguous, interleaved = (
-        predict(Case(workload, load_system("hgx-h200"), devices=1, settings=settings), engine=engine)
-        for split in ("contiguous", "interleaved")
-        for settings in [Settings("microbatch", split=split, chunk_rows=512)]
-    )
-    assert contiguous.latency_us == pytest.approx(interleaved.latency_us, rel=0.02)
