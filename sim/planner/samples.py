@@ -87,7 +87,9 @@ def _repeats_in_time(case: Case, layout: Layout) -> bool:
 
 def _in_time(case: Case, layout: Layout) -> Iterator[Sample]:
     """Yields samples on all groups. The first has just enough layers to see the same step twice."""
-    for depth in count() if _repeats_in_time(case, layout) else ():
+    # An eager host loses its lead on a ring slowly, so two laps that look alike prove nothing.
+    first = int(layout.is_ring and case.timing.launch == "eager")
+    for depth in count(first) if _repeats_in_time(case, layout) else ():
         yield _periods(case, layout, _GROWTH**depth, 3)
 
 
