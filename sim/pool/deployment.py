@@ -97,6 +97,13 @@ class Deployment:
         return self.replicas * len({device.gpu for device in self.model.trial.case.placement})
 
 
+def could_hold_weights(case: Case) -> bool:
+    """Returns whether the case's GPUs together have room for the weights, which is quick to find out."""
+    sizes = {weight.name: weight.nbytes for node in case.workload.graph.nodes for weight in node.weights}
+    gpus = len({device.gpu for device in case.placement})
+    return sum(sizes.values()) < gpus * USABLE_MEMORY * case.system.gpu.memory_gb * 1e9
+
+
 def longest_allowed(case: Case) -> int:
     assert case.workload.decoder
     return case.workload.decoder.max_tokens or limits.MAX_TOKENS

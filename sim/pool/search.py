@@ -153,7 +153,8 @@ class _Search:
 def _notes(case: Case, results: Sequence[PoolResult], too_big: Sequence[Contender]) -> Iterator[str]:
     for replicas in sorted({contender.replicas for contender in too_big}):
         names = ", ".join(str(each.case.settings.strategy) for each in too_big if each.replicas == replicas)
-        yield f"As {replicas} replica{'s' * (replicas > 1)}, the model does not fit in memory under {names}."
+        under = f" under {names}" * any(result.replicas == replicas for result in results)
+        yield f"As {replicas} replica{'s' * (replicas > 1)}, the model does not fit in memory{under}."
     for name in case.settings.given():
         if not any(name in result.case.settings.given() for result in results):
             yield f"{name} has no effect on any strategy in the ranking."

@@ -13,7 +13,7 @@ from ctaflow.sim.case import Case
 from ctaflow.sim.planner.screening import screen
 from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.pool.costs import has_steps_in_flight
-from ctaflow.sim.pool.deployment import Deployment, ReplicaModel
+from ctaflow.sim.pool.deployment import Deployment, ReplicaModel, could_hold_weights
 from ctaflow.sim.pool.load import Attainment, Goal, LoadCurve
 from ctaflow.sim.pool.traffic import Stream
 from ctaflow.sim.strategies.options import chunk_step
@@ -62,20 +62,24 @@ class Tuner:
 
     def _structures(self) -> Iterator[Deployment]:
         """Yields the ways to divide a replica whose weights fit, each at its best for the typical request."""
-        case, seen, own = self.case, set(), 0
-        timing = case.timing
+        case, timing, seen, own = self.case, self.case.timing, set[tuple[object, ...]](), 0
+        if not could_hold_weights(case):
+            return
         steps_timing = replace(timing, launch="queued") if timing.launch == "served" else timing
         most_rows = max(_MOST_BUDGET, case.workload.rows, self.batch_tokens or case.settings.chunk_rows or 0)
         for trial in screen(replace(case, timing=steps_timing), lambda done, total: None):
             settings, is_deployed = trial.case.settings, trial.layout.is_deployed
-            structure = settings.split, settings.groups, settings.expert_split
-            if structure in seen or (own == _OWN_STRUCTURES and not is_deployed):
+            # One request shows which split of the experts is best, unless it leaves the other groups idle.
+            structure = settings.split, settings.groups
+            with_experts = (*structure, settings.expert_split)
+            if structure in seen or with_experts in seen or (own == _OWN_STRUCTURES and not is_deployed):
                 continue
-            seen.add(structure)
+            seen.add(with_experts)
             model = ReplicaModel(trial, timing, most_rows)
             budget = self._given_budget(trial) or _first_budget(model)
             if model.room_tokens(budget):
                 own += not is_deployed
+                seen.add(with_experts if trial.layout.between == "requests" else structure)
                 yield Deployment(model, self.replicas, budget)
 
     def _given_budget(self, trial: Trial) -> int | None:

@@ -1,0 +1,88 @@
+"""Traces in each public format, all made up, and as spreadsheets save them."""
+
+import json
+
+import pytest
+
+from ctaflow.sim import InputError, load_traffic
+
+MOONCAKE = [
+    {"timestamp": 0, "input_length": 1100, "output_length": 5, "hash_ids": [0, 1, 2]},
+    {"timestamp": 0, "input_length": 1024, "output_length": 5, "hash_ids": [0, 1]},
+    {"timestamp": 2500, "input_length": 1500, "output_length": 5, "hash_ids": [0, 7, 2]},
+]
+BAILIAN = [
+    {"chat_id": 8, "timestamp": 0.5, "input_length": 33, "hash_ids": [4, 5, 6]},
+    {"chat_id": 9, "timestamp": 3.0, "input_length": 50, "hash_ids": [4, 5, 7, 8]},
+]
+AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n{},900,3\n{},100,4\n"
+
+
+def lines(records):
+    return "".join(f"{json.dumps(record)}\n" for record in records)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text):
+        (path := tmp_path / "trace").write_text(text)
+        return load_traffic(path)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (lines(MOONCAKE), (3, 3624, 1023 + 512, 2.5)),
+        (lines(MOONCAKE[::-1]), (3, 3624, 1024 + 512, 2.5)),
+        (json.dumps(MOONCAKE, indent=2), (3, 3624, 1535, 2.5)),
+        (lines(MOONCAKE).replace('"', "'").replace("[0,", "[0.0,"), (3, 3624, 1535, 2.5)),
+        ('timestamp,input_length,hash_ids\n0,600,"[0, 1]"\n40,700,"[0, 2]"', (2, 1300, 512, 0.04)),
+        (lines(BAILIAN), (2, 83, 32, 2.5)),
+        (lines({"input_length": 128, "hash_ids": [1, last]} for last in (2, 3)), (2, 256, 64, None)),
+        (AZURE.format("2024-05-10 23:59:59.5000000", "2024-05-11 00:00:01.0000000"), (2, 1000, 0, 1.5)),
+        (AZURE.format("2024-05-10 12:00:00+00:00", "2024-05-10T14:00:02.5+02:00"), (2, 1000, 0, 2.5)),
+        (AZURE.format("5/10/2024 11:59:59 AM", "5/10/2024 12:00:01 PM"), (2, 1000, 0, 2)),
+        (AZURE.format("12.05.2024 23:59:59", "13.05.2024 00:00:02"), (2, 1000, 0, 3)),
+        ("num_prefill_tokens,num_decode_tokens,num_total_tokens\n40,2,42\n60,1,61", (2, 100, 0, None)),
+        ("arrived_at;num_prefill_tokens\n0,5;40\n1,75;60\nTotal;100", (2, 100, 0, 1.25)),
+        ("Timestamp,Model,Request tokens,Total tokens\n4,A,30,35\n5,B,0,0\n11,A,70,90", (2, 100, 0, 7)),
+        ("My prompts\n\ntokens,cached,time (ms)\n8k,6000,0\n100,100,500", (2, 8292, 6099, 0.5)),
+        ("length\n5\n7", (2, 12, 0, None)),
+    ],
+)
+def test_a_trace_gives_its_counts(read, text, expected):
+    traffic = read(text)
+    assert (traffic.requests, traffic.tokens, traffic.cached, traffic.seconds) == pytest.approx(expected)
+
+
+def test_what_is_left_out_gets_a_note(read):
+    assert read("tokens,sent_time,prefix_len\n5,1,2\n0,2,0\nSum,,").notes == (
+        "Totals and footers are no requests, and are left out: line 4.",
+        "The trace's sent_time is not read. To have it read, call it timestamp.",
+        "The trace's prefix_len is not read. To have it read, call it cached.",
+        "Requests with no tokens are left out: line 3.",
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("tokens\n", "has no requests"),
+        ("timestamp,output_length\n1,5", "nothing gives a prompt's length"),
+        ("tokens\n5\n-3", "line 3: tokens must not be negative"),
+        ("tokens,cached\n5,6", "line 2: cached is 6"),
+        ("tokens,timestamp\n5,1\n6,\n7,3", "line 3: the request has no timestamp"),
+        (AZURE.format("17:04.0", "17:05.1"), "line 2: .*needs hours, minutes and seconds"),
+        (AZURE.format("5/10/2024 18:17", "5/10/2024 18:18"), "A spreadsheet saves only what it shows"),
+        (AZURE.format("1/2/2024 10:00:00", "1/3/2024 10:00:00"), "the day or the month first"),
+        (lines(MOONCAKE)[:-20], "line 3: not valid JSON"),
+        (lines(MOONCAKE).replace("[0, 1]", "[0, 1, 2, 3]"), "line 2: hash_ids has 4 blocks for 1,024 tokens"),
+        (lines(MOONCAKE).replace("[0, 1]", "[[0], 1]"), "line 2: hash_ids must be a list of whole numbers"),
+    ],
+)
+def test_a_fault_is_named(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
