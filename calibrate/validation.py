@@ -66,7 +66,10 @@ def validate(
 
 
 def _row_notes(rows: Sequence[MeasuredCase], checked: Sequence[CheckedRow]) -> Iterator[tuple[int, str]]:
-    """Yields the line of a user's row with each note on its model, or on a cell of it that has no effect."""
+    """Yields a line number of the user's table with each note on that row's workload or unused settings.
+
+    Rows that time only a part of a case are skipped.
+    """
     for row, result in zip(rows, checked, strict=True):
         if not row.part:
             notes = (

@@ -61,6 +61,6 @@ def counted(count: int, noun: str) -> str:
 
 
 def listed(names: Iterable[str], conjunction: str = "and") -> str:
-    """Joins names as in a sentence, such as "a, b and c"."""
+    """Joins one or more names as in a sentence, such as "a, b and c"."""
     *others, last = names
     return f"{', '.join(others)} {conjunction} {last}" if others else last

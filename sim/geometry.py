@@ -95,7 +95,10 @@ class Share(NamedTuple):
         return not self._is_cut_like(other) or -self.length < self.first - other.first < other.length
 
     def covers(self, other: "Share") -> bool:
-        """Whether this share has all of the other's rows, for every number of rows."""
+        """Whether this share is known to hold all of the other's rows, whatever the step's row count.
+
+        Shares that cut the rows differently are not compared, so only `ALL_ROWS` covers them.
+        """
         if not self._is_cut_like(other):
             return self == ALL_ROWS
         return 0 <= other.first - self.first <= self.length - other.length

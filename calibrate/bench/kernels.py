@@ -47,7 +47,10 @@ def traced(case: Case) -> tuple[Measurement, Trace]:
 
 
 def clock_against_load(system: System, sms: int, band: int) -> Iterator[ClockRow]:
-    """Measures a tile's time and its SM cycles, and so the clock, while a GEMM keeps `sms` SMs busy."""
+    """Yields one row with a tile's median time and SM cycles, in a GEMM that keeps `sms` SMs busy.
+
+    The cycles divided by the time give the clock. `band` is the number of tile rows in a band.
+    """
     run, trace = traced(clock_gemm(system, sms, band, "tuned"))
     (cycles,) = run.tile_cycles.values()
     tile_us = float(np.median(trace.ctas["end_us"] - trace.ctas["start_us"]))

@@ -9,7 +9,7 @@ from ctaflow.calibrate.node.machine import NodeGpu, Reading
 from ctaflow.calibrate.node.report import Check, Mode, Verdict
 
 
-class Sample(NamedTuple):
+class PartReading(NamedTuple):
     subject: str
     gpus: tuple[NodeGpu, ...]
     reading: Reading
@@ -31,7 +31,7 @@ class Standard:
 
 
 def judge(
-    standard: Standard, samples: Sequence[Sample], busy: Callable[[NodeGpu], str | None]
+    standard: Standard, samples: Sequence[PartReading], busy: Callable[[NodeGpu], str | None]
 ) -> list[Check]:
     """Returns a check of each sample against the standard and against the other samples.
 

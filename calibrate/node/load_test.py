@@ -6,7 +6,7 @@ from itertools import permutations
 
 from ctaflow.calibrate.node.blame import LINK_TOTALS
 from ctaflow.calibrate.node.expected import HOST_LINK_FLOOR_GB_S, link_total_gb_s, preset_rate
-from ctaflow.calibrate.node.judging import Sample, Standard, judge, judge_bits
+from ctaflow.calibrate.node.judging import PartReading, Standard, judge, judge_bits
 from ctaflow.calibrate.node.machine import Diagnostics, GpuLoad, LoadKind, NodeGpu, NodeUnderTest, Reading
 from ctaflow.calibrate.node.report import Check, Mode
 from ctaflow.calibrate.results import Progress, no_progress
@@ -78,7 +78,7 @@ class LoadTest:
         checks = judge(replace(standard, preset_rate=None, tolerance=None), samples, self.machine.busy)
         return checks + (self._link_totals(standard, samples) if kind == "link" else [])
 
-    def _link_totals(self, standard: Standard, links: Sequence[Sample]) -> list[Check]:
+    def _link_totals(self, standard: Standard, links: Sequence[PartReading]) -> list[Check]:
         standard = replace(
             standard, preset_rate=link_total_gb_s(self.system, len(self.gpus) - 1) if self.system else None
         )
@@ -107,7 +107,7 @@ class LoadTest:
         outcome, detail = judge_bits(reading) or ("pass", "it started, and every sum was right")
         return Check(part="NCCL", subject="all-reduce", gpus=(), outcome=outcome, detail=detail)
 
-    def _sample(self, step: str, loads: Sequence[GpuLoad], seconds: float) -> list[Sample]:
+    def _sample(self, step: str, loads: Sequence[GpuLoad], seconds: float) -> list[PartReading]:
         self.progress(step, self.steps_done, self.steps)
         self.steps_done += 1
         readings = {load: reading for load in loads if (reading := self._obstacle(load))}
@@ -116,7 +116,7 @@ class LoadTest:
             readings.update(zip(ready, self.machine.sustain(ready, seconds), strict=True))
             self.loaded_s += seconds
         self._note_faults(readings, [load for load in ready if readings[load].fault])
-        return [Sample(load.subject, load.gpus, readings[load]) for load in loads]
+        return [PartReading(load.subject, load.gpus, readings[load]) for load in loads]
 
     def _note_faults(self, readings: dict[GpuLoad, Reading], faulted: Sequence[GpuLoad]) -> None:
         """Leaves the GPUs of faulted loads out of later loads, and records later faults as skips.
@@ -138,8 +138,8 @@ class LoadTest:
         return None
 
 
-def _total(gpu: NodeGpu, links: Sequence[Sample]) -> Sample:
+def _total(gpu: NodeGpu, links: Sequence[PartReading]) -> PartReading:
     for link in links:
         if link.reading.skipped or link.reading.fault:
-            return Sample(gpu.label, (gpu,), Reading(skipped=f"{link.subject} did not run"))
-    return Sample(gpu.label, (gpu,), Reading(rate=sum(link.reading.rate for link in links)))
+            return PartReading(gpu.label, (gpu,), Reading(skipped=f"{link.subject} did not run"))
+    return PartReading(gpu.label, (gpu,), Reading(rate=sum(link.reading.rate for link in links)))

@@ -42,7 +42,7 @@ class Totals(NamedTuple):
     """The energy that each GPU uses."""
 
 
-class Launches(NamedTuple):
+class EqualLaunches(NamedTuple):
     """Some launches of one operation that cost the same."""
 
     count: Quantity
@@ -65,7 +65,7 @@ class Schedule:
         self.work: dict[Stream, Quantity] = defaultdict(float)
         self.first_start: dict[Stream, Floats] = {}
         self.energy_uj: dict[int, Quantity] = defaultdict(float)
-        self.launches: dict[str, list[Launches]] = defaultdict(list)
+        self.launches: dict[str, list[EqualLaunches]] = defaultdict(list)
         self._sm_time: dict[int, Quantity] = defaultdict(float)
         self._event = costs.levels(launches=costs.system.launch.event_us)
         self._events: dict[str, Quantity] = {}
@@ -219,7 +219,7 @@ class Schedule:
 
     def _charge(self, op: Operation, cost: Cost, times: Quantity, start: Floats | None = None) -> None:
         """Adds `times` launches of this cost to the totals of the operation's devices and streams."""
-        self.launches[op.name].append(Launches(times, cost.time + self._events[op.name], cost))
+        self.launches[op.name].append(EqualLaunches(times, cost.time + self._events[op.name], cost))
         for device in op.devices:
             gpu, stream = self.plan.devices[device].gpu, (device, op.stream)
             self.energy_uj[gpu] = self.energy_uj[gpu] + times * cost.energy_uj

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import simpy
 
-from ctaflow.sim.des.sharing import Lane, Pool
+from ctaflow.sim.des.sharing import Arbiter, Lane
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.plan.plan import Plan
@@ -67,7 +67,7 @@ class KnownLoads(NamedTuple):
     divisions: dict[tuple[object, ...], Division]
 
 
-class Chip(Pool[KernelLane]):
+class Chip(Arbiter[KernelLane]):
     """One GPU, which sets the rate of each running kernel and adds up the energy that they use."""
 
     def __init__(

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import simpy
 
-from ctaflow.sim.des.sharing import Lane, Pool
+from ctaflow.sim.des.sharing import Arbiter, Lane
 from ctaflow.sim.hardware.link import Port
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.plan.plan import Plan
@@ -29,7 +29,7 @@ class Flow(NamedTuple):
     latency_us: float
 
 
-class Fabric(Pool[LinkLane]):
+class Fabric(Arbiter[LinkLane]):
     """All links of the system, which share each port fairly among the lanes that use it."""
 
     def __init__(self, env: simpy.Environment, system: System, plan: Plan) -> None:

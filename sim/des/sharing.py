@@ -1,7 +1,7 @@
 """Rates that are shared fairly, with a virtual clock for each class of jobs.
 
 The jobs of a lane advance at one rate, so they end in a known order whatever that rate does. A change of load
-then costs one timer for the whole pool, and no job is ever rescheduled.
+then costs one timer for the whole arbiter, and no job is ever rescheduled.
 """
 
 import heapq
@@ -18,17 +18,20 @@ SAME_TIME_US = 1e-6
 
 
 class Ending(simpy.Event):
-    """The event for jobs that end together. The pool runs its callbacks directly, without SimPy's queue."""
+    """The event for jobs that end together.
+
+    The arbiter runs its callbacks directly, without SimPy's queue.
+    """
 
     jobs = 0
     _ok, _value = True, None
 
 
 class Lane:
-    """Jobs that all advance at `rate` units per microsecond. The lane's pool sets that rate."""
+    """Jobs that all advance at `rate` units per microsecond. The lane's arbiter sets that rate."""
 
-    def __init__(self, pool: "Pool[Lane]") -> None:
-        self.pool = pool
+    def __init__(self, arbiter: "Arbiter[Lane]") -> None:
+        self.arbiter = arbiter
         self.jobs = 0
         self.rate = 0.0
         self.progress = 0.0
@@ -38,15 +41,15 @@ class Lane:
 
     def serve(self, amount: float, jobs: int = 1) -> simpy.Event:
         """Starts a job of `amount` units, and returns the event for its end, which other jobs may share."""
-        pool = self.pool
-        if not pool.changed:
-            pool.begin_change()
+        arbiter = self.arbiter
+        if not arbiter.changed:
+            arbiter.begin_change()
         end = self.progress + amount
         event = self._events.get(end)
         if event is None:
             if not self.ends:
-                pool.lanes.append(self)
-            event = self._events[end] = Ending(pool.env)
+                arbiter.lanes.append(self)
+            event = self._events[end] = Ending(arbiter.env)
             heapq.heappush(self.ends, end)
         event.jobs += jobs
         self.jobs += jobs
@@ -57,19 +60,19 @@ class Lane:
         return self.serve(amount, jobs=0)
 
     def pop_due(self, due: list[Ending]) -> None:
-        """Moves the events whose jobs have ended into `due`. A lane with none left leaves its pool."""
+        """Moves the events whose jobs have ended into `due`. A lane with none left leaves its arbiter."""
         ends, reached = self.ends, self.progress + self.rate * SAME_TIME_US
         while ends and ends[0] <= reached:
             due.append(event := self._events.pop(heapq.heappop(ends)))
             self.jobs -= event.jobs
         if not ends:
-            self.pool.lanes.remove(self)
+            self.arbiter.lanes.remove(self)
 
 
 LaneT = TypeVar("LaneT", bound=Lane, covariant=True)
 
 
-class Pool(Generic[LaneT]):
+class Arbiter(Generic[LaneT]):
     """Lanes that compete for one piece of hardware. A subclass says in `divide` how they share it."""
 
     def __init__(self, env: simpy.Environment) -> None:

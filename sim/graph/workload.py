@@ -25,7 +25,7 @@ Scope = Literal["mlp", "layer", "model"]
 
 @dataclass(frozen=True)
 class Layer:
-    """The shape of a linear layer, for a caller who makes its weights."""
+    """A linear layer's widths, activation and bias. A gated layer has two matrices of that size."""
 
     inputs: int
     outputs: int

@@ -35,7 +35,7 @@ class Walk(NamedTuple):
         return smaller(self.sms, self.rows * self.columns)
 
 
-class Traffic(NamedTuple):
+class HbmBytes(NamedTuple):
     """The bytes that an average tile moves to or from HBM, because L2 doesn't serve them."""
 
     input_bytes: Quantity
@@ -47,7 +47,7 @@ class Traffic(NamedTuple):
         return self.input_bytes + self.weight_bytes + self.output_bytes
 
 
-def tile_traffic(gpu: Gpu, walk: Walk, *, contention: Quantity = 1.0, drift: Quantity = 0.0) -> Traffic:
+def tile_traffic(gpu: Gpu, walk: Walk, *, contention: Quantity = 1.0, drift: Quantity = 0.0) -> HbmBytes:
     """Returns the HBM traffic of an average tile.
 
     A read misses according to the bytes that passed through L2 since the last read of its panel. `contention`
@@ -79,7 +79,7 @@ def tile_traffic(gpu: Gpu, walk: Walk, *, contention: Quantity = 1.0, drift: Qua
     weight_reads = (
         next_run + (passes - 1) * next_band + (bands - passes) * other_band + neighbours * neighbour
     )
-    return Traffic(
+    return HbmBytes(
         walk.input_bytes * input_reads / walk.columns,
         walk.weight_bytes * weight_reads / walk.rows,
         walk.output_bytes * next_run,

@@ -45,7 +45,10 @@ def launches_of(plan: Plan, rows: int | None = None) -> list[Launch]:
     positions: dict[str, list[int]] = {name: [] for name in plan.operations}
 
     def awaited(name: str, own: Span) -> list[int]:
-        """Returns the last launch of `name` that starts before `own` ends. Its earlier ones end first."""
+        """Returns the index of the last launch of `name` whose first row is below `own.stop`, if any.
+
+        A wait for that launch is enough, because the operation's earlier launches finish before it.
+        """
         started = bisect_left(positions[name], own.stop, key=lambda each: launches[each].rows.start)
         return positions[name][max(started - 1, 0) : started]
 

@@ -27,9 +27,10 @@ def folded(placement: Placement, size: int) -> Placement | None:
 
 
 def _has_equal_ranks(placed: Placed, size: int) -> bool:
-    """Whether all ranks of each group have the same rows and shards of the same size.
+    """Whether all `size` ranks of each TP group compute the same rows, on shards of the same size.
 
-    The logits' shards may differ by a few columns, since only one row of each request goes through them.
+    Ranks differ if the output must go to set devices. The logits' shards aren't compared, since only one row
+    of each request goes through them.
     """
     is_tail = placed.nodes[-1].outputs[0].last_row
     shapes = {

@@ -83,7 +83,10 @@ def explain(trial: Trial, engine: Engine, trace: bool) -> Prediction:
 
 
 def trial_notes(trial: Trial, engine: Engine) -> Iterator[str]:
-    """Yields what the reader of this trial's predicted time must know."""
+    """Yields warnings on a prediction, such as an ignored option or too little GPU memory.
+
+    With the engine `des` this simulates the trial, to warn of a schedule that had not settled.
+    """
     case = trial.case
     yield from unused_timing(case)
     yield from case.workload.caveats

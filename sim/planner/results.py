@@ -102,7 +102,9 @@ class Comparison:
     baseline: Prediction | None = None
     """For a decoder, the fastest result that a serving engine offers today, if any fits in memory."""
     lead: Lead | None = None
-    """Why the best strategy that pipelines tiles is ahead of the baseline, or None if it isn't ahead."""
+    """Why the best strategy that pipelines tiles is ahead of the baseline, if it is ahead on several
+    devices.
+    """
     ties: tuple[str, ...] = ()
     """The strategies that the winner leads by no more than the error band."""
     upsets: tuple[str, ...] | None = None

@@ -154,7 +154,10 @@ def _shares_uplinks(case: Case, layout: Layout) -> bool:
 
 
 def lowered(case: Case, layout: Layout, sample: Sample, *, folds: bool = True) -> Plan | Ring:
-    """Returns a sample's Plan or Ring. With `folds` off, every rank is lowered, as a trace needs."""
+    """Lowers the sampled layers to a Plan or, if the sample has `kinds`, to a Ring of one Plan for each.
+
+    With `folds`, one rank stands for its TP group where the ranks are equal. A trace needs every rank.
+    """
     workload, own = case.workload, layout
     if sample.groups != layout.groups:
         devices = sample.groups * layout.size

@@ -35,7 +35,10 @@ def _computing_devices(plan: Plan) -> int:
 
 
 def _by_layer(plan: Plan, system: System) -> Iterator[tuple[DecoderLayer, float]]:
-    """Yields each of a Plan's layers with its time in attention, added up over all ranks."""
+    """Yields each layer with the microseconds that its attention kernels take, summed over all ranks.
+
+    Each launch is timed as if it had its GPU to itself, and without throttling.
+    """
     rows, times_us = plan.workload.rows, defaultdict[str, float](float)
     for phase in plan.phases:
         step = phase.chunk_rows or rows

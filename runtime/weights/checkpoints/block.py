@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.runtime.weights.checkpoints import layouts
-from ctaflow.runtime.weights.checkpoints.layouts import Layout
+from ctaflow.runtime.weights.checkpoints.layouts import BlockNames
 from ctaflow.runtime.weights.checkpoints.reader import Checkpoint, Wanted
 from ctaflow.runtime.weights.given import LayerWeights, NormWeights, Weights, check_floats, named
 from ctaflow.sim.errors import InputError
@@ -48,7 +48,7 @@ def load_weights(model: PathLike, layer: int, workload: Workload, *, expert: int
     return Weights(layers, norms)
 
 
-def _layout(config: Mapping[str, Any], workload: Workload) -> Layout:
+def _layout(config: Mapping[str, Any], workload: Workload) -> BlockNames:
     """Returns the family's layout, unless the run would compute another function than the model's block."""
     written = values.tidy(config.get("model_type") or "")[:80]
     name, family = families.find(written, config) or (written, None)
@@ -76,12 +76,12 @@ def _layout(config: Mapping[str, Any], workload: Workload) -> Layout:
     return layout
 
 
-def _epsilon(config: Mapping[str, Any], layout: Layout) -> float:
+def _epsilon(config: Mapping[str, Any], layout: BlockNames) -> float:
     key = next((key for key in layouts.EPSILON_KEYS if config.get(key) is not None), None)
     return layout.epsilon if key is None else values.number(key, config[key])
 
 
-def _modules(checkpoint: Checkpoint, prefix: str, layout: Layout, expert: int | None) -> dict[str, str]:
+def _modules(checkpoint: Checkpoint, prefix: str, layout: BlockNames, expert: int | None) -> dict[str, str]:
     """Returns the stored names of the `up`, `down` and any `gate` module of the MLP, or of one expert."""
     _unstack(checkpoint, prefix, expert or 0)
     names = layout.gate, layout.up, layout.down
@@ -110,7 +110,7 @@ def _unstack(checkpoint: Checkpoint, prefix: str, expert: int) -> None:
 
 
 def _read_mlp(
-    checkpoint: Checkpoint, modules: Mapping[str, str], layout: Layout, workload: Workload
+    checkpoint: Checkpoint, modules: Mapping[str, str], layout: BlockNames, workload: Workload
 ) -> list[LayerWeights]:
     outer, inner = workload.dims[:2]
     wanted: dict[str, Wanted] = {}
@@ -132,7 +132,7 @@ def _read_mlp(
 
 
 def _read_norm(
-    checkpoint: Checkpoint, prefix: str, layout: Layout, width: int, epsilon: float
+    checkpoint: Checkpoint, prefix: str, layout: BlockNames, width: int, epsilon: float
 ) -> NormWeights:
     modules = [prefix + name for name in layout.norms]
     module = next((name for name in modules if f"{name}.weight" in checkpoint.tensors), modules[0])

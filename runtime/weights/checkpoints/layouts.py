@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class BlockNames:
     """How one family stores an MLP block. Names follow the layer's prefix, and lack `.weight` or `.bias`."""
 
     up: str
@@ -28,15 +28,15 @@ class Layout:
 
 
 _NORM_AFTER = "applies its norm after the MLP"
-_LLAMA = Layout(gate="mlp.gate_proj", up="mlp.up_proj", down="mlp.down_proj", epsilon=1e-6)
+_LLAMA = BlockNames(gate="mlp.gate_proj", up="mlp.up_proj", down="mlp.down_proj", epsilon=1e-6)
 _PHI_3 = replace(_LLAMA, epsilon=1e-5)
-_GPT2 = Layout(up="mlp.c_fc", down="mlp.c_proj", norms=("ln_2",))
-_NEOX = Layout(up="mlp.dense_h_to_4h", down="mlp.dense_4h_to_h")
-_OPT = Layout(up="fc1", down="fc2", norms=("final_layer_norm",))
-_BERT = Layout(up="intermediate.dense", down="output.dense", differs=_NORM_AFTER)
+_GPT2 = BlockNames(up="mlp.c_fc", down="mlp.c_proj", norms=("ln_2",))
+_NEOX = BlockNames(up="mlp.dense_h_to_4h", down="mlp.dense_4h_to_h")
+_OPT = BlockNames(up="fc1", down="fc2", norms=("final_layer_norm",))
+_BERT = BlockNames(up="intermediate.dense", down="output.dense", differs=_NORM_AFTER)
 _GEMMA = replace(_LLAMA, norm_offset=1.0)
 
-_MEMBERS: Mapping[str, Layout] = {
+_MEMBERS: Mapping[str, BlockNames] = {
     """deepseek_v2 deepseek_v3 glm4_moe granite llama ministral mistral mixtral olmoe qwen2 qwen2_moe qwen2_vl
     qwen2_5_vl qwen3 qwen3_moe qwen3_vl seed_oss smollm3 yi""": _LLAMA,
     "ernie4_5 stablelm": replace(_LLAMA, norms=("post_attention_layernorm", "input_layernorm"), epsilon=1e-5),
@@ -49,16 +49,18 @@ _MEMBERS: Mapping[str, Layout] = {
     "gpt2": replace(_GPT2, transposed=True),
     "gpt_bigcode gpt_neo": _GPT2,
     "starcoder2": replace(_GPT2, norms=("post_attention_layernorm",)),
-    "gptj codegen": Layout(up="mlp.fc_in", down="mlp.fc_out", norms=("ln_1",)),
+    "gptj codegen": BlockNames(up="mlp.fc_in", down="mlp.fc_out", norms=("ln_1",)),
     "gpt_neox bloom": _NEOX,
     "falcon": replace(_NEOX, norms=("ln_mlp", "post_attention_layernorm", "input_layernorm")),
-    "phi": Layout(up="mlp.fc1", down="mlp.fc2", norms=("input_layernorm",)),
-    "mpt": Layout(up="ffn.up_proj", down="ffn.down_proj", norms=("norm_2",)),
+    "phi": BlockNames(up="mlp.fc1", down="mlp.fc2", norms=("input_layernorm",)),
+    "mpt": BlockNames(up="ffn.up_proj", down="ffn.down_proj", norms=("norm_2",)),
     "opt whisper xglm": _OPT,
     "bart": replace(_OPT, differs=_NORM_AFTER),
     "bert roberta xlm-roberta": _BERT,
 }
-LAYOUTS: Mapping[str, Layout] = {name: layout for names, layout in _MEMBERS.items() for name in names.split()}
+LAYOUTS: Mapping[str, BlockNames] = {
+    name: layout for names, layout in _MEMBERS.items() for name in names.split()
+}
 """The layout of each family, by its `model_type`."""
 
 EXPERT_NAMES = (

@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctaflow.sim.des.fabric import fair_shares
-from ctaflow.sim.des.sharing import Lane, Pool
+from ctaflow.sim.des.sharing import Arbiter, Lane
 
 
-class Server(Pool):
+class Server(Arbiter):
     """One unit a microsecond, divided evenly among the jobs."""
 
     def divide(self):
