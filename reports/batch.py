@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from ctaflow.reports.measuring import measure_at_best, objection
 from ctaflow.sim.case import Case
-from ctaflow.sim.errors import CtaflowError, StallError
+from ctaflow.sim.errors import CtaflowError, is_failed_run
 from ctaflow.sim.inputs.cases import CaseTable
 from ctaflow.sim.planner import resolve
 from ctaflow.sim.planner.evidence import evidence
@@ -87,7 +87,7 @@ def measure_rows(table: CaseTable, *, engine: Engine = "des") -> RowTimes:
         try:
             run = measure_at_best(row.case, resolve(row.case, engine))
         except CtaflowError as error:
-            yield RowTime(None, (str(error),), wrong=isinstance(error, StallError))
+            yield RowTime(None, (str(error),), wrong=is_failed_run(error))
             continue
         if reason := objection(run):
             # The time stays out of the table, since a fit would otherwise take it for a measurement.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ctaflow.reports import words
 from ctaflow.sim.case import Case, Settings
-from ctaflow.sim.errors import CtaflowError, InputError
+from ctaflow.sim.errors import CtaflowError, InputError, is_failed_run
 from ctaflow.sim.planner import latency_us
 from ctaflow.sim.planner.kernel_speed import BAD_PICK
 from ctaflow.sim.planner.results import Comparison, Prediction
@@ -29,10 +29,12 @@ class MeasuredComparison:
     skipped: Mapping[str, str]
     """The reason for each strategy that could not run."""
     notes: tuple[str, ...] = ()
+    failed: bool = False
+    """Whether a skipped strategy started, and then stalled or faulted."""
 
     @property
     def correct(self) -> bool:
-        return all(run.correct for run in self.runs.values())
+        return not self.failed and all(run.correct for run in self.runs.values())
 
     @property
     def counted_us(self) -> dict[str, float]:
@@ -139,4 +141,5 @@ def measure_comparison(
     if not runs:
         raise errors[comparison.results[0].name]
     skipped = {name: str(error) for name, error in errors.items()}
-    return MeasuredComparison(runs, predicted_us, skipped, (kept.note,) if kept else ())
+    failed = any(map(is_failed_run, errors.values()))
+    return MeasuredComparison(runs, predicted_us, skipped, (kept.note,) if kept else (), failed)

@@ -25,6 +25,15 @@ class HardwareError(CtaflowError):
     """A GPU, a link, a library or memory that a run needs is missing or has failed."""
 
 
+class GpuFaultError(HardwareError):
+    """A GPU failed while it ran a kernel, and this process can't use it again."""
+
+
+def is_failed_run(error: CtaflowError) -> bool:
+    """Whether a run started and then stalled or faulted, as opposed to one that could not start."""
+    return isinstance(error, StallError | GpuFaultError)
+
+
 def unknown(what: str, value: object, choices: Iterable[str]) -> InputError:
     """Returns the error for a name that is not among `choices`, with the nearest one as a suggestion."""
     names = list(choices)

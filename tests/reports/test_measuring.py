@@ -7,7 +7,7 @@ from ctaflow import runtime
 from ctaflow.reports import comparison_report, run_report
 from ctaflow.reports.measuring import MeasuredComparison, measure_comparison
 from ctaflow.sim import compare, predict
-from ctaflow.sim.errors import HardwareError
+from ctaflow.sim.errors import GpuFaultError, HardwareError, StallError
 from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.planner import resolve
 
@@ -72,6 +72,14 @@ def test_a_strategy_that_cannot_run_is_reported_beside_the_rest(measured, compar
     assert results["tp"]["measured_us"] is None and results["single"]["measured_us"] == 300
     assert "not run: NCCL is missing" in printed(report)
     assert "wgmma, measured at 1.02 of cuBLAS's speed" in " ".join(printed(report, 80).split())
+
+
+@pytest.mark.parametrize(
+    ("error", "passes"), [(HardwareError, True), (StallError, False), (GpuFaultError, False)]
+)
+def test_a_stall_or_a_fault_fails_the_comparison_but_keeps_the_other_times(measured, error, passes):
+    measurements = measured(tp=error("it ended"))
+    assert measurements.correct == passes and measurements.counted_us["pipeline"] == 50
 
 
 def test_if_nothing_can_run_the_reason_is_raised(measured):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ctaflow.runtime.cuda.driver.gpus import GpuCalls
 from ctaflow.runtime.cuda.handles import Enqueue, Event, Partition, Stream
 from ctaflow.sim.collector import collection_paused
-from ctaflow.sim.errors import HardwareError, StallError
+from ctaflow.sim.errors import GpuFaultError, StallError
 
 WAIT_S = 60.0
 """How long the host waits for a stream unless it is told otherwise."""
@@ -55,7 +55,7 @@ class StreamCalls(GpuCalls):
         """Whether the work ahead of the event's last record has ended. It never waits."""
         (status,) = self._cu.cuEventQuery(event.handle)
         if status and status.name != "CUDA_ERROR_NOT_READY":
-            raise HardwareError(f"GPU {event.gpu} failed with {status.name}; restart the process to use it")
+            raise GpuFaultError(f"GPU {event.gpu} failed with {status.name}; restart the process to use it")
         return not status
 
     def elapsed_us(self, start: Event, stop: Event) -> float:
@@ -73,7 +73,7 @@ class StreamCalls(GpuCalls):
                 if waited_s > _SPIN_S:
                     time.sleep(waited_s / 100)
         if status:
-            raise HardwareError(f"GPU {stream.gpu} failed with {status.name}; restart the process to use it")
+            raise GpuFaultError(f"GPU {stream.gpu} failed with {status.name}; restart the process to use it")
 
     def rescue(self) -> None:
         """Aborts kernels that might spin for ever, after a wait has timed out or a launch has failed."""
