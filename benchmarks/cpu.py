@@ -30,14 +30,16 @@ ROUNDS = 3
 TOKENS = 16384
 TIMEOUTS = 300_000
 ARRAY_CASES = 10_000
-LLAMA_70B = "--model llama-3.1-70b --scope model --tokens 8192"
+LLAMA_70B = "--model llama-3.1-70b --scope model --jobs 1"
+NODE = "--system hgx-h200 --devices 8"
 COMMANDS = {
     "compare, the paper's MLP": ("", 5),
-    "compare, Llama 70B on 8 GPUs": (f"{LLAMA_70B} --system hgx-h200 --devices 8", 40),
-    "The same with --engine analytic": (f"{LLAMA_70B} --system hgx-h200 --devices 8 --engine analytic", 8),
-    "The same on 72 GPUs, simulated": (f"{LLAMA_70B} --system gb200-nvl72 --devices 72", 30),
+    "compare, Llama 70B at 8k tokens on 8 GPUs": (f"{LLAMA_70B} --tokens 8k {NODE}", 12),
+    "The same with --engine analytic": (f"{LLAMA_70B} --tokens 8k {NODE} --engine analytic", 8),
+    "The same at 64k tokens, simulated": (f"{LLAMA_70B} --tokens 64k {NODE}", 60),
+    "At 8k tokens on 72 GPUs": (f"{LLAMA_70B} --tokens 8k --system gb200-nvl72 --devices 72", 60),
 }
-"""Options, and the target over importing SciPy and SimPy."""
+"""The options of each command, and its target as a multiple of the time to import SciPy and SimPy."""
 RING = {"model": "llama-3.1-70b", "scope": "layer", "system": "gb200-nvl72", "strategy": "pipeline"}
 RING_SIZES = {"tokens": 4096, "blocks": 8, "devices": 4}
 TENFOLD_TARGET = 13
