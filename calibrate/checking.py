@@ -92,10 +92,10 @@ def _band(kind: Kind, by_kind: dict[Kind, list[CheckedRow]]) -> float:
     for pool in ([kind], with_kernel, in_scope, on_link, on_link + alone):
         rows = [row for other in pool for row in by_kind[other]]
         held_out = [row for row in rows if row.held_out]
-        band = max(band, _covering(held_out))
+        band = max(band, covering([row.error for row in held_out]))
         if len(held_out) >= ROWS_FOR_A_BAND:
             break
-        band = max(band, _covering(rows))
+        band = max(band, covering([row.error for row in rows]))
     if len(held_out) < _FEWEST_ROWS:
         band = max(band, *(row.band or 0.0 for row in by_kind[kind]))
     return round(band, 4)
@@ -106,10 +106,10 @@ def _kernel_family(kind: Kind) -> str:
     return "experts" if kind.scope == "experts" else "bf16" if kind.dtype == "bf16" else "narrow"
 
 
-def _covering(rows: Sequence[CheckedRow]) -> float:
-    """Returns the 90th percentile of the rows' absolute errors, with a margin for a small sample.
+def covering(errors: Sequence[float]) -> float:
+    """Returns the 90th percentile of the errors' magnitudes, with a margin for a small sample.
 
-    The margin raises the percentile by the standard error of a proportion among that many rows.
+    The margin raises the percentile by the standard error of a proportion among that many errors.
     """
-    level = _COVERED + np.sqrt(_COVERED * (1 - _COVERED) / len(rows))
-    return float(np.quantile([abs(row.error) for row in rows], min(level, 1.0)))
+    level = _COVERED + np.sqrt(_COVERED * (1 - _COVERED) / len(errors))
+    return float(np.quantile(np.abs(errors), min(level, 1.0)))

@@ -1,5 +1,6 @@
 """Fits a System's parameters to measurements. It needs no GPU."""
 
+import zlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,7 +11,9 @@ from ctaflow.calibrate.measurements import OWN_SECTIONS, MeasuredCase, Measureme
 from ctaflow.calibrate.results import FittedParameter, Progress
 from ctaflow.calibrate.rows import ClockRow, MicroRow, SustainRow
 from ctaflow.calibrate.solver import Observation, Solution
+from ctaflow.sim.arrays import Floats
 from ctaflow.sim.hardware.parameters import Origin, Provenance
+from ctaflow.sim.hardware.records import Correlation
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs import typed
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
@@ -140,7 +143,7 @@ def _fit_stage(
         return ()
     values = solver.solve(base, values, seen)[1].values
     final = solver.linearise(base, {key: base[key] for key in rough.values} | values, seen)
-    return tuple(parameter for parameter in _described(base, final, seen) if parameter.key in values)
+    return _described(base, final, seen, values)
 
 
 def _rough_fit(base: System, keys: Sequence[str], seen: Sequence[Observation]) -> Solution:
@@ -161,21 +164,35 @@ def _rough_fit(base: System, keys: Sequence[str], seen: Sequence[Observation]) -
     return solution
 
 
-def _described(base: System, solution: Solution, seen: Sequence[Observation]) -> list[FittedParameter]:
-    """Gives each value of a solution its uncertainty and its origin.
+def _described(
+    base: System, solution: Solution, seen: Sequence[Observation], determined: Collection[str]
+) -> tuple[FittedParameter, ...]:
+    """Gives each `determined` value of a solution its uncertainty, its correlations and its origin.
 
     An uncertainty allows for the parameters that were left undetermined, and grows if the rows fit badly.
     """
     misfit = max(float(np.mean(np.abs(solution.residuals))) * np.sqrt(np.pi / 2), 1.0)
     known = np.array([_known_within(base, key, value) for key, value in solution.values.items()])
-    errors = solver.standard_errors(solution.jacobian / misfit, known)
+    covariance = solver.covariance(solution.jacobian / misfit, known)
     direct = np.concatenate([np.full(len(each.measured), each.direct) for each in seen])
     information = solution.jacobian**2
     measured = information[direct].sum(axis=0) > _MOSTLY * information.sum(axis=0)
-    return [
-        described_parameter(base, key, value, error, "measured" if is_measured else "fitted")
-        for (key, value), error, is_measured in zip(solution.values.items(), errors, measured, strict=True)
-    ]
+    kept = {key: index for index, key in enumerate(solution.values) if key in determined}
+    correlations = _correlations(list(kept), covariance[np.ix_(*[list(kept.values())] * 2)])
+    parameters = []
+    for (key, index), correlation in zip(kept.items(), correlations, strict=True):
+        origin: Origin = "measured" if measured[index] else "fitted"
+        found = described_parameter(base, key, solution.values[key], covariance[index, index] ** 0.5, origin)
+        parameters.append(replace(found, correlation=correlation))
+    return tuple(parameters)
+
+
+def _correlations(keys: Sequence[str], covariance: Floats) -> list[Correlation]:
+    """Returns the correlations of one fit's parameters. A checksum of them names the fit."""
+    factor = np.linalg.cholesky(covariance) / np.sqrt(np.diag(covariance))[:, None]
+    rows = [" ".join(f"{1000 * entry:z.0f}" for entry in row[:end]) for end, row in enumerate(factor, 1)]
+    name = f"{zlib.crc32(' '.join((*keys, *rows)).encode()):08x}"
+    return [Correlation(key=key, fit=name, thousandths=row) for key, row in zip(keys, rows, strict=True)]
 
 
 def described_parameter(
@@ -211,4 +228,8 @@ def with_fitted(base: System, parameters: Sequence[FittedParameter]) -> System:
     """Returns `base` with the fitted values, and with their origins and uncertainties recorded."""
     origins = {each.key: Provenance(each.origin, _source(base), each.uncertainty) for each in parameters}
     system = base.varied({each.key: each.value for each in parameters})
-    return replace(system, provenance={**base.provenance, **origins})
+    correlations = (
+        *(each for each in base.correlations if each.key not in origins),
+        *(each.correlation for each in parameters if each.correlation),
+    )
+    return replace(system, provenance={**base.provenance, **origins}, correlations=correlations)

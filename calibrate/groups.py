@@ -138,19 +138,20 @@ def report_group(group: RowGroup, rows: Sequence[CheckedRow], tolerance: float |
 
 
 def pick_losses(rows: Sequence[CheckedRow]) -> Iterator[float]:
-    """Yields the share by which the predicted winner ran slower than the measured winner, for each contest.
+    """Yields the share by which the predicted winner ran slower than the measured one, in each contest."""
+    # A share leaves out the links, so its time decides nothing.
+    for entries in contests([row for row in rows if row.case.as_device is None]):
+        pick = min(entries, key=lambda row: row.predicted_us)
+        yield pick.measured_us / min(row.measured_us for row in entries) - 1
 
-    A contest is a workload that one source timed under several strategies or settings.
-    """
-    contests: dict[Hashable, list[CheckedRow]] = defaultdict(list)
+
+def contests(rows: Sequence[CheckedRow]) -> list[list[CheckedRow]]:
+    """Returns the rows of each workload that one source timed under several strategies or settings."""
+    by_workload: dict[Hashable, list[CheckedRow]] = defaultdict(list)
     for row in rows:
-        if row.case.as_device is None:  # A share leaves out the links, so its time decides nothing.
-            workload = replace(row.case, settings=Settings(), io=row.case.io_in_effect)
-            contests[workload, row.source, row.part].append(row)
-    for entries in contests.values():
-        if len({row.case.settings for row in entries}) > 1:
-            pick = min(entries, key=lambda row: row.predicted_us)
-            yield pick.measured_us / min(row.measured_us for row in entries) - 1
+        workload = replace(row.case, settings=Settings(), io=row.case.io_in_effect)
+        by_workload[workload, row.source, row.part].append(row)
+    return [entries for entries in by_workload.values() if len({row.case.settings for row in entries}) > 1]
 
 
 def _errors(errors: Sequence[float]) -> Errors | None:

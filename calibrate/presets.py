@@ -16,7 +16,7 @@ from ctaflow.calibrate.wiring import preset_of, without_unsuited_runs
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.workload import Workload
-from ctaflow.sim.hardware.derivation import borrowed
+from ctaflow.sim.hardware.derivation import with_borrowed_records
 from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind
 from ctaflow.sim.hardware.parameters import Provenance
 from ctaflow.sim.hardware.system import System
@@ -57,6 +57,7 @@ def rebuild_presets(
     h200 = fitted("hgx-h200", System(name=""))
     h100 = checked(fitted("hgx-h100", h200.system))
     h200 = checked(_leaning_on(h200, h100))
+    h100 = replace(h100, system=_with_errors_of(h200.system, h100.system))
     if any(row.case.settings.tile for row in rows.on("b200").cases):
         b200 = checked(fitted("hgx-b200", _as_assumed(h200.system)))
     else:
@@ -68,7 +69,7 @@ def rebuild_presets(
         *derived_presets([h200.system, h100.system, b200.system], rows, progress),
         _unfitted(with_datasheet("h100-direct", h100.system)),
         _unfitted(with_datasheet("h200-host", h200.system)),
-        _unfitted(replace(paper, validation=tuple(borrowed(paper.validation, paper)))),
+        _unfitted(with_borrowed_records(paper, paper)),
     )
     saved = tuple(
         replace(each, system=as_validated(each.system), profile=folder / f"{each.system.name}.toml")
@@ -99,9 +100,21 @@ def _leaning_on(h200: Calibration, h100: Calibration) -> Calibration:
     system = replace(
         h200.system.varied({key: h100.system[key] for key in keys}),
         provenance={**h200.system.provenance, **{key: h100.system.provenance[key] for key in keys}},
+        correlations=(
+            *h200.system.correlations,
+            *(each for each in h100.system.correlations if each.key in keys),
+        ),
         validation=h100.system.validation,
+        pair_validation=h100.system.pair_validation,
     )
     return replace(h200, system=as_validated(system))
+
+
+def _with_errors_of(h200: System, h100: System) -> System:
+    """Gives the H100 the H200's records of pairs, and those of the FP8 and experts that it has no rows of."""
+    timed = {(record.dtype, record.scope == "experts") for record in h100.validation}
+    lent = (record for record in h200.validation if (record.dtype, record.scope == "experts") not in timed)
+    return replace(h100, validation=(*h100.validation, *lent), pair_validation=h200.pair_validation)
 
 
 def with_datasheet(name: str, parent: System) -> System:

@@ -9,11 +9,12 @@ from ctaflow.calibrate.groups import report_groups
 from ctaflow.calibrate.holdout import checksum_of, is_held_out, shape_of
 from ctaflow.calibrate.links import fit_links
 from ctaflow.calibrate.measurements import MeasuredCase, Measurements
+from ctaflow.calibrate.pairs import pair_records
 from ctaflow.calibrate.results import Calibration, Progress, Validation
 from ctaflow.calibrate.solver import is_far
 from ctaflow.calibrate.wiring import on_system
 from ctaflow.sim.hardware.derivation import borrowed
-from ctaflow.sim.hardware.records import Accuracy, Machine, MeasuredRange
+from ctaflow.sim.hardware.records import Machine, MeasuredRange, Record
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.files import located
 from ctaflow.sim.planner import resolve
@@ -81,15 +82,18 @@ def validated(fitted: Calibration, cases: Sequence[MeasuredCase], progress: Prog
         return fitted
     resolved = (replace(given, case=row.case) for given, row in zip(cases, rows, strict=True))
     recorded = [row for row in resolved if row.part in (None, "experts")]
-    if records := accuracy_records(rows, tuple(check_rows(recorded, "analytic", progress))):
+    analysed = tuple(check_rows(recorded, "analytic", progress))
+    if records := accuracy_records(rows, analysed):
         # Rows on several GPUs of another model are the nearest evidence for links that weren't measured.
         known = [r for r in system.validation if r.gpu.endswith(system.gpu.model) or r.link in LINKED]
         if system.derivation:  # Other GPUs' rows remain the evidence for whatever is still derived from them.
             known = list(system.validation)
             system = replace(system, derivation=replace(system.derivation, new_sm=False))
+        known_pairs = list(system.pair_validation)
         if changed_keys(system):
-            known = borrowed(known, system)
-        system = as_validated(replace(system, validation=_merged(records, known)))
+            known, known_pairs = borrowed(known, system), borrowed(known_pairs, system)
+        pairs = _merged(pair_records(rows, analysed), known_pairs)
+        system = as_validated(replace(system, validation=_merged(records, known), pair_validation=pairs))
     groups = tuple(report_groups(rows))
     # The bands that the rows were checked with are the base's, and no longer hold.
     rows = tuple(replace(row, band=None) for row in rows)
@@ -97,7 +101,7 @@ def validated(fitted: Calibration, cases: Sequence[MeasuredCase], progress: Prog
     return replace(fitted, system=system, validation=validation)
 
 
-def _merged(records: Sequence[Accuracy], known: Sequence[Accuracy]) -> tuple[Accuracy, ...]:
+def _merged(records: Sequence[Record], known: Sequence[Record]) -> tuple[Record, ...]:
     """Merges new accuracy records with known ones.
 
     A few new rows may widen a known band, but never replace it.

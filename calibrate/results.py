@@ -9,8 +9,10 @@ import numpy as np
 
 from ctaflow.sim.case import Case
 from ctaflow.sim.hardware.parameters import Origin
+from ctaflow.sim.hardware.records import Correlation
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.plan.trace import Trace
+from ctaflow.sim.planner.intervals import Ratio
 from ctaflow.sim.planner.results import Engine
 
 Progress: TypeAlias = Callable[[str, int, int], None]
@@ -45,6 +47,24 @@ class CheckedRow:
     def error(self) -> float:
         """The prediction's relative error, which is positive if the predicted time is too long."""
         return self.predicted_us / self.measured_us - 1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CheckedPair:
+    """Two strategies that were measured on one held-out workload, and the second's time over the first's."""
+
+    first: CheckedRow
+    second: CheckedRow
+    predicted: Ratio
+
+    @property
+    def measured(self) -> float:
+        return self.second.measured_us / self.first.measured_us
+
+    @property
+    def is_inside(self) -> bool:
+        """Whether the measured ratio lies inside the predicted one's interval."""
+        return self.predicted.low <= self.measured <= self.predicted.high
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +145,7 @@ class Validation:
     """Where the measurements came from, in words."""
     rows: tuple[CheckedRow, ...] = field(repr=False)
     groups: tuple[GroupReport, ...]
+    pairs: tuple[CheckedPair, ...] = field(default=(), repr=False)
     overlay: Overlay | None = None
     notes: tuple[str, ...] = ()
 
@@ -144,6 +165,7 @@ class FittedParameter:
     uncertainty: float
     """One standard error, in `unit`."""
     origin: Origin
+    correlation: Correlation | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

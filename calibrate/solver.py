@@ -149,10 +149,14 @@ def is_far(base: System, key: str, value: float) -> bool:
     return bool(abs(np.log(value / base[key])) > 2 * _prior_width(base, key))
 
 
-def standard_errors(jacobian: Floats, prior_widths: Floats | float = PRIOR_WIDTH) -> Floats:
+def covariance(jacobian: Floats, prior_widths: Floats | float = PRIOR_WIDTH) -> Floats:
+    """Returns the covariance of the parameters' logarithms."""
+    return np.asarray(np.linalg.inv(jacobian.T @ jacobian + np.eye(jacobian.shape[1]) / prior_widths**2))
+
+
+def standard_errors(jacobian: Floats) -> Floats:
     """Returns the standard error of each parameter's logarithm, with the others free to compensate."""
-    information = jacobian.T @ jacobian + np.eye(jacobian.shape[1]) / prior_widths**2
-    return np.asarray(np.sqrt(np.diag(np.linalg.inv(information))))
+    return np.asarray(np.sqrt(np.diag(covariance(jacobian))))
 
 
 def determined(keys: Sequence[str], jacobian: Floats) -> list[str]:

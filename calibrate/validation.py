@@ -8,6 +8,7 @@ from ctaflow.calibrate.checking import check_rows
 from ctaflow.calibrate.groups import report_groups
 from ctaflow.calibrate.measurements import SHIPPED, MeasuredCase, measured_cases, read_parts, read_shipped
 from ctaflow.calibrate.overlay import overlay
+from ctaflow.calibrate.pairs import check_pairs
 from ctaflow.calibrate.results import CheckedRow, Progress, Validation, no_progress
 from ctaflow.calibrate.trace_tables import load_trace
 from ctaflow.calibrate.wiring import on_system
@@ -60,6 +61,7 @@ def validate(
         origin=origin,
         rows=checked,
         groups=tuple(report_groups(checked, tolerance)),
+        pairs=tuple(check_pairs(checked, engine)),
         overlay=overlay(*traced) if traced else None,
         notes=tuple(notes),
     )

@@ -25,6 +25,11 @@ def percent(share: float, *, signed: bool = False) -> str:
     return f"{share:+z.1%}" if signed else f"{share:z.1%}"
 
 
+def span(least: float, most: float) -> str:
+    """Formats an interval of shares for a table's cell, such as "-2..+14%"."""
+    return f"{100 * least:+z.0f}..{most:+z.0%}"
+
+
 def rate(per_second: float) -> str:
     """Formats a rate with three digits and a metric prefix, such as "1.23M"."""
     for size, prefix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):

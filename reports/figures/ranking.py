@@ -34,7 +34,7 @@ def draw_ranking(figure: Figure, results: Sequence[Prediction], measured_us: Map
         for result in results
     }
     widest_us = max(reaches_us[result] for result in _contenders(results))
-    axes.set_xlim(0, 1.28 * widest_us)
+    axes.set_xlim(0, 1.34 * widest_us)
     for row, result in enumerate(results):
         axes.barh(
             row,
@@ -72,7 +72,7 @@ def _draw_whisker(axes: Axes, row: int, result: Prediction) -> None:
 
 
 def _label(result: Prediction) -> str:
-    band = f"±{result.evidence.band:.0%}" if result.evidence.validated else "unvalidated"
+    band = f"±{result.evidence.band:.0%}" + " unvalidated" * (not result.evidence.validated)
     return f"{metric_of(result.case).text(result.latency_us)}, {band if result.fits else 'does not fit'}"
 
 

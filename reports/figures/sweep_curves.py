@@ -18,6 +18,7 @@ from ctaflow.reports.figures.sweep_layout import (
     ticked,
 )
 from ctaflow.reports.palette import INK, MUTED, strategy_colour, tint
+from ctaflow.reports.studies.findings import Contest
 from ctaflow.reports.studies.gains import Gain
 from ctaflow.reports.studies.study import Level, StudyAxis
 from ctaflow.reports.words import shortened
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 
 _MOST_LINES = 8
+_MOST_SHADED = 3
+"""The intervals of more lines than this would hide one another."""
 _MARKERS = "osD^vP*X"
 _DASHES = ("-", "--", ":", "-.")
 
@@ -36,9 +39,9 @@ _Curve = tuple[list[float], dict[str, Any]]
 """A curve's times in the study's unit, and its line's style."""
 
 
-def draw_curves(figure: Figure, facets: Facets, *, relative: bool) -> None:
+def draw_curves(figure: Figure, facets: Facets, strategies: Sequence[str], *, relative: bool) -> None:
     """Draws a curve for each strategy or, if there is just one, for each level of `facets.across`."""
-    _draw_panels(figure, facets, partial(_curves, facets), relative=relative)
+    _draw_panels(figure, facets, partial(_curves, facets, strategies), relative=relative)
 
 
 def draw_variants(figure: Figure, facets: Facets, strategies: Sequence[str]) -> None:
@@ -68,7 +71,7 @@ def draw_gains(figure: Figure, along: StudyAxis, lines: Mapping[str, Mapping[Lev
     places = np.array(_place_levels(axes, along))
     for index, (label, line) in enumerate(lines.items()):
         saved = np.array([100 * line[level].saved if level in line else np.nan for level in along.levels])
-        ties = [level in line and line[level].is_tie for level in along.levels]
+        ties = [level in line and not line[level].ratio.is_decided for level in along.levels]
         style: dict[str, Any] = {
             "color": f"C{index % 10}",
             "marker": _MARKERS[index % len(_MARKERS)],
@@ -76,8 +79,14 @@ def draw_gains(figure: Figure, along: StudyAxis, lines: Mapping[str, Mapping[Lev
         }
         axes.plot(places, saved, linestyle="-" if along.is_numeric else "none", label=f" {label}", **style)
         axes.plot(places[ties], saved[ties], linestyle="none", markerfacecolor="white", **style)
-    if any(gain.is_tie for line in lines.values() for gain in line.values()):
-        axes.plot([], [], "o", color=MUTED, markerfacecolor="white", label="hollow: within the error band")
+        if along.is_numeric and len(lines) <= _MOST_SHADED:
+            shown = [level in line for level in along.levels]
+            ends = 100 * (1 - np.array([(gain.ratio.low, gain.ratio.high) for gain in line.values()]))
+            axes.fill_between(places[shown], *ends.T, color=style["color"], alpha=0.12, linewidth=0)
+    if along.is_numeric and len(lines) <= _MOST_SHADED:
+        axes.fill_between([], [], color=MUTED, alpha=0.25, linewidth=0, label="90% interval")
+    if not all(gain.ratio.is_decided for line in lines.values() for gain in line.values()):
+        axes.plot([], [], "o", color=MUTED, markerfacecolor="white", label="hollow: the interval includes 0")
     axes.axhline(0, color=INK, linewidth=1)
     axes.set(xlabel=along.title, ylabel="Time saved on the baseline (%); below 0 is a loss")
     axes.grid()
@@ -105,6 +114,8 @@ def _draw_panels(
         for curve, (_, style) in zip(times, curves, strict=True):
             if not np.isnan(curve).all():
                 axes.plot(places, curve, **style, markevery=max(len(places) // 16, 1))
+        if relative and not facets.across:
+            _shade_doubt(axes, places, facets.line(panel))
         _scale_values(axes, times, relative=relative)
         axes.set_title(panel_title(panel))
         axes.grid()
@@ -115,14 +126,26 @@ def _draw_panels(
     shared_legend(figure)
 
 
+def _shade_doubt(axes: Axes, places: Sequence[float], line: Sequence[Contest | None]) -> None:
+    """Shades how far the runner-up may trail the winner while the interval of their ratio includes 1."""
+    ratios = (
+        contest.over_best[contest.runner_up] if contest and contest.runner_up else None for contest in line
+    )
+    tops = [100 * np.expm1(ratio.half_width) if ratio else np.nan for ratio in ratios]
+    style: dict[str, Any] = {"color": MUTED, "alpha": 0.2, "label": "the runner-up's range of doubt (90%)"}
+    if isinstance(places, range) or len(places) == 1:
+        axes.bar(places, tops, 0.5, **style)
+    else:
+        axes.fill_between(places, 0, tops, linewidth=0, **style)
+
+
 def _times(facets: Facets, levels: Mapping[StudyAxis, Level], strategy: str) -> list[float]:
     outcomes = (contest and contest.outcomes.get(strategy) for contest in facets.line(levels))
     return [outcome.latency_us / facets.study.metric.unit_us if outcome else np.nan for outcome in outcomes]
 
 
-def _curves(facets: Facets, panel: Mapping[StudyAxis, Level]) -> list[_Curve]:
-    strategies, across = facets.contenders, facets.across
-    if across is None:
+def _curves(facets: Facets, strategies: Sequence[str], panel: Mapping[StudyAxis, Level]) -> list[_Curve]:
+    if (across := facets.across) is None:
         return [
             (_times(facets, panel, name), _style(name, name, 1.0, list(STRATEGIES).index(name), facets.along))
             for name in strategies

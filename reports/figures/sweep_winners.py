@@ -36,7 +36,7 @@ def draw_winners(figure: Figure, facets: Facets) -> None:
     winners = {contest.winner for contest in facets.results.values()}
     for strategy in filter(winners.__contains__, facets.study.strategies):
         grid[0].fill_between([], [], color=strategy_colour(strategy), label=strategy)
-    grid[0].fill_between([], [], color=FAINT, label="pale: a tie. %: time saved on the runner-up")
+    grid[0].fill_between([], [], color=FAINT, label="pale: in doubt. %: time saved on the runner-up")
     figure.supxlabel(along.title)
     if across and across.name != VARIANT:
         figure.supylabel(textwrap.fill(across.title, 30))
@@ -51,13 +51,13 @@ def _draw_cells(axes: Axes, cells: Sequence[Sequence[Contest | None]], *, cells_
         for column, contest in enumerate(line):
             if contest is None:
                 continue
-            colour = tint(strategy_colour(contest.winner), 0.35 if contest.is_tie else 1.0)
+            colour = tint(strategy_colour(contest.winner), 0.35 if contest.doubt else 1.0)
             pixels[row, column] = rgb(colour)
             if labelled and contest.lead is not None:
                 ink = INK if sum(rgb(colour)) > 400 else "white"
                 text = f"{contest.lead:.0%}"
                 if cells_across <= 10:
-                    text = f"{contest.winner}\n{text}{' tie' if contest.is_tie else ''}"
+                    text = f"{contest.winner}\n{text} {contest.doubt}".strip()
                 axes.text(column, row, text, ha="center", va="center", color=ink, size=8)
     axes.imshow(pixels, origin="lower", aspect="auto", interpolation="none")
     if labelled:

@@ -4,10 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 from ctaflow.reports.studies.outcome import Outcome
 from ctaflow.reports.studies.study import Level, Point, Study, StudyAxis
+from ctaflow.sim.planner.intervals import Ratio
 from ctaflow.sim.strategies import STRATEGIES
 
 _SIZES = {"tokens", "dims", "model", "scope", "blocks"}
@@ -46,11 +48,25 @@ class Contest:
             return None
         return 1 - self.best.latency_us / self.outcomes[self.runner_up].latency_us
 
+    @cached_property
+    def over_best(self) -> Mapping[str, Ratio]:
+        """Each rival's latency over the winner's, with its interval."""
+        best, *rivals = self.outcomes.values()
+        ratios = (
+            Ratio(each.latency_us / best.latency_us, each.uncertainty.half_width(best.uncertainty))
+            for each in rivals
+        )
+        return dict(zip(list(self.outcomes)[1:], ratios, strict=True))
+
     @property
-    def is_tie(self) -> bool:
-        if self.runner_up is None:
-            return False
-        return (self.lead or 0.0) <= max(self.best.band, self.outcomes[self.runner_up].band)
+    def undecided_rival(self) -> str | None:
+        """The fastest rival that the winner may not beat."""
+        return next((name for name, ratio in self.over_best.items() if not ratio.is_decided), None)
+
+    @property
+    def doubt(self) -> str:
+        """The word that marks the contest in a table: "tie", "undecided", or nothing for a sure win."""
+        return self.over_best[rival].doubt if (rival := self.undecided_rival) else ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +83,7 @@ class Crossover:
     at: float | None
     """The interpolated value at which the two are equal, or None if either lacks a result at a level."""
     within_band: bool
-    """Whether both levels are ties, so that the error band leaves the crossover's position open."""
+    """Whether the winner is in doubt at both levels, so that the crossover may lie outside them."""
 
 
 @dataclass(frozen=True)
@@ -149,7 +165,7 @@ def _along(axis: StudyAxis, study: Study, results: Mapping[Point, Contest]) -> I
                     after=above.winner,
                     between=(low, high),
                     at=_meeting(low.number or 0.0, high.number or 0.0, below, above),
-                    within_band=below.is_tie and above.is_tie,
+                    within_band=bool(below.doubt and above.doubt),
                 )
 
 

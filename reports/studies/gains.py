@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ctaflow.reports.studies.findings import Contest
 from ctaflow.reports.studies.study import Point
+from ctaflow.sim.planner.intervals import Ratio
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,15 +22,17 @@ class Gain:
     microbatch_us: float | None
     """Micro-batching's latency. It is a pipeline with neither our kernels nor tiles."""
     microbatch_interleaves: bool
-    band: float
+    half_width: float
+    """Half the width of the 90% interval of the two latencies' ratio, in its logarithm."""
 
     @property
     def saved(self) -> float:
         return 1 - self.latency_us / self.baseline_us
 
     @property
-    def is_tie(self) -> bool:
-        return 1 - min(self.latency_us / self.baseline_us, self.baseline_us / self.latency_us) <= self.band
+    def ratio(self) -> Ratio:
+        """CTA-pipelining's latency over the baseline's."""
+        return Ratio(self.latency_us / self.baseline_us, self.half_width)
 
     @property
     def by_interleaving(self) -> float | None:
@@ -66,5 +69,7 @@ def _gain(contest: Contest) -> Gain | None:
         baseline_us=deployed_us[baseline],
         microbatch_us=chunked.latency_us if chunked else None,
         microbatch_interleaves=chunked is not None and chunked.settings["split"] != "contiguous",
-        band=max(outcomes[tiled].band, outcomes[baseline].band),
+        half_width=outcomes[tiled].uncertainty.half_width(
+            outcomes[baseline].deployed_uncertainty or outcomes[baseline].uncertainty
+        ),
     )

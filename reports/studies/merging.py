@@ -71,7 +71,7 @@ def merge(sheet: Sheet, study: Study, keys: Mapping[Point, str], known: Mapping[
 
 def own_cells(study: Study, point: Point, outcome: Outcome, key: str) -> dict[str, object]:
     """Returns the values that the sweep itself writes in a point's row."""
-    return outcome.cells() | study.row_inputs(point) | {_KEY: key}
+    return outcome.cells() | outcome.packed_cells() | study.row_inputs(point) | {_KEY: key}
 
 
 def _has_key(row: Cells) -> bool:

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from math import log1p
+from typing import Literal, Self
 
+from ctaflow.reports.studies.packing import packed, unpacked
 from ctaflow.sim.analytic import peak_us
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import CtaflowError
@@ -12,8 +14,10 @@ from ctaflow.sim.inputs.cells import cell_text
 from ctaflow.sim.inputs.columns import SETTING_COLUMNS
 from ctaflow.sim.plan.estimate import TERMS
 from ctaflow.sim.planner.evidence import evidence
+from ctaflow.sim.planner.intervals import Uncertainty
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.search import best_trial, best_trials, omission
+from ctaflow.sim.planner.sensitivity import uncertainty
 from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.planner.utilisation import attention_us
 
@@ -22,6 +26,7 @@ Status = Literal["ok", "failed", "skipped"]
 _TERM_COLUMNS = {term: f"{term}_us" for term in TERMS}
 _FLAGS = ("validated", "extrapolated", "fits")
 _OF_DECODERS = ("peak_share", "attention_us", "deployed_us")
+PACKED = ("uncertainty", "deployed_uncertainty")
 COLUMNS = (
     *SETTING_COLUMNS,
     "predicted_us",
@@ -32,6 +37,7 @@ COLUMNS = (
     *_TERM_COLUMNS.values(),
     "status",
     "reason",
+    *PACKED,
 )
 
 
@@ -57,6 +63,14 @@ class Outcome:
     attention_us: float | None = None
     deployed_us: float | None = None
     """The strategy's latency as a serving engine offers it, if one does. Only a decoder has one."""
+    uncertainty: Uncertainty = field(default_factory=Uncertainty, repr=False)
+    deployed_uncertainty: Uncertainty | None = field(default=None, repr=False)
+    """The uncertainty of `deployed_us`, if that is the time of another layout than the strategy's best."""
+
+    def packed_cells(self) -> dict[str, str]:
+        """Returns the cells that only the sweep itself reads, when it resumes."""
+        values = {name: getattr(self, name) for name in PACKED if self.status == "ok"}
+        return {name: packed(value) for name, value in values.items() if value}
 
     def cells(self) -> dict[str, object]:
         if self.status != "ok":
@@ -88,7 +102,18 @@ class Outcome:
             peak_share=peak_share,
             attention_us=attention_us,
             deployed_us=deployed_us,
+        ).with_packed(cells)
+
+    def with_packed(self, cells: Mapping[str, str]) -> Self:
+        """Returns the outcome with what `packed_cells` wrote among the `cells`.
+
+        A row without them, such as an earlier release's, shares none of its error band with its rivals.
+        """
+        own = (
+            unpacked(cell) if (cell := cells.get("uncertainty")) else Uncertainty(own_error=log1p(self.band))
         )
+        deployed = unpacked(cell) if (cell := cells.get("deployed_uncertainty")) else None
+        return replace(self, uncertainty=own, deployed_uncertainty=deployed)
 
 
 def evaluate_point(case: Case, engine: Engine, *, named: bool) -> Outcome:
@@ -105,6 +130,8 @@ def evaluate_point(case: Case, engine: Engine, *, named: bool) -> Outcome:
     if not case.workload.decoder:
         return outcome
     deployed = next((each for each in trials if each.layout.is_deployed), None)
+    if deployed and deployed is not trial:
+        outcome = replace(outcome, deployed_uncertainty=_outcome(deployed, engine).uncertainty)
     return replace(
         outcome,
         peak_share=round(peak_us(case) / outcome.latency_us, 6),
@@ -125,6 +152,7 @@ def _outcome(trial: Trial, engine: Engine) -> Outcome:
         validated=trust.validated,
         extrapolated=trust.extrapolated,
         fits=trial.fits,
+        uncertainty=uncertainty(trial, trust, engine),
     )
 
 

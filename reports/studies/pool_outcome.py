@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ctaflow.reports.studies.outcome import Outcome
+from ctaflow.reports.studies.outcome import PACKED, Outcome
 from ctaflow.sim.case import Case
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.cells import cell_text
@@ -22,7 +22,7 @@ _FIGURES = (
     *("p50_us", "mean_us", "tokens_per_s", "cost_per_million_tokens", "saturation_per_s", "too_long_share"),
     *("deployed", *(_DEPLOYED + name for name in _OF_A_LAYOUT)),
 )
-POOL_RESULT_COLUMNS = (*SETTING_COLUMNS, *_FIGURES, "error_band", "status", "reason")
+POOL_RESULT_COLUMNS = (*SETTING_COLUMNS, *_FIGURES, "error_band", "status", "reason", *PACKED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class PoolOutcome(Outcome):
             settings={name: cells[name] for name in SETTING_COLUMNS if cells.get(name)},
             band=float(cells["error_band"]),
             figures={name: _typed(name, cells[name]) if cells[name] else None for name in _FIGURES},
-        )
+        ).with_packed(cells)
 
 
 def _typed(name: str, cell: str) -> object:
@@ -73,6 +73,8 @@ def evaluate_pool(case: Case, arguments: Mapping[str, Any], engine: Engine, *, n
         "ok",
         settings={name: cell_text(name, value) for name, value in best.case.settings.given().items()},
         band=round(best.evidence.band, 4),
+        uncertainty=best.uncertainty(found.goal),
+        deployed_uncertainty=found.baseline.uncertainty(found.goal) if found.baseline else None,
         figures=_figures(best) | {_DEPLOYED + name: offered.get(name) for name in _OF_A_LAYOUT},
     )
 

@@ -4,6 +4,9 @@ import math
 from collections.abc import Iterator
 
 from ctaflow.reports import words
+from ctaflow.sim.inputs.cells import command_line
+from ctaflow.sim.planner.runnable import why_not_run
+from ctaflow.sim.planner.verdict import how_to_decide, loss_in_words
 from ctaflow.sim.pool.results import Capacity, PoolResult
 
 
@@ -28,7 +31,23 @@ def verdict(capacity: Capacity) -> list[str]:
     tiled = next((result for result in capacity.results if result.layout.pipelines_tiles), None)
     if tiled and tiled is not best:
         sentences.append(f"CTA-pipelining {_outcome(capacity, tiled, best)}.")
+    others = (each for each in capacity.ranking if each.strategy != best.strategy)
+    rivals = (each for each in (capacity.baseline, tiled, next(others, None)) if each and each is not best)
+    if rival := next((each for each in rivals if each.rate and capacity.over(each, best).doubt), None):
+        sentences.append(_doubt(capacity, best, rival))
     return sentences
+
+
+def _doubt(capacity: Capacity, best: PoolResult, rival: PoolResult) -> str:
+    """Says that the rival may be the better one, and names the measurement that would show it."""
+    ratio = capacity.over(rival, best)
+    text = f"Too little is measured to rule out {rival.name}."
+    if ratio.is_tie:
+        text = f"The best ties with {rival.name}."
+    if why_not_run(best.case) or why_not_run(rival.case):
+        return f"{text} {how_to_decide({each.name: each.case for each in (best, rival)})}"
+    commands = " and ".join(f"`{command_line(each.case)}`" for each in (best, rival))
+    return f"{text} To decide, time a typical step of each: {commands}."
 
 
 def _achievement(capacity: Capacity, best: PoolResult) -> str:
@@ -50,21 +69,21 @@ def _against_baseline(capacity: Capacity, best: PoolResult) -> str:
         return ", but no engine offers it, or any other that is ranked here"
     if not baseline.rate:
         return f", where the best that is deployed today, {baseline.name}, {_miss(capacity, baseline)}"
+    ratio, whose = capacity.over(best, baseline), f"of the best that is deployed today, {baseline.name}"
     if capacity.goal.rate is None:
-        gain = f"{best.rate / baseline.rate - 1:.0%} more than the {digits(baseline.rate)}"
-    else:
-        gain = f"{1 - best.p99_us / baseline.p99_us:.0%} below the {duration(baseline.p99_us)}"
-    return f", which is {gain} of the best that is deployed today, {baseline.name}"
+        return f", which is {ratio.more()} than the {digits(baseline.rate)} {whose}"
+    return f", which is {ratio.less()} than the {duration(baseline.p99_us)} {whose}"
 
 
 def _outcome(capacity: Capacity, result: PoolResult, best: PoolResult) -> str:
     if not result.rate:
         return f"loses: its best, {result.name}, {_miss(capacity, result)}"
+    ratio = capacity.over(result, best)
     if capacity.goal.rate is None:
-        loss, what = 1 - result.rate / best.rate, f"takes {digits(result.rate)} requests/s"
+        what = f"takes {digits(result.rate)} requests/s, which is {ratio.less()}"
     else:
-        loss, what = result.p99_us / best.p99_us - 1, f"has a p99 of {duration(result.p99_us)}"
-    return f"{f'loses by {loss:.0%}' if loss >= 0.005 else 'ties'}: its best, {result.name}, {what}"
+        what = f"has a p99 of {duration(result.p99_us)}, which is {ratio.more()}"
+    return f"{loss_in_words(ratio)}: its best, {result.name}, {what}"
 
 
 def _miss(capacity: Capacity, result: PoolResult) -> str:
@@ -113,5 +132,6 @@ def cautions(capacity: Capacity) -> Iterator[str]:
     band = max(result.evidence.band for result in (best, capacity.baseline or best))
     yield (
         f"This is predicted, and no replay has been measured. A step's time has an error band of ±{band:.0%}"
-        f"{'' if best.evidence.validated else ' (unvalidated)'}, and a queue magnifies any error."
+        f"{'' if best.evidence.validated else ' (unvalidated)'}. The intervals allow for how a queue "
+        "magnifies that error, but not for errors of the scheduler's model."
     )

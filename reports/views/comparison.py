@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 from ctaflow.reports import words
-from ctaflow.reports.blocks import Block, Column, Facts, Paragraph, Section, Table
+from ctaflow.reports.blocks import Block, Code, Column, Facts, Paragraph, Section, Table
 from ctaflow.reports.measuring import MeasuredComparison
 from ctaflow.reports.report import Report
 from ctaflow.reports.views import prediction as view
@@ -21,10 +21,10 @@ from ctaflow.reports.views.headings import ENGINES
 from ctaflow.reports.views.run import measured_data, measured_section
 from ctaflow.reports.views.system import parameters_section
 from ctaflow.sim.plan.estimate import TERMS
+from ctaflow.sim.planner.draws import DOUBT
 from ctaflow.sim.planner.metric import metric_of
 from ctaflow.sim.planner.results import Comparison, Prediction
-from ctaflow.sim.planner.sensitivity import DOUBT
-from ctaflow.sim.planner.verdict import tied
+from ctaflow.sim.planner.verdict import undecided_rival
 
 _UPSETS = 3
 _FAR_BEHIND = 1.6
@@ -56,10 +56,13 @@ def comparison_report(comparison: Comparison, measurements: MeasuredComparison |
     ]
     data = {
         "results": [
-            view.prediction_data(result) | (measured_data(result, measurements) if measurements else {})
+            view.prediction_data(result)
+            | {"over_best": (result.over(pick).low, result.over(pick).high)}
+            | (measured_data(result, measurements) if measurements else {})
             for result in results
         ],
         "verdict": comparison.verdict,
+        "deciding_command": _deciding_command(comparison),
         **(
             {"measured_verdict": measurements.verdict, "measured_notes": measurements.notes}
             if measurements
@@ -78,7 +81,10 @@ def comparison_report(comparison: Comparison, measurements: MeasuredComparison |
 
 def _verdict(comparison: Comparison) -> list[Block]:
     headline, *reasons = comparison.verdict.splitlines()
-    blocks = [Paragraph(headline, "verdict"), *map(Paragraph, reasons), *view.cautions(comparison.results)]
+    blocks: list[Block] = [Paragraph(headline, "verdict"), *map(Paragraph, reasons)]
+    if command := _deciding_command(comparison):
+        blocks.append(Code(command))
+    blocks += view.cautions(comparison.results)
     if comparison.upsets:
         more = len(comparison.upsets) - _UPSETS
         changes = "; ".join(comparison.upsets[:_UPSETS])
@@ -94,6 +100,14 @@ def _verdict(comparison: Comparison) -> list[Block]:
     return blocks
 
 
+def _deciding_command(comparison: Comparison) -> str | None:
+    """Returns the whole command that the verdict names, if it is undecided and both rivals can be run."""
+    contenders = [result for result in comparison.results if result.fits]
+    if (rival := undecided_rival(contenders, comparison.baseline)) is None:
+        return None
+    return view.deciding_command(comparison.case, {each.name: each.case for each in (contenders[0], rival)})
+
+
 def _ranking(comparison: Comparison, measurements: MeasuredComparison | None) -> list[Block]:
     first, metric = comparison.results[0], metric_of(comparison.case)
     unit, device = metric.unit, "partition" if comparison.case.sms else "GPU"
@@ -103,8 +117,9 @@ def _ranking(comparison: Comparison, measurements: MeasuredComparison | None) ->
             result.layout
         ),
         Column(f"{metric.short} {unit}"): lambda result: metric.number(result.latency_us),
-        Column("error band"): view.band,
-        Column("behind best"): lambda result: _standing(result, comparison),
+        Column("error band"): lambda result: view.starred_band(result.evidence),
+        Column("behind best"): lambda result: _standing(result, first),
+        Column("90% interval"): lambda result: "" if result is first else view.span(result.over(first)),
     }
     looped: dict[Column, Callable[[Prediction], str]] = {
         Column(f"looped {unit}", optional=True): lambda result: metric.number(result.looped_us),
@@ -122,6 +137,9 @@ def _ranking(comparison: Comparison, measurements: MeasuredComparison | None) ->
     cells[Column("memory GB")] = lambda result: words.gigabytes(max(result.memory_bytes))
     cells |= looped
     key += f" and memory is that of the fullest {device}."
+    key += " The error band is that of the time itself, and the interval is that of how far it is behind."
+    if not all(result.evidence.validated for result in comparison.results):
+        key += " * is unvalidated: no measured case matches."
     key += f" {view.ONE_STEP}" * bool(comparison.case.workload.decoder)
     return [
         ranking_chart(comparison.results, measurements),
@@ -130,14 +148,15 @@ def _ranking(comparison: Comparison, measurements: MeasuredComparison | None) ->
     ]
 
 
-def _standing(result: Prediction, comparison: Comparison) -> str:
+def _standing(result: Prediction, first: Prediction) -> str:
     if not result.fits:
         return "too big"
-    if result is comparison.results[0]:
+    if result is first:
         return "best"
-    behind = result.latency_us / comparison.results[0].latency_us - 1
+    ratio = result.over(first)
+    behind = ratio.value - 1
     text = f"{behind:+.1%}" if behind < 0.0995 else f"{behind:+.0%}"
-    return f"{text} tie" if tied(comparison.results[0], result) else text
+    return f"{text} {ratio.doubt}".strip()
 
 
 def _contrasted(comparison: Comparison) -> list[Prediction]:

@@ -15,15 +15,18 @@ from ctaflow.reports.views.case import (
 from ctaflow.reports.views.charts import breakdown_chart, timeline_section
 from ctaflow.reports.views.headings import ENGINES
 from ctaflow.reports.views.system import origin, parameters_section
+from ctaflow.sim.case import Case
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.inputs.cells import command_line
 from ctaflow.sim.plan.estimate import TERMS
+from ctaflow.sim.planner.evidence import Evidence
+from ctaflow.sim.planner.intervals import Ratio
 from ctaflow.sim.planner.metric import metric_of
 from ctaflow.sim.planner.results import Prediction
 from ctaflow.sim.planner.runnable import why_not_run
 from ctaflow.sim.planner.sensitivity import WORSE
 from ctaflow.sim.planner.trial import USABLE_MEMORY
-from ctaflow.sim.planner.verdict import ONE_EXPERT
+from ctaflow.sim.planner.verdict import ONE_EXPERT, deciding_options
 
 ONE_STEP = "This is one step on an idle node. For the throughput under traffic, use `ctaflow capacity`."
 _LISTED_DEVICES = 16
@@ -88,8 +91,25 @@ def _describe_memory(prediction: Prediction) -> str:
 
 
 def band(prediction: Prediction) -> str:
-    """Such as "±4.2%", or "unvalidated" where no measurement stands behind a figure."""
-    return f"±{prediction.evidence.band:.1%}" if prediction.evidence.validated else "unvalidated"
+    """Returns the error band, such as "±4.2%", with "unvalidated" after it if no measured case matches."""
+    return f"±{prediction.evidence.band:.1%}{'' if prediction.evidence.validated else ', unvalidated'}"
+
+
+def starred_band(evidence: Evidence) -> str:
+    """Returns the error band for a table's cell, with a star if it is unvalidated."""
+    return f"±{evidence.band:.1%}{'' if evidence.validated else '*'}"
+
+
+def span(ratio: Ratio) -> str:
+    """Returns a ratio's interval for a table's cell, such as "-2..+14%" for 0.98 to 1.14."""
+    return words.span(ratio.low - 1, ratio.high - 1)
+
+
+def deciding_command(whole: Case, cases: Mapping[str, Case]) -> str | None:
+    """Returns the command that times two strategies on the case `whole`, if the runtime can run both."""
+    if any(map(why_not_run, cases.values())):
+        return None
+    return f"{command_line(whole, 'compare')} {deciding_options(cases)}"
 
 
 def over_floor(prediction: Prediction) -> str:

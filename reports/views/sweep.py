@@ -1,29 +1,27 @@
 """A sweep: who wins where, the crossovers, and the curves."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from statistics import mode
+from collections.abc import Callable, Sequence
 
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Block, Code, Column, Facts, Paragraph, Section, Table
 from ctaflow.reports.report import Report
 from ctaflow.reports.studies.findings import Contest, Crossover, Effect, effects
-from ctaflow.reports.studies.hardware import Tolerance, tolerances
+from ctaflow.reports.studies.hardware import tolerances
 from ctaflow.reports.studies.outcome import Outcome
 from ctaflow.reports.studies.results import StudyResults
-from ctaflow.reports.studies.study import VARIANT, Point, StudyAxis
+from ctaflow.reports.studies.study import Point, StudyAxis
 from ctaflow.reports.views.case import assignments
 from ctaflow.reports.views.headings import ENGINES
 from ctaflow.reports.views.sweep_charts import sweep_charts
 from ctaflow.reports.views.sweep_gains import Gains
 from ctaflow.reports.views.sweep_hardware import (
     HardwareVariants,
-    describe_change,
-    describe_tolerance,
     own_changes,
     tolerance_section,
 )
 from ctaflow.reports.views.sweep_point import point_section
+from ctaflow.reports.views.sweep_verdict import deciding_measurement, verdict
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.inputs.cells import parse_cells, workload_from_cells
 from ctaflow.sim.inputs.models import load_model
@@ -43,10 +41,14 @@ def sweep_report(sweep: StudyResults) -> Report:
     hardware, gains = HardwareVariants(sweep), Gains(sweep)
     changes = list(effects(study, sweep.contests))
     limits = list(tolerances(study, sweep.contests))
-    verdict = " ".join(filter(None, (gains.verdict(), *_verdict(sweep, changes, limits))))
+    headline, *reasons = filter(None, (gains.verdict(), *verdict(sweep, changes, limits), _experts(sweep)))
+    advice, command = deciding_measurement(sweep)
+    reasons += [advice] * bool(advice)
+    answer: list[Block] = [Paragraph(headline, "verdict"), *map(Paragraph, reasons)]
+    answer += [Code(command)] if command else []
     sections = [
         Section("", [*intro, study_facts(sweep)]),
-        Section("Verdict", [Paragraph(verdict, "verdict"), *_cautions(sweep), *hardware.cautions()]),
+        Section("Verdict", [*answer, *_cautions(sweep), *hardware.cautions()]),
         *gains.sections(),
         tolerance_section(limits, study.strategies),
         Section("Figures", list(sweep_charts(sweep))),
@@ -63,10 +65,12 @@ def sweep_report(sweep: StudyResults) -> Report:
     ]
     data = {
         **study_data(sweep),
-        "verdict": verdict,
+        "verdict": " ".join((headline, *reasons)),
+        "deciding_command": command,
         "notes": _caveats(sweep),
         "crossovers": [_crossover_data(crossover) for crossover in sweep.crossovers],
         "effects": [_effect_data(effect) for effect in changes],
+        "winners": [_contest_data(sweep, *item) for item in sweep.contests.items()],
         "gains": gains.data(),
         "hardware": hardware.data(),
         "rows": sweep.rows,
@@ -108,29 +112,9 @@ def _describe_axis(axis: StudyAxis) -> str:
     return f"{axis.name}: {', '.join(labels)}"
 
 
-def _verdict(sweep: StudyResults, changes: Sequence[Effect], limits: Sequence[Tolerance]) -> Iterator[str]:
-    contests, metric = list(sweep.contests.values()), sweep.study.metric
-    if not contests:
-        yield "No point gave a result that fits in memory."
-        return
-    for strategy in dict.fromkeys(("pipeline", mode(contest.winner for contest in contests))):
-        yield describe_tolerance(limits, strategy)
-    for effect in changes:
-        what = f"{effect.axis.name} at {effect.level.label} in place of {effect.base.label}"
-        if effect.axis.name == VARIANT:
-            what = f'"{effect.level.label}" in place of "{effect.base.label}"'
-        change = describe_change(effect.least, effect.most)
-        if "pipeline" in effect.own and (own := describe_change(*effect.own["pipeline"])) != change:
-            change += f", and pipeline's own by {own}"
-        yield f"With {what}, the best {metric.name} changes by {change}."
-    if len(sweep.study.strategies) > 1:
-        yield _describe_winners(contests)
-    elif not changes:
-        times_us = [contest.best.latency_us for contest in contests]
-        low, high = metric.number(min(times_us)), metric.text(max(times_us))
-        yield f"{contests[0].winner} takes from {low} to {high}."
-    if experts := [name for name, workload in _mlps(sweep).items() if workload.one_expert]:
-        yield f"For {words.listed(experts)}, this times one expert's MLP on every token."
+def _experts(sweep: StudyResults) -> str:
+    names = [name for name, workload in _mlps(sweep).items() if workload.one_expert]
+    return f"For {words.listed(names)}, this times one expert's MLP on every token." if names else ""
 
 
 def _mlps(sweep: StudyResults) -> dict[str, Workload]:
@@ -150,15 +134,6 @@ def _effect_data(effect: Effect) -> dict[str, object]:
         "best": (effect.least, effect.most),
         "strategies": effect.own,
     }
-
-
-def _describe_winners(contests: Sequence[Contest]) -> str:
-    (first, count), *others = Counter(contest.winner for contest in contests).most_common()
-    tally = [f"{first} is fastest at {count:,} of {words.counted(len(contests), 'point')}"]
-    tally += [f"{strategy} at {count:,}" for strategy, count in others]
-    ties = sum(contest.is_tie for contest in contests)
-    closeness = f" The lead is within the error band, a tie, at {ties:,} of them." if ties else ""
-    return f"{words.listed(tally)}.{closeness}"
 
 
 def _cautions(sweep: StudyResults) -> list[Block]:
@@ -204,12 +179,12 @@ def _crossovers(crossovers: Sequence[Crossover]) -> list[Block]:
         rows,
         len(columns),
     )
-    key = "~ is interpolated between the points in brackets. At a tie, both leads are within the error band."
+    key = "~ is interpolated between the points in brackets. In doubt: neither point has a sure winner."
     return [table, Paragraph(key, "note"), *_more(len(crossovers), len(shown), "--json")]
 
 
 def _tie(crossover: Crossover) -> str:
-    return "tie" if crossover.within_band else ""
+    return "in doubt" if crossover.within_band else ""
 
 
 def _describe_place(crossover: Crossover) -> str:
@@ -249,6 +224,7 @@ def _best_table(sweep: StudyResults) -> list[Block]:
     if len(sweep.study.strategies) > 1:
         cells[Column("runner-up", "name", optional=True)] = lambda contest: contest.runner_up or ""
         cells[Column("lead", optional="mlp" not in sweep.study.scopes)] = _lead
+        cells[Column("90% interval", optional="mlp" not in sweep.study.scopes)] = _interval_of_lead
     if "mlp" not in sweep.study.scopes:
         cells[Column("of peak")] = lambda contest: f"{contest.best.peak_share or 0:.0%}"
         cells[Column("attention ms")] = lambda contest: metric.number(contest.best.attention_us or 0)
@@ -267,7 +243,23 @@ def _overhead(outcome: Outcome) -> str:
 
 
 def _lead(contest: Contest) -> str:
-    return "" if contest.lead is None else f"{contest.lead:.0%}{' tie' if contest.is_tie else ''}"
+    return "" if contest.lead is None else f"{contest.lead:.0%} {contest.doubt}".strip()
+
+
+def _interval_of_lead(contest: Contest) -> str:
+    if contest.runner_up is None:
+        return ""
+    ratio = contest.over_best[contest.runner_up]
+    return words.span(1 - 1 / ratio.low, 1 - 1 / ratio.high)
+
+
+def _contest_data(sweep: StudyResults, place: Point, contest: Contest) -> dict[str, object]:
+    return {
+        "where": {axis.name: level.label for axis, level in zip(sweep.study.conditions, place, strict=True)},
+        "strategy": contest.winner,
+        "ties": [name for name, ratio in contest.over_best.items() if ratio.is_tie],
+        "over_best": {name: (ratio.low, ratio.high) for name, ratio in contest.over_best.items()},
+    }
 
 
 def _latency_table(sweep: StudyResults) -> list[Block]:

@@ -33,23 +33,23 @@ def sweep_charts(sweep: StudyResults) -> Iterator[Chart]:
     alone = len(study.strategies) == 1
     if len({contest.winner for contest in contests.values()}) > 1:
         grid = lay_out(study, contests, crossed=True)
-        caption = "The fastest strategy, and its lead over the next. A pale cell is a tie."
+        caption = "The fastest strategy, and its lead over the next. In a pale cell the winner is in doubt."
         among = f"The strategies are {words.listed(study.strategies)}. " if study.names_strategies else ""
         heading = study_heading(
             sweep, f"The strategy with the lowest {metric}", among + _panels_left_out(grid).strip()
         )
         yield Chart("winners", caption + _panels_left_out(grid), partial(draw_winners, facets=grid), heading)
     lines = lay_out(study, contests, crossed=alone)
-    whose = study.strategies[0] if alone else "each strategy"
-    left_out = _strategies_left_out(lines) + _panels_left_out(lines)
-    draw = partial(draw_curves, facets=lines, relative=False)
-    yield chart(
-        "curves", f"The {metric} of {whose}", f"Predicted {metric} at the best settings.", draw, left_out
-    )
-    if lines.across or not alone:
-        draw = partial(draw_curves, facets=lines, relative=True)
-        title = f"Differences in the {metric} of {whose}"
-        yield chart("gaps", title, "The times as relative differences, shown up to 100%.", draw, left_out)
+    if lines.across or not alone:  # The times themselves would lie on one another.
+        draw = partial(draw_curves, facets=lines, strategies=lines.contenders, relative=True)
+        title = f"The {metric} of each strategy over the fastest's"
+        if alone:
+            title = f"Differences in the {metric} of {study.strategies[0]}"
+        left_out = _strategies_left_out(lines) + _panels_left_out(lines)
+        yield chart("curves", title, "The times as ratios, shown up to twice as long.", draw, left_out)
+    draw = partial(draw_curves, facets=lines, strategies=_leaders(contests.values()), relative=False)
+    title = f"The {metric} of {study.strategies[0] if alone else 'the leading strategies'}"
+    yield chart("times", title, f"Predicted {metric} at the best settings.", draw, _panels_left_out(lines))
     across = next((axis for axis in hardware_axes(study) if axis is not lines.along), None)
     if across and across is not lines.across:
         overlaid = replace(lines, across=across)

@@ -1,5 +1,6 @@
 """The part of a decoder study's report that sets CTA-pipelining against the best deployed baseline."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -13,6 +14,7 @@ from ctaflow.reports.studies.gains import Gain, gains
 from ctaflow.reports.studies.results import StudyResults
 from ctaflow.reports.studies.study import Level, StudyAxis
 from ctaflow.reports.views.headings import study_heading
+from ctaflow.reports.views.sweep_verdict import at_place
 
 _MOST_LINES = 24
 _MOST_LEVELS = 16
@@ -39,16 +41,18 @@ class Gains:
         baseline = "the best baseline that can be deployed today"
         if self._study.names_strategies:
             baseline = "the study's best baseline of those that can be deployed today"
-        parts = [_outcome(list(side)) for _, side in groupby(sorted(found, key=_side, reverse=True), _side)]
-        text = f"Against {baseline}, CTA-pipelining {', and '.join(parts)}."
-        if ties := sum(gain.is_tie for gain in found):
-            text += f" {ties:,} of these {len(found):,} differences are within the error band."
-        if wins := [gain for gain in found if _side(gain) and gain.by_interleaving is not None]:
+        counts = Counter(map(_standing, found))
+        tally = (f"{standing} at {words.counted(count, 'point')}" for standing, count in counts.most_common())
+        place, best = max(self._gains.items(), key=lambda item: item[1].saved)
+        margin = (best.ratio.less if best.saved > 0 else best.ratio.more)("time")
+        text = f"Against {baseline}, CTA-pipelining {words.listed(tally)}. "
+        text += f"At best{at_place(self._study, place)} it takes {margin} than {best.baseline}."
+        if wins := [gain for gain in found if gain.saved > 0 and gain.by_interleaving is not None]:
             interleaving = sum(gain.by_interleaving or 0 for gain in wins) / len(wins)
             tiles = sum(gain.by_kernels_and_tiles or 0 for gain in wins) / len(wins)
             text += (
-                f" Averaged over the wins, interleaving alone (microbatch) {_saves(interleaving)} of that "
-                "baseline's time, "
+                f" On average where it is ahead, interleaving alone (microbatch) {_saves(interleaving)} "
+                "of that baseline's time, "
                 f"and our kernels and tiles together {_saves(tiles, '')} on top of that."
             )
         return text
@@ -62,13 +66,13 @@ class Gains:
             for where, line in lines
         }
         key = (
-            "Positive is time saved, and negative a loss, as shares of the baseline's time. * is within the "
-            "error band. Interleaving is what microbatch saves, with its layers dealt out in turn. The rest "
-            "comes from our kernels and from tiles, and `compare` tells those two apart."
+            "Positive is time saved, and negative a loss, as shares of the baseline's time. * marks a 90% "
+            "interval that includes 0. Interleaving is what microbatch saves, with its layers dealt out in "
+            "turn. The rest comes from our kernels and from tiles, and `compare` tells those two apart."
         )
         if len(self._lines) > _MOST_LINES:
             key += f" These are the first {_MOST_LINES} of {len(self._lines):,} lines; --json has them all."
-        caption = "What CTA-pipelining saves on the best deployed baseline. A hollow point is a tie."
+        caption = "What CTA-pipelining saves on the best deployed baseline. A hollow point is in doubt."
         remarks = [
             f"The strategies are {words.listed(self._study.strategies)}." * self._study.names_strategies,
             f"These are the first {_MOST_LINES} of {len(self._lines):,} lines."
@@ -83,7 +87,7 @@ class Gains:
                 for name, line in named.items()
                 if axis.is_numeric
             ),
-            *self._grid("Time saved in all", lambda gain: f"{gain.saved:+z.0%}{'*' * gain.is_tie}"),
+            *self._grid("Time saved in all", lambda gain: _share(gain.saved) + "*" * bool(gain.ratio.doubt)),
             *self._grid("Of that, through interleaving", lambda gain: _share(gain.by_interleaving)),
             *self._grid(
                 "Of that, through our kernels and tiles", lambda gain: _share(gain.by_kernels_and_tiles)
@@ -102,9 +106,10 @@ class Gains:
                 "where": {name: level.label for name, level in zip(names, place, strict=True)},
                 **asdict(gain),
                 **{
-                    name: getattr(gain, name)
-                    for name in ("saved", "by_interleaving", "by_kernels_and_tiles", "is_tie")
+                    name: getattr(gain, name) for name in ("saved", "by_interleaving", "by_kernels_and_tiles")
                 },
+                "over_baseline": (gain.ratio.low, gain.ratio.high),
+                "is_tie": gain.ratio.is_tie,
             }
             for place, gain in self._gains.items()
         ]
@@ -113,17 +118,15 @@ class Gains:
     def _stretches(axis: StudyAxis, line: Mapping[Level, Gain]) -> str:
         """Describes where along `axis` CTA-pipelining wins and loses.
 
-        An example is "loses by 4.0% to 25.0% at 512 to 2k (against tp); wins by 3.0% at 4k (against tp)".
+        An example is "loses by 4.0% to 25.0% at 512 to 2k (against tp); ties at 4k (against tp)".
         """
         parts = []
-        for wins, run in groupby(line, lambda level: _side(line[level])):
+        for standing, run in groupby(line, lambda level: _standing(line[level])):
             levels = list(run)
             ends = dict.fromkeys(tick_label(axis, axis.levels.index(end)) for end in (levels[0], levels[-1]))
-            margin = _margin([line[level] for level in levels])
+            margin = f" by {_margin([line[level] for level in levels])}" * line[levels[0]].ratio.is_decided
             rivals = words.listed(dict.fromkeys(line[level].baseline for level in levels))
-            parts.append(
-                f"{'wins' if wins else 'loses'} by {margin} at {' to '.join(ends)} (against {rivals})"
-            )
+            parts.append(f"{standing}{margin} at {' to '.join(ends)} (against {rivals})")
         return "; ".join(parts)
 
     def _grid(self, title: str, cell: Callable[[Gain], str]) -> Iterator[Block]:
@@ -146,7 +149,7 @@ class Gains:
         metric = self._study.metric
         columns = [Column(axis.name, "text") for axis in self._study.conditions]
         columns += [Column("CTA-pipelining", "name"), Column(metric.unit), Column("baseline", "name")]
-        columns += map(Column, (metric.unit, "saved"))
+        columns += map(Column, (metric.unit, "saved", "90% interval"))
         rows = [
             [
                 *(level.label for level in place),
@@ -157,20 +160,17 @@ class Gains:
                     metric.number(gain.baseline_us),
                 ),
                 words.percent(gain.saved, signed=True),
+                words.span(1 - gain.ratio.high, 1 - gain.ratio.low),
             ]
             for place, gain in list(self._gains.items())[:_PAGE_ROWS]
         ]
         return Table(columns, rows)
 
 
-def _side(gain: Gain) -> bool:
-    return gain.saved > 0
-
-
-def _outcome(side: Sequence[Gain]) -> str:
-    return (
-        f"{'wins' if _side(side[0]) else 'loses'} at {words.counted(len(side), 'point')}, by {_margin(side)}"
-    )
+def _standing(gain: Gain) -> str:
+    if gain.ratio.is_decided:
+        return "wins" if gain.saved > 0 else "loses"
+    return "ties" if gain.ratio.is_tie else "is undecided"
 
 
 def _margin(side: Sequence[Gain]) -> str:

@@ -127,8 +127,8 @@ def describe_change(least: float, most: float) -> str:
 
 
 def own_changes(strategies: Sequence[str], effects: Sequence[Effect]) -> list[Block]:
-    """Tabulates how each effect changes each strategy's latency, which the best latency alone would hide."""
-    if not effects or len(strategies) == 1:
+    """Tabulates how each effect changes the best latency, and each strategy's own, which that would hide."""
+    if not effects:
         return []
 
     def title(effect: Effect) -> str:
@@ -140,6 +140,8 @@ def own_changes(strategies: Sequence[str], effects: Sequence[Effect]) -> list[Bl
         for name in strategies
         if any(name in effect.own for effect in effects)
     ]
+    if len(strategies) > 1:
+        rows.insert(0, ["the best", *(describe_change(each.least, each.most) for each in effects)])
     return [Table([Column("strategy", "name"), *(Column(title(effect)) for effect in effects)], rows)]
 
 

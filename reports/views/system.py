@@ -41,6 +41,7 @@ def system_report(system: System) -> Report:
         "machines": system.machines,
         "measured": system.measured,
         "validation": system.validation,
+        "pair_validation": system.pair_validation,
         "notes": system.notes,
         "models": SHIPPED_MODELS,
     }

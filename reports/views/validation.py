@@ -1,12 +1,13 @@
 """Predictions against measurements: the errors by group, the parity plot and the two traces."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from statistics import median
 
 from ctaflow.calibrate.holdout import shape_of
-from ctaflow.calibrate.results import CheckedRow, Errors, GroupReport, Overlay, Validation
+from ctaflow.calibrate.results import CheckedPair, CheckedRow, Errors, GroupReport, Overlay, Validation
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Block, Chart, Column, Facts, Heading, Paragraph, Section, Table
 from ctaflow.reports.figures.accuracy import SHADED_ERROR, draw_overlay, draw_parity
@@ -17,9 +18,17 @@ from ctaflow.reports.views.charts import TIMELINE_CAPTION
 from ctaflow.reports.views.headings import ENGINES, case_subject, describe_system
 from ctaflow.sim.case import Case
 from ctaflow.sim.inputs.cells import cells_from_case
+from ctaflow.sim.planner.evidence.kinds import LINKED, SHARE, link_of
 
 _WORST_ROWS = 10
 _MOST_SYSTEMS = 6
+_LINKS = {
+    "none": "One whole GPU",
+    "partitions": "Partitions of one GPU",
+    "host": "Partitions, through host memory",
+    SHARE: "One GPU's share of several",
+    **{link: f"Several GPUs, {link} links" for link in LINKED},
+}
 _PARTS = {
     "attention": "only the attention of",
     "experts": "only the experts of",
@@ -34,6 +43,7 @@ def validation_report(validation: Validation) -> Report:
     sections = [
         Section("", [Facts(facts)]),
         Section("Verdict", [Paragraph(_verdict(validation), "verdict"), *_bands(validation)]),
+        Section("Ratios of two strategies on workloads that the fit never saw", _ratios(validation.pairs)),
         *error_sections(validation),
         Section("The largest errors", [_worst_rows(validation)], page_only=True),
         Section("A measured run over the simulated one", _overlay(validation.overlay)),
@@ -92,6 +102,34 @@ def _bands(validation: Validation) -> list[Block]:
             f"never saw. The median band is ±{median(band for _, band in rows):.1%}."
         )
     ]
+
+
+def _ratios(pairs: Sequence[CheckedPair]) -> list[Block]:
+    """Says how many measured ratios lie inside their interval, in all and for each way to join devices."""
+    if not pairs:
+        return []
+    by_link = {link: [pair for pair in pairs if link_of(pair.first.case) == link] for link in _LINKS}
+    rows = [
+        [name, *(f"{count:,}" for count in counts), f"±{half_width:.1%}"]
+        for name, own in (*((_LINKS[link], own) for link, own in by_link.items()), ("All", pairs))
+        if own
+        for *counts, half_width in [_coverage(own).values()]
+    ]
+    columns = [Column("devices", "text"), *map(Column, ("shapes", "pairs", "inside", "median half-width"))]
+    key = (
+        "Each 90% interval is made without the measurements of its own shape. The target is 9 in 10 inside, "
+        "with a median half-width under 6%."
+    )
+    return [Table(columns, rows), Paragraph(key, "note")]
+
+
+def _coverage(pairs: Sequence[CheckedPair]) -> dict[str, float]:
+    return {
+        "shapes": len({shape_of(pair.first.case.workload) for pair in pairs}),
+        "pairs": len(pairs),
+        "inside": sum(pair.is_inside for pair in pairs),
+        "median_half_width": math.sinh(median(pair.predicted.half_width for pair in pairs)),
+    }
 
 
 def _describe_failure(group: GroupReport) -> str:
@@ -173,6 +211,7 @@ def validation_data(validation: Validation) -> dict[str, object]:
         "engine": validation.engine,
         "origin": validation.origin,
         "groups": [asdict(group) | {"passed": group.passed} for group in validation.groups],
+        "ratios": _coverage(validation.pairs) if validation.pairs else None,
         "overlay": overlay and _overlay_data(overlay),
         "notes": validation.notes,
         "rows": [

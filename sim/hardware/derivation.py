@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ctaflow.sim.hardware.laws import CHIP_FIGURES, LAWS, Scaled, describe_law, scalings
 from ctaflow.sim.hardware.parameters import Provenance, Spec
-from ctaflow.sim.hardware.records import Accuracy, Derivation
+from ctaflow.sim.hardware.records import Derivation, Record
 from ctaflow.sim.hardware.system import System
 
 NEEDED = (
@@ -95,8 +95,7 @@ def derive(name: str, given: Mapping[str, Any], sources: Sequence[System]) -> Sy
         **_links(stated, links),
     }
     system = _with(stated, {key: each for key, each in values.items() if key not in given})
-    validation = tuple(borrowed(chips[0].validation, system))
-    return replace(system, derivation=_derivation(system, chips), validation=validation)
+    return with_borrowed_records(replace(system, derivation=_derivation(system, chips)), chips[0])
 
 
 def rederived(base: System, changes: Mapping[str, Any], sources: Callable[[], Sequence[System]]) -> System:
@@ -122,7 +121,16 @@ def rederived(base: System, changes: Mapping[str, Any], sources: Callable[[], Se
     return replace(changed, derivation=_derivation(changed, chips))
 
 
-def borrowed(records: Sequence[Accuracy], system: System) -> list[Accuracy]:
+def with_borrowed_records(system: System, lender: System) -> System:
+    """Returns `system` with the errors that were measured for `lender`, which don't validate it."""
+    return replace(
+        system,
+        validation=tuple(borrowed(lender.validation, system)),
+        pair_validation=tuple(borrowed(lender.pair_validation, system)),
+    )
+
+
+def borrowed(records: Sequence[Record], system: System) -> list[Record]:
     """Relabels the records of the system's GPU as those of the stock GPU, for a system that was changed.
 
     Such records still lend their error bands to predictions, but no longer make them count as validated.

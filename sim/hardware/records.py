@@ -1,6 +1,9 @@
 """What a System remembers of its calibration: the machine, the sizes measured and the errors found."""
 
+import math
+import re
 from dataclasses import dataclass
+from typing import TypeVar
 
 EVERY_ROW = "*"
 """Among `MeasuredRange.fitted_rows`, this stands for every row of the fitted shapes."""
@@ -64,3 +67,58 @@ class Accuracy:
     analytic_band: float
     """The analytical model's 90th-percentile error, widened if there are few rows."""
     sources: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairAccuracy:
+    """The errors of the ratio of two strategies, which one source measured on one workload.
+
+    The first four fields say which pairs, as those of `Accuracy` do. All numbers of devices share a record,
+    since pairs are few and the fitted ones show no trend with that number.
+    """
+
+    gpu: str
+    link: str
+    scope: str = "mlp"
+    dtype: str = "bf16"
+    rows: int
+    """The number of held-out pairs."""
+    band: float
+    """The simulator's 90th-percentile error of the ratio's logarithm, widened if there are few workloads."""
+    analytic_band: float
+    """The same for the analytical model."""
+    checksums: str = ""
+    """The checksums of the held-out rows, with spaces between them, so that no test of the band uses them."""
+
+
+Record = TypeVar("Record", Accuracy, PairAccuracy)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Correlation:
+    """How the error of one fitted parameter goes together with those of the others of its fit.
+
+    It is the parameter's row in the Cholesky factor of the fit's correlation matrix. Rows stay valid when
+    other parameters are set or fitted again, which the entries of the matrix itself would not.
+    """
+
+    key: str
+    fit: str
+    """A name that the parameters of one fit share."""
+    thousandths: str
+    """The row up to its diagonal, as whole numbers with spaces between them."""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"-?\d{1,4}( -?\d{1,4})*", self.thousandths) or not any(self._row):
+            raise ValueError(f"the thousandths of {self.key} must be whole numbers, and not all zero")
+
+    @property
+    def weights(self) -> list[float]:
+        """The row, scaled back to the length of 1 that it had before it was rounded."""
+        row = self._row
+        length = math.hypot(*row)
+        return [entry / length for entry in row]
+
+    @property
+    def _row(self) -> list[int]:
+        return list(map(int, self.thousandths.split()))

@@ -19,7 +19,14 @@ from ctaflow.sim.hardware.node import GpuNode
 from ctaflow.sim.hardware.parameters import Provenance, Spec
 from ctaflow.sim.hardware.power import Power
 from ctaflow.sim.hardware.protocol import Protocol
-from ctaflow.sim.hardware.records import Accuracy, Derivation, Machine, MeasuredRange
+from ctaflow.sim.hardware.records import (
+    Accuracy,
+    Correlation,
+    Derivation,
+    Machine,
+    MeasuredRange,
+    PairAccuracy,
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -59,6 +66,8 @@ class System:
     """Where the measurements behind the fit were taken."""
     measured: MeasuredRange | None = field(default=None, repr=False)
     validation: tuple[Accuracy, ...] = field(default=(), repr=False)
+    pair_validation: tuple[PairAccuracy, ...] = field(default=(), repr=False)
+    correlations: tuple[Correlation, ...] = field(default=(), repr=False)
     validated_values: str = field(default="", repr=False)
     """Every parameter as `key=value` at the time of `validation`, so that a later edit can be detected."""
 

@@ -22,6 +22,10 @@ def migrated_records(records: Mapping[str, Any]) -> dict[str, Any]:
     if (measured := records.get("measured")) and measured.fitted_shapes and not measured.fitted_rows:
         # The first profiles listed the shapes that their fit saw, but not the rows.
         records["measured"] = replace(measured, fitted_rows=EVERY_ROW)
+    if "correlations" in records:
+        records["correlations"] = tuple(
+            replace(each, key=RENAMED.get(each.key, each.key)) for each in records["correlations"]
+        )
     if "validated_values" in records:
         pairs = (pair.partition("=") for pair in records["validated_values"].split())
         records["validated_values"] = " ".join(f"{RENAMED.get(key, key)}={value}" for key, _, value in pairs)

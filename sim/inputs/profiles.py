@@ -161,7 +161,7 @@ def _first(profile: Profile) -> System:
     system = from_datasheet(profile.records.get("name") or path.stem, profile, _sources())
     if "validation" in profile.records or LAWS.keys() <= profile.values.keys():
         # A profile that ctaflow wrote stands alone. Only parameters that are newer than it are derived.
-        records = {"derivation": None, "validation": (), **profile.records}
+        records = {"derivation": None, "validation": (), "pair_validation": (), **profile.records}
         system = replace(system, **records, provenance={**system.provenance, **_origins(profile)})
     return replace(system, overrides={key: system[key] for key in profile.changed})
 

@@ -15,7 +15,7 @@ from ctaflow.sim.planner.ranking import ranking
 from ctaflow.sim.planner.results import Comparison, Engine, Prediction
 from ctaflow.sim.planner.search import Progress, latency_us, omission, share_of, under
 from ctaflow.sim.planner.sensitivity import upsets
-from ctaflow.sim.planner.verdict import tied, verdict
+from ctaflow.sim.planner.verdict import verdict
 from ctaflow.sim.strategies import STRATEGIES
 
 
@@ -71,7 +71,7 @@ def compare(
         verdict=verdict(contenders, baseline, lead),
         baseline=baseline,
         lead=lead,
-        ties=tuple(dict.fromkeys(rival.strategy for rival in contenders[1:] if tied(contenders[0], rival))),
+        ties=tuple(dict.fromkeys(each.strategy for each in contenders[1:] if each.over(results[0]).is_tie)),
         upsets=upsets(case.system, doubted_us) if doubtful else None,
         notes=(*notes, *_without_effect(case, results)),
     )

@@ -12,7 +12,7 @@ from ctaflow.sim.planner.results import Engine, Prediction
 from ctaflow.sim.planner.runnable import why_not_run
 from ctaflow.sim.planner.scale_blocks import broken_blocks
 from ctaflow.sim.planner.search import Progress, best_trial, share_of
-from ctaflow.sim.planner.sensitivity import binding, levers
+from ctaflow.sim.planner.sensitivity import binding, levers, uncertainty
 from ctaflow.sim.planner.trial import TOLERANCE, USABLE_MEMORY, Trial
 from ctaflow.sim.planner.utilisation import attention_us
 
@@ -58,7 +58,7 @@ def explain(trial: Trial, engine: Engine, trace: bool) -> Prediction:
     estimate = trial.estimate(engine)
     latency_us = float(estimate.latency_us)
     looped = replace(case.timing, duty="looped", repeats=None)
-    kernel = kernel_speed(trial, engine)
+    kernel, trust = kernel_speed(trial, engine), evidence(case, engine)
     return Prediction(
         case=case,
         layout=trial.layout,
@@ -71,7 +71,8 @@ def explain(trial: Trial, engine: Engine, trace: bool) -> Prediction:
         attention_us=attention_us(trial, estimate),
         memory_bytes=trial.memory_bytes,
         fits=trial.fits,
-        evidence=evidence(case, engine),
+        evidence=trust,
+        uncertainty=uncertainty(trial, trust, engine),
         kernel=kernel.name,
         speed_vs_cublas=kernel.against_cublas,
         at_cublas_speed_us=kernel.latency_at_cublas_speed_us,

@@ -8,6 +8,7 @@ from typing import Literal
 from ctaflow.sim.case import Case
 from ctaflow.sim.plan.trace import Trace
 from ctaflow.sim.planner.evidence import Evidence
+from ctaflow.sim.planner.intervals import Ratio, Uncertainty
 from ctaflow.sim.planner.metric import metric_of
 from ctaflow.sim.strategies import Layout
 
@@ -38,6 +39,7 @@ class Prediction:
     """The bytes of weights, KV cache and activations on each device."""
     fits: bool
     evidence: Evidence
+    uncertainty: Uncertainty = field(repr=False)
     kernel: str
     """The GEMM kernel, in words."""
     speed_vs_cublas: float
@@ -69,6 +71,11 @@ class Prediction:
     def tokens_per_s(self) -> float:
         """The new tokens per second, if each step starts as soon as the one before it has ended."""
         return self.case.workload.rows / self.looped_us * 1e6
+
+    def over(self, other: "Prediction") -> Ratio:
+        """Returns this latency over that of another strategy on the same case, with its 90% interval."""
+        half_width = 0.0 if other is self else self.uncertainty.half_width(other.uncertainty)
+        return Ratio(self.latency_us / other.latency_us, half_width)
 
     def __str__(self) -> str:
         fit = "" if self.fits else ", does not fit in memory"
@@ -106,7 +113,7 @@ class Comparison:
     devices.
     """
     ties: tuple[str, ...] = ()
-    """The strategies that the winner leads by no more than the error band."""
+    """The close rivals that the first may not beat, since the interval of their ratio includes 1."""
     upsets: tuple[str, ...] | None = None
     """Changes of assumed parameters under which another strategy wins; None if none was tried."""
     notes: tuple[str, ...] = ()

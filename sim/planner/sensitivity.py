@@ -1,6 +1,7 @@
 """How a prediction moves with the hardware's parameters. All variations go through one call on arrays."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -8,15 +9,16 @@ import numpy as np
 from ctaflow.sim.arrays import Floats
 from ctaflow.sim.hardware.laws import dependants
 from ctaflow.sim.hardware.system import System
+from ctaflow.sim.planner.draws import DOUBT, DRAWS, UNMEASURED, drawn_values
+from ctaflow.sim.planner.evidence import Evidence
 from ctaflow.sim.planner.evidence.changes import changed_keys
+from ctaflow.sim.planner.evidence.pairs import pair_and_own_errors
+from ctaflow.sim.planner.intervals import Uncertainty, as_draws
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.trial import Trial
 
 _LEVERS = 3
 _SMALLEST_LEVER = 0.005
-DOUBT = 0.25
-"""How far each assumed or derived parameter is varied, either way."""
-_UNMEASURED = ("assumed", "derived")
 
 WORSE = 1.1
 """The factor by which a parameter is made worse, to see whether it binds."""
@@ -25,7 +27,17 @@ _SMALLEST_BINDING = 0.03
 Change = tuple[str, float]
 """A parameter's key, and the factor on its value."""
 
-_known_ratios: WeakKeyDictionary[Trial, dict[Change, float]] = WeakKeyDictionary()
+_known_ratios: WeakKeyDictionary[Trial, Floats] = WeakKeyDictionary()
+
+
+def uncertainty(trial: Trial, trust: Evidence, engine: Engine) -> Uncertainty:
+    """Returns what the trial contributes to the interval of a ratio. `trust` is its own evidence."""
+    return Uncertainty(drawn_times(trial), *pair_and_own_errors(trial.case, trust, engine))
+
+
+def drawn_times(trial: Trial) -> bytes:
+    """Returns the `draws` of the trial's `Uncertainty`. The analytical model gives them for either engine."""
+    return as_draws(np.log(_all_ratios(trial)[-DRAWS:]))
 
 
 def levers(trial: Trial) -> dict[str, float]:
@@ -81,7 +93,7 @@ def _worsenings(system: System) -> list[Change]:
         if spec.better
         and isinstance(system[key], float)
         and key not in changed
-        and (changed or system.origin_of(key).origin in _UNMEASURED)
+        and (changed or system.origin_of(key).origin in UNMEASURED)
     ]
 
 
@@ -94,28 +106,42 @@ def _doubts(system: System) -> list[Change]:
         if isinstance(system[key], float)
         and not spec.what_if
         and key not in changed
-        and system.origin_of(key).origin in _UNMEASURED
+        and system.origin_of(key).origin in UNMEASURED
         for factor in (1 - DOUBT, 1 + DOUBT)
     ]
 
 
 def _ratios(trial: Trial, changes: Sequence[Change]) -> Floats:
     """Returns the latency under each change alone, divided by the latency with no change."""
+    columns = _variations(trial.case.system)[0]
+    return _all_ratios(trial)[[columns[change] for change in changes]]
+
+
+def _all_ratios(trial: Trial) -> Floats:
+    """Returns the latency under each of the system's `_variations`, divided by the latency with no change."""
     if trial not in _known_ratios:
-        _known_ratios[trial] = _all_ratios(trial)
-    return np.array([_known_ratios[trial][change] for change in changes])
+        columns, varied = _variations(trial.case.system)
+        latencies = np.zeros(1 + len(columns) + DRAWS) + trial.analyse(varied).latency_us
+        _known_ratios[trial] = latencies / latencies[0]
+    return _known_ratios[trial]
 
 
-def _all_ratios(trial: Trial) -> dict[Change, float]:
-    """Works out the ratios for all doublings, worsenings and doubts in one call of the analytical model."""
-    system = trial.case.system
-    specs, changes = dict(system.specs()), [*_doublings(system), *_worsenings(system), *_doubts(system)]
-    values = {key: np.full(len(changes) + 1, system[key]) for key, _ in changes}
-    for index, (key, factor) in enumerate(changes, start=1):
+@lru_cache(maxsize=64)
+def _variations(system: System) -> tuple[dict[Change, int], System]:
+    """Returns the system with arrays for its values, and the index of each change in them.
+
+    The arrays hold the system as it is, then each doubling, worsening and doubt alone, and then the draws.
+    """
+    specs, drawn = dict(system.specs()), drawn_values(system)
+    changes = dict.fromkeys((*_doublings(system), *_worsenings(system), *_doubts(system)))
+    columns = {change: index for index, change in enumerate(changes, start=1)}
+    keys = (*drawn, *(key for key, _ in changes))
+    values = {key: np.full(1 + len(columns) + DRAWS, system[key]) for key in keys}
+    for (key, factor), index in columns.items():
         values[key][index] = min(max(system[key] * factor, specs[key].low), specs[key].high)
+    for key, draws in drawn.items():
+        values[key][-DRAWS:] = draws
     # A datasheet's figure moves its dependants, so that each ratio is what `--set` would give.
     for key, moved in dependants(system, values).items():
         values[key] = values.get(key, system[key]) * moved / (system[key] or 1.0)
-    latencies = np.zeros(len(changes) + 1)
-    latencies += trial.analyse(system.varied(values)).latency_us
-    return dict(zip(changes, latencies[1:] / latencies[0], strict=True))
+    return columns, system.varied(values)

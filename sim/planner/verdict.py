@@ -1,9 +1,12 @@
 """Says who wins a comparison and why. A decoder is judged against what can be deployed today."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from ctaflow.sim.case import Case
+from ctaflow.sim.planner.intervals import Ratio
 from ctaflow.sim.planner.metric import metric_of
 from ctaflow.sim.planner.results import Lead, Prediction
+from ctaflow.sim.planner.runnable import why_not_run
 
 _CAUSES = {
     "compute": "in its busiest kernels",
@@ -19,38 +22,58 @@ _CAUSES = {
 ONE_EXPERT = "This times one expert's MLP on every token, and not the model's whole layer of experts."
 
 
-def tied(first: Prediction, rival: Prediction) -> bool:
-    """Whether two predictions differ by no more than the wider of their error bands."""
-    return abs(_lead(first, rival)) <= _band(first, rival)
-
-
 def verdict(contenders: Sequence[Prediction], baseline: Prediction | None, lead: Lead | None) -> str:
     """Judges the results that fit in memory, which come fastest first. Each line is a paragraph."""
     if not contenders:
         return "No strategy fits in memory on these devices. Use more devices, or fewer tokens or blocks."
     first, *rivals = contenders
     if first.case.workload.scope != "mlp":
-        return "\n".join(_of_decoder(contenders, baseline, lead))
-    text = _of_block(first, rivals)
-    return f"{text} {ONE_EXPERT}" if first.case.workload.one_expert else text
+        paragraphs = list(_of_decoder(contenders, baseline, lead))
+    else:
+        paragraphs = [_of_block(first, rivals) + f" {ONE_EXPERT}" * first.case.workload.one_expert]
+    if rival := undecided_rival(contenders, baseline):
+        paragraphs.append(how_to_decide({each.name: each.case for each in (first, rival)}))
+    return "\n".join(paragraphs)
+
+
+def undecided_rival(contenders: Sequence[Prediction], baseline: Prediction | None) -> Prediction | None:
+    """Returns the rival that matters most of those that may win: the baseline, CTA-pipelining or any."""
+    rivals = [rival for rival in contenders[1:] if not rival.over(contenders[0]).is_decided]
+    return max(rivals, key=lambda rival: (rival is baseline, rival.layout.pipelines_tiles), default=None)
+
+
+def how_to_decide(cases: Mapping[str, Case]) -> str:
+    """Names the measurement that would decide between two planned cases, which are given by their names."""
+    both = " and ".join(cases)
+    if unrun := [name for name, case in cases.items() if why_not_run(case)]:
+        return (
+            f"Only timing {both} would decide between them, and the runtime can't run {' or '.join(unrun)} "
+            "here. Give times from elsewhere to `ctaflow validate --cases`."
+        )
+    return f"To decide between {both}, time them: `ctaflow compare {deciding_options(cases)}`."
+
+
+def deciding_options(cases: Mapping[str, Case]) -> str:
+    """Returns the options with which `compare` times the cases. A second row needs the whole ranking."""
+    are_strategies = all(name == case.settings.strategy for name, case in cases.items())
+    return f"--strategy {','.join(cases)} " * are_strategies + "--measure"
 
 
 def _of_block(first: Prediction, rivals: Sequence[Prediction]) -> str:
     """Returns the verdict on an MLP."""
     if not rivals:
         return f"{first.strategy} is the only strategy that can run this case."
-    ties = [rival for rival in rivals if tied(first, rival)]
-    if not ties:
-        lead = f"{_lead(first, rivals[0]):.1%} less latency than {rivals[0].strategy}"
-        return f"{first.strategy} wins, with {lead}. {_why(first, rivals[0])}"
-    lead = f"{_lead(first, ties[0]):.1%}"
-    standing = (
-        f"is level with {ties[0].strategy}" if lead == "0.0%" else f"leads {ties[0].strategy} by {lead}"
-    )
-    text = f"{_tie(first, ties)}: {first.strategy} {standing}, {_within(first, ties[0])}."
-    if beaten := next((rival for rival in rivals if rival not in ties), None):
-        text += f" {first.strategy} has {_lead(first, beaten):.1%} less latency than {beaten.strategy}."
-    return f"{text} {_why(first, beaten or rivals[0])}"
+
+    def margin(rival: Prediction) -> str:
+        return f"{first.over(rival).less('latency')} than {rival.strategy}"
+
+    if not (doubts := _doubts(first, rivals)):
+        return f"{first.strategy} wins, with {margin(rivals[0])}. {_why(first, rivals[0])}"
+    text = f"{doubts} {first.strategy} is ahead, with {margin(rivals[0])}."
+    beaten = next((rival for rival in rivals if rival.over(first).is_decided), rivals[0])
+    if beaten is not rivals[0]:
+        text += f" It has {margin(beaten)}."
+    return f"{text} {_why(first, beaten)}"
 
 
 def _of_decoder(
@@ -58,38 +81,51 @@ def _of_decoder(
 ) -> Iterator[str]:
     """Yields the paragraphs of the verdict on a decoder."""
     first, *rivals = contenders
-    ties = [rival for rival in rivals if tied(first, rival)]
-    opening = f"{_tie(first, ties)}. {_titled(first)} is ahead" if ties else f"{_titled(first)} wins"
-    time = f"a {metric_of(first.case).name} of {_time(first)}"
+    doubts = _doubts(first, rivals)
+    opening = f"{doubts} {_titled(first)} is ahead" if doubts else f"{_titled(first)} wins"
+    opening += f", with a {metric_of(first.case).name} of {_time(first)}"
     tiled = next((result for result in contenders if result.layout.pipelines_tiles), None)
+    rival = next(iter(rivals), None)
+    margin = f" That is {first.over(rival).less()} than {_titled(rival)}." if rival else ""
     if baseline is None:
-        yield f"{opening}, with {time}. No baseline that can be deployed today fits, with these settings."
-        rival = next(iter(rivals), None)
+        yield f"{opening}.{margin} No baseline that can be deployed today fits, with these settings."
     elif baseline is first:
-        yield f"{opening}, with {time}, and can be deployed today.{_loss(tiled, first)}"
-        rival = tiled or next(iter(rivals), None)
+        yield f"{opening}, and can be deployed today.{margin * (rival is not tiled)}{_loss(tiled, first)}"
+        rival = tiled or rival
     else:
-        doubt = f", but {_within(first, baseline)}" if tied(first, baseline) else ""
-        yield (
-            f"{opening}, with {time}. That is {_lead(first, baseline):.1%} less than the {_time(baseline)} "
-            f"of {_titled(baseline)}, the best baseline that can be deployed today{doubt}."
-            f"{_loss(tiled, first)}"
-        )
         rival = baseline
+        than = f"than the {_time(rival)} of {_titled(rival)}, the best baseline that can be deployed today"
+        yield f"{opening}. That is {first.over(rival).less()} {than}.{_loss(tiled, first)}"
     if rival:
         yield f"{_use_of_gpus(first, rival)} {_why(first, rival)}"
     if baseline and tiled and lead:
         yield _causes_of_lead(baseline, tiled, lead)
 
 
+def _doubts(first: Prediction, rivals: Sequence[Prediction]) -> str:
+    """Names the rivals that the first may not beat, or returns nothing if it beats them all."""
+    ties = [rival.name for rival in rivals if rival.over(first).is_tie]
+    others = [rival.name for rival in rivals if rival.over(first).doubt and rival.name not in ties]
+    sentences = [f"A tie between {_listed([first.name, *ties], 'and')}."] if ties else []
+    if others:
+        sentences.append(f"Too little is measured to rule out {_listed(others, 'or')}, despite a wide gap.")
+    return " ".join(sentences)
+
+
 def _loss(tiled: Prediction | None, first: Prediction) -> str:
     """Returns a sentence on how far CTA-pipelining trails the winner, or nothing if it wins or is absent."""
     if tiled is None or tiled is first:
         return ""
-    longer = f"{tiled.strategy} takes {_time(tiled)}, {tiled.latency_us / first.latency_us - 1:.1%} longer"
+    ratio = tiled.over(first)
+    longer = f"{tiled.strategy} takes {_time(tiled)}, which is {ratio.more()}"
     if tiled.at_cublas_speed_us:
         longer += f", and would take {metric_of(tiled.case).text(tiled.at_cublas_speed_us)} at cuBLAS's speed"
-    return f" CTA-pipelining {'gains nothing' if tied(first, tiled) else 'loses'}: {longer}."
+    return f" CTA-pipelining {loss_in_words(ratio)}: {longer}."
+
+
+def loss_in_words(ratio: Ratio) -> str:
+    """Returns the verb for a strategy that is behind the best by `ratio`."""
+    return "loses" if ratio.is_decided else "shows no gain" if ratio.is_tie else "probably loses"
 
 
 def _use_of_gpus(first: Prediction, rival: Prediction) -> str:
@@ -145,19 +181,5 @@ def _time(result: Prediction) -> str:
     return metric_of(result.case).text(result.latency_us)
 
 
-def _tie(first: Prediction, ties: Sequence[Prediction]) -> str:
-    *others, last = (result.name for result in (first, *ties))
-    return f"A tie between {', '.join(others)} and {last}"
-
-
-def _within(first: Prediction, rival: Prediction) -> str:
-    return f"within the error band of {_band(first, rival):.1%}"
-
-
-def _lead(first: Prediction, rival: Prediction) -> float:
-    """Returns the share of the rival's latency that the first saves."""
-    return 1 - first.latency_us / rival.latency_us
-
-
-def _band(first: Prediction, rival: Prediction) -> float:
-    return max(first.evidence.band, rival.evidence.band)
+def _listed(names: Sequence[str], conjunction: str) -> str:
+    return f" {conjunction} ".join(filter(None, (", ".join(names[:-1]), names[-1])))

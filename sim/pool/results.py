@@ -1,18 +1,25 @@
 """What `capacity` returns."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from html import escape
 
 from ctaflow.sim.case import Case
 from ctaflow.sim.planner.evidence import evidence
+from ctaflow.sim.planner.intervals import Ratio, Uncertainty
 from ctaflow.sim.planner.results import Engine
+from ctaflow.sim.planner.sensitivity import uncertainty
 from ctaflow.sim.pool.deployment import Deployment
 from ctaflow.sim.pool.load import IDLE_LOAD, Attainment, Goal
 from ctaflow.sim.pool.replay import Replay, replay
 from ctaflow.sim.pool.traffic import Stream, Traffic
 
 _CURVE_LOADS = (IDLE_LOAD, 0.1, 0.25, 0.4, 0.55, 0.7, 0.8, 0.9, 1.0)
+_LOWER_RATE = 0.9
+"""A replay at this share of a result's rate shows how steeply its p99 grows with the load."""
+_MOST_MAGNIFIED = 10.0
+"""An objective that an idle pool barely meets would magnify a step's error without limit."""
 
 
 class PoolResult:
@@ -27,6 +34,7 @@ class PoolResult:
         engine: Engine,
     ) -> None:
         self.deployment, self.attainment, self._stream = deployment, attainment, stream
+        self._engine = engine
         self.case = deployment.case
         """One replica on a typical request, with every setting filled in."""
         self.layout, self.replicas = deployment.model.trial.layout, deployment.replicas
@@ -65,6 +73,24 @@ class PoolResult:
         replays = [replay(self.deployment, self._stream, load * most_rate) for load in _CURVE_LOADS]
         return sorted([*replays, *[own] * self.attainment.keeps_up], key=lambda each: each.rate)
 
+    def uncertainty(self, goal: Goal) -> Uncertainty:
+        """Returns the uncertainty of the p99 if the goal sets the rate, and otherwise that of the rate.
+
+        Steps that are 1% slower act like 1% more traffic with all times 1% longer. So the slope of the p99
+        over the rate says how much the queue magnifies a step's error.
+        """
+        step = uncertainty(self.deployment.model.trial, self.evidence, self._engine)
+        if not self.rate or (goal.rate is None and self.rate >= self.attainment.most_rate):
+            return step
+        magnification = 1 + (self._slope if goal.rate else 1 / max(self._slope, 1 / _MOST_MAGNIFIED))
+        return step.magnified(min(magnification, _MOST_MAGNIFIED))
+
+    @cached_property
+    def _slope(self) -> float:
+        """The percent by which the p99 grows for each percent more of the rate."""
+        lower = replay(self.deployment, self._stream, _LOWER_RATE * self.rate)
+        return max(math.log(lower.p99_us / self.p99_us) / math.log(_LOWER_RATE), 0.0)
+
     def __repr__(self) -> str:
         return f"<{self}>"
 
@@ -95,6 +121,14 @@ class Capacity:
     def baseline(self) -> PoolResult | None:
         """The best that a serving engine offers today."""
         return next((result for result in self.ranking if result.deployed), None)
+
+    def over(self, result: PoolResult, other: PoolResult) -> Ratio:
+        """Returns the first's rate over the other's, or their p99s' ratio if the goal sets the rate.
+
+        Both must meet the goal.
+        """
+        value = result.p99_us / other.p99_us if self.goal.rate else result.rate / other.rate
+        return Ratio(value, result.uncertainty(self.goal).half_width(other.uncertainty(self.goal)))
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.ranking))

@@ -41,7 +41,7 @@ def test_the_answer_opens_with_the_best_layout_and_its_gain(ctaflow):
     assert ring["p50_us"] < ring["p99_us"] <= 40_000
     assert ring["queueing_us"] + ring["computing_us"] == pytest.approx(ring["mean_us"])
     assert data["verdict"].startswith("The best is pipeline as PP2")
-    assert f"{ring['rate'] / tp['rate'] - 1:.0%} more than" in data["verdict"]
+    assert f"{ring['rate'] / tp['rate'] - 1:.1%} more (90% interval: " in data["verdict"]
     assert f"at a cost of {4e6 / 3600 / ring['tokens_per_s']:.5f} for a million" in data["verdict"]
     assert tp["engine_flags"]["vLLM"] == "--tensor-parallel-size 2 --max-num-batched-tokens 2048"
     assert not ring["engine_flags"]
@@ -50,7 +50,9 @@ def test_the_answer_opens_with_the_best_layout_and_its_gain(ctaflow):
 
 def test_a_loss_is_printed(ctaflow):
     line = f"{POOL} --devices 2 --replicas 1 --tokens 128 --count 10 --rate 1 --batch-tokens 128"
-    assert "CTA-pipelining loses by" in text(ctaflow(f"{line} --strategy tp,pipeline --split interleaved"))
+    assert "CTA-pipelining loses: its best" in text(
+        ctaflow(f"{line} --strategy tp,pipeline --split interleaved")
+    )
 
 
 def test_data_parallel_groups_share_sglangs_chunk(ctaflow):

@@ -43,7 +43,6 @@ def test_matching_rows_give_the_band_of_each_engine():
     [
         (replace(TP, devices=4), "no measured rows of tp (cuBLAS) on 4 H200s"),
         (replace(TP, system=SYSTEM.varied({"link.topology": "direct"})), "direct links"),
-        (replace(TP, workload=Workload(1024, dtype="fp8")), "FP8"),
         (replace(TP, system=with_overrides(SYSTEM, {"link.latency_us": 3})), "link.latency_us changed"),
     ],
 )
@@ -52,6 +51,15 @@ def test_anything_unmeasured_is_unvalidated_and_no_surer_than_one_gemm(case, rea
     assert not found.validated
     assert found.summary.startswith("unvalidated") and reason in found.summary
     assert found.band == 0.05
+
+
+def test_a_type_of_operands_with_no_rows_gets_the_assumed_band_and_otherwise_another_gpus():
+    narrow = replace(TP, workload=Workload(1024, dtype="fp8"))
+    assert evidence(narrow).band == ASSUMED_BAND and "FP8" in evidence(narrow).summary
+    lent = replace(record("h100", "none", "single", "cublas", 1, 0.2), dtype="fp8")
+    assert (
+        evidence(replace(narrow, system=replace(SYSTEM, validation=(*SYSTEM.validation, lent)))).band == 0.2
+    )
 
 
 def test_links_borrow_the_band_of_other_linked_gpus_and_never_of_partitions():

@@ -5,7 +5,8 @@ own kind. Where that kind was never measured, it takes the widest band among the
 because a case that nobody measured can't be known better than its parts.
 
 `kinds` classifies cases, `matching` picks the records, `changes` tracks parameters that were set after
-validation, and `assessment` puts these together and into words.
+validation, and `assessment` puts these together and into words. `pairs` does the same for the ratio of two
+strategies.
 """
 
 from ctaflow.sim.planner.evidence.assessment import ASSUMED_BAND, Evidence, evidence

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from ctaflow.sim.case import Case
-from ctaflow.sim.hardware.laws import band_of_laws
+from ctaflow.sim.hardware.laws import CHIP_FIGURES, NEW_SM_BAND, SAME_SM_BAND, band_of_laws
 from ctaflow.sim.hardware.records import Accuracy
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.planner.evidence.changes import changed_keys
 from ctaflow.sim.planner.evidence.kinds import experts_kind, kind_of, record_kind
 from ctaflow.sim.planner.evidence.matching import component_records, nearest_records
@@ -16,7 +17,10 @@ from ctaflow.sim.planner.evidence.wording import (
 )
 
 ASSUMED_BAND = 0.25
-"""The error band of a system that was never compared with any measurement."""
+"""The least error band of a system, or of a type of operands, that was never compared with a measurement."""
+ASSUMED_EXPERTS_BAND = 0.7
+"""The same for experts. Their kernels are modelled so roughly that measured ones need nearly this much."""
+_SM_FIGURES = ("gpu.architecture", "gpu.flop_per_cycle", "gpu.fp8_speedup")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,21 +64,33 @@ def evidence(case: Case, engine: str = "des") -> Evidence:
     sentences = [f"unvalidated: {'; '.join(gaps)}"] if gaps else []
     if not matched and not changed_keys(case.system):
         sentences += measured_and_modelled(kind, validation)
-    band, laws_band = band_of[widest] if widest else ASSUMED_BAND, band_of_laws(case.system) if gaps else 0.0
-    if laws_band > band:
-        sentences.append("The band is that of the scaling laws")
-    elif widest is None:
-        sentences.append("The band is assumed")
-    else:
-        sentences.append(
-            f"The band is that of {describe_record(widest)}" if gaps else describe_record(widest)
-        )
+    bands = {"The band is that of " * bool(gaps) + describe_record(widest): band_of[widest]} if widest else {}
+    bands["The band is assumed"] = _assumed_band(case)
+    bands["The band is that of the scaling laws"] = _band_of_changed_gpu(case.system) if gaps else 0.0
+    sentences.append(max(bands, key=bands.__getitem__))
     if outside := list(sizes_out_of_range(case)):
         sentences.append(f"An extrapolation: {'; '.join(outside)}")
     return Evidence(
-        band=max(band, laws_band),
+        band=max(bands.values()),
         validated=not gaps,
         extrapolated=bool(outside),
         summary=". ".join(sentences),
         records=tuple(band_of),
     )
+
+
+def _assumed_band(case: Case) -> float:
+    """Returns the least band of a case whose kernels no record has timed on any GPU, or else 0."""
+    records = case.system.validation
+    if case.workload.has_experts and not any(record.scope == "experts" for record in records):
+        return ASSUMED_EXPERTS_BAND
+    is_timed = any(record.dtype == case.workload.dtype and record.scope != "experts" for record in records)
+    return 0.0 if is_timed else ASSUMED_BAND
+
+
+def _band_of_changed_gpu(system: System) -> float:
+    """Returns the laws' band, also for a GPU whose figures were edited in a profile that derives nothing."""
+    edited = set() if system.derivation else set(changed_keys(system)).intersection(CHIP_FIGURES)
+    if edited:
+        return SAME_SM_BAND if edited.isdisjoint(_SM_FIGURES) else NEW_SM_BAND
+    return band_of_laws(system)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ctaflow.sim.case import Case
-from ctaflow.sim.hardware.records import Accuracy
+from ctaflow.sim.hardware.records import Accuracy, PairAccuracy
 
 LINKED = ("switch", "direct", "pcie")
 """The values of `Kind.link` for a case that runs on several whole GPUs."""
@@ -67,8 +67,16 @@ def experts_kind(case: Case) -> Kind:
     return Kind("none", case.system.gpu.model, "grouped", "single", 1, "experts", case.workload.dtype)
 
 
-def record_kind(record: Accuracy) -> Kind:
+def pair_kind(case: Case) -> Kind:
+    """Returns the kind of a pair of strategies on the case, with no strategy, kernel or device count."""
+    workload = case.workload
+    return Kind(link_of(case), case.system.gpu.model, "", "", 0, workload.scope, workload.dtype)
+
+
+def record_kind(record: Accuracy | PairAccuracy) -> Kind:
     """Returns the kind of the rows whose errors `record` holds."""
+    if isinstance(record, PairAccuracy):
+        return Kind(record.link, record.gpu, "", "", 0, record.scope, record.dtype)
     return Kind(*(getattr(record, name) for name in Kind._fields))
 
 

@@ -52,7 +52,7 @@ def test_a_point_of_a_sweep_carries_the_changed_systems_name(swept, name):
     assert swept[name].origin.startswith(f"Predicted by the {engine}")
 
 
-@pytest.mark.parametrize("name", ["gains", "curves", "gaps", "variants"])
+@pytest.mark.parametrize("name", ["gains", "curves", "times", "variants"])
 def test_a_figure_of_a_whole_sweep_says_what_its_points_share(swept, name):
     assert "layer time" in swept[name].title
     assert swept[name].subject.splitlines()[:2] == [

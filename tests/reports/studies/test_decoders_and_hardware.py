@@ -7,11 +7,12 @@ from matplotlib.figure import Figure
 from ctaflow.reports import Sweep, sweep
 from ctaflow.reports.studies.outcome import Outcome
 from ctaflow.reports.studies.reading import load_study
-from ctaflow.sim import load_system, predict
+from ctaflow.sim import compare, load_system, predict
 from ctaflow.sim.inputs.cases import read_cases
 from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.inputs.profiles import save_profile
 from ctaflow.sim.plan.estimate import TERMS
+from ctaflow.sim.planner.intervals import Uncertainty
 
 PREFILL = """
 system = "hgx-h200"
@@ -43,7 +44,7 @@ def made_up(study_file):
                 settings={} if strategy.label == "tp" else {"split": "interleaved", **tiled},
                 latency_us=time_us,
                 terms_us=dict.fromkeys(TERMS, 1.0),
-                band=0.05,
+                uncertainty=Uncertainty(pair_error=0.05),
                 fits=True,
                 deployed_us={"tp": time_us, "microbatch": 1.5 * time_us}.get(strategy.label),
             )
@@ -57,8 +58,9 @@ def test_wins_and_losses_are_stated_and_divided(made_up, printed):
         "tokens = [512, 1024, 2048]", tp=[10, 20, 40], microbatch=[14, 21, 38], pipeline=[13, 19.6, 32]
     )
     text = flat(printed(report, 80))
-    assert "wins at 2 points, by 2.0% to 20.0%, and loses at 1 point, by 30.0%. 1 of these 3" in text
-    assert "loses by 30.0% at 512 (against tp); wins by 2.0% to 20.0% at 1k to 2k" in text
+    assert "loses at 1 point, ties at 1 point and wins at 1 point." in text
+    assert "At best, at tokens 2048, it takes 20.0% less time (90% interval: 15.9% to 23.9%) than tp" in text
+    assert "loses by 30.0% at 512 (against tp); ties at 1k (against tp); wins by 20.0% at 2k" in text
     assert "-30% +2%* +20%" in text
     last = report.data["gains"][-1]
     assert (last["baseline"], last["by_interleaving"], last["by_kernels_and_tiles"]) == pytest.approx(
@@ -96,7 +98,22 @@ def test_a_study_varies_the_model_and_its_rows_are_the_planners(study_file, prin
     assert microbatch["deployed_us"] > microbatch["predicted_us"]
     again = sweep(path, jobs=1, engine="analytic")
     assert again.resumed == 6 and again.rows == result.rows
-    assert all(len(line) <= 80 for line in printed(again.report(), 80).splitlines())
+    assert again.report().data["gains"] == result.report().data["gains"]
+    lines = printed(again.report(), 80).splitlines()
+    assert all(len(line) <= 80 for line in lines if not line.startswith("ctaflow compare"))
+
+
+def test_a_sweep_has_the_intervals_of_compare_also_when_it_is_resumed(study_file):
+    path = study_file("system = 'hgx-h200'\ndims = '2048-4096-2048'\n[axes]\ntokens = [4096]")
+    sweep(path, jobs=1, engine="analytic")
+    resumed = sweep(path, jobs=1, engine="analytic")
+    ((place, contest),) = resumed.contests.items()
+    found = compare(case_from_cells(resumed.study.cells_at(place)), engine="analytic")
+    first, *rivals = found.results
+    assert resumed.resumed >= len(found.results)
+    for rival in rivals:
+        assert contest.over_best[rival.strategy].half_width == rival.over(first).half_width > 0
+    assert resumed.report().data["winners"][0]["ties"] == list(found.ties)
 
 
 def test_a_what_if_lists_its_hardware_overlays_it_and_names_what_binds(study_file, printed):

@@ -11,6 +11,7 @@ from ctaflow.reports.studies.findings import effects
 from ctaflow.reports.studies.outcome import Outcome
 from ctaflow.reports.studies.reading import load_study
 from ctaflow.sim.plan.estimate import TERMS
+from ctaflow.sim.planner.intervals import Uncertainty
 from ctaflow.sim.strategies import STRATEGIES
 
 TILING = {"split": "layers", "tile": "128x256x64", "band": 1, "release": "row"}
@@ -25,7 +26,7 @@ strategy = ["tp", "pipeline"]
 
 @pytest.fixture
 def made_up(study_file):
-    """A sweep whose latencies are a function of its rows' cells, with a band of 5%."""
+    """A sweep whose latencies are a function of its rows' cells, with intervals of 5%."""
 
     settings = {name: {} for name in STRATEGIES} | {"pipeline": TILING, "hybrid": TILING}
     settings |= {"microbatch": {"chunk_rows": 128, "handoff": "copy"}, "tp_overlap": {"chunk_rows": 128}}
@@ -40,7 +41,8 @@ def made_up(study_file):
                 settings=settings[cells["strategy"]],
                 latency_us=latency_us(cells),
                 terms_us=terms_us,
-                band=0.05,
+                band=0.2,
+                uncertainty=Uncertainty(pair_error=0.05),
                 fits=fits(cells),
             )
         return Sweep(study=study, outcomes=outcomes, csv=Path("x.csv"), resumed=0, backup=None)
@@ -79,7 +81,7 @@ def test_what_does_not_fit_never_wins(made_up):
     assert [crossover.at for crossover in sweep.crossovers] == [None, None]
 
 
-def test_a_lead_within_the_band_is_a_tie_and_is_drawn_pale(made_up):
+def test_a_lead_within_its_interval_is_a_tie_and_is_drawn_pale(made_up):
     sweep = made_up(
         lambda cells: 100 if cells["strategy"] == "tp" else {"100": 104, "400": 97}.get(cells["tokens"], 80)
     )
@@ -96,8 +98,27 @@ def test_an_effect_is_given_for_the_hardware_and_not_for_the_size_of_the_work(ma
     ]
 
 
-def test_curves_hold_the_latencies_in_each_strategys_colour(made_up):
+def test_curves_hold_each_time_over_the_fastest(made_up):
     lines = drawn(made_up(crossing), "curves").axes[1].lines
+    curves = {line.get_color(): list(line.get_ydata()) for line in lines}
+    assert curves == {STRATEGY_COLOURS["tp"]: [0, 100, 700], STRATEGY_COLOURS["pipeline"]: [100, 0, 0]}
+
+
+def test_a_verdict_counts_sure_wins_and_names_what_would_settle_the_rest(made_up):
+    pipeline_us = {"100": 101, "400": 97, "1600": 80}
+    data = (
+        made_up(lambda cells: 100 if cells["strategy"] == "tp" else pipeline_us[cells["tokens"]])
+        .report()
+        .data
+    )
+    assert data["verdict"].startswith("pipeline wins at 2 of 6 points.")
+    assert "20.0% less time (90% interval: 15.9% to 23.9%) than tp" in data["verdict"]
+    assert "--tokens 400" in data["deciding_command"]
+    assert data["deciding_command"].endswith("--strategy pipeline,tp --measure")
+
+
+def test_the_times_are_drawn_in_each_strategys_colour(made_up):
+    lines = drawn(made_up(crossing), "times").axes[1].lines
     curves = {line.get_color(): list(line.get_ydata()) for line in lines}
     assert curves == {STRATEGY_COLOURS["tp"]: [400, 1600, 6400], STRATEGY_COLOURS["pipeline"]: [800] * 3}
 
@@ -112,7 +133,7 @@ def test_curves_hold_the_latencies_in_each_strategys_colour(made_up):
 )
 def test_a_study_of_any_shape_can_be_drawn(made_up, text):
     sweep = made_up(lambda cells: 10.0 + len(str(cells)) * 7 % 13, text)
-    charts = [chart for chart in sweep.report().charts if chart.name in ("winners", "curves", "gaps")]
+    charts = [chart for chart in sweep.report().charts if chart.name in ("winners", "curves", "times")]
     assert len(charts) >= 2
     for chart in charts:
         assert render_chart(chart, "svg").startswith(b"<?xml")

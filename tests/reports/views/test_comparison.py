@@ -37,8 +37,8 @@ def test_latencies_of_seconds_still_fit_80_columns(comparison, printed):
     assert len(rows) == len(comparison.results) and rows[-1][1] == "9,876,543"
 
 
-def test_a_band_is_shown_only_where_it_was_validated(comparison, printed):
-    for validated, shown in ((True, "±4.2%"), (False, "unvalidated")):
+def test_a_band_is_a_number_with_a_star_where_it_is_unvalidated(comparison, printed):
+    for validated, shown in ((True, "±4.2%"), (False, "±4.2%*")):
         evidence = Evidence(band=0.042, validated=validated, extrapolated=True, summary="some rows")
         text = printed(comparison_report(changed(comparison, 0, evidence=evidence)))
         assert ranking(text)[0][2] == shown and "extrapolation" in text
@@ -48,7 +48,7 @@ def test_ties_upsets_and_what_does_not_fit_are_marked(comparison, printed):
     first, second = comparison.results[:2]
     marked = changed(comparison, 1, latency_us=1.01 * first.latency_us)
     for index in range(2, len(comparison.results)):
-        marked = changed(marked, index, latency_us=2 * second.latency_us)
+        marked = changed(marked, index, latency_us=3 * second.latency_us)
     marked = replace(changed(marked, -1, fits=False), upsets=("tp wins if x",))
     text = printed(comparison_report(marked))
     assert ["tie" in row for row in ranking(text)] == [False, True, *[False] * 5]
@@ -67,11 +67,25 @@ def test_the_printed_command_gives_the_pick(comparison, printed):
     assert (case.workload, case.settings, case.devices) == (pick.workload, pick.settings, pick.devices)
 
 
+def test_a_tie_comes_with_the_command_that_would_decide_it(comparison):
+    first, second, *_ = comparison.results
+    level = replace(comparison, results=(first, replace(second, latency_us=first.latency_us)))
+    command = comparison_report(level).data["deciding_command"]
+    assert command.startswith("ctaflow compare ") and "--dims 2048-4096-2048" in command
+    assert command.endswith(f"--strategy {first.strategy},{second.strategy} --measure")
+    clear = replace(comparison, results=(first, replace(second, latency_us=3 * first.latency_us)))
+    assert comparison_report(clear).data["deciding_command"] is None
+
+
 def test_the_json_of_a_comparison(comparison):
     results = json.loads(comparison_report(comparison).to_json())["results"]
     assert [(r["strategy"], r["latency_us"]) for r in results] == [
         (r.strategy, r.latency_us) for r in comparison.results
     ]
+    assert results[0]["over_best"] == [1, 1]
+    for result in results[1:]:
+        low, high = result["over_best"]
+        assert low < result["latency_us"] / results[0]["latency_us"] < high
     assert all(sum(result["terms_us"].values()) == pytest.approx(result["latency_us"]) for result in results)
 
 

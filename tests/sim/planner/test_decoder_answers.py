@@ -8,6 +8,7 @@ import pytest
 
 from ctaflow.sim import Case, Settings, Workload, compare, load_model, load_system, predict
 from ctaflow.sim.errors import LimitError
+from ctaflow.sim.planner.intervals import Uncertainty
 from ctaflow.sim.planner.results import Lead
 from ctaflow.sim.planner.verdict import verdict
 
@@ -23,10 +24,10 @@ def comparison():
 
 
 def timed(comparison, **times_ms):
-    """Its results with other times, fastest first, and a band of 5%."""
+    """Its results with other times, fastest first, and intervals of 5%."""
     results = {result.name: result for result in comparison.results}
     return [
-        replace(results[name], latency_us=ms * 1e3, evidence=replace(results[name].evidence, band=0.05))
+        replace(results[name], latency_us=ms * 1e3, uncertainty=Uncertainty(pair_error=0.05))
         for name, ms in sorted(times_ms.items(), key=lambda item: item[1])
     ]
 
@@ -63,7 +64,7 @@ def test_a_win_is_divided_between_kernels_interleaving_and_tiles(comparison):
     results = timed(comparison, pipeline=80, microbatch=95, tp_overlap=100)
     text = verdict(results, results[-1], Lead(kernels_us=17e3, interleaving_us=-2e3, tiles_us=5e3))
     assert text.startswith("pipeline (PP2 interleaved) wins")
-    assert "20.0% less than the 100.0 ms of tp_overlap (TP2)" in text
+    assert "20.0% less (90% interval: 15.9% to 23.9%) than the 100.0 ms of tp_overlap (TP2)" in text
     assert re.search(r"on our kernels saves 17.0 ms.*then costs 2.0 ms.*whole chunks saves 5.0 ms", text)
 
 
@@ -93,16 +94,25 @@ def test_named_strategies_get_one_row_each():
     assert sorted(result.strategy for result in found.results) == ["microbatch", "tp"]
 
 
-@pytest.mark.parametrize(("ms", "words"), [(120, "loses"), (102, "gains nothing")])
+@pytest.mark.parametrize(("ms", "words"), [(120, "loses"), (102, "shows no gain")])
 def test_a_loss_is_called_a_loss(comparison, ms, words):
     results = timed(comparison, pipeline=ms, tp_overlap=100)
     assert f"CTA-pipelining {words}: pipeline takes {ms}.0 ms" in verdict(results, results[0], None)
 
 
-def test_a_lead_within_the_band_is_not_sold_as_a_win(comparison):
+def test_a_lead_within_its_interval_is_not_sold_as_a_win(comparison):
     results = timed(comparison, pipeline=98, tp_overlap=100)
     text = verdict(results, results[1], None)
-    assert text.startswith("A tie") and "but within the error band of 5.0%" in text
+    assert text.startswith("A tie") and "(90% interval: -3.0% to 6.8%)" in text
+    assert text.endswith("`ctaflow compare --strategy pipeline,tp_overlap --measure`.")
+
+
+def test_a_wide_gap_is_no_tie_however_little_is_known(comparison):
+    results = timed(comparison, tp_overlap=100, pipeline=141)
+    results = [replace(each, uncertainty=Uncertainty(own_error=0.5)) for each in results]
+    text = verdict(results, results[0], None)
+    assert text.startswith("Too little is measured to rule out pipeline") and "probably loses" in text
+    assert not re.search(r"\b(tie|wins)\b", text)
 
 
 def test_the_share_of_the_peak_by_hand(comparison):

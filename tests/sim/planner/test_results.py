@@ -28,12 +28,12 @@ def test_a_comparison_ranks_every_strategy_and_explains_each(comparison):
         assert predict(result.case).latency_us == result.latency_us
 
 
-def test_a_lead_within_the_band_is_a_tie(comparison):
+def test_a_lead_within_its_interval_is_a_tie(comparison):
     first, *rivals = comparison.results
     within = [
         rival.strategy
         for rival in rivals
-        if first.latency_us >= rival.latency_us * (1 - max(first.evidence.band, rival.evidence.band))
+        if rival.over(first).low <= 1 and rival.latency_us < 1.25 * first.latency_us
     ]
     assert list(comparison.ties) == within
     assert len(within) < len(rivals)
