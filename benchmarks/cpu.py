@@ -16,7 +16,7 @@ import simpy
 from rich.console import Console
 from rich.table import Table
 
-from ctaflow.sim import predict_array
+from ctaflow.sim import capacity, predict_array
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.des import simulate
 from ctaflow.sim.graph.workload import Workload
@@ -42,6 +42,14 @@ COMMANDS = {
 """The options of each command, and its target as a multiple of the time to import SciPy and SimPy."""
 RING = {"model": "llama-3.1-70b", "scope": "layer", "system": "gb200-nvl72", "strategy": "pipeline"}
 RING_SIZES = {"tokens": 4096, "blocks": 8, "devices": 4}
+POOL = {
+    "model": "llama-3.1-70b",
+    "scope": "model",
+    "system": "hgx-h200",
+    "devices": 8,
+    "strategy": "tp",
+    "tokens": 4096,
+}
 TENFOLD_TARGET = 13
 
 
@@ -119,6 +127,14 @@ def growth() -> Iterator[Row]:
         yield from _tenfold(f"A decoder, ten times the {name}", *(partial(latency_us, c) for c in cases))
 
 
+def pools() -> Iterator[Row]:
+    """Times the search for a pool's capacity under ten times the requests."""
+    search = partial(capacity, case_from_cells(POOL), p99_us=1e6, replicas=2, engine="analytic")
+    yield from _tenfold(
+        "A pool, ten times the requests", *(partial(search, count=n) for n in (5_000, 50_000))
+    )
+
+
 def _tenfold(name: str, small: Callable[[], object], large: Callable[[], object]) -> Iterator[Row]:
     large_s, small_s = best_seconds(large, small)
     yield Row(f"{name}: time", "s", large_s, small_s, TENFOLD_TARGET)
@@ -135,7 +151,7 @@ def commands() -> Iterator[Row]:
 
 
 def main() -> int:
-    rows = [*engines(), *growth(), *commands()]
+    rows = [*engines(), *growth(), *pools(), *commands()]
     table = Table("Benchmark", "Measured", "Baseline", "Ratio", "Target")
     for name, unit, measured, baseline, target in rows:
         times = (f"{value:.3g} {unit}" for value in (measured, baseline))

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Redraws the manual's pictures, and writes into FOLDER the output behind every predicted figure in the
-# README, tutorial.md, studies.md and paper.md. Run it after a change to the models or the presets:
+# README, tutorial.md, studies.md, capacity.md and paper.md. Run it after a change to the models or the presets:
 #
 #     ./run docs/redraw.sh FOLDER
 set -euo pipefail
@@ -40,6 +40,13 @@ study served_models
 record b200 compare --model llama-3.1-70b --scope model --tokens 8k --system hgx-b200 --devices 8 --engine analytic
 record overlap compare --model llama-3.1-70b --scope model --tokens 8k --system hgx-h100 --devices 4 --duty looped \
     --engine analytic
+
+python "$root/examples/capacity/make_traffic.py"
+pool=(capacity --model llama-3.1-70b --dtype fp8 --system hgx-h200 --devices 8)
+record capacity_cold "${pool[@]}" --tokens 8k --p99 1s
+record capacity "${pool[@]}" --traffic chat.jsonl --p99 500ms --gpu-hour 3 --figures capacity
+keep capacity/capacity.png capacity
+record capacity_answers sweep "$root/examples/capacity/answers.toml"
 
 record paper reproduce --figures paper
 keep paper/gains.png paper-gains

@@ -48,8 +48,9 @@ def has_steps_in_flight(trial: Trial) -> bool:
 class StepCosts:
     """The costs of one layout's steps, of up to `most_rows` new tokens on each of its schedulers."""
 
-    def __init__(self, trial: Trial, most_rows: int) -> None:
-        """`trial` is the layout at its settings, on a typical request."""
+    def __init__(self, trial: Trial, most_rows: int, *, keeps_chunk: bool = False) -> None:
+        """`trial` is the layout on a typical request. With `keeps_chunk`, every step has its `chunk_rows`."""
+        self._keeps_chunk = keeps_chunk
         self._trial, workload, layout = trial, trial.case.workload, trial.layout
         self.schedulers = layout.groups if layout.between == "requests" else 1
         homes = [group for _, group in layout.homes(workload.blocks)] if has_steps_in_flight(trial) else [0]
@@ -60,17 +61,22 @@ class StepCosts:
         """
         self._rows = sorted({*_tabulated_rows(most_rows), workload.rows})
         self._cached = sorted({*_CACHED, workload.cached})
+        self._typical = self._rows.index(workload.rows), self._cached.index(workload.cached)
         self._expansion_rows = _expansion_rows(trial.case)
         self._analysed = [self._analyse(requests) for requests in sorted({1, self.schedulers})]
-        self.take_level_from(trial.analytic)
+        self.scale(1.0, 1.0)
 
     def take_level_from(self, wanted: Estimate) -> None:
         """Scales the table so that the typical request takes the time and the energy that are `wanted`."""
-        trial, analysed = self._trial, self._trial.analytic
+        rested_us, energy_uj = self._analysed[0][:, *self._typical]
+        self.scale(wanted.rested_us / rested_us, wanted.energy_uj / energy_uj)
+
+    def scale(self, time_factor: float, energy_factor: float) -> None:
+        """Makes the table from the analytical model's times and energies, multiplied by these factors."""
+        trial = self._trial
         self._tables: list[list[list[Cost]]] = []
         for rested_us, energy_uj in self._analysed:
-            rested_us = rested_us * wanted.rested_us / analysed.rested_us
-            energy_uj = energy_uj * wanted.energy_uj / analysed.energy_uj
+            rested_us, energy_uj = time_factor * rested_us, energy_factor * energy_uj
             share, power = self.stage_shares[0], trial.case.system.power
             throttled_us = power.throttled_us(
                 Timing(duty="looped"), share * rested_us, energy_uj, trial.stand_in.busy_gpus
@@ -136,8 +142,7 @@ class StepCosts:
             found.append((each.rested_us, each.energy_uj))
         results: Floats = np.array(found)
         fastest = results[:, :1].argmin(axis=0, keepdims=True)
-        typical = self._trial.case.workload
-        fastest[..., self._rows.index(typical.rows), self._cached.index(typical.cached)] = 0
+        fastest[..., *self._typical] = 0
         best: Floats = np.take_along_axis(results, fastest, axis=0)[0]
         return best
 
@@ -152,7 +157,7 @@ class StepCosts:
             )  # Such a plan launches the rows that it was made for.
         else:
             yield case if requests == 1 else with_batch(case, case.workload.rows, requests=requests)
-        if layout.sums == "overlapped":  # TokenWeave halves each step, whatever its size.
+        if layout.sums == "overlapped" and not self._keeps_chunk:  # TokenWeave halves each step.
             for size in (512, 1024, 2048, 4096, 8192):
                 yield replace(case, settings=replace(case.settings, chunk_rows=size))
         elif layout.between == "rows" and layout.groups > 1:  # Engines balance the rows of each step.

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from ctaflow.sim import limits
 from ctaflow.sim.case import Case
@@ -13,25 +14,25 @@ _PROBE_TOKENS = 8192
 """Memory is linear in a step's new and cached tokens. Its slopes are taken over this many."""
 
 
+@dataclass(eq=False)
 class ReplicaModel:
     """One replica of a layout: what its steps cost, and how many tokens its memory holds."""
 
-    def __init__(self, trial: Trial, timing: Timing, most_rows: int) -> None:
-        """`trial` has the typical request, and none of the time that `timing` gives the engine itself."""
-        self.trial, self.timing, self._most_rows = trial, timing, most_rows
+    trial: Trial
+    """The layout on a typical request, without any time that `timing` gives the engine itself."""
+    timing: Timing
+    most_rows: int
+    keeps_chunk: bool
+    """Whether the user gave `chunk_rows`, which then holds for steps of every size."""
 
     @cached_property
     def costs(self) -> StepCosts:
-        return StepCosts(self.trial, self._most_rows)
+        return StepCosts(self.trial, self.most_rows, keeps_chunk=self.keeps_chunk)
 
-    def with_setting(self, **setting: int) -> "ReplicaModel":
+    def with_setting(self, **setting: Any) -> "ReplicaModel":
         """Returns the replica with another band or chunk, which needs the same memory."""
         case = self.trial.case
-        other = ReplicaModel(
-            Trial(replace(case, settings=replace(case.settings, **setting))),  # type: ignore[arg-type]
-            self.timing,
-            self._most_rows,
-        )
+        other = replace(self, trial=Trial(replace(case, settings=replace(case.settings, **setting))))
         other._memory_bytes = self._memory_bytes
         return other
 

@@ -53,6 +53,11 @@ class PrefixCache:
     def __init__(self, room_tokens: float = math.inf) -> None:
         self._room_tokens = self._free_tokens = room_tokens
         self._runs: OrderedDict[int, int] = OrderedDict()
+        self.has_evicted = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._runs
 
     def match(self, prefix: Iterable[Run]) -> int:
         """Returns the tokens in the leading runs of a prompt that the cache holds."""
@@ -75,7 +80,8 @@ class PrefixCache:
                 self._free_tokens -= tokens
         while self._free_tokens < 0:
             self._free_tokens += runs.popitem(last=False)[1]
+            self.has_evicted = True
 
     def clear(self) -> None:
         self._runs.clear()
-        self._free_tokens = self._room_tokens
+        self._free_tokens, self.has_evicted = self._room_tokens, False

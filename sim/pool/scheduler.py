@@ -98,6 +98,9 @@ class Router:
             cached = request.prompt.cached_in(scheduler.cache)
             if scheduler.backlog - cached < least:
                 best, best_cached, least = scheduler, cached, scheduler.backlog - cached
+        if best.cache.has_evicted and self.schedulers[0].cache.is_empty:
+            # A prefix that all requests share would keep them in one cache, while others have room.
+            best, best_cached = self.schedulers[0], request.prompt.cached
         best.add(request, best_cached)
         self.schedulers.remove(best)
         self.schedulers.append(best)

@@ -140,7 +140,8 @@ class _Search:
         if typical.tokens <= deployment.longest:
             chunked = Trial(replace(deployment.case, timing=trial.case.timing))
             lone_us = replay(deployment, Stream([typical], [1.0]), math.inf).computing_us
-            costs.take_level_from(trial.analytic * (self._estimate(chunked).latency_us / lone_us))
+            factor = self._estimate(chunked).latency_us / lone_us
+            costs.scale(factor, factor)
 
     def _estimate(self, trial: Trial) -> Estimate:
         """With mixed lengths no request is quite the typical one, so simulating its first layers is

@@ -74,8 +74,14 @@ class Tuner:
             with_experts = (*structure, settings.expert_split)
             if structure in seen or with_experts in seen or (own == _OWN_STRUCTURES and not is_deployed):
                 continue
+            if (
+                not is_deployed
+                and settings.split == "contiguous"
+                and ("interleaved", settings.groups) in seen
+            ):
+                continue  # With one step at a time, contiguous layers only lengthen each step's ramp.
             seen.add(with_experts)
-            model = ReplicaModel(trial, timing, most_rows)
+            model = ReplicaModel(trial, timing, most_rows, keeps_chunk=bool(case.settings.chunk_rows))
             budget = self._given_budget(trial) or _first_budget(model)
             if model.room_tokens(budget):
                 own += not is_deployed
@@ -85,7 +91,9 @@ class Tuner:
     def _given_budget(self, trial: Trial) -> int | None:
         """For plain TP and for an engine's pipeline, a chunk and a step are the same thing."""
         is_chunk = has_steps_in_flight(trial) or trial.case.settings.strategy == "tp"
-        return self.batch_tokens or (self.case.settings.chunk_rows if is_chunk else None)
+        return min(
+            filter(None, (self.batch_tokens, is_chunk and self.case.settings.chunk_rows)), default=None
+        )
 
     def _other_budget(self, deployment: Deployment, factor: float) -> Deployment | None:
         budget = int(deployment.batch_tokens * factor)

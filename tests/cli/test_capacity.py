@@ -31,9 +31,8 @@ def trace(ctaflow):
 
 
 def test_the_answer_opens_with_the_best_layout_and_its_gain(ctaflow):
-    line = (
-        f"{POOL} --devices 2 --replicas 1 --tokens 2k --count 2k --p99 40ms --gpu-hour $2 --batch-tokens 2k"
-    )
+    line = f"{POOL} --devices 2 --replicas 1 --tokens 2k --count 2k --p99 40ms --gpu-hour $2"
+    line += " --batch-tokens 2k --split interleaved --band 4"
     data = ctaflow(f"{line} --strategy tp,pipeline --json --figures .").json
     ring, tp = data["results"]
     assert (ring["strategy"], ring["deployed"], tp["deployed"]) == ("pipeline", False, True)

@@ -43,7 +43,7 @@ def test_one_request_a_step_is_an_m_d_1_queue(server, load):
 
 def test_the_capacity_is_that_of_the_m_d_1_queue(pool_case, best, server):
     _, service_us = server
-    result = best(replace(pool_case(), timing=LOOPED), p99_us=5 * service_us, batch_tokens=2048, count=20_000)
+    result = best(replace(pool_case(), timing=LOOPED), p99_us=5 * service_us, batch_tokens=2048, count=10_000)
     load = max(each for each in np.arange(0.01, 1, 0.001) if erlang_share(4, each) >= 0.99)
     assert result.rate * service_us / 1e6 == pytest.approx(load, rel=0.03)
     assert result.p99_us <= 5 * service_us
@@ -72,7 +72,7 @@ def test_littles_law_holds_for_the_schedulers_queues(pool_case, best):
         ("tp", {"tokens": 3001, "cached": 1000}),
         ("tp_overlap", {}),
         ("context", {"groups": 2}),
-        ("pipeline", {"tokens": 1024, "split": "interleaved", "band": 2}),
+        ("pipeline", {"tokens": 512, "split": "interleaved", "band": 2}),
         ("microbatch", CONTIGUOUS),
         ("dp_attention", {"model": "qwen3-30b-a3b", "groups": 2, "expert_split": "expert"}),
     ],

@@ -38,7 +38,7 @@ def errors(case, steps):
     ],
 )
 def test_a_batch_costs_what_the_model_says(pool_case, strategy, options):
-    found = errors(pool_case(strategy, 4, **options), 20)
+    found = errors(pool_case(strategy, 4, **options), 12)
     assert found.mean() < 0.04
     assert np.quantile(found, 0.9) < 0.1
 

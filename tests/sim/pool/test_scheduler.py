@@ -51,6 +51,15 @@ def test_the_router_prefers_the_prefix_until_its_queue_outweighs_that():
     assert [request.cached for request in first.waiting] == [0, 30]
 
 
+def test_a_prefix_that_all_share_leaves_no_cache_unused_once_one_is_full():
+    first, second = Scheduler(100, 40), Scheduler(100, 40)
+    router, routes = Router([first, second]), []
+    for prompt in prompts(*(f"s{end}" for end in "abcdefg")):
+        routes.append(idle := router.route(Request(prompt, 0.0)))
+        idle.release(idle.schedule())
+    assert routes == [first] * 4 + [second, first, second]
+
+
 def test_a_full_cache_evicts_the_end_of_the_least_recent_prompt_first():
     scheduler = Scheduler(100, room_tokens=60)
     requests = [Request(prompt, 0.0) for prompt in prompts("abcd", "abe", "xyz", "abcd", "xyz", "abe")]
