@@ -27,7 +27,7 @@ def percent(share: float, *, signed: bool = False) -> str:
 
 def span(least: float, most: float) -> str:
     """Formats an interval of shares for a table's cell, such as "-2..+14%"."""
-    return f"{100 * least:+z.0f}..{most:+z.0%}"
+    return f"{100 * least:+.0f}..{most:+.0%}"
 
 
 def rate(per_second: float) -> str:

@@ -1,4 +1,4 @@
-"""Bars for each strategy: its latency with its error band, and where its time goes."""
+"""Bars for each strategy: its latency with the interval of its gap to the best, and where its time goes."""
 
 from __future__ import annotations
 
@@ -20,21 +20,22 @@ _BAR = 0.62
 _OUTLIER = 2.0
 """A bar this many times as long as the fastest runs off the chart, so as not to squeeze the others."""
 _WHISKER: dict[str, Any] = {"color": INK, "linewidth": 1.2, "marker": "|", "markersize": 9}
-_LINES = {True: "-", False: ":"}
-_WHISKER_MEANINGS = {True: "90% error band", False: "Error band of other cases"}
-"""A whisker's line and its legend depend on whether a measured case matches the prediction."""
 
 
 def draw_ranking(figure: Figure, results: Sequence[Prediction], measured_us: Mapping[str, float]) -> None:
-    """Draws a bar with its error band for each prediction, and a diamond for each measured time."""
+    """Draws a bar for each prediction, best first, and a diamond for each measured time.
+
+    A whisker is the interval of the ratio to the best, so it reaches the best's time only if it may win.
+    """
     metric = metric_of(results[0].case)
     axes = _bar_axes(figure, results, metric.name)
+    best = results[0]
     reaches_us = {
-        result: max(result.latency_us * (1 + result.evidence.band), measured_us.get(result.name, 0))
+        result: max(best.latency_us * result.over(best).high, measured_us.get(result.name, 0))
         for result in results
     }
     widest_us = max(reaches_us[result] for result in _contenders(results))
-    axes.set_xlim(0, 1.34 * widest_us)
+    axes.set_xlim(0, 1.38 * widest_us)
     for row, result in enumerate(results):
         axes.barh(
             row,
@@ -44,7 +45,9 @@ def draw_ranking(figure: Figure, results: Sequence[Prediction], measured_us: Map
             alpha=1 if result.fits else 0.3,
         )
         if reaches_us[result] <= widest_us:
-            _draw_whisker(axes, row, result)
+            if result is not best:
+                ratio = result.over(best)
+                axes.plot(best.latency_us * np.array([ratio.low, ratio.high]), [row, row], **_WHISKER)
             place = (reaches_us[result], row)
             axes.annotate(_label(result), place, (8, 0), textcoords="offset points", va="center")
         else:
@@ -61,14 +64,10 @@ def draw_ranking(figure: Figure, results: Sequence[Prediction], measured_us: Map
         rows = [row for row, result in enumerate(results) if result.name in measured_us]
         times_us = [measured_us[results[row].name] for row in rows]
         axes.plot(times_us, rows, "D", color=INK, markerfacecolor="white", markersize=7, label="Measured")
-    for validated in sorted({result.evidence.validated for result in results}, reverse=True):
-        axes.plot([], [], **_WHISKER, linestyle=_LINES[validated], label=_WHISKER_MEANINGS[validated])
+    if len(results) > 1:
+        axes.axvline(best.latency_us, color=MUTED, linewidth=1)
+        axes.plot([], [], **_WHISKER, label="90% interval, relative to the best")
     figure.legend(loc="outside upper right", ncols=4)
-
-
-def _draw_whisker(axes: Axes, row: int, result: Prediction) -> None:
-    ends_us = result.latency_us * (1 + np.array([-1, 1]) * result.evidence.band)
-    axes.plot(ends_us, [row, row], **_WHISKER, linestyle=_LINES[result.evidence.validated])
 
 
 def _label(result: Prediction) -> str:

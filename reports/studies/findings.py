@@ -59,14 +59,9 @@ class Contest:
         return dict(zip(list(self.outcomes)[1:], ratios, strict=True))
 
     @property
-    def undecided_rival(self) -> str | None:
-        """The fastest rival that the winner may not beat."""
-        return next((name for name, ratio in self.over_best.items() if not ratio.is_decided), None)
-
-    @property
     def doubt(self) -> str:
         """The word that marks the contest in a table: "tie", "undecided", or nothing for a sure win."""
-        return self.over_best[rival].doubt if (rival := self.undecided_rival) else ""
+        return next((ratio.doubt for ratio in self.over_best.values() if ratio.doubt), "")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from ctaflow.runtime.results import Measurement
 
 _RANKING_CAPTION = (
-    "Predicted time at each strategy's best setting. A whisker is the error that nine in ten held-out "
-    "measurements stay within; a dotted one is borrowed from other cases, since none match this one."
+    "Predicted time at each strategy's best setting. A whisker is the 90% interval of its ratio to the "
+    "best. The ± is the error band of the time itself, part of which the strategies share."
 )
 _BREAKDOWN_CAPTION = "Where the time goes along the critical path. The terms add up to the whole."
 TIMELINE_CAPTION = (

@@ -117,9 +117,9 @@ def _ranking(comparison: Comparison, measurements: MeasuredComparison | None) ->
             result.layout
         ),
         Column(f"{metric.short} {unit}"): lambda result: metric.number(result.latency_us),
-        Column("error band"): lambda result: view.starred_band(result.evidence),
         Column("behind best"): lambda result: _standing(result, first),
         Column("90% interval"): lambda result: "" if result is first else view.span(result.over(first)),
+        Column("error band"): lambda result: view.starred_band(result.evidence),
     }
     looped: dict[Column, Callable[[Prediction], str]] = {
         Column(f"looped {unit}", optional=True): lambda result: metric.number(result.looped_us),
@@ -137,7 +137,7 @@ def _ranking(comparison: Comparison, measurements: MeasuredComparison | None) ->
     cells[Column("memory GB")] = lambda result: words.gigabytes(max(result.memory_bytes))
     cells |= looped
     key += f" and memory is that of the fullest {device}."
-    key += " The error band is that of the time itself, and the interval is that of how far it is behind."
+    key += " The interval is that of how far a strategy is behind, and the error band is that of its time."
     if not all(result.evidence.validated for result in comparison.results):
         key += " * is unvalidated: no measured case matches."
     key += f" {view.ONE_STEP}" * bool(comparison.case.workload.decoder)

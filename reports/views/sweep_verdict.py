@@ -13,6 +13,7 @@ from ctaflow.reports.views.prediction import deciding_command
 from ctaflow.reports.views.sweep_hardware import describe_change, describe_tolerance
 from ctaflow.sim.inputs.cells import case_from_cells
 from ctaflow.sim.planner.verdict import how_to_decide
+from ctaflow.sim.strategies import STRATEGIES
 
 
 def verdict(sweep: StudyResults, changes: Sequence[Effect], limits: Sequence[Tolerance]) -> Iterator[str]:
@@ -34,11 +35,19 @@ def verdict(sweep: StudyResults, changes: Sequence[Effect], limits: Sequence[Tol
 
 
 def deciding_measurement(sweep: StudyResults) -> tuple[str, str | None]:
-    """Names the measurement that would settle the widest lead that is in doubt, and gives its command."""
+    """Names the measurement that would settle the widest lead that is in doubt, and gives its command.
+
+    A doubt between CTA-pipelining and a baseline comes before one between two strategies of the same sort.
+    """
     open_leads = [
-        (contest.over_best[rival].value, place, rival)
+        (
+            (STRATEGIES[rival].pipelines_tiles != STRATEGIES[contest.winner].pipelines_tiles, ratio.value),
+            place,
+            rival,
+        )
         for place, contest in sweep.contests.items()
-        if (rival := contest.undecided_rival)
+        for rival, ratio in contest.over_best.items()
+        if not ratio.is_decided
     ]
     if not open_leads:
         return "", None
@@ -67,7 +76,7 @@ def _describe_winners(sweep: StudyResults) -> str:
         tally = [f"{first} wins at {count:,} of {words.counted(len(contests), 'point')}"]
         sentences.append(f"{words.listed(tally + [f'{name} at {count:,}' for name, count in others])}.")
         place, contest = max(sure.items(), key=lambda item: item[1].lead or 0.0)
-        if rival := contest.runner_up:
+        if (rival := contest.runner_up) and "mlp" in sweep.study.scopes:  # A decoder's gains come first.
             margin = contest.over_best[rival].inverse.less("time") + f" than {rival}"
             sentences.append(
                 f"At the widest lead{at_place(sweep.study, place)} {contest.winner} takes {margin}."

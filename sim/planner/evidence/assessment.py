@@ -90,7 +90,8 @@ def _assumed_band(case: Case) -> float:
 
 def _band_of_changed_gpu(system: System) -> float:
     """Returns the laws' band, also for a GPU whose figures were edited in a profile that derives nothing."""
-    edited = set() if system.derivation else set(changed_keys(system)).intersection(CHIP_FIGURES)
-    if edited:
+    refitted = {key for key in system.overrides if system.origin_of(key).uncertainty is not None}
+    edited = set(changed_keys(system)).intersection(CHIP_FIGURES) - refitted
+    if edited and not system.derivation:
         return SAME_SM_BAND if edited.isdisjoint(_SM_FIGURES) else NEW_SM_BAND
     return band_of_laws(system)

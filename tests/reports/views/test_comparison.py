@@ -41,7 +41,7 @@ def test_a_band_is_a_number_with_a_star_where_it_is_unvalidated(comparison, prin
     for validated, shown in ((True, "±4.2%"), (False, "±4.2%*")):
         evidence = Evidence(band=0.042, validated=validated, extrapolated=True, summary="some rows")
         text = printed(comparison_report(changed(comparison, 0, evidence=evidence)))
-        assert ranking(text)[0][2] == shown and "extrapolation" in text
+        assert ranking(text)[0][3] == shown and "extrapolation" in text
 
 
 def test_ties_upsets_and_what_does_not_fit_are_marked(comparison, printed):
