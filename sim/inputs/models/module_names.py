@@ -8,7 +8,7 @@ from functools import lru_cache
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.inputs import values
 
-_PREFIXES = ("model", "language_model.model", "model.language_model")
+_PREFIXES = ("model", "language_model", "language_model.model", "model.language_model", "thinker.model")
 _RESPELT = {
     "feed_forward|block_sparse_moe|ffn": "mlp",
     "shared_expert": "shared_experts",
@@ -40,7 +40,8 @@ def matcher(patterns: tuple[str, ...]) -> Callable[[str], bool]:
         if pattern.startswith("re:"):
             compiled.append(_regex(pattern.removeprefix("re:")))
         elif "*" in pattern:
-            globs += (fnmatch.translate(pattern + inside) for inside in ("", ".*"))
+            whole = re.sub(r"^layers\.", "model.layers.", pattern)
+            globs += (fnmatch.translate(whole + inside) for inside in ("", ".*"))
         else:
             plain.add(pattern.removesuffix(".weight").strip("."))
     compiled += [re.compile("|".join(globs))] if globs else []
@@ -80,7 +81,8 @@ def _runs_of_words(module: str) -> set[str]:
 
 def _regex(pattern: str) -> re.Pattern[str]:
     """Compiles a config's regex, unless its repeats could make matching take for ever."""
-    is_slow = re.search(r"\)[*+{]", pattern) or any(
+    # A group round one digit, such as `([0-9])+`, repeats no more slowly than the digit alone.
+    is_slow = re.search(r"\)[*+{]", re.sub(r"\((\\d|\[0-9\])\)", "0", pattern)) or any(
         len(re.findall(r"[*+{]", branch)) > 5 for branch in pattern.split("|")
     )
     try:

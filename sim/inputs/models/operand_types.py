@@ -14,7 +14,12 @@ from ctaflow.sim.graph.tensors import BF16
 from ctaflow.sim.inputs import values
 from ctaflow.sim.inputs.models.config import ConfigFile
 from ctaflow.sim.inputs.models.module_names import matcher
-from ctaflow.sim.inputs.models.quantisation import Quantisation, read_cache_bits, read_quantisation
+from ctaflow.sim.inputs.models.quantisation import (
+    Quantisation,
+    quantises_logits,
+    read_cache_bits,
+    read_quantisation,
+)
 
 _NEVER_QUANTISED = "self_attn.indexer.weights_proj"
 
@@ -43,6 +48,8 @@ def with_types(decoder: Decoder, file: ConfigFile, notes: list[str], chosen: Col
         else:
             decoder, more = typed
             notes += more
+            if quantises_logits(file):
+                notes.append("It also quantises lm_head, which is sized and timed as BF16 all the same.")
     if (bits := read_cache_bits(file)) == 8:
         notes.append("It states a KV cache of 8 bits, which is read as kv_dtype fp8.")
         return replace(decoder, kv_dtype="fp8")

@@ -64,7 +64,7 @@ def read_quantisation(file: ConfigFile, *, has_experts: bool) -> Quantisation | 
     """Returns None if nothing says that the weights are quantised."""
     statements = [(key, value) for key, value in _statements(file) if "kv_cache" not in key]
     pairs = [pair for key, value in statements for pair in _fields(key, value) if "kv_cache" not in pair[0]]
-    if not statements or ("quant_algo", None) in pairs:  # ModelOpt's null means the KV cache alone.
+    if not statements or _is_of_cache_alone(pairs):
         return None
     names = [value for key, value in pairs if key in _METHOD_KEYS and isinstance(value, str)]
     names = names or [value for key, value in statements if isinstance(value, str) and key != "expert_dtype"]
@@ -79,10 +79,30 @@ def read_quantisation(file: ConfigFile, *, has_experts: bool) -> Quantisation | 
 def read_cache_bits(file: ConfigFile) -> int:
     """Returns the bits of each value in the KV cache, or 0 if its quantisation doesn't say."""
     for key, value in (pair for statement in _statements(file) for pair in _fields(*statement)):
+        # AutoFP8 says only how its FP8 cache is scaled, and Quark only which projections share the scale.
+        if (key, value) == ("kv_cache_scheme", "static") or (key == "kv_cache_group" and value):
+            return 8
         if re.search("kv_cache_(quant|scheme|dtype)", key) and _is_on(value):
             bits = re.search(r"(?:fp|float|int|num_bits\W+)(\d{1,2})", str(value).lower())
             return int(bits[1]) if bits else 0
     return 16
+
+
+def quantises_logits(file: ConfigFile) -> bool:
+    """Whether the quantisation says outright that it covers `lm_head`, as GPTQ's and ModelOpt's may."""
+    pairs = [pair for statement in _statements(file) for pair in _fields(*statement)]
+    tables = (value for key, value in pairs if key == "quantized_layers" and isinstance(value, dict))
+    named = (*_listed(pairs, ("targets",)), *(name for table in tables for name in table))
+    return ("lm_head", True) in pairs or any("lm_head" in name for name in named)
+
+
+def _is_of_cache_alone(pairs: Fields) -> bool:
+    """ModelOpt then has a null algorithm, and compressed-tensors no group with weights."""
+    fields = dict(pairs)
+    is_dense = fields.get("quant_method") == "compressed-tensors" and fields.get("format") == "dense"
+    return ("quant_algo", None) in pairs or (
+        is_dense and not any(key == "weights" and value for key, value in pairs)
+    )
 
 
 def _general(method: str, pairs: Fields, has_experts: bool) -> Iterator[Rule]:
@@ -131,7 +151,21 @@ def _by_module(method: str, pairs: Fields) -> Iterator[Rule]:
     return (Rule(found, tuple(names)) for found, names in modules.items())
 
 
-def _statements(file: ConfigFile) -> Iterator[tuple[str, Any]]:
+def _statements(file: ConfigFile) -> Fields:
+    """Returns the statements about quantisation that hold.
+
+    ModelOpt quantises published checkpoints anew, and may leave their own statement in the config.
+    """
+    found = [(key, value, dict(_fields(key, value))) for key, value in _all_statements(file)]
+    is_anew = any(fields.get("quant_algo") for _, _, fields in found)
+    return [
+        (key, value)
+        for key, value, fields in found
+        if not is_anew or "quant_algo" in fields or "quant_method" not in fields
+    ]
+
+
+def _all_statements(file: ConfigFile) -> Iterator[tuple[str, Any]]:
     """Yields each top-level key that speaks of quantisation, with its value, and each such file."""
     for table in (file.settings, *file.enclosing):
         for key, value in table.items():

@@ -21,6 +21,11 @@ def of_method(method: str, fields: Mapping[str, Any]) -> LinearType | None:
             return LINEAR_TYPES["w8a16"]
         scale_bytes = 1 if fields.get("bnb_4bit_use_double_quant") else 4
         return LinearType(BF16, ElementType("nf4", 0.5, _BITSANDBYTES_BLOCK, scale_bytes))
+    if microscaled := re.match(r"(mx|nv)_?fp", str(fields.get("data_type") or fields.get("mode"))):
+        # AutoRound and MLX name the format beside the method, and leave activations alone unless they say so.
+        is_weight_only = (_number(fields, "act_bits") or 16) >= 16
+        bits = _number(fields, "bits") or 4
+        method = method if bits >= 16 else f"{microscaled[1]}fp{bits}{' weight_only' * is_weight_only}"
     if (stored := _stored_by_name(method, fields)) is None:
         return None
     if stored == BF16:
@@ -41,7 +46,11 @@ def _stored_by_name(method: str, fields: Mapping[str, Any]) -> ElementType | Non
     named_bits = re.search(r"(?:w|int)([2-8])(?!\d)", method)
     if re.search("fp8|float8", method) and not (named_bits and named_bits[1] != "8"):
         # DeepSeek's own format says no more than `"dtype": "fp8"`, and has scales for blocks.
-        has_blocks = fields.get("weight_block_size") or "fp8_pb" in method or fields.get("dtype") == "fp8"
+        has_blocks = (
+            fields.get("weight_block_size")
+            or re.search("fp8_(pb|block)", method)
+            or fields.get("dtype") == "fp8"
+        )
         return FP8_BLOCK if has_blocks else FP8
     implied = int(named_bits[1]) if named_bits else 4 if re.search("awq|gptq", method) else None
     bits = _number(fields, "bits", "w_bit", "nbits") or implied

@@ -72,6 +72,10 @@ def test_a_type_of_ours_is_read(decoder_of, stating, statement, dtype):
         ({"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}, "w4a16", 4.5),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "w8a16", 8),
         ({"bits": 3, "group_size": 64}, "w4a16", 3.25),
+        ({"bits": 4, "group_size": 32, "mode": "mxfp4"}, "w4a16", 4.25),
+        ({"quant_method": "auto-round", "bits": 4, "data_type": "nv_fp", "act_bits": 4}, "fp4", 4.5),
+        ({"quant_method": "auto-round", "bits": 8, "data_type": "mx_fp", "act_bits": 8}, "fp8_block", 8.25),
+        ({"quant_algo": "FP8_BLOCK_SCALES"}, "fp8_block", 8),
         (compressed(4, "int", inputs=False, group_size=32), "w4a16", 4.5),
         (compressed(4, inputs=False, group_size=16), "w4a16", 4.5),
         (compressed(4, group_size=32), "fp4", 4.25),
@@ -94,6 +98,12 @@ def test_weights_take_the_bits_that_their_scheme_stores(decoder_of, stating, sta
         (NVFP4 | {"quant_algo": None, "kv_cache_quant_algo": "FP8"}, "bf16"),
         (compressed(8) | {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}, "fp8"),
         (FP8 | {"kv_cache_scheme": "FP8"}, "fp8"),
+        (FP8 | {"kv_cache_scheme": "static"}, "fp8"),
+        (FP8 | {"export": {"kv_cache_group": ["*k_proj", "*v_proj"]}}, "fp8"),
+        (
+            {"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": {"num_bits": 8}},
+            "bf16",
+        ),
     ],
 )
 def test_an_fp8_cache_is_read(decoder_of, stating, statement, dtype):
@@ -258,3 +268,43 @@ def test_a_chosen_type_stays_in_the_cells_of_a_case(write):
     case = case_from_cells({"model": path, "scope": "model", "dtype": "bf16"})
     assert case.workload == load_model(path, scope="model", dtype="bf16")
     assert case_from_cells(cells_from_case(case)) == case
+
+
+@pytest.mark.parametrize("beside", [False, True])
+def test_modelopt_overrules_the_statement_that_a_checkpoint_came_with(decoder_of, write, beside):
+    anew = excluding("*self_attn*")
+    if beside:
+        write(json.dumps({"quantization": anew}), "hf_quant_config.json")
+    config = {"text_config": dict(read_config("kimi-k2.5").settings)}
+    decoder, _ = decoder_of(config | ({} if beside else {"quantization_config": anew}))
+    modules = ("mlp.experts.up_proj", "mlp.shared_experts.up_proj", "self_attn.o_proj")
+    assert [decoder.layers[1].types.of(each).dtype for each in modules] == ["fp4", "fp4", "bf16"]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "language_model.layers.1.self_attn*",
+        "thinker.model.layers.1.self_attn.o_proj",
+        "layers.*.self_attn.o_proj",
+        r"re:.*layers\.([0-9])+\.self_attn",
+    ],
+)
+def test_an_exclusion_holds_however_it_spells_the_path_to_the_layers(decoder_of, pattern):
+    types = decoder_of(LLAMA | {"quantization_config": excluding(pattern)})[0].layers[1].types
+    assert (types.of("self_attn.o_proj").dtype, types.of("mlp.up_proj").dtype) == ("bf16", "fp4")
+
+
+@pytest.mark.parametrize(
+    ("statement", "noted"),
+    [
+        ({"quant_method": "gptq", "lm_head": True}, True),
+        ({"quant_method": "gptq", "lm_head": False}, False),
+        ({"quantized_layers": MIXED | {"lm_head": {"quant_algo": "FP8"}}}, True),
+        (compressed(8, targets=["Linear", "re:.*lm_head"]), True),
+        (excluding("lm_head"), False),
+    ],
+)
+def test_quantised_logits_get_a_note(decoder_of, statement, noted):
+    _, notes = decoder_of(LLAMA | {"quantization_config": statement})
+    assert any("lm_head" in note for note in notes) == noted
