@@ -27,5 +27,11 @@ def without_peaks(system: System, given: Mapping[str, Any]) -> dict[str, Any]:
             title = so_far.gpu.tensor_cores.title
             raise InputError(f"{key} is given, but {title} has no such type. Choose another gpu.architecture")
         value = so_far[peak.parameter] * given[key] / peak_tflop_s(so_far, key)
-        values[peak.parameter] = typed.parameters()[peak.parameter].read(value)
+        spec = typed.parameters()[peak.parameter].spec
+        if not spec.low <= value <= spec.high:
+            raise InputError(
+                f"{key} = {given[key]:g} makes {peak.parameter} {value:.3g}, which must be from {spec.low:g} "
+                f"to {spec.high:g}. Check that every peak is in TFLOP/s, for the whole GPU"
+            )
+        values[peak.parameter] = value
     return values

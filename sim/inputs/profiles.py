@@ -21,6 +21,7 @@ from ctaflow.sim.inputs import typed, values
 from ctaflow.sim.inputs.files import PathLike, as_path, exists, read_text, write_atomically
 from ctaflow.sim.inputs.peaks import peak_tflop_s, without_peaks
 from ctaflow.sim.inputs.profile_files import Profile, parse_profile, profile_text
+from ctaflow.sim.inputs.slips import slip_note
 
 PRESET_FOLDER = Path(__file__).parent.parent / "presets"
 PRESETS = tuple(sorted(path.stem for path in PRESET_FOLDER.glob("*.toml")))
@@ -146,7 +147,7 @@ def _assemble(reference: str, lineage: tuple[Profile, ...]) -> System:
         description=own.records.get("description", f"Extends {own.base}" if own.base else ""),
         notes=(*system.notes, *(note for profile in lineage for note in profile.dropped_notes)),
     )
-    return system if reference in PRESETS else _with_nominal_notes(system, _origins(own))
+    return system if reference in PRESETS else _with_slip_notes(system, _origins(own))
 
 
 def _sources() -> list[System]:
@@ -203,37 +204,10 @@ def _overridden(system: System, pairs: tuple[tuple[str, Any], ...], notes: tuple
         overrides={**system.overrides, **changes},
         notes=(*system.notes, *notes),
     )
-    return _with_nominal_notes(changed, changes)
+    return _with_slip_notes(changed, changes)
 
 
-def _with_nominal_notes(system: System, given: Iterable[str]) -> System:
-    notes = [
-        f"{key} = {value:g} is past the nominal {nominal:g} {typed.parameters()[key].spec.unit} "
-        f"of the {system.gpu.model.upper()}.{_likely_slip(key, value / nominal)}"
-        for key in given
-        if (nominal := _nominal(system, key)) and (value := system[key]) > nominal
-    ]
+def _with_slip_notes(system: System, given: Iterable[str]) -> System:
+    presets = [load_system(name) for name in PRESETS]
+    notes = filter(None, (slip_note(system, key, presets) for key in given))
     return replace(system, notes=tuple(dict.fromkeys((*system.notes, *notes))))
-
-
-def _nominal(system: System, key: str) -> float | None:
-    """Returns the rated value that a parameter should not exceed, or None if it has none.
-
-    That is the parameter of the same name with `nominal_` in front or, for a figure from a datasheet, the
-    highest value that any preset gives this GPU model.
-    """
-    if (twin := key.replace(".", ".nominal_")) in typed.parameters():
-        return float(system[twin])
-    if typed.parameters()[key].spec.better != "higher":
-        return None
-    presets = [preset for preset in map(load_system, PRESETS) if preset.gpu.model == system.gpu.model]
-    is_rated = any(preset.provenance.get(key, Provenance()).origin == "datasheet" for preset in presets)
-    return max(float(preset[key]) for preset in presets) if is_rated else None
-
-
-def _likely_slip(key: str, ratio: float) -> str:
-    if ratio < 1.5:
-        return ""
-    if key.startswith("link."):
-        return " Link rates are for one direction, and vendors quote the sum of both."
-    return " Peaks are dense, and vendors often quote sparse ones." if "flop" in key else ""

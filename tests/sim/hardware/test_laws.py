@@ -132,7 +132,7 @@ def test_a_datasheet_names_the_figures_that_it_lacks(profile):
     [
         ("gpu.flop_per_cycle = 4096", "gpu.bf16_tflop_s and gpu.flop_per_cycle say the same"),
         ("gpu.fp4_tflop_s = 4000", "Hopper has no such type"),
-        ("gpu.fp8_tflop_s = 1e6", "gpu.fp8_speedup must be from"),
+        ("gpu.fp8_tflop_s = 1e6", "gpu.fp8_tflop_s = 1e.06 makes .* every peak is in TFLOP/s"),
         ("gpu.fp8_tflops = 2000\ngpu.fp8_tflop_s = 2000", "given twice"),
         ("gpu.fp9_tflop_s = 2000", "Did you mean 'gpu.fp"),
     ],
@@ -223,3 +223,26 @@ def test_a_run_is_not_offered_across_the_hosts_of_a_rack():
 )
 def test_our_portable_kernel_is_slower_than_cublas(preset):
     assert 0.6 < gemm(load_system(preset), "pipeline").speed_vs_cublas < 1
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "note"),
+    [
+        ("= 3350", "= 3.35", "gpu.hbm_gb_s = 3.35 GB/s is over 30 times below"),
+        ("= 80", "= 81559", "gpu.memory_gb = 81559 GB is over 30 times above"),
+        ("= 52.4", "= 51200", "gpu.l2_mb = 51200 MB is over 30 times above"),
+        ("= 700", "= 700000", "power.limit_w = 700000 W is over 30 times above"),
+        ("= 450", "= 0.45", "link.one_direction_gb_s = 0.45 GB/s is over 30 times below"),
+        ("= 989", "= 0.989", "gpu.bf16_tflop_s = 0.989 TFLOP/s is over 30 times below"),
+        ("= 989", "= 1979", "gpu.bf16_tflop_s = 1979 TFLOP/s is twice what Hopper's SMs do"),
+        ("= 989", "= 989\ngpu.fp8_tflop_s = 3958", "gpu.fp8_tflop_s = 3958 TFLOP/s is twice"),
+    ],
+)
+def test_a_figure_in_another_unit_or_a_sparse_peak_is_named(profile, right, wrong, note):
+    assert profile(DATASHEET).notes == ()
+    (found,) = profile(DATASHEET.replace(right, wrong), "wrong").notes
+    assert found.startswith(note)
+
+
+def test_a_figure_that_is_set_in_another_unit_is_named():
+    assert "Check its unit" in with_overrides(H100, {"gpu.hbm_gb_s": 4.8}).notes[-1]
