@@ -93,7 +93,8 @@ def _chart(capacity: Capacity) -> list[Block]:
     """Draws each strategy's best layout, and its best that is deployed."""
     best: dict[tuple[str, bool], PoolResult] = {}
     for result in capacity.ranking:
-        if math.isfinite(result.p99_us):
+        is_beaten = (result.strategy, True) in best
+        if math.isfinite(result.p99_us) and not is_beaten:
             best.setdefault((result.strategy, result.deployed), result)
     question = _question(capacity)
     subject = f"{question['Model']}; {question['Pool']}\n{question['Traffic']}"
