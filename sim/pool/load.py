@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ctaflow.sim.pool.deployment import Deployment
 from ctaflow.sim.pool.replay import Replay, replay
-from ctaflow.sim.pool.traffic import Stream
+from ctaflow.sim.pool.traffic import Arrivals
 
 MOST_LOAD = 0.99
 """The share of saturation that counts as kept up for ever. At saturation itself, a queue never settles."""
@@ -66,7 +66,7 @@ def _most_rate(saturation: Replay) -> float:
 class LoadCurve:
     """Replays one stream through one deployment at any rates, each only once."""
 
-    def __init__(self, deployment: Deployment, stream: Stream) -> None:
+    def __init__(self, deployment: Deployment, stream: Arrivals) -> None:
         self.deployment, self._stream = deployment, stream
         self._replays: dict[float, Replay] = {}
 

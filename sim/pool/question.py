@@ -12,7 +12,7 @@ from ctaflow.sim.errors import InputError, check_count
 from ctaflow.sim.planner.comparison import known_strategies
 from ctaflow.sim.planner.search import omission, under
 from ctaflow.sim.pool.load import Goal
-from ctaflow.sim.pool.traffic import Prompt, Stream, Traffic, poisson_stream, recorded_stream
+from ctaflow.sim.pool.traffic import Arrivals, Prompt, Traffic, poisson_stream, recorded_stream
 from ctaflow.sim.strategies import STRATEGIES
 from ctaflow.sim.strategies.options import divisors
 
@@ -56,7 +56,7 @@ def goal_of(p99_us: float | None, rate: float | None, traffic: Traffic) -> Goal:
 
 def stream_of(
     case: Case, traffic: Traffic | None, count: int | None, seed: int | None
-) -> tuple[Traffic, Stream]:
+) -> tuple[Traffic, Arrivals]:
     """Returns the traffic, which is made from the workload if none is given, and its stream."""
     if traffic is not None and not isinstance(traffic, Traffic):
         raise InputError(f'traffic must be a Traffic, such as load_traffic("trace.jsonl"), not {traffic!r}')

@@ -13,8 +13,8 @@ import simpy
 from ctaflow.sim.collector import collection_paused
 from ctaflow.sim.pool.costs import Cost
 from ctaflow.sim.pool.deployment import Deployment
-from ctaflow.sim.pool.scheduler import Chunk, Request, Router, Scheduler
-from ctaflow.sim.pool.traffic import Prompt, Stream
+from ctaflow.sim.pool.scheduler import Chunk, LoadBalancer, Request, Scheduler
+from ctaflow.sim.pool.traffic import Arrivals, Prompt
 
 _Process: TypeAlias = Generator[simpy.Event, None, None]
 
@@ -137,12 +137,12 @@ class Replica:
 class Pool:
     """The router and the replicas of a deployment. `requests` has the stream's, once `env` has run."""
 
-    def __init__(self, deployment: Deployment, stream: Stream, rate: float) -> None:
+    def __init__(self, deployment: Deployment, stream: Arrivals, rate: float) -> None:
         self.env, self._stream, self._gap_us = simpy.Environment(), stream, 1e6 / rate
         self.replicas = [Replica(self.env, deployment) for _ in range(deployment.replicas)]
         self._replica_of = {each: replica for replica in self.replicas for each in replica.schedulers}
         by_turns = zip(*(replica.schedulers for replica in self.replicas), strict=True)
-        self._router = Router([scheduler for turn in by_turns for scheduler in turn])
+        self._router = LoadBalancer([scheduler for turn in by_turns for scheduler in turn])
         self._longest = deployment.longest
         self.requests: list[Request] = []
         self.env.process(self._arrivals())
@@ -178,7 +178,7 @@ class Pool:
 
 
 @collection_paused()  # A collection would walk every request, again and again.
-def replay(deployment: Deployment, stream: Stream, rate: float) -> Replay:
+def replay(deployment: Deployment, stream: Arrivals, rate: float) -> Replay:
     """Plays the stream at so many requests a second. An infinite rate finds the most that can be computed."""
     pool = Pool(deployment, stream, rate)
     pool.env.run()

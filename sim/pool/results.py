@@ -13,7 +13,7 @@ from ctaflow.sim.planner.sensitivity import uncertainty
 from ctaflow.sim.pool.deployment import Deployment
 from ctaflow.sim.pool.load import IDLE_LOAD, Attainment, Goal
 from ctaflow.sim.pool.replay import Replay, replay
-from ctaflow.sim.pool.traffic import Stream, Traffic
+from ctaflow.sim.pool.traffic import Arrivals, Traffic
 
 _CURVE_LOADS = (IDLE_LOAD, 0.1, 0.25, 0.4, 0.55, 0.7, 0.8, 0.9, 1.0)
 _LOWER_RATE = 0.9
@@ -29,7 +29,7 @@ class PoolResult:
         self,
         deployment: Deployment,
         attainment: Attainment,
-        stream: Stream,
+        stream: Arrivals,
         gpu_hour: float | None,
         engine: Engine,
     ) -> None:

@@ -1,6 +1,6 @@
 """Decides where each request goes, and what each step computes. It knows neither time nor costs.
 
-Whatever runs the steps hands each request to `Router.route`. It then takes steps from `Scheduler.schedule`,
+Whatever runs the steps hands each request to `LoadBalancer.route`. It then takes steps from `Scheduler.schedule`,
 and reports each to `Scheduler.release` when the replica can start another.
 """
 
@@ -82,7 +82,7 @@ class Scheduler:
             self.backlog -= rows
 
 
-class Router:
+class LoadBalancer:
     """Sends a request where the fewest tokens stand between it and its first token.
 
     Those are the scheduler's backlog and the request's own uncached tokens, so a replica that has the prefix

@@ -19,7 +19,7 @@ from ctaflow.sim.pool.load import Goal, LoadCurve
 from ctaflow.sim.pool.question import Contender
 from ctaflow.sim.pool.replay import replay
 from ctaflow.sim.pool.results import Capacity, PoolResult
-from ctaflow.sim.pool.traffic import Prompt, Stream, Traffic
+from ctaflow.sim.pool.traffic import Arrivals, Prompt, Traffic
 from ctaflow.sim.pool.tuning import Tuned, Tuner
 from ctaflow.sim.processes import processes
 
@@ -108,8 +108,8 @@ def _each(
 class _Search:
     """All that the contenders have in common."""
 
-    stream: Stream
-    sample: Stream
+    stream: Arrivals
+    sample: Arrivals
     goal: Goal
     batch_tokens: int | None
     gpu_hour: float | None
@@ -139,7 +139,7 @@ class _Search:
         typical = Prompt(trial.case.workload.tokens, trial.case.workload.cached)
         if typical.tokens <= deployment.longest:
             chunked = Trial(replace(deployment.case, timing=trial.case.timing))
-            lone_us = replay(deployment, Stream([typical], [1.0]), math.inf).computing_us
+            lone_us = replay(deployment, Arrivals([typical], [1.0]), math.inf).computing_us
             factor = self._estimate(chunked).latency_us / lone_us
             costs.scale(factor, factor)
 

@@ -98,14 +98,14 @@ class Traffic:
 
 
 @dataclass(frozen=True, eq=False)
-class Stream:
+class Arrivals:
     """What a replay plays at any rate: the traffic's prompts, over and over until the gaps run out."""
 
     prompts: Sequence[Prompt]
     gaps: Sequence[float]
     """The time before each arrival, in units of the mean."""
 
-    def sample(self) -> "Stream":
+    def sample(self) -> "Arrivals":
         """Returns the stretch of requests whose mean and p99 of lengths are nearest those of the whole."""
         size, lengths = (
             _FEWEST_REQUESTS,
@@ -126,14 +126,14 @@ class Stream:
         start = min(starts, key=lambda each: abs(profile(lengths[each : each + size]) - whole).sum())
         first = start % len(self.prompts)
         prompts = [*self.prompts[first : first + size], *self.prompts[: min(first, size)]][:size]
-        return Stream(prompts, _with_mean_of_one(self.gaps[start : start + size]))
+        return Arrivals(prompts, _with_mean_of_one(self.gaps[start : start + size]))
 
 
-def recorded_stream(traffic: Traffic) -> Stream:
+def recorded_stream(traffic: Traffic) -> Arrivals:
     return _repeated(traffic.prompts, traffic.gaps_s)
 
 
-def poisson_stream(traffic: Traffic, count: int | None, seed: int, together: int = 1) -> Stream:
+def poisson_stream(traffic: Traffic, count: int | None, seed: int, together: int = 1) -> Arrivals:
     """Returns `count` requests in bursts of `together`, whose gaps are drawn from the exponential law."""
     count = count or ceil_div(POISSON_REQUESTS, traffic.requests) * traffic.requests
     gaps = np.zeros(count)
@@ -141,8 +141,8 @@ def poisson_stream(traffic: Traffic, count: int | None, seed: int, together: int
     return _repeated(traffic.prompts[:count], gaps.tolist())
 
 
-def _repeated(prompts: Sequence[Prompt], gaps: list[float]) -> Stream:
-    return Stream(prompts, _with_mean_of_one(gaps) * ceil_div(_FEWEST_REQUESTS, len(gaps)))
+def _repeated(prompts: Sequence[Prompt], gaps: list[float]) -> Arrivals:
+    return Arrivals(prompts, _with_mean_of_one(gaps) * ceil_div(_FEWEST_REQUESTS, len(gaps)))
 
 
 def _with_mean_of_one(gaps: Sequence[float]) -> list[float]:

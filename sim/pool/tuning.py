@@ -15,7 +15,7 @@ from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.pool.costs import has_steps_in_flight
 from ctaflow.sim.pool.deployment import Deployment, ReplicaModel, could_hold_weights
 from ctaflow.sim.pool.load import Attainment, Goal, LoadCurve
-from ctaflow.sim.pool.traffic import Stream
+from ctaflow.sim.pool.traffic import Arrivals
 from ctaflow.sim.strategies.options import chunk_step
 
 _LEAST_BUDGET, _USUAL_BUDGET, _MOST_BUDGET = 256, 16_384, 65_536
@@ -39,7 +39,7 @@ class Tuner:
     """One replica under one strategy, on a typical request."""
     replicas: int
     batch_tokens: int | None
-    sample: Stream
+    sample: Arrivals
     goal: Goal
 
     def best(self) -> list[Tuned]:

@@ -10,7 +10,7 @@ from ctaflow.sim import Timing, Traffic
 from ctaflow.sim.planner import latency_us
 from ctaflow.sim.pool.load import MOST_LOAD
 from ctaflow.sim.pool.replay import Pool, replay
-from ctaflow.sim.pool.traffic import Prompt, Stream, poisson_stream
+from ctaflow.sim.pool.traffic import Arrivals, Prompt, poisson_stream
 
 LOOPED = Timing(duty="looped")
 CONTIGUOUS = {"split": "contiguous", "groups": 4, "chunk_rows": 512, "handoff": "copy"}
@@ -87,7 +87,7 @@ def test_a_lone_request_takes_the_time_that_predict_gives(pool_case, best, strat
 def test_a_pipelines_overlap_follows_from_its_steps_alone(pool_case, best):
     """The table's level was set on a request of 2,048 tokens, which says nothing of one with 13 chunks."""
     deployment = best(pool_case("microbatch", 4, **CONTIGUOUS), rate=1).deployment
-    lone_us = replay(deployment, Stream([Prompt(6656)], [1.0]), math.inf).p50_us
+    lone_us = replay(deployment, Arrivals([Prompt(6656)], [1.0]), math.inf).p50_us
     # The pool computes logits for every chunk, and with only eight layers those weigh more than usual.
     assert lone_us == pytest.approx(
         latency_us(pool_case("microbatch", 4, 6656, **CONTIGUOUS), "analytic"), rel=0.1
@@ -135,7 +135,7 @@ def test_the_queue_at_the_end_of_a_trace_delays_its_start(server):
     """Ten requests are spread over 200 service times, and 90 more come with the last of them."""
     deployment, service_us = server
     gaps = [1.0] + [199 / 9] * 9 + [0.0] * 90
-    times = replay(deployment, Stream([Prompt(2048)], [gap / 2 for gap in gaps]), 0.5e6 / service_us)
+    times = replay(deployment, Arrivals([Prompt(2048)], [gap / 2 for gap in gaps]), 0.5e6 / service_us)
     late_start = [91 - index * 190 / 9 for index in range(5)]
     assert times.mean_us / service_us == pytest.approx((sum(late_start) + 4 + sum(range(1, 92))) / 100)
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from ctaflow.sim import Traffic
 from ctaflow.sim.pool.prefixes import as_prefixes
-from ctaflow.sim.pool.scheduler import Request, Router, Scheduler
+from ctaflow.sim.pool.scheduler import LoadBalancer, Request, Scheduler
 from ctaflow.sim.pool.traffic import Prompt
 
 
@@ -22,7 +22,7 @@ def spans(step):
 def test_steps_fill_their_budget_in_order_and_cut_long_prompts():
     scheduler = Scheduler(100, 1000)
     for prompt in (Prompt(30), Prompt(250, 40), Prompt(20)):
-        Router([scheduler]).route(Request(prompt, 0.0))
+        LoadBalancer([scheduler]).route(Request(prompt, 0.0))
     steps = [scheduler.schedule() for _ in range(4)]
     assert [*map(spans, steps)] == [[(0, 30), (40, 70)], [(110, 100)], [(210, 40), (0, 20)], []]
     scheduler.release(steps[0])
@@ -43,7 +43,7 @@ def test_several_steps_at_once_never_end_a_prompt():
 def test_the_router_prefers_the_prefix_until_its_queue_outweighs_that():
     first, second = Scheduler(100, 1000), Scheduler(100, 1000)
     router, (opening, other, follow_up, third) = (
-        Router([first, second]),
+        LoadBalancer([first, second]),
         prompts("abc", "x", "abcdefgh", "abcz"),
     )
     routes = [router.route(Request(prompt, 0.0)) for prompt in (opening, other, follow_up, third)]
@@ -53,7 +53,7 @@ def test_the_router_prefers_the_prefix_until_its_queue_outweighs_that():
 
 def test_a_prefix_that_all_share_leaves_no_cache_unused_once_one_is_full():
     first, second = Scheduler(100, 40), Scheduler(100, 40)
-    router, routes = Router([first, second]), []
+    router, routes = LoadBalancer([first, second]), []
     for prompt in prompts(*(f"s{end}" for end in "abcdefg")):
         routes.append(idle := router.route(Request(prompt, 0.0)))
         idle.release(idle.schedule())
@@ -64,7 +64,7 @@ def test_a_full_cache_evicts_the_end_of_the_least_recent_prompt_first():
     scheduler = Scheduler(100, room_tokens=60)
     requests = [Request(prompt, 0.0) for prompt in prompts("abcd", "abe", "xyz", "abcd", "xyz", "abe")]
     for request in requests:
-        Router([scheduler]).route(request)
+        LoadBalancer([scheduler]).route(request)
     assert [request.cached for request in requests] == [0, 20, 0, 20, 0, 20]
 
 
