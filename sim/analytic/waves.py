@@ -143,9 +143,7 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
 
 
 def _band_head_start(costs: Costs, consumer: Waves) -> Quantity:
-    """A GEMM's first wave multiplies the columns that its first producer has made before its own last
-    wave.
-    """
+    """Returns how long before its producer ends a GEMM can start, on the columns of the earlier waves."""
     op, producers = consumer.op, [costs.plan.tiled[name] for name in costs.plan.producers[consumer.op.name]]
     first = min(producers, key=lambda each: each.columns.start, default=op)
     if first.device == op.device:

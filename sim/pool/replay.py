@@ -19,9 +19,7 @@ from ctaflow.sim.pool.traffic import Arrivals, Prompt
 _Process: TypeAlias = Generator[simpy.Event, None, None]
 
 _TOKENS_AT_ONCE = 8192
-"""A long prompt's small chunks are timed together up to this size, which makes a pipeline's replay much
-faster.
-"""
+"""A long prompt's small chunks are timed together up to this size, which speeds up a pipeline's replay."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """Decides where each request goes, and what each step computes. It knows neither time nor costs.
 
-Whatever runs the steps hands each request to `LoadBalancer.route`. It then takes steps from `Scheduler.schedule`,
-and reports each to `Scheduler.release` when the replica can start another.
+Whatever runs the steps hands each request to `LoadBalancer.route`. It then takes steps from
+`Scheduler.schedule`, and reports each to `Scheduler.release` when the replica can start another.
 """
 
 from collections import deque
