@@ -116,18 +116,18 @@ def _ranking(capacity: Capacity) -> list[Block]:
         Column("p50", optional=True): time("p50_us"),
         Column("p99"): time("p99_us"),
     }
-    key = "Saturation is the most requests a second that a layout keeps up with, however long they wait."
+    keys = []
     if capacity.gpu_hour:
         cells[Column("cost")] = lambda r: (
             digits(r.cost_per_million_tokens) if r.cost_per_million_tokens else "-"
         )
-        key += " The cost is that of a million prompt tokens."
-    cells[Column("saturation", optional=True)] = _saturation
+        keys.append("The cost is that of a million prompt tokens.")
+    cells[Column("requests/s at any p99", optional=True)] = _saturation
     cells[Column("batch tokens", optional=True)] = lambda result: f"{result.batch_tokens:,}"
     if capacity.goal.rate is None and not all(result.rate for result in capacity.ranking):
-        key += " A layout at 0 requests/s misses the objective even when idle, and shows its idle times."
+        keys.append("A layout at 0 requests/s misses the objective even when idle, and shows its idle times.")
     rows = [[cell(result) for cell in cells.values()] for result in capacity.ranking]
-    return [Table(list(cells), rows, keys=3), Paragraph(key, "note")]
+    return [Table(list(cells), rows, keys=3), *(Paragraph(key, "note") for key in keys)]
 
 
 def _saturation(result: PoolResult) -> str:
