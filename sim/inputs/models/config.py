@@ -35,6 +35,7 @@ SHIPPED_MODELS = tuple(sorted(path.stem for path in _SHIPPED_FOLDER.glob("*.json
 _SAME_CONFIG = {
     "deepseek-v3": "deepseek-r1 deepseek-r1-0528 deepseek-v3-0324 deepseek-v3.1",
     "deepseek-v3.2": "deepseek-v3.2-exp",
+    "kimi-k2.5": "kimi-k2-thinking",
     "minimax-m2.5": "minimax-m2 minimax-m2.1",
 }
 """Other releases that have the shapes and the types of a shipped model."""

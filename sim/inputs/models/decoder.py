@@ -48,6 +48,9 @@ def _family_name(file: ConfigFile) -> str:
     """Returns the name of the config's family, and refuses the config unless whole layers are modelled."""
     written, *classes = families.named_in(file.settings)
     written = written or next(iter(classes), "")
+    # Copies of DeepSeek-V3.2 take V3's model_type for older transformers. Engines go by their class.
+    if _decoder_named(written) == "deepseek_v3" and "deepseek_v32" in map(_decoder_named, classes):
+        written = "deepseek_v32"
     if part := unmodelled_part(file, families.FAMILIES.get(_decoder_named(written) or "", Family())):
         raise InputError(f"this model has {part}, which ctaflow doesn't model. {MLP_HINT}")
     if not written:

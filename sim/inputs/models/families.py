@@ -242,7 +242,7 @@ _TABLE: Mapping[str, Family] = {
         _experts(None, 64, None) | {"n_shared_experts": 2, "first_k_dense_replace": 0},
         mlp_bias="mlp_bias",
     ),
-    "deepseek_v3 kimi_k2": _DEEPSEEK_V3,
+    "deepseek_v3 kimi_k2 kimi_k25": _DEEPSEEK_V3,
     "deepseek_v32": _DEEPSEEK_V32,
     "dots1": _decoder(
         _QWEN3,

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 from ctaflow.sim import limits
@@ -172,8 +173,11 @@ def _all_statements(file: ConfigFile) -> Iterator[tuple[str, Any]]:
             is_narrow = key.endswith("dtype") and _NARROW_TYPE.search(str(value))
             if _is_on(value) and (is_narrow or _STATEMENT.fullmatch(key)):
                 yield key, value
-    for name in _FILES_BESIDE if file.path.name in CONFIG_NAMES else ():
-        if exists(path := file.path.with_name(name)):
+    # Where many models share a folder, each one's files have its name in front, as in `llama_config.json`.
+    own = file.path.name
+    prefixes = [own.removesuffix(usual) for usual in CONFIG_NAMES if own.endswith(usual)]
+    for prefix, name in product(prefixes, _FILES_BESIDE):
+        if exists(path := file.path.with_name(prefix + name)):
             yield name, parse_json(read_text(path, max_bytes=limits.MAX_CONFIG_BYTES), str(path))
 
 

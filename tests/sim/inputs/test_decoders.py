@@ -89,6 +89,7 @@ def test_a_path_wins_over_a_shipped_name(write, tmp_path, monkeypatch):
         ("Llama-3.3-70B-Instruct-FP8", "llama-3.3-70b-fp8"),
         ("qwen3.5-397b-fp8", "qwen3.5-397b-a17b-fp8"),
         ("gemma_4_31B_it", "gemma-4-31b"),
+        ("Kimi-K2-Thinking", "kimi-k2.5"),
     ],
 )
 def test_a_name_as_people_type_it_finds_the_shipped_config(typed, name):
@@ -307,3 +308,9 @@ def test_a_config_however_it_was_saved(write, resave):
 def test_numbers_and_flags_as_text(decoder_of):
     config = dict(read_config("qwen3-30b-a3b").settings) | {"tie_word_embeddings": False}
     assert decoder_of({key: str(value) for key, value in config.items()})[0] == shipped("qwen3-30b-a3b")
+
+
+def test_deepseek_v3_2_under_the_model_type_of_v3_keeps_its_indexer(decoder_of):
+    config = dict(read_config("deepseek-v3.2").settings)
+    relabelled = config | {"model_type": "deepseek_v3", "architectures": ["DeepseekV32ForCausalLM"]}
+    assert decoder_of(relabelled)[0] == decoder_of(config)[0]

@@ -17,7 +17,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", minversion="5")
 
 DECODER_FAMILIES = {name: family for name, family in FAMILIES.items() if family.is_decoder}
-MODEL_TYPES = {"kimi_k2": "deepseek_v3"} | {
+MODEL_TYPES = dict.fromkeys(("kimi_k2", "kimi_k25"), "deepseek_v3") | {
     name: f"{name}_text" for name in DECODER_FAMILIES if re.search("gemma[34]|glm4v|llama4|qwen3_5|_vl", name)
 }
 NO_DEFAULT = {

@@ -308,3 +308,14 @@ def test_an_exclusion_holds_however_it_spells_the_path_to_the_layers(decoder_of,
 def test_quantised_logits_get_a_note(decoder_of, statement, noted):
     _, notes = decoder_of(LLAMA | {"quantization_config": statement})
     assert any("lm_head" in note for note in notes) == noted
+
+
+def test_models_that_share_a_folder_each_take_the_file_with_their_own_name(write):
+    write(json.dumps({"quantization": NVFP4}), "narrow_hf_quant_config.json")
+    paths = (write(json.dumps(LLAMA), f"{prefix}config.json") for prefix in ("narrow_", "wide_", ""))
+    assert [load_model(path, scope="model").dtype for path in paths] == ["fp4", "bf16", "bf16"]
+
+
+def test_kimi_k2_5_is_read_from_a_config_with_no_nest(decoder_of):
+    config = dict(read_config("kimi-k2.5").settings)
+    assert decoder_of(config | {"model_type": "kimi_k25"})[0].layers == decoder_of(config)[0].layers
