@@ -21,7 +21,7 @@ from ctaflow.sim.inputs import typed, values
 from ctaflow.sim.inputs.files import PathLike, as_path, exists, read_text, write_atomically
 from ctaflow.sim.inputs.peaks import peak_tflop_s, without_peaks
 from ctaflow.sim.inputs.profile_files import Profile, parse_profile, profile_text
-from ctaflow.sim.inputs.slips import slip_note
+from ctaflow.sim.inputs.slips import may_slip, slip_note
 
 PRESET_FOLDER = Path(__file__).parent.parent / "presets"
 PRESETS = tuple(sorted(path.stem for path in PRESET_FOLDER.glob("*.toml")))
@@ -208,6 +208,7 @@ def _overridden(system: System, pairs: tuple[tuple[str, Any], ...], notes: tuple
 
 
 def _with_slip_notes(system: System, given: Iterable[str]) -> System:
-    presets = [load_system(name) for name in PRESETS]
-    notes = filter(None, (slip_note(system, key, presets) for key in given))
+    keys = list(filter(may_slip, given))
+    presets = [load_system(name) for name in PRESETS if keys]
+    notes = filter(None, (slip_note(system, key, presets) for key in keys))
     return replace(system, notes=tuple(dict.fromkeys((*system.notes, *notes))))

@@ -21,6 +21,16 @@ _DENSE = "Peaks are dense, and vendors often quote sparse ones."
 _PEAK_OF = {peak.parameter: key for key, peak in typed.PEAKS.items()}
 
 
+def may_slip(key: str) -> bool:
+    """Whether `slip_note` can have a note on the parameter. For any other, no preset needs to be loaded."""
+    known = typed.parameters()
+    return key in (*_WITH_UNITS, *_PEAK_OF) or known[key].spec.better == "higher" or _twin(key) in known
+
+
+def _twin(key: str) -> str:
+    return key.replace(".", ".nominal_")
+
+
 def slip_note(system: System, key: str, presets: Sequence[System]) -> str | None:
     """Returns a note if the parameter is past its rating, in another unit, or a sparse peak."""
     return (
@@ -45,7 +55,7 @@ def _nominal(system: System, key: str, presets: Sequence[System]) -> float | Non
     That is the parameter of the same name with `nominal_` in front or, for a figure from a datasheet, the
     highest value that any preset gives this GPU model.
     """
-    if (twin := key.replace(".", ".nominal_")) in typed.parameters():
+    if (twin := _twin(key)) in typed.parameters():
         return float(system[twin])
     if typed.parameters()[key].spec.better != "higher":
         return None
