@@ -134,7 +134,7 @@ class CaseOptions(SystemOptions):
     dtype: Annotated[Text, option("NAME", _DTYPE, "Workload")] = None
     kv_dtype: Annotated[Text, option("NAME", _KV_DTYPE, "Workload")] = None
     routing: Annotated[
-        Text, option("NAME", "Of tokens to experts: skewed (the default) or even.", "Workload")
+        Text, option("NAME", "Of tokens to experts: even (the default) or skewed.", "Workload")
     ] = None
     io: Annotated[Text, option("NAME", _IO, "Workload")] = None
 

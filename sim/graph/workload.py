@@ -76,7 +76,7 @@ class Workload:
     published_dtype: Dtype = "bf16"
     """The type that the model's config states, whatever `dtype` is."""
     routing: Routing = "even"
-    """How a decoder's routers spread the tokens over their experts. `load_model` makes it `skewed`."""
+    """How a decoder's routers spread the tokens over their experts."""
     least_operand_bytes: float = 0
     """If `for_tensor_cores` had to widen some of the checkpoint's types: the narrowest that the GPU has."""
 

@@ -64,5 +64,4 @@ def load_model(
         config_notes=notes,
         scope=scope,
         decoder=decoder,
-        routing="skewed" if decoder.has_experts else "even",
     )
