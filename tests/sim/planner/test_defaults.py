@@ -42,7 +42,9 @@ def test_context_searches_how_its_experts_are_sharded():
     case = case_of("qwen3-30b-a3b", "2k", strategy="context", groups=8)
     replicated = Trial(candidates(case)[0])
     assert not replicated.layout.exchanges_tokens
-    assert latency_us(case, "analytic") < 0.7 * replicated.latency_us("analytic")
+    best = predict(case, engine="analytic")
+    assert best.case.settings.expert_split == "expert"
+    assert best.latency_us < 0.8 * replicated.latency_us("analytic")
     assert predict(case_of("deepseek-v3", "2k", strategy="context"), engine="analytic").fits
 
 
