@@ -105,7 +105,7 @@ class Costs:
             exposed = exposed_bytes(sent_bytes, work, self.system.link.store_buffer_kb) / sent_bytes
             late_us = larger(exposed * sent_us, sent_us - cost.time[-1]) + 2 * sending.latency_us
             time = time + self.levels.transfer(op, late_us)
-        return Cost(time, busy, cost.energy_uj, busy[-1] * site.device.sms)
+        return Cost(time, busy, cost.energy_uj, busy[-1] * site.device.sms, blocks=cost.time)
 
     def copy(self, op: Copy, rows: Span) -> Cost:
         """Returns the cost of a copy, which serves its targets one after another."""

@@ -11,17 +11,12 @@ from ctaflow.sim.plan.plan import Period
 
 
 def repeated_totals(schedule: Schedule, period: Period) -> Totals:
-    """Returns the schedule's totals with the left-out periods added.
-
-    The period that is repeated is the last one ahead of the Plan's tail.
-    """
+    """Returns the schedule's totals with the left-out periods added."""
     plan, totals = schedule.plan, schedule.totals
     earlier, later = (plan.layer_ends[-1 - period.tail - back] for back in (period.layers, 0))
-    names = list(plan.operations)
     busy: dict[Stream, Quantity] = defaultdict(float)
-    for name in names[names.index(earlier[-1].name) + 1 : names.index(later[-1].name) + 1]:
-        op = plan.operations[name]
-        for launches in schedule.launches[name]:
+    for op in plan.repeated_operations:
+        for launches in schedule.launches[op.name]:
             count, cost = launches.count * period.repeats, launches.cost
             for device in op.devices:
                 stream, gpu = (device, op.stream), plan.devices[device].gpu
@@ -33,9 +28,10 @@ def repeated_totals(schedule: Schedule, period: Period) -> Totals:
     starts, ends = ({op.device: schedule.end_of(op) for op in ops} for ops in (earlier, later))
     pace = reduce(np.maximum, ends.values()) - reduce(np.maximum, starts.values())
     fastest = reduce(np.minimum, (ends[device] - starts[device] for device in ends))
-    settled = np.minimum(reduce(np.maximum, busy.values(), fastest), pace)
+    # A stream that falls behind, as that of overlapped sums may, holds up the others only after some periods.
+    settled = reduce(np.maximum, busy.values(), fastest)
     waits = _fading_periods(period.repeats, len(ends) - plan.workload.blocks // period.layers + 1)
-    added: Floats = period.repeats * settled + waits * (pace - settled)
+    added: Floats = period.repeats * settled + waits * np.maximum(pace - settled, 0.0)
     return totals._replace(end=totals.end + added)
 
 

@@ -229,7 +229,7 @@ class Schedule:
                 if start is not None:
                     first: Floats = choose(times > 0, start, np.inf)
                     self.first_start[stream] = np.minimum(self.first_start.get(stream, first), first)
-            elif op.stream != "main":
+            if op.stream != "main":
                 self._free[device, "main"] = self._free[device, "main"] + times * cost.blocks
 
     def _finish(self, op: Operation, end: Floats) -> None:

@@ -98,6 +98,19 @@ class Plan:
                     found[node.name].append(op)
         return tuple(map(tuple, found.values()))
 
+    def operations_between(self, earlier: int, later: int) -> list[Operation]:
+        """Returns the operations from the end of the layer `earlier` to the end of the layer `later`."""
+        operations, names = list(self.operations.values()), list(self.operations)
+        start, stop = (names.index(self.layer_ends[layer][-1].name) + 1 for layer in (earlier, later))
+        return operations[start:stop]
+
+    @property
+    def repeated_operations(self) -> list[Operation]:
+        """The operations of the last period ahead of the tail, which the left-out periods are like."""
+        assert self.period is not None
+        last = -1 - self.period.tail
+        return self.operations_between(last - self.period.layers, last)
+
     @cached_property
     def busy_gpus(self) -> int:
         """The number of GPUs that hold weights, which are the ones that wait for one another."""

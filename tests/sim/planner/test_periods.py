@@ -155,6 +155,18 @@ def test_the_analytical_sample_is_within_7_percent(case):
     assert Trial(case).latency_us("analytic") == pytest.approx(whole.latency_us, rel=0.07)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        case_of("llama-3.1-70b", 8192, 32, "tp_overlap", system="gb200-nvl72", chunk_rows=2816),
+        case_of("gemma-3-27b", 16384, 8, "tp_overlap", chunk_rows=5504),
+    ],
+    ids=["the sums fall behind", "norms beside the sums take SMs"],
+)
+def test_the_models_agree_on_overlapped_sums(case):
+    assert Trial(case).latency_us("analytic") == pytest.approx(Trial(case).latency_us("des"), rel=0.03)
+
+
 def test_tied_embeddings_count_once():
     case = case_of("llama-3.2-1b", 16, 1, "single")
     assert case.workload.decoder.tied
