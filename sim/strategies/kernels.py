@@ -34,13 +34,14 @@ def tilings_of(case: Case, layout: Layout) -> Tilings:
     workload = case.workload
     # A consumer that starts by K ranges polls many flags, which is slow across the host's link.
     via_host = case.sms is not None and case.system.link.between_partitions == "host"
+    polls_host = via_host and own.feeds_links and workload.decoder is None
     down = Tiling(
         architecture=case.system.gpu.architecture,
         kernel=own.kind,
         tile=own.tile,
         band=own.band,
         release=own.release,
-        k_ranges=own.kind == "tuned" and (workload.decoder is not None or not via_host),
+        k_ranges=own.kind == "tuned" and not polls_host,
         rows=min(layout.chunk_rows or workload.rows, layout.rows[0].own.rows(workload.rows).size),
         # Async TP's GEMMs work share by share, so they can't fuse what needs all rows.
         fuses_layers=layout.sums != "async" and _has_fused_kernels(case, workload.graph.nodes),

@@ -139,6 +139,14 @@ def test_the_chunks_of_a_batch_have_the_attention_of_their_own_requests(requests
     assert abs(error(case, make_plan(case))) < 0.03
 
 
+@pytest.mark.parametrize("strategy", ["tp_overlap", "microbatch"])
+def test_chunks_on_our_kernels_cross_the_hosts_link(strategy):
+    settings = Settings(strategy, chunk_rows=256, kernel="tuned", tile=(128, 256, 64), band=2)
+    case = Case(Workload(1024, (2048,) * 5), preset("h200-host"), devices=2, sms=64, settings=settings)
+    (case, *_) = candidates(case)
+    assert error(case, make_plan(case)) < 0.1
+
+
 def test_a_stream_may_work_on_the_middle_chunks_alone():
     workload, settings = Workload(4096, (2048,) * 3, bias=True), Settings("tp_overlap", chunk_rows=256)
     case = Case(workload, preset("hgx-h200"), devices=4, io="sharded", settings=settings)
