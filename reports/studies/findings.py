@@ -96,6 +96,11 @@ class Effect:
     own: Mapping[str, tuple[float, float]]
     """The least and the most relative change of each strategy's own latency."""
 
+    @property
+    def is_inert(self) -> bool:
+        """Whether every strategy's latency stays exactly the same, at every place."""
+        return not any(map(any, ((self.least, self.most), *self.own.values())))
+
 
 def contests(outcomes: Mapping[Point, Outcome]) -> dict[Point, Contest]:
     """Ranks the strategies at each place. A place where no strategy ran or fitted in memory is left out."""

@@ -122,6 +122,9 @@ def _largest(costs: Iterable[tuple[str, float]]) -> dict[str, float]:
 
 
 def describe_change(least: float, most: float) -> str:
+    """Returns a range of relative changes. A change of exactly zero is told from one that rounds to zero."""
+    if least == most == 0:
+        return "no effect"
     low, high = (words.percent(change, signed=True) for change in (least, most))
     return low if low == high else f"{low} to {high}"
 

@@ -30,8 +30,13 @@ def verdict(sweep: StudyResults, changes: Sequence[Effect], limits: Sequence[Tol
         times_us = [contest.best.latency_us for contest in contests]
         low, high = metric.number(min(times_us)), metric.text(max(times_us))
         yield f"{contests[0].winner} takes from {low} to {high}."
-    if changes:
-        yield _describe_largest(changes, metric.name)
+    if acting := [effect for effect in changes if not effect.is_inert]:
+        yield _describe_largest(acting, metric.name)
+    if inert := [_name_change(effect) for effect in changes if effect.is_inert]:
+        yield (
+            f"No time changes with {' or with '.join(inert)}. "
+            "No plan here uses what was changed, or is limited by it."
+        )
 
 
 def deciding_measurement(sweep: StudyResults) -> tuple[str, str | None]:
@@ -90,8 +95,14 @@ def _describe_winners(sweep: StudyResults) -> str:
 
 def _describe_largest(changes: Sequence[Effect], metric: str) -> str:
     effect = max(changes, key=lambda each: max(abs(each.least), abs(each.most)))
-    what = f"{effect.axis.name} at {effect.level.label} in place of {effect.base.label}"
-    if effect.axis.name == VARIANT:
-        what = f'"{effect.level.label}" in place of "{effect.base.label}"'
     most = ", the most of any change" * (len(changes) > 1)
-    return f"With {what}, the best {metric} changes by {describe_change(effect.least, effect.most)}{most}."
+    if effect.least == effect.most == 0:
+        return f"With {_name_change(effect)}, only slower strategies change, and not the best {metric}."
+    change = describe_change(effect.least, effect.most)
+    return f"With {_name_change(effect)}, the best {metric} changes by {change}{most}."
+
+
+def _name_change(effect: Effect) -> str:
+    if effect.axis.name == VARIANT:
+        return f'"{effect.level.label}" in place of "{effect.base.label}"'
+    return f"{effect.axis.name} at {effect.level.label} in place of {effect.base.label}"

@@ -164,3 +164,12 @@ def test_a_study_of_mlps_says_so_and_names_one_expert(study_file):
 def test_the_shipped_studies_of_whole_models_try_every_strategy(path):
     study = load_study(path)
     assert study.scopes == {"model"} and not study.names_strategies
+
+
+def test_a_parameter_that_no_plan_uses_is_named(study_file, printed):
+    study = "tokens = 512\nstrategy = 'tp'\n[axes]\nprotocol.sync = ['counters', 'lamport_hardware']\n"
+    report = sweep(study_file(study + "link.latency_us = [1, 4]"), jobs=1).report()
+    text = flat(printed(report, 200))
+    assert "No time changes with protocol.sync at lamport_hardware in place of counters." in text
+    assert "With link.latency_us at 4 in place of 1, the best latency changes by +" in text
+    assert "no effect" in text and "+0.0%" not in text
