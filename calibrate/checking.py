@@ -13,7 +13,7 @@ from ctaflow.calibrate.parts import trial_of
 from ctaflow.calibrate.results import CheckedRow, Errors, Progress
 from ctaflow.sim.hardware.records import Accuracy
 from ctaflow.sim.inputs.files import located
-from ctaflow.sim.planner.evidence import evidence
+from ctaflow.sim.planner.evidence.assessment import evidence_of_rows
 from ctaflow.sim.planner.evidence.kinds import Kind, experts_kind, kind_of
 from ctaflow.sim.planner.results import Engine
 from ctaflow.sim.planner.search import best_trial
@@ -39,7 +39,7 @@ def check_rows(rows: Sequence[MeasuredCase], engine: Engine, progress: Progress)
             predicted_us=predicted_us,
             held_out=not was_fitted(row.case.workload, row.latency_us, row.case.system.measured),
             part=row.part,
-            band=None if row.part else evidence(trial.case, engine).band,
+            band=None if row.part else evidence_of_rows(trial.case, engine).band,
         )
         progress("Predicting the measured rows", done, len(rows))
 
@@ -72,7 +72,7 @@ def _by_kind(rows: Sequence[CheckedRow]) -> dict[Kind, list[CheckedRow]]:
     for row in rows:
         if row.part == "experts":
             by_kind[experts_kind(row.case)].append(row)
-        elif not row.part:
+        elif not row.part and not row.case.workload.has_experts:  # Experts would widen dense models' bands.
             by_kind[kind_of(row.case)].append(row)
     return by_kind
 

@@ -19,6 +19,7 @@ DERIVED = ("gb200-nvl72", "pcie-l40s", "hgx-a100", "pcie-rtx-pro-6000", "hgx-b30
 
 LIBRARY_KEYS = (
     *("cublas.", "cudnn.", *OWN_SECTIONS, "collectives.", "launch.run_us", "launch.gap_us"),
+    "launch.engine_us",
     *("gpu.hbm_efficiency", "gpu.l2_bytes_per_cycle", "gpu.overlap_sharpness"),
     *("power.cycle_nj", "power.tensor_nj", "power.score_pj", "link.root_share", "link.socket_share"),
 )

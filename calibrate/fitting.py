@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctaflow.calibrate import observations, solver
-from ctaflow.calibrate.measurements import OWN_SECTIONS, MeasuredCase, Measurements
+from ctaflow.calibrate.measurements import ENGINE_KEYS, OWN_SECTIONS, MeasuredCase, Measurements
 from ctaflow.calibrate.results import FittedParameter, Progress
 from ctaflow.calibrate.rows import ClockRow, MicroRow, SustainRow
 from ctaflow.calibrate.solver import Observation, Solution
@@ -90,10 +90,16 @@ def fit(
     parameters = (*main, *_fit_stage(with_fitted(base, main), nccl_keys, nccl))
     # These sections have noisy rows of their own, which must not bend the other parameters.
     for section in OWN_SECTIONS:
-        own = [row for row in rows.cases if row.section == section]
+        own = [row for row in rows.cases if row.section == section and not row.is_served_with_experts]
         parameters += _fit_section(
             with_fitted(base, parameters), [k for k in keys if k.startswith(section)], own
         )
+    open_keys = set(keys).difference(parameter.key for parameter in parameters)
+    parameters += _fit_section(
+        with_fitted(base, parameters),
+        [key for key in ENGINE_KEYS if key in open_keys],
+        [row for row in rows.cases if row.is_served_with_experts],
+    )
     found = {parameter.key for parameter in parameters}
     return Fit(with_fitted(base, parameters), parameters, tuple(key for key in keys if key not in found))
 

@@ -10,6 +10,7 @@ from ctaflow.calibrate.parts import Part
 from ctaflow.calibrate.results import DEFAULT_TOLERANCE, CheckedRow, Errors, GroupReport
 from ctaflow.sim.case import Settings
 from ctaflow.sim.planner.evidence.kinds import LINKED, SHARE, kind_of
+from ctaflow.sim.planner.trial import Trial
 
 PROTOTYPE = "probe"
 """The `source` of rows that the project's prototype measured, with the plain kernel."""
@@ -26,7 +27,7 @@ class RowGroup(NamedTuple):
     target: float | None = None
     pick_target: float | None = None
     judged: bool = True
-    """False for kernels that the models don't describe, whose errors are only shown."""
+    """False for rows that differ too much from engine to engine, whose errors are only shown."""
 
 
 HOPPER_GEMM = RowGroup("cuBLAS GEMM, H100 and H200", 0.035)
@@ -62,6 +63,9 @@ SEVERAL_H100S = RowGroup("Several H100s", 0.04, 0.03)
 SEVERAL_GPUS = RowGroup("Several GPUs of other kinds")
 ASYNC_TP = RowGroup("Async TP on several GPUs", 0.07)
 PREFILL = RowGroup("Decoders on several GPUs", 0.05, 0.02)
+EXPERT_PREFILL = RowGroup("Served models with experts", 0.03)
+SERVED_BATCHES = RowGroup("Served models with experts, in batches", 0.05)
+HOST_BOUND = RowGroup("Served models with experts, at the pace of the engine's host", judged=False)
 COLLECTIVE_GEMM = RowGroup("A GEMM and its collective")
 FUSED_GEMM = RowGroup("Other kernels: a GEMM fused with its collective", judged=False)
 ENGINE_ATTENTION = RowGroup("Other kernels: serving engines' attention", judged=False)
@@ -70,8 +74,8 @@ GROUPS = (
     *(FP8_ATTENTION, ENGINE_FP8_ATTENTION, LINEAR_ATTENTION, SPARSE_ATTENTION, EXCHANGE),
     *(LAYERS, BATCHES, OWN_LAYERS, DEVICE_SHARE),
     *(PROTOTYPE_PARTITIONS, PLANNED_PARTITIONS, BLOCK_PARTITIONS, OTHER_PARTITIONS, HOST_LINK),
-    *(SEVERAL_H100S, SEVERAL_GPUS, ASYNC_TP, PREFILL, COLLECTIVE_GEMM),
-    *(FUSED_GEMM, ENGINE_ATTENTION),
+    *(SEVERAL_H100S, SEVERAL_GPUS, ASYNC_TP, PREFILL, EXPERT_PREFILL, SERVED_BATCHES, COLLECTIVE_GEMM),
+    *(HOST_BOUND, FUSED_GEMM, ENGINE_ATTENTION),
 )
 
 
@@ -85,6 +89,10 @@ def group_of(row: MeasuredCase) -> RowGroup:
         return _OF_PARTS[row.part]
     if row.part:
         return FUSED_GEMM if row.other_kernel else COLLECTIVE_GEMM
+    if row.is_served_with_experts:
+        if Trial(row.case).analytic.host_wait_us:
+            return HOST_BOUND
+        return SERVED_BATCHES if row.case.workload.requests > 1 else EXPERT_PREFILL
     kind = kind_of(row.case)
     if not row.is_plain and row.source in (PLANNED, SWEPT):
         return OWN_NARROW

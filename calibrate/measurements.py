@@ -77,6 +77,8 @@ _SECTIONS: dict[Part | None, str] = {
 }
 OWN_SECTIONS = ("narrow.", "grouped_gemm.", *dict.fromkeys(_SECTIONS.values()))
 """The prefixes of the parameters that are fitted apart, each to rows of its own, and in this order."""
+ENGINE_KEYS = ("launch.engine_us", "grouped_gemm.passes")
+"""Served models with experts are fitted last. They show only these parameters, if no other rows did."""
 _SERIAL = ("unfused", "flux-no-overlap")
 """The implementations of a GEMM with a collective that run one after the other."""
 _HEADER_LINES = 100
@@ -107,6 +109,10 @@ class MeasuredCase:
         workload = self.case.workload
         is_narrow = (workload.dtype, workload.kv_dtype) != ("bf16", "bf16")
         return _SECTIONS.get(self.part, "grouped_gemm." if workload.has_experts else "narrow." * is_narrow)
+
+    @property
+    def is_served_with_experts(self) -> bool:
+        return self.case.timing.launch == "served" and self.case.workload.has_experts
 
     @property
     def is_plain(self) -> bool:

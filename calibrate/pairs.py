@@ -18,7 +18,7 @@ from ctaflow.calibrate.groups import contests
 from ctaflow.calibrate.holdout import checksum_of, shape_of
 from ctaflow.calibrate.results import CheckedPair, CheckedRow
 from ctaflow.sim.hardware.records import PairAccuracy
-from ctaflow.sim.planner.evidence import evidence
+from ctaflow.sim.planner.evidence.assessment import evidence_of_rows
 from ctaflow.sim.planner.evidence.kinds import Kind, pair_kind, record_kind
 from ctaflow.sim.planner.evidence.pairs import pair_and_own_errors
 from ctaflow.sim.planner.intervals import Ratio, Uncertainty
@@ -67,7 +67,7 @@ def check_pairs(rows: Sequence[CheckedRow], engine: Engine) -> Iterator[CheckedP
             elif any(map(_is_held_out, others)):
                 records.append(replace(record, band=_band(others), analytic_band=_band(others)))
         unseen = replace(row.case, system=replace(row.case.system, pair_validation=tuple(records)))
-        errors = pair_and_own_errors(unseen, evidence(row.case, engine), engine)
+        errors = pair_and_own_errors(unseen, evidence_of_rows(row.case, engine), engine)
         return Uncertainty(drawn_times(Trial(row.case)), *errors)
 
     for first, second in filter(_is_held_out, _pairs(rows)):
@@ -86,8 +86,9 @@ def _pairs(rows: Sequence[CheckedRow]) -> Iterator[_Pair]:
 
 
 def _by_kind(rows: Sequence[CheckedRow]) -> dict[Kind, list[_Pair]]:
+    """Sorts the pairs of dense models by their kind. A record vouches for no model with experts."""
     by_kind = defaultdict(list)
-    for pair in _pairs(rows):
+    for pair in _pairs([row for row in rows if not row.case.workload.has_experts]):
         by_kind[pair_kind(pair[0].case)].append(pair)
     return by_kind
 

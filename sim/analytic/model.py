@@ -51,7 +51,9 @@ def estimate(
             row[cases] = result
     *terms_us, energy_uj = table.reshape(len(table), *shape)
     rested = Estimate(dict(zip(TERMS, terms_us, strict=True)), energy_uj)
-    return rested.under(system.power, timing, plan.busy_gpus)
+    return rested.under(
+        system, timing, plan, plan.samples[0].workload.batch._replace(tokens=tokens, cached=cached)
+    )
 
 
 def _part(values: Quantity, shape: tuple[int, ...], cases: slice) -> Quantity:

@@ -68,7 +68,7 @@ def simulate(
         rested = over_periods(runs[0], plan.period, system.launch.event_us, system.launch.issue_us(timing))
     else:
         rested = runs[0].rested
-    estimate = rested.under(system.power, timing, plan.busy_gpus)
+    estimate = rested.under(system, timing, plan)
     if recorder := worlds[0].recorder:
         return replace(estimate, trace=recorder.trace(estimate.latency_us / rested.latency_us))
     return estimate

@@ -37,10 +37,17 @@ class Launches:
     token_us: float = parameter(
         "µs", "A serving engine's own time for each token of the prompt", 1.0, better="lower"
     )
+    engine_us: float = parameter(
+        "µs", "A serving engine's time on the host for each launch of a prefill", 32.0, better="lower"
+    )
+
+    def engine_own_us(self, tokens: Quantity) -> Quantity:
+        """Returns the time that a serving engine spends on a request outside the model's step."""
+        return self.request_us + tokens * self.token_us
 
     def once_us(self, devices: int, timing: Timing, tokens: Quantity) -> Quantity:
         """Returns the overhead that a run pays once, however many launches it has."""
-        served_us = self.request_us + tokens * self.token_us if timing.launch == "served" else 0.0
+        served_us = self.engine_own_us(tokens) if timing.launch == "served" else 0.0
         return served_us + self.run_us + (self.join_us if devices > 1 else 0.0)
 
     def issue_us(self, timing: Timing) -> Quantity:

@@ -15,6 +15,7 @@ from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.graph.tensors import BF16, INPUT
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
+from ctaflow.sim.ops.narrow import quantising_launches
 from ctaflow.sim.ops.operation import Kernel, Operation, Site
 
 _HANDED_L2_SHARE = 0.72
@@ -33,6 +34,13 @@ class StreamingKernel(Kernel):
     @abstractmethod
     def math_passes(self) -> float:
         """The kernel's arithmetic, in passes at `gpu.math_bytes_per_cycle`. It is 0 for mere sums."""
+
+    @property
+    def engine_launches(self) -> int:
+        """An eager engine fuses no quantising with the kernel before it."""
+        if (quantise := self.node(Quantise)) is None:
+            return self.engine_kernels
+        return (len(self.nodes) > 1) * self.engine_kernels + quantising_launches(quantise.outputs[0].dtype)
 
     @cached_property
     def _moved_row_bytes(self) -> float:
@@ -86,6 +94,11 @@ class RotaryKernel(StreamingKernel):
 
     pattern = (Bias, Rotary)
     required = (Rotary,)
+
+    @property
+    def engine_launches(self) -> int:
+        """An engine has a kernel for RoPE, one that writes the cache, and one for each norm of the heads."""
+        return 2 + len(self.anchor(Rotary).weights)
 
     @property
     def math_passes(self) -> float:

@@ -12,7 +12,7 @@ from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.cublas import gemm_work
 from ctaflow.sim.ops.elementwise import moving_work
-from ctaflow.sim.ops.narrow import energy_ratio, relative_efficiency, widening_efficiency
+from ctaflow.sim.ops.narrow import energy_ratio, quantising_launches, relative_efficiency, widening_efficiency
 from ctaflow.sim.ops.operation import Kernel, Site
 from ctaflow.sim.ops.routing import Routed, routed
 from ctaflow.sim.ops.sequence import in_turn
@@ -23,6 +23,7 @@ class RouterKernel(Kernel):
     """Scores the experts with a cuBLAS GEMM, and picks the top k in a pass over the scores."""
 
     pattern = required = (Router,)
+    engine_kernels = 2
 
     def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
         system, sms, (experts, hidden) = site.system, site.device.sms, self.weights[0].shape
@@ -41,6 +42,11 @@ class ExpertsKernel(Kernel):
     """
 
     pattern = required = (Experts,)
+
+    @property
+    def engine_launches(self) -> int:
+        """An engine counts, sorts, multiplies, activates, multiplies and sums. It may also quantise twice."""
+        return 6 + 2 * quantising_launches(self.anchor(Experts).dtype)
 
     def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
         node, kernel = self.anchor(Experts), site.system.grouped_gemm

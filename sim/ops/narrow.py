@@ -31,5 +31,10 @@ def own_loop_cycles(system: System, dtype: ElementType, unscaled_cycles: Quantit
     return unscaled_cycles + k_blocks * (system.narrow.own_scale_cycles if dtype == FP8_BLOCK else 0.0)
 
 
+def quantising_launches(dtype: ElementType) -> int:
+    """Returns the launches in which an eager engine quantises an operand. It also reorders block scales."""
+    return 0 if dtype == BF16 else 2 if dtype == FP8_BLOCK else 1
+
+
 def energy_ratio(system: System, dtype: ElementType) -> Quantity:
     return 1.0 if dtype == BF16 else system.narrow.energy_ratio

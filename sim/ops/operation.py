@@ -67,6 +67,8 @@ class Operation(ABC):
     """The kinds of node that the operation can fuse, in their order."""
     required: ClassVar[tuple[type[Node], ...]] = ()
     """The operation applies only if one of the fused nodes is of one of these kinds."""
+    engine_kernels: ClassVar[int] = 1
+    """The number of kernels that a serving engine launches for what the models treat as this one."""
 
     @classmethod
     def fusable(cls, nodes: tuple[Node, ...], tiling: Any) -> int:
@@ -87,6 +89,11 @@ class Operation(ABC):
     @property
     def weights(self) -> tuple[Weight, ...]:
         return tuple(weight for node in self.nodes for weight in node.weights)
+
+    @property
+    def engine_launches(self) -> int:
+        """The launches that a serving engine's host issues for one launch of the operation."""
+        return self.engine_kernels
 
     def cost_key(self, batch: Batch, rows: Span) -> Hashable:
         """Returns a key that two of its launches share if they cost the same.

@@ -34,6 +34,7 @@ class KeyPicksKernel(Kernel):
     """Quantises the indexer's queries, writes an FP32 score for each earlier token, and selects the best."""
 
     pattern = required = (KeyPicks,)
+    engine_kernels = 3
 
     def work(self, site: Site, rows: Span, contention: Quantity = 1.0) -> Work:
         system, sms, node = site.system, site.device.sms, self.anchor(KeyPicks)

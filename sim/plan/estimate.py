@@ -4,8 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ctaflow.sim.arrays import Quantity, larger
-from ctaflow.sim.hardware.power import Power
+from ctaflow.sim.graph.batch import Batch
+from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.timing import Timing
+from ctaflow.sim.plan.plan import Plan
+from ctaflow.sim.plan.ring import Ring
+from ctaflow.sim.plan.serving import engine_launches
 from ctaflow.sim.plan.trace import Trace
 
 TERMS: Mapping[str, str] = {
@@ -34,14 +38,17 @@ class Estimate:
     """The energy of the GPU that draws the most."""
     throttled_us: Quantity = 0.0
     """The time that the limit on mean power adds to the rested terms."""
+    host_wait_us: Quantity = 0.0
+    """The time that a serving engine's host adds to that, if it can't keep up with the launches."""
     doubt_us: float = 0.0
     """How far the latency may be from that of a full simulation, if the simulator jumped over layers."""
     trace: Trace | None = None
 
     @property
     def terms_us(self) -> dict[str, Quantity]:
-        """Returns the terms with throttling counted as `lost_clock`, so that they add up to `latency_us`."""
-        return {**self.rested_terms_us, "lost_clock": self.rested_terms_us["lost_clock"] + self.throttled_us}
+        """Returns terms that add up to `latency_us`, with throttling and any wait for the host in them."""
+        added = {"lost_clock": self.throttled_us, "launches": self.host_wait_us}
+        return {term: time_us + added.get(term, 0.0) for term, time_us in self.rested_terms_us.items()}
 
     @property
     def rested_us(self) -> Quantity:
@@ -49,11 +56,24 @@ class Estimate:
 
     @property
     def latency_us(self) -> Quantity:
-        return self.rested_us + self.throttled_us
+        return self.rested_us + self.throttled_us + self.host_wait_us
 
-    def under(self, power: Power, timing: Timing, gpus: int) -> "Estimate":
-        """Adds the time that the limit on mean power costs, where `gpus` GPUs wait for one another."""
-        return replace(self, throttled_us=power.throttled_us(timing, self.rested_us, self.energy_uj, gpus))
+    def under(
+        self, system: System, timing: Timing, plan: Plan | Ring, batch: Batch | None = None
+    ) -> "Estimate":
+        """Adds what slows the run of `plan` as a whole: the limit on mean power, and a serving engine's host.
+
+        `batch` replaces the workload's own.
+        """
+        throttled_us = system.power.throttled_us(timing, self.rested_us, self.energy_uj, plan.busy_gpus)
+        wait_us: Quantity = 0.0
+        if timing.launch == "served":
+            launch, batch = system.launch, batch or plan.samples[0].workload.batch
+            end_us = launch.engine_own_us(batch.all_tokens) + launch.engine_us * engine_launches(
+                plan, batch.rows
+            )
+            wait_us = larger(end_us - self.rested_us - throttled_us, 0.0)
+        return replace(self, throttled_us=throttled_us, host_wait_us=wait_us)
 
     def steady_state(self) -> "Estimate":
         """Returns the Estimate with only `WORK_TERMS`, the time in which the slowest stage works."""

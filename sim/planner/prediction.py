@@ -66,7 +66,7 @@ def explain(trial: Trial, engine: Engine, trace: bool) -> Prediction:
         latency_us=latency_us,
         terms_us={term: float(us) for term, us in estimate.terms_us.items()},
         floor_us=float(analytic.floor_us(case)),
-        looped_us=float(estimate.under(case.system.power, looped, trial.stand_in.busy_gpus).latency_us),
+        looped_us=float(estimate.under(case.system, looped, trial.stand_in).latency_us),
         peak_share=analytic.peak_us(case) / latency_us,
         attention_us=attention_us(trial, estimate),
         memory_bytes=trial.memory_bytes,

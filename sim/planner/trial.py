@@ -135,7 +135,7 @@ class Trial:
             share = 1 / sum(plan.launch_count for plan in stand_in.samples)
             ended = partial(advance, share) if advance else None
             estimate = des.simulate(stand_in, case.system, case.timing, launch_ended=ended)
-            self._simulated[sample] = estimate.under(case.system.power, case.timing, self.stand_in.busy_gpus)
+            self._simulated[sample] = estimate.under(case.system, case.timing, self.stand_in)
         return self._simulated[sample]
 
     @property

@@ -24,7 +24,7 @@ def attention_us(trial: Trial, estimate: Estimate) -> float:
         by_kind = dict(each for plan in trial.plans for each in _by_layer(plan, case.system))
         busy_us = sum(by_kind[layer] for layer in case.workload.decoder_layers)
     devices = stand_in.busy_gpus if isinstance(stand_in, Ring) else _computing_devices(stand_in)
-    throttling = estimate.latency_us / (estimate.latency_us - estimate.throttled_us)
+    throttling = 1 + estimate.throttled_us / estimate.rested_us
     return float(busy_us / devices * throttling)
 
 

@@ -19,6 +19,7 @@ from ctaflow.sim.graph.decoder_spec import LatentHeads
 from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.ops.attention import BLOCK
 from ctaflow.sim.plan.estimate import Estimate
+from ctaflow.sim.plan.serving import engine_launches
 from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.pool.scheduler import Chunk
 
@@ -48,9 +49,16 @@ def has_steps_in_flight(trial: Trial) -> bool:
 class StepCosts:
     """The costs of one layout's steps, of up to `most_rows` new tokens on each of its schedulers."""
 
-    def __init__(self, trial: Trial, most_rows: int, *, keeps_chunk: bool = False) -> None:
-        """`trial` is the layout on a typical request. With `keeps_chunk`, every step has its `chunk_rows`."""
+    def __init__(
+        self, trial: Trial, most_rows: int, *, keeps_chunk: bool = False, is_served: bool = False
+    ) -> None:
+        """`trial` is the layout on a typical request, with queued launches.
+
+        With `keeps_chunk`, every step has the trial's `chunk_rows`. If the pool `is_served`, a step takes at
+        least as long as the engine's host needs to issue its launches.
+        """
         self._keeps_chunk = keeps_chunk
+        self._engine_us = trial.case.system.launch.engine_us if is_served else 0.0
         self._trial, workload, layout = trial, trial.case.workload, trial.layout
         self.schedulers = layout.groups if layout.between == "requests" else 1
         homes = [group for _, group in layout.homes(workload.blocks)] if has_steps_in_flight(trial) else [0]
@@ -68,20 +76,22 @@ class StepCosts:
 
     def take_level_from(self, wanted: Estimate) -> None:
         """Scales the table so that the typical request takes the time and the energy that are `wanted`."""
-        rested_us, energy_uj = self._analysed[0][:, *self._typical]
+        rested_us, energy_uj, _ = self._analysed[0][:, *self._typical]
         self.scale(wanted.rested_us / rested_us, wanted.energy_uj / energy_uj)
 
     def scale(self, time_factor: float, energy_factor: float) -> None:
         """Makes the table from the analytical model's times and energies, multiplied by these factors."""
         trial = self._trial
         self._tables: list[list[list[Cost]]] = []
-        for rested_us, energy_uj in self._analysed:
+        for rested_us, energy_uj, host_us in self._analysed:
             rested_us, energy_uj = time_factor * rested_us, energy_factor * energy_uj
             share, power = self.stage_shares[0], trial.case.system.power
             throttled_us = power.throttled_us(
                 Timing(duty="looped"), share * rested_us, energy_uj, trial.stand_in.busy_gpus
             )
-            self._tables.append((rested_us + 1j * throttled_us / share).tolist())
+            cool_us = np.maximum(rested_us, host_us)
+            hot_us = np.maximum(rested_us + throttled_us / share, host_us)
+            self._tables.append((cool_us + 1j * (hot_us - cool_us)).tolist())
 
     def of_request(self, rows: int, cached: int) -> Cost:
         """Returns the cost of a step that has a single chunk."""
@@ -130,18 +140,20 @@ class StepCosts:
         return left + across * (above[j] + down * (below[j] - above[j]) - left)
 
     def _analyse(self, requests: int) -> Floats:
-        """Returns the rested time and the energy at each point of the table, by the fastest plan there."""
+        """Returns the rested time, the energy and the host's time of the fastest plan at each point."""
         cached: Ints = np.array(self._cached)
-        tokens = np.array(self._rows)[:, None] + cached
+        rows: Ints = np.array(self._rows)[:, None]
+        tokens = rows + cached
         found = []
         for case in self._plans(requests):
             stand_in = self._trial.stand_in if case is self._trial.case else Trial(case).stand_in
             each = analytic.estimate(
                 stand_in, case.system, case.timing, tokens=tokens, cached=cached, itemised=False
             )
-            found.append((each.rested_us, each.energy_uj))
+            host_us = self._engine_us and self._engine_us * engine_launches(stand_in, requests * rows)
+            found.append(np.broadcast_arrays(each.rested_us, each.energy_uj, host_us))
         results: Floats = np.array(found)
-        fastest = results[:, :1].argmin(axis=0, keepdims=True)
+        fastest = np.maximum(results[:, :1], results[:, 2:]).argmin(axis=0, keepdims=True)
         fastest[..., *self._typical] = 0
         best: Floats = np.take_along_axis(results, fastest, axis=0)[0]
         return best

@@ -27,7 +27,8 @@ class ReplicaModel:
 
     @cached_property
     def costs(self) -> StepCosts:
-        return StepCosts(self.trial, self.most_rows, keeps_chunk=self.keeps_chunk)
+        is_served = self.timing.launch == "served"
+        return StepCosts(self.trial, self.most_rows, keeps_chunk=self.keeps_chunk, is_served=is_served)
 
     def with_setting(self, **setting: Any) -> "ReplicaModel":
         """Returns the replica with another band or chunk, which needs the same memory."""

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import cycle
 from typing import TypeAlias
 
@@ -190,11 +190,9 @@ def _summary(deployment: Deployment, requests: Sequence[Request], rate: float, b
     )
     arrived_us, started_us, finished_us, tokens, cached = table.T
     case = deployment.case
-    launch, queued = case.system.launch, replace(case.timing, launch="queued")
-    # An engine's own time is spent on the host, so it delays a request and holds up no step.
-    times_us = (
-        finished_us - arrived_us + launch.once_us(1, case.timing, tokens) - launch.once_us(1, queued, 0)
-    )
+    times_us = finished_us - arrived_us
+    if case.timing.launch == "served":  # An engine's own time for a request delays it, but holds up no step.
+        times_us += case.system.launch.engine_own_us(tokens)
     p50_us, p99_us = np.quantile(times_us, (0.5, 0.99), method="inverted_cdf").tolist()
     served = np.isfinite(times_us)
     any_served, served_tokens = bool(served.any()), float(tokens[served].sum())

@@ -42,10 +42,9 @@ def test_the_shipped_rows_pass(shipped):
 
 @pytest.mark.exhaustive
 def test_no_preset_saw_a_held_out_shape(shipped):
-    judged = {group.name for group in shipped.groups if group.judged}
-    for row in shipped.rows:
-        assert row.held_out or not is_held_out(row.case.workload)
-        assert row.held_out == is_held_out(row.case.workload) or row.group not in judged
+    """Rows of other kernels than the modelled ones may stay out of the fit whatever their shape."""
+    for given, row in zip(read_shipped().cases, shipped.rows, strict=True):
+        assert row.held_out == is_held_out(row.case.workload) or (row.held_out and given.other_kernel)
 
 
 @pytest.mark.exhaustive

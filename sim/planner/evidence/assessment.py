@@ -1,12 +1,13 @@
 """Gives a prediction its error band, and a summary of the measurements behind that band."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ctaflow.sim.case import Case
 from ctaflow.sim.hardware.laws import CHIP_FIGURES, NEW_SM_BAND, SAME_SM_BAND, band_of_laws
 from ctaflow.sim.hardware.records import Accuracy
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.planner.evidence.changes import changed_keys
+from ctaflow.sim.planner.evidence.engines import ENGINE_RANGE_US, band_of_engines
 from ctaflow.sim.planner.evidence.kinds import experts_kind, kind_of, record_kind
 from ctaflow.sim.planner.evidence.matching import component_records, nearest_records
 from ctaflow.sim.planner.evidence.wording import (
@@ -41,6 +42,19 @@ class Evidence:
 
 def evidence(case: Case, engine: str = "des") -> Evidence:
     """Returns the evidence for what `engine` predicts of a case whose settings are all filled in."""
+    found = evidence_of_rows(case, engine)
+    if (band := band_of_engines(case)) <= found.band:
+        return found
+    low_us, high_us = ENGINE_RANGE_US
+    reason = (
+        f"Serving engines widen the band: their hosts take {low_us:g} to {high_us:g} µs for a launch, "
+        "and may set the pace here. Set launch.engine_us to your engine's"
+    )
+    return replace(found, band=band, summary=f"{found.summary}. {reason}")
+
+
+def evidence_of_rows(case: Case, engine: str) -> Evidence:
+    """Returns the evidence that the measured rows give, which holds for the engine that they ran on."""
     kind = kind_of(case)
     validation = [record for record in case.system.validation if record.scope != "experts"]
     if kind.dtype == "bf16":  # Errors on FP8 and FP4 rows say nothing about a BF16 case.

@@ -122,6 +122,16 @@ def test_an_engines_own_time_delays_a_request_but_holds_up_no_step(pool_case, be
     assert with_engine.attainment.most_rate == without.attainment.most_rate
 
 
+def test_a_slow_engine_holds_up_every_step(pool_case, best):
+    case = replace(pool_case(), timing=Timing(launch="served"))
+    case = replace(case, system=case.system.varied({"launch.engine_us": 2000.0}))
+    result, lone_us = best(case, rate=0.01, batch_tokens=2048), latency_us(case, "analytic")
+    step_us = lone_us - case.system.launch.engine_own_us(case.workload.tokens)
+    assert step_us > 2 * latency_us(pool_case(), "analytic")
+    assert result.p50_us == pytest.approx(lone_us)
+    assert result.attainment.saturation.compute_rate == pytest.approx(1e6 / step_us, rel=0.002)
+
+
 def test_a_short_trace_gets_no_more_than_can_be_kept_up(pool_case, best, server):
     _, service_us = server
     traffic = Traffic([Prompt(2048)] * 3, [0.0, 1.0, 2.0])
