@@ -64,8 +64,8 @@ def _layer_times(schedule: Schedule, group: range, *, ends_turn: bool) -> _Layer
     ends: dict[str, Floats] = {}
     early: Quantity = 0.0
     for op in (op for phase in plan.phases if phase.chunk_rows for op in phase.operations):
-        if op.device in group and not op.for_io:
-            launches = schedule.launches[op.name]
+        # An operation on a share of the rows has no launches if the rows are too few to give it any.
+        if op.device in group and not op.for_io and (launches := schedule.launches[op.name]):
             streams = [(device - group.start, op.stream) for device in op.devices]
             head_start = launches[0].cost.head_start
             awaited = [ends[name] for name in plan.after[op.name] if name in ends]

@@ -167,6 +167,11 @@ def test_the_models_agree_on_overlapped_sums(case):
     assert Trial(case).latency_us("analytic") == pytest.approx(Trial(case).latency_us("des"), rel=0.03)
 
 
+def test_a_ring_may_have_fewer_rows_than_ranks():
+    case = case_of("deepseek-v3", 1, 24, "hybrid", system="gb200-nvl72", where={"io": "sharded"})
+    assert predict(case, engine="analytic").latency_us == pytest.approx(predict(case).latency_us, rel=0.1)
+
+
 def test_tied_embeddings_count_once():
     case = case_of("llama-3.2-1b", 16, 1, "single")
     assert case.workload.decoder.tied
