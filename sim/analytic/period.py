@@ -1,12 +1,14 @@
 """Adds the periods that a Plan leaves out to its schedule's totals."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import reduce
 
 import numpy as np
 
 from ctaflow.sim.analytic.schedule import Schedule, Stream, Totals
 from ctaflow.sim.arrays import Floats, Quantity
+from ctaflow.sim.ops.operation import Operation
 from ctaflow.sim.plan.plan import Period
 
 
@@ -25,7 +27,7 @@ def repeated_totals(schedule: Schedule, period: Period) -> Totals:
                 if stream in totals.work:
                     totals.work[stream] = totals.work[stream] + count * cost.work
 
-    starts, ends = ({op.device: schedule.end_of(op) for op in ops} for ops in (earlier, later))
+    starts, ends = _ends_by_device(schedule, earlier), _ends_by_device(schedule, later)
     pace = reduce(np.maximum, ends.values()) - reduce(np.maximum, starts.values())
     fastest = reduce(np.minimum, (ends[device] - starts[device] for device in ends))
     # A stream that falls behind, as that of overlapped sums may, holds up the others only after some periods.
@@ -33,6 +35,14 @@ def repeated_totals(schedule: Schedule, period: Period) -> Totals:
     waits = _fading_periods(period.repeats, len(ends) - plan.workload.blocks // period.layers + 1)
     added: Floats = period.repeats * settled + waits * np.maximum(pace - settled, 0.0)
     return totals._replace(end=totals.end + added)
+
+
+def _ends_by_device(schedule: Schedule, operations: Iterable[Operation]) -> dict[int, Floats]:
+    """Returns when each device ended the last of these operations. Some may have had no rows to work on."""
+    ends: dict[int, Floats] = {}
+    for op in operations:
+        ends[op.device] = np.maximum(schedule.end_of(op), ends.get(op.device, 0.0))
+    return ends
 
 
 def _fading_periods(repeats: int, devices_to_go: int) -> float:

@@ -136,7 +136,8 @@ class Schedule:
     def _run_stage(self, op: Tiled, marks: Span, reached: dict[str, Progress]) -> None:
         """Schedules a tiled operation behind its producers, and adds its Progress to `reached`."""
         costs, system = self._costs, self._costs.system
-        start = self._start(op) + costs.levels(launches=system.launch.gap_us + op.parameters(system).start_us)
+        runs = op.share.rows(costs.rows).size > 0
+        start = self._start(op, runs) + costs.levels(launches=system.launch.gap_us + op.parameters(system).start_us)
         # Of producers that keep the same pace, the one with the first columns is needed soonest.
         producers = sorted(map(self.plan.tiled.__getitem__, self.plan.producers[op.name]), key=_left_edge)
         feeds = {reached[p.name]: _left_edge(p) - op.sources[0].columns.start for p in reversed(producers)}
@@ -147,8 +148,8 @@ class Schedule:
         if op.name in costs.shared_row_us:
             own = Progress(own.waves, start + costs.on_shared_ports(op, marks.stop, own.done - start))
         reached[op.name] = own
-        self._charge(op, own.waves.total, 1, reduce(np.maximum, (each.done[0] for each in feeds), start))
-        self._finish(op, own.done[-1])
+        self._charge(op, own.waves.total, runs, reduce(np.maximum, (each.done[0] for each in feeds), start))
+        self._finish(op, choose(runs, own.done[-1], costs.levels.zero))
 
     def _run_chunks(self, operations: Sequence[Operation], size: int) -> None:
         """Schedules the first chunk and the last two. The chunks between only keep their streams busy."""

@@ -50,10 +50,10 @@ def misfit_note(trial: Trial) -> str | None:
     for phase in plan.phases:
         for op in (op for op in phase.operations if isinstance(op, CublasGemm)):
             site, rows = plan.site(op, system), op.share.rows(plan.workload.rows).size
-            chunk = Span(0, min(rows, phase.chunk_rows or rows))
+            chunk = Span(0, max(min(rows, phase.chunk_rows or rows), 1))  # A share of the rows may be empty.
             whole = site._replace(device=replace(site.device, sms=system.gpu.sms))
-            on_partition += rows * op.work(site, chunk).cycles * site.device.sms / max(chunk.size, 1)
-            fair_share += rows * op.work(whole, chunk).cycles * system.gpu.sms / max(chunk.size, 1)
+            on_partition += rows * op.work(site, chunk).cycles * site.device.sms / chunk.size
+            fair_share += rows * op.work(whole, chunk).cycles * system.gpu.sms / chunk.size
     if on_partition <= BAD_PICK * fair_share:
         return None
     return (

@@ -167,8 +167,17 @@ def test_the_models_agree_on_overlapped_sums(case):
     assert Trial(case).latency_us("analytic") == pytest.approx(Trial(case).latency_us("des"), rel=0.03)
 
 
-def test_a_ring_may_have_fewer_rows_than_ranks():
-    case = case_of("deepseek-v3", 1, 24, "hybrid", system="gb200-nvl72", where={"io": "sharded"})
+@pytest.mark.parametrize(
+    "case",
+    [
+        small(1, 8, "hybrid", where={"io": "sharded"}, groups=2, split="interleaved", **BANDS),
+        small(1, 6, "tp_async"),
+        small(1, 3, "tp_async", kernel="tuned", **BANDS),
+        small(1, 4, "tp_async", where={"sms": 32}),
+    ],
+    ids=["a ring", "shares of the rows", "shares on our kernels", "partitions"],
+)
+def test_a_step_may_have_fewer_rows_than_ranks(case):
     assert predict(case, engine="analytic").latency_us == pytest.approx(predict(case).latency_us, rel=0.1)
 
 
