@@ -106,7 +106,7 @@ class Case:
         if self.sms is None:
             if self.devices > gpus:
                 raise InputError(
-                    f"devices is {self.devices}, but {name} has {gpus} GPUs. "
+                    f"devices is {self.devices}, but {name} has only {gpus}. "
                     "Use fewer, partition one with --sms, or imagine more with --set node.gpus=N"
                 )
             return

@@ -87,7 +87,7 @@ def test_a_report_holds_its_command(ctaflow):
         ("compare --tokens nan", "tokens"),
         ("compare --tokens=", "--tokens needs a value"),
         ("compare --dims 100-100", "multiple of 8"),
-        ("compare --devices 9", "has 8 GPUs"),
+        ("compare --devices 9", "has only 8"),
         ("compare --sms 100", "200 SMs"),
         ("compare --system hgx-h2000", "Did you mean 'hgx-h200'"),
         ("compare --system missing.toml", "missing.toml"),

@@ -26,7 +26,7 @@ SYSTEM = System(name="test")
         (lambda: Settings(handoff="drect"), "Did you mean 'direct'"),
         (lambda: Timing(launch_us=float("inf")), "launch_us must be"),
         (lambda: Case(Workload(), "hgx-h200"), "such as load_system"),
-        (lambda: Case(Workload(), SYSTEM, devices=9), "has 8 GPUs"),
+        (lambda: Case(Workload(), SYSTEM, devices=9), "has only 8"),
         (lambda: Case(Workload(), SYSTEM, devices=3, sms=64), "need 192 SMs"),
     ],
 )
