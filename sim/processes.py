@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, Executor
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ def processes(jobs: int | None) -> Iterator[Executor]:
     """
     import loky
 
+    # loky replaces a worker whose caches have grown by 300 MB. That loses no work, but loky warns of a leak.
+    warnings.filterwarnings("ignore", "A worker was restarted", module="loky")
     executor = loky.ProcessPoolExecutor(jobs, initializer=partial(_follow, os.getpid()))
     try:
         yield executor

@@ -137,7 +137,9 @@ class Schedule:
         """Schedules a tiled operation behind its producers, and adds its Progress to `reached`."""
         costs, system = self._costs, self._costs.system
         runs = op.share.rows(costs.rows).size > 0
-        start = self._start(op, runs) + costs.levels(launches=system.launch.gap_us + op.parameters(system).start_us)
+        start = self._start(op, runs) + costs.levels(
+            launches=system.launch.gap_us + op.parameters(system).start_us
+        )
         # Of producers that keep the same pace, the one with the first columns is needed soonest.
         producers = sorted(map(self.plan.tiled.__getitem__, self.plan.producers[op.name]), key=_left_edge)
         feeds = {reached[p.name]: _left_edge(p) - op.sources[0].columns.start for p in reversed(producers)}
