@@ -3,6 +3,7 @@
 Run `python benchmarks/cpu.py`. It exits with 1 if a ratio is past its target.
 """
 
+import os
 import subprocess
 import sys
 import time
@@ -82,7 +83,9 @@ def bare_timeouts() -> None:
 
 
 def python(*words: str) -> Callable[[], object]:
-    return partial(subprocess.run, (sys.executable, *words), check=True, capture_output=True)
+    """Returns a job that runs Python. It caches its bytecode, or the baseline would time the compiler."""
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    return partial(subprocess.run, (sys.executable, *words), check=True, capture_output=True, env=environment)
 
 
 def best_seconds(*jobs: Callable[[], object], clock: Callable[[], float] = time.process_time) -> list[float]:
