@@ -18,8 +18,8 @@ keep() {
     cp "$1" "$root/docs/images/$2.png"
 }
 
-record readme compare --model llama-3.1-70b --scope model --tokens 8k --system hgx-h200 --devices 8 --figures readme
-keep readme/timeline.png timeline
+record ring compare --model llama-3.1-70b --scope model --tokens 8k --system hgx-h200 --devices 8 --figures ring
+keep ring/timeline.png timeline
 
 tutorial=(compare --model llama-3.1-8b --scope model --tokens 8k --system hgx-h200 --devices 4)
 record tutorial "${tutorial[@]}"
@@ -43,7 +43,8 @@ record overlap compare --model llama-3.1-70b --scope model --tokens 8k --system 
 
 python "$root/examples/capacity/make_traffic.py"
 pool=(capacity --model llama-3.1-70b --dtype fp8 --system hgx-h200 --devices 8)
-record capacity_cold "${pool[@]}" --tokens 8k --p99 1s
+record capacity_cold "${pool[@]}" --tokens 8k --p99 1s --figures capacity_cold
+keep capacity_cold/capacity.png capacity-cold
 record capacity "${pool[@]}" --traffic chat.jsonl --p99 500ms --gpu-hour 3 --figures capacity
 keep capacity/capacity.png capacity
 record capacity_answers sweep "$root/examples/capacity/answers.toml"
