@@ -59,6 +59,11 @@ def fit_system(
     ]
     has_moved = links.parameters or any(is_far(base, each.key, each.value) for each in found.parameters)
     alike = not changed_keys(base) and not has_moved
+    if has_moved and base.validation:
+        notes.append(
+            "The rows differ too much from the starting profile to be of the same hardware, so its "
+            "measurements no longer validate this profile's predictions."
+        )
     machines = (*(base.machines if alike else ()), *rows.of_kind(Machine))
     system = replace(
         found.system,

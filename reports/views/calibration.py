@@ -16,7 +16,7 @@ def calibration_report(calibration: Calibration) -> Report:
     facts = {
         "Profile": str(calibration.profile or ""),
         "Raw rows": str(calibration.raw_rows or ""),
-        "Measured on": "; ".join(map(describe_machine, system.machines)),
+        "Machines in the profile": "; ".join(map(describe_machine, system.machines)),
     }
     sections = [
         Section("", [Facts.nonempty(facts)]),

@@ -43,6 +43,12 @@ def test_a_few_rows_leave_a_validated_case_validated(calibrated, case):
     assert after.band >= before.band > 0
 
 
+@pytest.mark.parametrize(("slower", "is_other"), [(1.01, False), (1.5, True)])
+def test_a_note_says_when_the_rows_are_of_other_hardware(tmp_path, slower, is_other):
+    result = calibrate(write_rows(tmp_path / "rows.csv", slower), output=tmp_path / "few.toml")
+    assert any("no longer validate" in note for note in result.notes) == is_other
+
+
 def test_a_new_measurement_of_a_fitted_shape_counts_as_unseen(calibrated, tmp_path):
     seen, new = (
         validate(write_rows(tmp_path / "rows.csv", slower), system=calibrated).rows for slower in (1.01, 1.02)
