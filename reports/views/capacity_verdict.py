@@ -28,6 +28,8 @@ def verdict(capacity: Capacity) -> list[str]:
     if not best.rate:
         return [_none_meets_it(capacity)]
     sentences = [f"{_achievement(capacity, best)}{_against_baseline(capacity, best)}."]
+    if best.case.devices == 1 and best.layout.kernels:
+        sentences.append("No tile leaves a replica of one device, so any gain comes from our kernels alone.")
     tiled = next((result for result in capacity.results if result.layout.pipelines_tiles), None)
     if tiled and tiled is not best:
         sentences.append(f"CTA-pipelining {_outcome(capacity, tiled, best)}.")

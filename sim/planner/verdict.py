@@ -45,12 +45,13 @@ def undecided_rival(contenders: Sequence[Prediction], baseline: Prediction | Non
 def how_to_decide(cases: Mapping[str, Case]) -> str:
     """Names the measurement that would decide between two planned cases, which are given by their names."""
     both = " and ".join(cases)
-    if unrun := [name for name, case in cases.items() if why_not_run(case)]:
-        return (
-            f"Only timing {both} would decide between them, and the runtime can't run {' or '.join(unrun)} "
-            "here. Give times from elsewhere to `ctaflow validate --cases`."
-        )
-    return f"To decide between {both}, time them: `ctaflow compare {deciding_options(cases)}`."
+    for name, case in cases.items():
+        if reason := why_not_run(case):
+            return (
+                f"Only timing {both} would decide between them. {reason.replace('This', name, 1)} "
+                "Give times from elsewhere to `ctaflow validate --cases`."
+            )
+    return f"To decide between {both}, time them by giving `{deciding_options(cases)}` to `compare`."
 
 
 def deciding_options(cases: Mapping[str, Case]) -> str:

@@ -47,6 +47,12 @@ def test_the_answer_opens_with_the_best_layout_and_its_gain(ctaflow):
     assert Path("capacity.png").stat().st_size > 10_000
 
 
+@pytest.mark.parametrize(("strategy", "is_ours"), [("pipeline", True), ("single", False)])
+def test_a_pipeline_on_one_device_is_credited_to_the_kernels(ctaflow, strategy, is_ours):
+    line = f"{POOL} --devices 1 --strategy {strategy} --tokens 2k --count 500 --rate 5 --batch-tokens 2k"
+    assert ("comes from our kernels alone" in text(ctaflow(line))) == is_ours
+
+
 def test_a_loss_is_printed(ctaflow):
     line = f"{POOL} --devices 2 --replicas 1 --tokens 128 --count 10 --rate 1 --batch-tokens 128"
     assert "CTA-pipelining loses: its best" in text(

@@ -10,7 +10,7 @@ from ctaflow.sim import Case, Settings, Workload, compare, load_model, load_syst
 from ctaflow.sim.errors import LimitError
 from ctaflow.sim.planner.intervals import Uncertainty
 from ctaflow.sim.planner.results import Lead
-from ctaflow.sim.planner.verdict import verdict
+from ctaflow.sim.planner.verdict import how_to_decide, verdict
 
 H200 = load_system("hgx-h200")
 MODEL = load_model("llama-3.2-1b", 2048, scope="model")
@@ -104,7 +104,14 @@ def test_a_lead_within_its_interval_is_not_sold_as_a_win(comparison):
     results = timed(comparison, pipeline=98, tp_overlap=100)
     text = verdict(results, results[1], None)
     assert text.startswith("A tie") and "(90% interval: -3.0% to 6.8%)" in text
-    assert text.endswith("`ctaflow compare --strategy pipeline,tp_overlap --measure`.")
+    assert text.endswith("giving `--strategy pipeline,tp_overlap --measure` to `compare`.")
+
+
+def test_a_tie_that_the_runtime_cannot_settle_says_what_it_lacks(comparison):
+    case = comparison.results[0].case
+    cached = replace(case, workload=replace(case.workload, cached=128))
+    text = how_to_decide({"cold": case, "warm": cached})
+    assert "warm can be predicted but not run, as the runtime lacks: cached prefixes." in text
 
 
 def test_a_wide_gap_is_no_tie_however_little_is_known(comparison):
