@@ -11,13 +11,13 @@ from ctaflow.sim.planner.evidence.kinds import LINKED, link_of
 from ctaflow.sim.strategies import layout_of
 
 
-def why_not_run(case: Case) -> str | None:
+def why_not_run(case: Case, subject: str = "This") -> str | None:
     """Returns a sentence that names every part of the case that can't run, or None.
 
-    The case's settings must be filled in.
+    The sentence calls the case `subject`. The case's settings must be filled in.
     """
     reason = _reason([*_predicted_only(case), *_unbuilt_kernels(case), *_unsupported_hardware(case)])
-    return reason and f"This {reason}."
+    return reason and f"{subject} {reason}."
 
 
 def _unbuilt_kernels(case: Case) -> Iterator[str]:

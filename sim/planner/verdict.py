@@ -46,9 +46,9 @@ def how_to_decide(cases: Mapping[str, Case]) -> str:
     """Names the measurement that would decide between two planned cases, which are given by their names."""
     both = " and ".join(cases)
     for name, case in cases.items():
-        if reason := why_not_run(case):
+        if reason := why_not_run(case, name):
             return (
-                f"Only timing {both} would decide between them. {reason.replace('This', name, 1)} "
+                f"Only timing {both} would decide between them. {reason} "
                 "Give times from elsewhere to `ctaflow validate --cases`."
             )
     return f"To decide between {both}, time them by giving `{deciding_options(cases)}` to `compare`."
