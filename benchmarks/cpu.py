@@ -83,7 +83,10 @@ def bare_timeouts() -> None:
 
 
 def python(*words: str) -> Callable[[], object]:
-    """Returns a job that runs Python. It caches its bytecode, or the baseline would time the compiler."""
+    """Returns a job that runs Python with these arguments.
+
+    The job always caches bytecode. Otherwise every timed import would include compiling the library.
+    """
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     return partial(subprocess.run, (sys.executable, *words), check=True, capture_output=True, env=environment)
 
