@@ -1,6 +1,6 @@
 """Evaluates one point of a study, and converts the outcome to and from the cells of a CSV row."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import log1p
 from typing import Literal, Self
@@ -23,22 +23,22 @@ from ctaflow.sim.planner.utilisation import attention_us
 
 Status = Literal["ok", "failed", "skipped"]
 
-_TERM_COLUMNS = {term: f"{term}_us" for term in TERMS}
+TERM_COLUMNS = {term: f"{term}_us" for term in TERMS}
 _FLAGS = ("validated", "extrapolated", "fits")
 _OF_DECODERS = ("peak_share", "attention_us", "deployed_us")
 PACKED = ("uncertainty", "deployed_uncertainty")
-COLUMNS = (
-    *SETTING_COLUMNS,
-    "predicted_us",
+DETAILS = (
     "error_band",
     *_FLAGS,
     "memory_gb",
     *_OF_DECODERS,
-    *_TERM_COLUMNS.values(),
+    *TERM_COLUMNS.values(),
     "status",
     "reason",
     *PACKED,
 )
+"""The columns that go with a row's `predicted_us`, and hold only for that prediction."""
+COLUMNS = (*SETTING_COLUMNS, "predicted_us", *DETAILS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +81,7 @@ class Outcome:
             "error_band": self.band,
             **{name: getattr(self, name) for name in (*_FLAGS, *_OF_DECODERS)},
             "memory_gb": self.memory_gb,
-            **{column: self.terms_us[term] for term, column in _TERM_COLUMNS.items()},
+            **{column: self.terms_us[term] for term, column in TERM_COLUMNS.items()},
             "status": self.status,
         }
 
@@ -93,7 +93,7 @@ class Outcome:
             "ok",
             settings={name: cells[name] for name in SETTING_COLUMNS if cells.get(name)},
             latency_us=values.number("predicted_us", cells["predicted_us"]),
-            terms_us={term: float(cells[column]) for term, column in _TERM_COLUMNS.items()},
+            terms_us={term: float(cells[column]) for term, column in TERM_COLUMNS.items()},
             band=float(cells["error_band"]),
             memory_gb=float(cells["memory_gb"]),
             validated=values.flag("validated", cells["validated"]),
@@ -125,7 +125,12 @@ def evaluate_point(case: Case, engine: Engine, *, named: bool) -> Outcome:
     if not named and (reason := omission(case, strategy)):
         return Outcome("skipped", reason)
     trials = best_trials(case, engine) if case.as_device is None else [best_trial(case, engine)]
-    trial = trials[0]
+    return outcome_of(trials, engine)
+
+
+def outcome_of(trials: Sequence[Trial], engine: Engine) -> Outcome:
+    """Returns the outcome of the first trial. A second trial is the best layout that an engine offers."""
+    trial, case = trials[0], trials[0].case
     outcome = _outcome(trial, engine)
     if not case.workload.decoder:
         return outcome

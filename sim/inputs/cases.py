@@ -27,7 +27,7 @@ class CaseRow:
     """One row of a case table, with the Case that it describes."""
 
     case: Case
-    cells: Mapping[str, str]
+    cells: dict[str, str]
     """The row's cell in every column, with the command's options in its gaps, ready to be printed."""
     path: str
     line: int

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from ctaflow.reports import sweep, sweeping
+from ctaflow.reports.batch import predict_rows
 from ctaflow.reports.studies import keys
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.inputs.cases import read_cases
+from ctaflow.sim.plan.estimate import TERMS
 
 CSV = Path("study.csv")
 MORE_TOKENS = ("256, 512", "128, 256, 512")
@@ -216,3 +218,19 @@ def test_no_backup_replaces_an_earlier_one(study, study_file):
         saved.append(sweep(study_file.small(("256,", f"{tokens},")), jobs=1).backup)
     assert [path.name for path in saved] == [f"study.previous{end}.csv" for end in ("", "-2", "-3")]
     assert [path.read_bytes() for path in saved] == versions
+
+
+def test_predicting_a_sweeps_rows_again_rewrites_their_terms(study_file):
+    sweep(study_file(), jobs=1)
+    table = read_cases(CSV, {"set": {"launch.gap_us": "3x"}})
+    for row, old, time in zip(table.rows, rows(), predict_rows(table, jobs=1), strict=True):
+        assert time.time_us > float(old["predicted_us"])
+        assert sum(float(row.cells[f"{term}_us"]) for term in TERMS) == pytest.approx(time.time_us, abs=0.01)
+        assert (row.cells["status"], row.cells["key"], row.cells["uncertainty"]) == ("ok", "", "")
+
+
+def test_predicting_leaves_a_users_own_status_alone(tmp_path):
+    (path := tmp_path / "own.csv").write_text("tokens,strategy,status,link_us,predicted_us\n256,tp,old,3,1\n")
+    table = read_cases(path)
+    list(predict_rows(table, engine="analytic"))
+    assert (table.rows[0].cells["status"], table.rows[0].cells["link_us"]) == ("old", "3")
