@@ -150,6 +150,8 @@ def cautions(predictions: Sequence[Prediction]) -> list[Block]:
 def name_parameter(system: System, key: str) -> str:
     """Names a parameter that binds, with the reason why its value is in doubt."""
     how = origin(system, key)
+    if how == "datasheet" and not system.is_measured:  # The whole system was derived from that datasheet.
+        return f"the datasheet's {key}"
     return f"the {how if how in ('assumed', 'derived') else 'inherited'} {key}"
 
 

@@ -234,7 +234,9 @@ def _best_table(sweep: StudyResults) -> list[Block]:
         for place, contest in contests[:_TERMINAL_ROWS]
     ]
     table = Table([*_place_columns(sweep), *cells], rows, len(sweep.study.conditions))
-    return [table, *_more(len(contests), _TERMINAL_ROWS, "the CSV")] if rows else []
+    key = "The lead is the share of the runner-up's time that the best saves. The interval is the lead's."
+    notes = [Paragraph(key, "note")] * (len(sweep.study.strategies) > 1)
+    return [table, *notes, *_more(len(contests), _TERMINAL_ROWS, "the CSV")] if rows else []
 
 
 def _overhead(outcome: Outcome) -> str:

@@ -67,9 +67,15 @@ class Gains:
         }
         key = (
             "Positive is time saved, and negative a loss, as shares of the baseline's time. * marks a 90% "
-            "interval that includes 0. Interleaving is what microbatch saves, with its layers dealt out in "
-            "turn. The rest comes from our kernels and from tiles, and `compare` tells those two apart."
+            "interval that includes 0. "
         )
+        if any(gain.microbatch_us for gain in self._gains.values()):
+            key += (
+                "Interleaving is what microbatch saves, with its layers dealt out in turn. "
+                "The rest comes from our kernels and from tiles, and `compare` tells those two apart."
+            )
+        else:
+            key += "To see how much of that is due to interleaving, add microbatch to the strategies."
         if len(self._lines) > _MOST_LINES:
             key += f" These are the first {_MOST_LINES} of {len(self._lines):,} lines; --json has them all."
         caption = "What CTA-pipelining saves on the best deployed baseline. A hollow point is in doubt."
@@ -88,10 +94,8 @@ class Gains:
                 if axis.is_numeric
             ),
             *self._grid("Time saved in all", lambda gain: _share(gain.saved) + "*" * bool(gain.ratio.doubt)),
-            *self._grid("Of that, through interleaving", lambda gain: _share(gain.by_interleaving)),
-            *self._grid(
-                "Of that, through our kernels and tiles", lambda gain: _share(gain.by_kernels_and_tiles)
-            ),
+            *self._part("through interleaving", lambda gain: gain.by_interleaving),
+            *self._part("through our kernels and tiles", lambda gain: gain.by_kernels_and_tiles),
             Paragraph(key, "note"),
         ]
         return [
@@ -128,6 +132,11 @@ class Gains:
             rivals = words.listed(dict.fromkeys(line[level].baseline for level in levels))
             parts.append(f"{standing}{margin} at {' to '.join(ends)} (against {rivals})")
         return "; ".join(parts)
+
+    def _part(self, cause: str, share: Callable[[Gain], float | None]) -> Iterator[Block]:
+        """Yields the grid of one part of the time saved, unless that part is unknown at every place."""
+        if any(share(gain) is not None for gain in self._gains.values()):
+            yield from self._grid(f"Of that, {cause}", lambda gain: _share(share(gain)))
 
     def _grid(self, title: str, cell: Callable[[Gain], str]) -> Iterator[Block]:
         axis, others = self._axis, self._lines[0][0]

@@ -69,6 +69,11 @@ def test_wins_and_losses_are_stated_and_divided(made_up, printed):
     assert "time to first token (ms)" in text and "µs" not in text
 
 
+def test_a_gain_is_not_divided_without_microbatch(made_up, printed):
+    text = flat(printed(made_up("tokens = [512, 1024]", tp=[10, 20], pipeline=[9, 16])))
+    assert "Of that" not in text and "add microbatch to the strategies" in text
+
+
 def test_a_study_says_how_slow_the_link_may_be(made_up, printed):
     axis = "link.one_direction_gb_s = ['0.1x', '0.2x', '0.5x', '1x']"
     report = made_up(axis, tp=[400, 200, 90, 50], microbatch=[51, 50, 50, 50], pipeline=[60, 41, 40, 40])

@@ -10,6 +10,7 @@ from ctaflow.reports.blocks import Column, Section, Table
 from ctaflow.reports.figures.bands import bands_of
 from ctaflow.reports.figures.canvas import render_chart
 from ctaflow.reports.report import Report
+from ctaflow.reports.views.prediction import name_parameter
 from ctaflow.reports.views.system import system_report
 from ctaflow.sim import compare, load_model, load_system, predict
 from ctaflow.sim.des import simulate
@@ -127,3 +128,7 @@ def test_the_drawn_wave_is_that_of_simulating_every_layer(strategy, monkeypatch)
     if strategy != "tp_overlap":
         spans = bands_of(result).spans
         assert (spans["device"] == spans["layer"] % 2).mean() > 0.95
+
+
+def test_a_derived_systems_own_figures_are_not_called_inherited():
+    assert name_parameter(load_system("hgx-b300"), "gpu.hbm_gb_s") == "the datasheet's gpu.hbm_gb_s"
