@@ -12,7 +12,7 @@ from statistics import median
 
 from ctaflow.runtime import detect_preset
 from ctaflow.runtime.cuda.driver import get_driver
-from ctaflow.runtime.execution.executor import Executor
+from ctaflow.runtime.execution.executor import load_plan
 from ctaflow.runtime.launchers.stages import StageOptions
 from ctaflow.runtime.launchers.stages.choice import build_ahead
 from ctaflow.runtime.measurement.measuring import measure_together
@@ -89,7 +89,7 @@ class Bench:
         driver = get_driver()
         trials = [
             TimingTrial(
-                Executor(driver, plan, make_parameters(driver, plan.workload, None), options), Timing()
+                load_plan(driver, plan, make_parameters(driver, plan.workload, None), options), Timing()
             )
             for plan, options in plans
         ]

@@ -13,6 +13,8 @@ from ctaflow.runtime.cuda.handles import BF16_BYTES, Matrix
 from ctaflow.runtime.cuda.small_kernels import Output, fill_normal
 from ctaflow.runtime.launchers import elementwise, norms, transfers
 from ctaflow.runtime.measurement.timing import Stopwatch
+from ctaflow.runtime.ranks.world import World
+from ctaflow.sim.hardware.device import Device
 
 SIDE = 8192
 MATRIX_BYTES = SIDE * SIDE * BF16_BYTES
@@ -35,7 +37,10 @@ def main() -> None:
         "layer norm": (2, norms.norm(driver, stream, Output(y), x, "layer", ones, ones, 1e-5)),
         "all-reduce of two": (4, transfers.between_partitions(driver, stream, "all_reduce", [x, y])),
     }
-    stopwatch, speeds = Stopwatch(driver, [stream]), {name: [] for name in passes_and_launch}
+    stopwatch, speeds = (
+        Stopwatch(World(driver, [Device(0, driver.gpus()[0].sms)]), [stream]),
+        {name: [] for name in passes_and_launch},
+    )
     for turn in range(1 + TURNS):
         for name, (passes, launch) in passes_and_launch.items():
             speeds[name].append(passes * MATRIX_BYTES / stopwatch.time(launch, gated=turn > 0) / 1e3)

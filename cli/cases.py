@@ -119,6 +119,9 @@ def run(
     checkpoint: Annotated[
         bool, switch("--checkpoint", "With --scope layer or model: load the weights in --model's folder.")
     ] = False,
+    processes: Annotated[
+        bool, switch("--processes", "With --sms: give each partition a process, as whole GPUs always have.")
+    ] = False,
     trace: TraceOption = None,
 ) -> None:
     """Run one strategy on this machine's GPUs, check its result, and print measured beside predicted time."""
@@ -126,7 +129,9 @@ def run(
     if cases is not None:
         refuse("does not go with --cases", layer=layer, expert=expert, checkpoint=checkpoint)
         table = _on_this_machine(case, partial(_read_table, cases, outputs=outputs, trace=trace))
-        print_table(table, "measured_us", measure_rows(table, engine=model), json=outputs.json)
+        print_table(
+            table, "measured_us", measure_rows(table, engine=model, processes=processes), json=outputs.json
+        )
         return
     outputs.reserve("--trace", trace)
     asked = _on_this_machine(case, case_from_cells)
@@ -134,7 +139,9 @@ def run(
     traced = trace is not None or outputs.draws
     with showing_progress("Running", bar=not checkpoint):  # A checkpoint has a bar of its own.
         weights = _weights(asked, layer, expert, checkpoint)
-        measurement = measure_at_best(asked, planner.resolve(asked), weights=weights, trace=traced)
+        measurement = measure_at_best(
+            asked, planner.resolve(asked), weights=weights, trace=traced, processes=processes
+        )
         prediction = planner.predict(measurement.case, engine=model, trace=_traces(None, outputs, engine))
     try:
         _write_trace(measurement.trace, trace, outputs)

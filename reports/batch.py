@@ -113,16 +113,18 @@ def _predict(case: Case, *, engine: Engine, detailed: bool) -> RowTime:
     return RowTime(round(latency_us, 3), tuple(notes), details=details)
 
 
-def measure_rows(table: CaseTable, *, engine: Engine = "des") -> RowTimes:
+def measure_rows(table: CaseTable, *, engine: Engine = "des", processes: bool = False) -> RowTimes:
     """Measures each row. A row that can't run, is wrong or ran the fallback kernel gets only the reason."""
     for row in table.rows:
         try:
-            run = measure_at_best(row.case, resolve(row.case, engine))
+            run = measure_at_best(row.case, resolve(row.case, engine), processes=processes)
         except CtaflowError as error:
             yield RowTime(None, (str(error),), wrong=is_failed_run(error))
             continue
         if reason := objection(run):
             # The time stays out of the table, since a fit would otherwise take it for a measurement.
-            yield RowTime(None, (f"took {run.latency_us:.1f} µs, but {reason}",), wrong=True)
+            yield RowTime(
+                None, (f"took {run.latency_us:.1f} µs, but {reason}",), wrong=run.fallback or not run.correct
+            )
         else:
             yield RowTime(round(run.latency_us, 3), (*unused_settings(row.case, run.case), *run.notes))

@@ -38,7 +38,7 @@ class MeasuredComparison:
 
     @property
     def counted_us(self) -> dict[str, float]:
-        """The measured times, fastest first, without runs that were wrong or used the fallback kernel."""
+        """The measured times, fastest first, without the runs that `objection` discards."""
         counted = {name: run.latency_us for name, run in self.runs.items() if not objection(run)}
         return dict(sorted(counted.items(), key=lambda item: item[1]))
 
@@ -75,11 +75,11 @@ class MeasuredComparison:
 
 
 def objection(run: Measurement) -> str | None:
-    """Returns the reason to discard a run's time (a wrong result or the fallback kernel), or None.
+    """Returns the reason to discard a run's time (a wrong result, the fallback kernel or a slow host).
 
     A time whose result could not be checked still counts.
     """
-    return run.unfit_reason if run.fallback or not run.correct else None
+    return run.unfit_reason if run.fallback or run.distortion or not run.correct else None
 
 
 def measure_at_best(case: Case, planned: Case, **options: Any) -> Measurement:

@@ -11,7 +11,7 @@ from ctaflow.runtime.cuda.build import Source, build
 from ctaflow.runtime.cuda.devices import open_devices
 from ctaflow.runtime.cuda.driver import Driver, get_driver
 from ctaflow.runtime.cuda.installation import INSTALL_HINT, load_library
-from ctaflow.runtime.launchers import cublas, cudnn, nccl
+from ctaflow.runtime.launchers import cublas, cudnn_graphs, nccl
 from ctaflow.runtime.results import Diagnosis, Finding
 from ctaflow.sim.errors import HardwareError
 from ctaflow.sim.hardware.device import Device
@@ -34,7 +34,7 @@ def doctor() -> Diagnosis:
         started := _finding("driver", lambda: machine.hardware(machine.start_driver(), ()).driver),
         compiler := _finding("NVRTC", _compiler),
         products := _finding("cuBLAS", lambda: cublas.version(load_library("cublas"))),
-        _finding("cuDNN", lambda: cudnn.version(load_library("cudnn"))),
+        _finding("cuDNN", lambda: cudnn_graphs.version(load_library("cudnn"))),
         collectives := _finding("NCCL", lambda: nccl.version(load_library("nccl"))),
         _finding("NCCL wheels", _nccl_wheels),
         _finding("NVML", _nvml),

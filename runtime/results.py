@@ -63,6 +63,8 @@ class Measurement:
     """The GEMM kernel's speed over cuBLAS's, alone on the plan's largest GEMM. None if not compared."""
     fallback: bool = False
     """Whether the portable kernel stood in. Such a time must not enter a verdict or a fit."""
+    distortion: str | None = None
+    """What set the time if the GPUs' own work did not, such as a slow host. It then enters no verdict."""
     notes: tuple[str, ...] = ()
     trace: Trace | None = field(default=None, repr=False)
     tile_cycles: Mapping[str, float] = field(default_factory=dict, repr=False)
@@ -89,7 +91,9 @@ class Measurement:
             return "its result was wrong"
         if self.fallback:
             return "it ran on the fallback kernel, which is slow whatever the strategy"
-        return self.check_failure and f"its result could not be checked ({self.check_failure})"
+        return self.distortion or (
+            self.check_failure and f"its result could not be checked ({self.check_failure})"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

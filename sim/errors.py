@@ -29,9 +29,13 @@ class GpuFaultError(HardwareError):
     """A GPU failed while it ran a kernel, and this process can't use it again."""
 
 
+class RankError(HardwareError):
+    """The process of one GPU died, or failed in a way that ctaflow did not foresee."""
+
+
 def is_failed_run(error: CtaflowError) -> bool:
     """Whether a run started and then stalled or faulted, as opposed to one that could not start."""
-    return isinstance(error, StallError | GpuFaultError)
+    return isinstance(error, StallError | GpuFaultError | RankError)
 
 
 def unknown(what: str, value: object, choices: Iterable[str]) -> InputError:

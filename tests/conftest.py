@@ -16,12 +16,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+_MOST_WORKERS = 12
+"""Workers take turns on one GPU, and each may have eight ranks, so more would only fill its memory."""
+
+
 def pytest_xdist_auto_num_workers(config):
-    """The whole suite takes every core. Named tests run in this process, unless -n is given."""
+    """The whole suite takes all cores. Named tests run in this process, unless -n is given."""
     is_asked = any(
         word.startswith(("-n", "--numprocesses")) for word in map(str, config.invocation_params.args)
     )
-    return loky.cpu_count() if is_asked or not config.option.file_or_dir else 0
+    return min(loky.cpu_count(), _MOST_WORKERS) if is_asked or not config.option.file_or_dir else 0
 
 
 @functools.cache

@@ -12,11 +12,15 @@ import numpy as np
 
 from ctaflow.calibrate.rows import MicroRow
 from ctaflow.runtime.cuda.build import Source, architecture, build
-from ctaflow.runtime.cuda.devices import open_devices
-from ctaflow.runtime.cuda.driver import Driver
+from ctaflow.runtime.cuda.devices import home_stream, open_devices
+from ctaflow.runtime.cuda.driver import WAIT_S, Driver
 from ctaflow.runtime.cuda.handles import BF16_BYTES, Enqueue, Matrix, Memory, Stream
-from ctaflow.runtime.launchers import elementwise, nccl
+from ctaflow.runtime.launchers import elementwise
+from ctaflow.runtime.launchers.nccl import Nccl
 from ctaflow.runtime.measurement.timing import Stopwatch
+from ctaflow.runtime.ranks.caller import ranks_for
+from ctaflow.runtime.ranks.hosting import Remote
+from ctaflow.runtime.ranks.world import Need, World
 from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.inputs.nccl_log import CollectiveTime
 from ctaflow.sim.ops.collective import CollectiveKind
@@ -67,12 +71,12 @@ class Microbenchmarks:
             yield self._row("stream", self._time_us([stream], [copy]), sms=sms, size=size)
 
     def host_link(self) -> Iterator[MicroRow]:
-        (stream,) = self._whole_gpus(1)
-        yield from self._link("host", stream, None, (8 * MIB, 32 * MIB))
+        yield from self._link("host", home_stream(self._driver, 0), None, (8 * MIB, 32 * MIB))
 
     def peer_link(self) -> Iterator[MicroRow]:
         """Times the link from the first GPU to the second. Only `validate --node` tries every pair."""
-        stream, _ = self._whole_gpus(2)
+        stream = home_stream(self._driver, 0)
+        self._driver.enable_peer(0, 1)
         yield from self._link("peer", stream, 1, (32 * MIB, 256 * MIB))
         for size in (_ROW_BYTES, 32 * MIB, 256 * MIB):
             source, target = self._matrix(0, size), self._matrix(1, size)
@@ -81,12 +85,10 @@ class Microbenchmarks:
 
     def collectives(self, ranks: int) -> Iterator[CollectiveTime]:
         """Times NCCL's collectives as nccl-tests does, by the mean of several calls in a row."""
-        streams = self._whole_gpus(ranks)
+        devices = [Device(gpu.index, gpu.sms) for gpu in self._gpus[:ranks]]
+        world = Remote(ranks_for(self._driver, devices), lambda own: own, run_s=WAIT_S)
         for size in _COLLECTIVE_BYTES:
-            buffers = [self._matrix(stream.gpu, size) for stream in streams]
-            for kind in _COLLECTIVES:
-                call = nccl.collective(self._driver, kind, streams, buffers)
-                each_us = self._time_us(streams, [call] * _CALLS_IN_A_ROW) / _CALLS_IN_A_ROW
+            for kind, each_us in world.call(collective_times_us, size).items():
                 yield CollectiveTime(
                     gpu=self._model, op=kind, ranks=ranks, bytes=size, latency_us=round(each_us, 2)
                 )
@@ -121,17 +123,7 @@ class Microbenchmarks:
         return enqueue
 
     def _time_us(self, streams: Iterable[Stream], steps: Sequence[Enqueue]) -> float:
-        def work() -> None:
-            for step in steps:
-                step()
-
-        stopwatch = Stopwatch(self._driver, streams)
-        stopwatch.time(work, gated=False)
-        return statistics.median(stopwatch.time(work) for _ in range(_SAMPLES))
-
-    def _whole_gpus(self, count: int) -> list[Stream]:
-        devices = open_devices(self._driver, [Device(gpu.index, gpu.sms) for gpu in self._gpus[:count]])
-        return [devices.stream(index) for index in range(count)]
+        return _median_us(World(self._driver, [Device(0, self._gpus[0].sms)]), streams, steps)
 
     def _allocate(self, gpu: int | None, size: int) -> Memory:
         """Allocates zeroed memory on a GPU or, if `gpu` is None, in pinned host memory."""
@@ -146,6 +138,30 @@ class Microbenchmarks:
         return MicroRow(
             gpu=self._model, benchmark=benchmark, sms=sms, size=size, latency_us=round(latency_us, 3)
         )
+
+
+def collective_times_us(world: World, size: int) -> dict[CollectiveKind, float]:
+    """Times each kind of collective on a buffer of `size` bytes. Every rank calls it."""
+    assert world.rank is not None
+    ranks, nccl, stream = range(len(world.devices)), world.service(Nccl), home_stream(world.driver, world.gpu)
+    memory = world.allocate([Need(rank, size) for rank in ranks])[world.rank]
+    world.driver.fill(memory)
+    buffer, times_us = Matrix.over(memory, size // _ROW_BYTES, _ROW_BYTES // BF16_BYTES), {}
+    nccl.connect((kind, ranks) for kind in _COLLECTIVES)
+    for kind in _COLLECTIVES:
+        calls = [nccl.collective(kind, ranks, stream, buffer)] * _CALLS_IN_A_ROW
+        times_us[kind] = _median_us(world, [stream], calls) / _CALLS_IN_A_ROW
+    return times_us
+
+
+def _median_us(world: World, streams: Iterable[Stream], steps: Sequence[Enqueue]) -> float:
+    def work() -> None:
+        for step in steps:
+            step()
+
+    stopwatch = Stopwatch(world, streams)
+    stopwatch.time(work, gated=False)
+    return statistics.median(stopwatch.time(work) for _ in range(_SAMPLES))
 
 
 def chase_source(target: str) -> Source:

@@ -1,19 +1,19 @@
 """Starts NCCL on some GPUs and checks one all-reduce. It has not yet been run between several GPUs."""
 
-import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
 
 import ml_dtypes
 import numpy as np
 
-from ctaflow.runtime.cuda.driver import Driver
+from ctaflow.runtime.cuda.devices import home_stream
+from ctaflow.runtime.cuda.driver import WAIT_S, Driver
 from ctaflow.runtime.cuda.handles import Matrix
-from ctaflow.runtime.launchers import nccl
-from ctaflow.sim.errors import StallError
+from ctaflow.runtime.launchers.nccl import Nccl
+from ctaflow.runtime.ranks.caller import Ranks
+from ctaflow.runtime.ranks.hosting import Remote
+from ctaflow.runtime.ranks.world import World
+from ctaflow.sim.hardware.device import Device
 
-DEADLINE_S = 180.0
-"""How long NCCL may take. Its start takes seconds, or up to a minute on a large node with cold caches."""
 _ROWS, _COLUMNS = 4096, 4096
 """Large enough for the protocols that carry real traffic."""
 
@@ -21,34 +21,24 @@ _ROWS, _COLUMNS = 4096, 4096
 def wrong_sums(driver: Driver, gpus: Sequence[int]) -> int:
     """Runs one all-reduce on `gpus`, and returns the number of wrong values in the results.
 
-    NCCL's start has no deadline and a broken fabric can hang it, so it runs in a thread that can be
-    abandoned.
+    A broken fabric can hang NCCL's start, which only costs the ranks that are started for it here.
     """
-    result: Future[int] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(_all_reduce(driver, gpus))
-        except Exception as error:  # The caller gets it from `result`.
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    ranks = Ranks(driver, [Device(gpu, driver.gpus()[gpu].sms) for gpu in gpus])
     try:
-        return result.result(DEADLINE_S)
-    except TimeoutError:
-        raise StallError(f"NCCL had not ended after {DEADLINE_S:g} s. NCCL_DEBUG=INFO shows where") from None
+        return Remote(ranks, lambda world: world, run_s=WAIT_S).call(count_wrong_sums)
+    finally:
+        ranks.processes.kill()
 
 
-def _all_reduce(driver: Driver, gpus: Sequence[int]) -> int:
+def count_wrong_sums(world: World) -> int:
+    """Runs a rank's part of the all-reduce, and returns the number of wrong values on all ranks."""
+    driver, ranks, nccl = world.driver, range(len(world.devices)), world.service(Nccl)
     # Sums of values from 1 to 3 are exact in BF16, in any order, for up to 85 GPUs.
-    periods = [(np.arange(_COLUMNS) + rank) % 3 + 1 for rank in range(len(gpus))]
-    buffers = [
-        driver.upload(gpu, np.tile(period.astype(ml_dtypes.bfloat16), _ROWS))
-        for gpu, period in zip(gpus, periods, strict=True)
-    ]
-    streams = [driver.stream(gpu) for gpu in gpus]
-    nccl.collective(driver, "all_reduce", streams, [Matrix.over(each, _ROWS, _COLUMNS) for each in buffers])()
-    for stream in streams:
-        driver.wait(stream)
+    periods = [(np.arange(_COLUMNS) + rank) % 3 + 1 for rank in ranks]
+    buffer = driver.upload(world.gpu, np.tile(periods[world.rank or 0].astype(ml_dtypes.bfloat16), _ROWS))
+    nccl.connect([("all_reduce", ranks)])
+    stream = home_stream(driver, world.gpu)
+    nccl.collective("all_reduce", ranks, stream, Matrix.over(buffer, _ROWS, _COLUMNS))()
+    driver.wait(stream)
     expected = np.tile(np.sum(periods, axis=0).astype(ml_dtypes.bfloat16), _ROWS)
-    return sum(int((driver.read(buffer, ml_dtypes.bfloat16) != expected).sum()) for buffer in buffers)
+    return sum(world.gather(int((driver.read(buffer, ml_dtypes.bfloat16) != expected).sum())))

@@ -1,7 +1,7 @@
-"""Opens a Plan's devices: whole GPUs or SM partitions, their streams, and the access between them."""
+"""Opens a Plan's devices: whole GPUs or SM partitions, and their streams."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import permutations
 
@@ -12,16 +12,13 @@ from ctaflow.sim.hardware.device import Device
 from ctaflow.sim.plan.plan import Plan
 
 _OLDEST_CAPABILITY = (9, 0)
+_CHOOSE_GPUS = "Choose GPUs that NVLink joins with CUDA_VISIBLE_DEVICES (`ctaflow doctor` lists the pairs)"
 
 
 @dataclass(frozen=True)
 class DeviceSet:
     driver: Driver
     devices: tuple[Device, ...]
-
-    @property
-    def gpus(self) -> tuple[int, ...]:
-        return tuple(dict.fromkeys(device.gpu for device in self.devices))
 
     def stream(self, device: int, name: str = "main") -> Stream:
         """Returns a device's stream of this name. All cases on the same devices share it."""
@@ -41,45 +38,37 @@ def home_stream(driver: Driver, gpu: int) -> Stream:
 
 
 def open_devices(driver: Driver, devices: Sequence[Device]) -> DeviceSet:
-    """Opens whole GPUs, with all the peer access that they have, or equal partitions of one GPU."""
-    found, first = driver.gpus(), devices[0]
-    needed = max(device.gpu for device in devices) + 1
-    if needed > len(found):
+    """Opens whole GPUs, or equal partitions of one GPU."""
+    check_devices(driver, devices)
+    if devices[0].partition:
+        _groups(driver, devices[0], len(devices))
+    return DeviceSet(driver, tuple(devices))
+
+
+def check_devices(driver: Driver, devices: Sequence[Device]) -> None:
+    """Refuses devices that this machine lacks, and GPUs that can't reach one another's memory."""
+    found, gpus = driver.gpus(), dict.fromkeys(device.gpu for device in devices)
+    if (needed := max(gpus) + 1) > len(found):
         raise HardwareError(
             f"this case needs {needed} GPUs, and this machine has {len(found)}. Use fewer devices, or split "
             f"one GPU into partitions with --sms {max(found[0].sms // len(devices) // 8 * 8, 2)}"
         )
-    for gpu in (found[device.gpu] for device in devices):
+    for gpu in (found[index] for index in gpus):
         if gpu.capability < _OLDEST_CAPABILITY:
             raise HardwareError(f"GPU {gpu.index} ({gpu.name}) is too old: running needs Hopper or Blackwell")
-    if first.partition:
-        _groups(driver, first, len(devices))
-    for source, target in permutations(dict.fromkeys(device.gpu for device in devices), 2):
-        if driver.peer(source, target).access:
-            driver.enable_peer(source, target)
-    return DeviceSet(driver, tuple(devices))
+    for source, target in permutations(gpus, 2):
+        if not driver.peer(source, target).access:
+            raise HardwareError(f"GPU {source} has no peer access to GPU {target}. {_CHOOSE_GPUS}")
 
 
-def check_links(driver: Driver, plan: Plan) -> None:
-    """Refuses a plan that needs peer access or atomics between GPUs that lack them. NCCL needs neither."""
-    for op in plan.operations.values():
-        if len(op.devices) > 1:
-            continue
-        reached = [region.device for region in (*op.sources, *op.targets)]
-        fed = [plan.operations[name].device for name in plan.consumers[op.name]]
-        _check_pairs(driver, plan, op.device, reached, "access", "peer access")
-        _check_pairs(driver, plan, op.device, fed, "atomics", "native peer atomics, as the protocol needs,")
-
-
-def _check_pairs(
-    driver: Driver, plan: Plan, device: int, others: Iterable[int], trait: str, words: str
-) -> None:
-    source = plan.devices[device].gpu
-    for target in sorted({plan.devices[other].gpu for other in others} - {source}):
-        if not getattr(driver.peer(source, target), trait):
+def check_atomics(driver: Driver, plan: Plan) -> None:
+    """Refuses a plan that hands tiles between GPUs that have no native atomics."""
+    gpus = {name: plan.devices[op.device].gpu for name, op in plan.tiled.items()}
+    for source, target in sorted({(gpus[name], gpus[fed]) for name in gpus for fed in plan.consumers[name]}):
+        if source != target and not driver.peer(source, target).atomics:
             raise HardwareError(
-                f"GPU {source} has no {words} to GPU {target}. Choose GPUs that NVLink joins with "
-                "CUDA_VISIBLE_DEVICES (`ctaflow doctor` lists the pairs), or use --strategy tp"
+                f"GPU {source} has no native peer atomics to GPU {target}, which the protocol needs. "
+                f"{_CHOOSE_GPUS}, or use --strategy tp"
             )
 
 

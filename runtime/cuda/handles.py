@@ -1,5 +1,7 @@
 """Plain records of the GPUs, streams, events and memory that the driver hands out. None needs CUDA."""
 
+import os
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -61,9 +63,34 @@ class Memory:
     """An allocation, which is freed with this object. An address alone does not keep it alive."""
 
     gpu: int | None
-    """The GPU that holds it, or None for pinned host memory, which all GPUs reach at one address."""
+    """The GPU that holds it, or None for pinned host memory. A rank names its own GPU for its peers' too."""
     address: int
     size: int
+    within: "Memory | None" = None
+    """The larger allocation that this one is a part of, and keeps alive."""
+
+
+class Descriptor:
+    """A file descriptor, which is closed with this object. It can be sent to another process."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        weakref.finalize(self, os.close, number)
+
+
+class Shareable(NamedTuple):
+    """What another process needs to map an allocation or a multicast object."""
+
+    gpu: int | None
+    size: int
+    descriptor: Descriptor
+
+
+class Flag(NamedTuple):
+    """A 32-bit word that orders work between processes, and the value that is written or awaited."""
+
+    address: int
+    value: int
 
 
 class Matrix(NamedTuple):

@@ -71,6 +71,34 @@ def contiguous(driver: Driver, what: str, tensor: Any) -> Any:
     return array if array.flags.c_contiguous else array.copy()
 
 
+def address_by_tokens(
+    driver: Driver, what: str, heads: Any, gpu: int, shape: tuple[int, ...]
+) -> tuple[int, Any]:
+    """Returns the address of a BF16 array of (heads, tokens, head size), laid out token by token.
+
+    It also returns the array that has this address, which is a copy if the layout was another.
+    """
+    torch = _torch_of(heads)
+    array = heads if torch and heads.is_cuda else _imported(driver, what, heads)
+    if torch:
+        is_right, strides = array.dtype == torch.bfloat16 and array.get_device() == gpu, array.stride()
+    else:
+        is_right = array.dtype == bfloat16() and array.data.device_id == gpu
+        strides = tuple(stride // BF16_BYTES for stride in array.strides)
+    if not is_right or array.shape != shape:
+        raise InputError(
+            f"{what} must be BF16 arrays of the shape {shape} on GPU {gpu}, and one holds {array.dtype} "
+            f"with the shape {tuple(array.shape)} on {array.device}"
+        )
+    if strides != (shape[2], shape[0] * shape[2], 1):
+        array = contiguous(driver, what, array.swapaxes(0, 1))
+    return address_of(array), array
+
+
+def address_of(array: Any) -> int:
+    return int(array.data_ptr() if _torch_of(array) else array.data.ptr)
+
+
 def empty(driver: Driver, gpu: int, shape: tuple[int, ...], *, like: Any) -> Any:
     """Allocates a BF16 array: PyTorch's if `like` is, and otherwise CuPy's.
 

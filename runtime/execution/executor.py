@@ -1,66 +1,79 @@
-"""Gives any Plan its devices, memory and weights, and packs each of its operations into launches."""
+"""Gives a process's share of a Plan its streams and weights, and packs its operations into launches."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from rich.console import Console
-from rich.progress import track
-
-from ctaflow.runtime.cuda.devices import check_links, open_devices
-from ctaflow.runtime.cuda.driver import WAIT_S, Driver, out_of_memory
-from ctaflow.runtime.cuda.handles import Enqueue
-from ctaflow.runtime.execution.runs import StreamRun
-from ctaflow.runtime.execution.schedule import schedule
+from ctaflow.runtime.cuda.devices import open_devices
+from ctaflow.runtime.cuda.driver import Driver
+from ctaflow.runtime.cuda.handles import Enqueue, Stream
+from ctaflow.runtime.execution.job import Job, SharedMemory
+from ctaflow.runtime.execution.runs import Branches, GraphRun, StreamRun, as_graph
+from ctaflow.runtime.execution.schedule import Scheduler, Step
 from ctaflow.runtime.launchers import LAUNCHERS
-from ctaflow.runtime.launchers.buffers import Buffers
 from ctaflow.runtime.launchers.launcher import Bind, Call, Context
 from ctaflow.runtime.launchers.stages import StageOptions, Stages, load_stage
+from ctaflow.runtime.launchers.step_table import StepTable
+from ctaflow.runtime.launchers.transfers import connect_ranks
+from ctaflow.runtime.ranks.flags import Flags
+from ctaflow.runtime.ranks.world import World
 from ctaflow.runtime.weights.parameters import Parameters
+from ctaflow.sim.geometry import ALL_ROWS
 from ctaflow.sim.ops.operation import Operation, for_kind
 from ctaflow.sim.ops.tiled import Tiled
-from ctaflow.sim.plan.launches import check_size
-from ctaflow.sim.plan.memory import memory_bytes
 from ctaflow.sim.plan.plan import Plan
 
-T = TypeVar("T")
+Start = Callable[[int], None]
+"""Starts a run in the stream whose handle it is given."""
+
+
+def load_job(world: World, job: Job, parameters: Parameters, memory: SharedMemory) -> list["Executor"]:
+    """Returns an Executor for each of the job's plans."""
+    plan, table = job.plans[0], None
+    if plan.workload.decoder:
+        slots = job.limits.requests if job.limits else plan.workload.requests
+        table = StepTable(world.driver, world.gpu, job.packing, slots, varies=job.limits is not None)
+    context = Context(world, plan, parameters, memory.buffers, memory.control, table)
+    return [Executor(job, replace(context, plan=each)) for each in job.plans]
+
+
+def load_plan(driver: Driver, plan: Plan, parameters: Parameters, options: StageOptions) -> "Executor":
+    """Loads any plan for one GPU into this process, also one that no Case describes."""
+    world, job = World(driver, plan.devices), Job((plan,), options)
+    return load_job(world, job, parameters, SharedMemory(world, job))[0]
 
 
 class Executor:
-    """Holds the devices, buffers and weights that all runs of one Plan share.
+    """Holds what all runs of one Plan share, for the devices that this process drives.
 
     Its memory is freed with it, so its owner must wait for any run in flight before dropping it.
     """
 
-    def __init__(self, driver: Driver, plan: Plan, parameters: Parameters, options: StageOptions) -> None:
-        self.driver, self.plan, self.parameters, self._options = driver, plan, parameters, options
+    def __init__(self, job: Job, context: Context) -> None:
+        self.context, self.deadline_s, self._options = context, job.deadline_s, job.options
+        self.world, self.driver, self.plan = world, driver, plan = context.world, context.driver, context.plan
+        self.buffers, self.parameters = context.buffers, context.parameters
         self.devices = open_devices(driver, plan.devices)
-        check_links(driver, plan)
-        self._check_memory()
-        check_size(plan, recorded=True)
+        self._scheduler = Scheduler(world, plan, self.devices)
+        if world.rank is not None:
+            world.service(Flags)
+            connect_ranks(context)
         launchers: dict[type[Operation], Any] = {**LAUNCHERS, Tiled: load_stage}
-        loaders = {name: for_kind(launchers, op) for name, op in plan.operations.items()}
-        self.buffers = Buffers(driver, plan, host_link=options.host_link)
-        self._context = Context(driver, plan, parameters, self.buffers)
+        own = {name: op for name, op in plan.operations.items() if any(map(world.drives, op.devices))}
         self._binds: dict[str, Any] = {}
         self._loaded_stages: dict[str, Any] = {}
-        for name, op in self._with_progress(plan.operations.items()):
-            (self._loaded_stages if name in plan.tiled else self._binds)[name] = loaders[name](
-                self._context, op
-            )
+        for done, (name, op) in enumerate(own.items()):
+            world.progress(done, len(own))
+            loaded = self._loaded_stages if name in plan.tiled else self._binds
+            loaded[name] = for_kind(launchers, op)(context, op)
         self.stages = self.make_stages()
-
-    @property
-    def deadline_s(self) -> float:
-        """How long the host waits for a run: longer than any CTA does, so that a stall names its tile."""
-        return WAIT_S + 2 * self.stages.deadline_s
+        self._packed: dict[Hashable, Sequence[Enqueue]] | None = {} if job.limits else None
+        """The launches that runs of different sizes share. Only a model, with its few sizes, keeps them."""
+        self._on_all_rows = {name for name, op in own.items() if _is_on_all_rows(op)}
 
     def make_stages(self, *, trace: bool = False) -> Stages:
         options = replace(self._options, trace=trace or self._options.trace)
-        return Stages(self._context, self._loaded_stages, options)
+        return Stages(self.context, self._loaded_stages, options)
 
     def bind(self, tokens: int, tiled_by: Stages | None = None) -> StreamRun:
         """Prepares a run on `tokens` rows. `tiled_by` replaces the usual stages, such as by traced ones.
@@ -68,33 +81,40 @@ class Executor:
         It loads and allocates all that the run needs, as either could later block behind a spinning kernel.
         """
         binds: Mapping[str, Bind] = self._binds | (tiled_by or self.stages).binds(tokens)
-        steps = schedule(self.plan, tokens, self.devices)
-        work: list[Sequence[Enqueue]] = []
-        for step in steps:
-            call = Call(step.launch.rows, tokens, [part.stream for part in step.parts], step.launch.overlaps)
-            work.append(binds[step.launch.operation.name](call))
-        return StreamRun(self.driver, steps, work)
+        steps = self._scheduler.steps(tokens)
+        shares = self._packed is not None and not tiled_by and self.stages.shares_tables(tokens)
+        return StreamRun(self.world, steps, [self._pack(binds, step, tokens, shares) for step in steps])
 
-    def write_ids(self, ids: NDArray[Any]) -> None:
-        """Writes a prompt's token ids to every device that reads them."""
-        for region in self.plan.inputs:
-            if (rows := region.share.rows(len(ids))).size:
-                view = self.buffers.view(region, rows, len(ids))
-                self.driver.write(
-                    view.memory, ids[slice(*rows)].astype(np.int32), view.address - view.memory.address
-                )
+    def _pack(self, binds: Mapping[str, Bind], step: Step, tokens: int, shares: bool) -> Sequence[Enqueue]:
+        op, rows, _, overlaps = step.launch
+        call = Call(rows, tokens, step.stream, overlaps)
+        if self._packed is None or not shares or op.name not in self._on_all_rows:
+            return binds[op.name](call)
+        if (key := (op.name, rows, overlaps, rows.stop == tokens)) not in self._packed:
+            self._packed[key] = binds[op.name](call)
+        return self._packed[key]
 
-    def _with_progress(self, items: Collection[T]) -> Iterable[T]:
-        """Wraps the items in a progress bar if their weights are read from files."""
-        if not self.parameters.from_files:
-            return items
-        return track(items, "Loading the checkpoint", console=Console(stderr=True), transient=True)
+    def starter(self, run: StreamRun, *, graph: bool) -> Start:
+        """Returns the function that starts a run: as a CUDA graph if that is wanted and safe."""
+        launcher = as_graph(self.plan, run) if graph else run
+        if isinstance(launcher, GraphRun):
+            return launcher.replay
+        driver, gpu, stages, deadline_s = self.driver, self.world.gpu, self.stages, self.deadline_s
+        branches, start = Branches(driver, run.streams), driver.event(gpu)
 
-    def _check_memory(self) -> None:
-        """Refuses a plan that is larger than a GPU's whole memory, before minutes go into loading it."""
-        needed: Counter[int] = Counter()
-        for device, size in zip(self.plan.devices, memory_bytes(self.plan), strict=True):
-            needed[device.gpu] += size
-        for gpu, size in needed.items():
-            if size > self.driver.gpus()[gpu].memory_bytes:
-                raise out_of_memory(gpu, f"{size / 1e9:.2f} GB", self.driver.free_bytes(gpu))
+        def start_branches(handle: int) -> None:
+            try:
+                branches.run(Stream(gpu, handle), start, run.enqueue)
+            except KeyboardInterrupt:  # Stages that weren't launched would lag by one epoch.
+                for stream in run.streams:
+                    driver.wait(stream, deadline_s)
+                stages.reset()
+                raise
+
+        return start_branches
+
+
+def _is_on_all_rows(op: Operation) -> bool:
+    """Whether the operation has no share of the rows, so that a chunk's launch suits a run of any size."""
+    regions = (*op.sources, *op.targets)
+    return op.share == ALL_ROWS and all(each.share == each.buffer.rows == ALL_ROWS for each in regions)

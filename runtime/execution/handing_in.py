@@ -1,13 +1,12 @@
 """Copies a caller's tensor from the first GPU to wherever a plan reads its input."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ctaflow.runtime.cuda.devices import home_stream
-from ctaflow.runtime.cuda.driver import Driver
-from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Stream
-from ctaflow.runtime.execution.runs import Branches
+from ctaflow.runtime.cuda.handles import Matrix
+from ctaflow.runtime.launchers.buffers import Buffers
 from ctaflow.sim.geometry import Share, Span
+from ctaflow.sim.ops.regions import Region
 
 
 class ShardView(NamedTuple):
@@ -19,34 +18,44 @@ class ShardView(NamedTuple):
     view: Matrix
 
 
-class InputCopies:
-    """Copies the input to all its shards, so that each value leaves the first GPU only once.
+def shard_views(buffers: Buffers, regions: Iterable[Region], tokens: int) -> list[ShardView]:
+    """Returns the regions' shards in a run on `tokens` rows, without the empty ones."""
+    held = ((region, region.share.rows(tokens)) for region in regions)
+    return [
+        ShardView(r.device, rows, r.columns, buffers.view(r, rows, tokens)) for r, rows in held if rows.size
+    ]
 
-    Replicas on other GPUs are filled by a scatter and then an all-gather. That takes less than the time of
-    two whole copies, where copying to each replica in turn would take one for each.
+
+class Scatter:
+    """Divides the copying of an input between the caller and the ranks, so each value leaves the caller once.
+
+    The caller gives each replica only a share of the rows, and its rank forwards that to the other replicas.
+    That takes less than the time of two whole copies, where the caller alone would take one for each replica.
     """
 
-    def __init__(self, driver: Driver, gpu: int, pieces: Sequence[ShardView]) -> None:
-        remote = [piece for piece in pieces if piece.view.memory.gpu not in (gpu, None)]
-        replicas = remote if len({(piece.rows, piece.columns) for piece in remote}) == 1 else []
-        self._driver, self._sent = driver, [piece for piece in pieces if piece not in replicas]
-        self._forwards: list[Enqueue] = []
-        streams = [home_stream(driver, piece.view.memory.gpu or 0) for piece in replicas]
-        for index, (piece, stream) in enumerate(zip(replicas, streams, strict=True)):
-            if (share := Share(index, len(replicas)).rows(piece.rows.size)).size:
-                own = piece.view.cut(share)
-                self._sent.append(piece._replace(rows=share.shifted(piece.rows.start), view=own))
-                # Each GPU sends to its neighbour first, so that they don't all write to the same GPU at once.
-                others = (*replicas[index + 1 :], *replicas[:index])
-                self._forwards += [driver.copy(stream, other.view.cut(share), own) for other in others]
-        self._branches, self._scattered = Branches(driver, streams), driver.event(gpu)
+    def __init__(self, shards: Sequence[ShardView], *, in_ranks: bool) -> None:
+        others = [shard for shard in shards if shard.device and in_ranks]
+        self._replicas = others if len(others) > len({(s.rows, s.columns) for s in others}) == 1 else []
+        self.sent = [shard for shard in shards if shard not in self._replicas]
+        """The shards that the caller fills."""
+        for index, shard in enumerate(self._replicas):
+            if (rows := self._share(index)).size:
+                self.sent.append(
+                    shard._replace(rows=rows.shifted(shard.rows.start), view=shard.view.cut(rows))
+                )
 
-    def enqueue(self, stream: Stream, source: Matrix) -> None:
-        for piece in self._sent:
-            self._driver.copy(stream, piece.view, source.cut(piece.rows, piece.columns))()
-        if self._forwards:
-            self._branches.run(stream, self._scattered, self._forward)
+    @property
+    def is_forwarded(self) -> bool:
+        return bool(self._replicas)
 
-    def _forward(self) -> None:
-        for copy in self._forwards:
-            copy()
+    def forwards(self, device: int) -> list[tuple[Matrix, Matrix]]:
+        """Returns the target and the source of each copy that a device's rank makes."""
+        for index, own in enumerate(self._replicas):
+            if own.device == device and (rows := self._share(index)).size:
+                # Each rank sends to its neighbour first, so that they don't all write to one GPU at once.
+                others = (*self._replicas[index + 1 :], *self._replicas[:index])
+                return [(other.view.cut(rows), own.view.cut(rows)) for other in others]
+        return []
+
+    def _share(self, index: int) -> Span:
+        return Share(index, len(self._replicas)).rows(self._replicas[index].rows.size)

@@ -1,23 +1,34 @@
 """A prepared model: token ids in, and the last token's logits and the KV cache out."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda import tensors
-from ctaflow.runtime.cuda.handles import Stream
-from ctaflow.runtime.execution.executor import Executor
-from ctaflow.runtime.execution.loading import load_for_calls
-from ctaflow.runtime.execution.pipeline import Pipeline, check_tokens
+from ctaflow.runtime.cuda.devices import home_stream
+from ctaflow.runtime.cuda.driver import get_driver
+from ctaflow.runtime.cuda.handles import BF16_BYTES, Stream
+from ctaflow.runtime.execution.calls import Calls
+from ctaflow.runtime.execution.kv_cache import CacheCopies
+from ctaflow.runtime.execution.loading import Loading, planned_for_calls
+from ctaflow.runtime.execution.packer import Packer
+from ctaflow.runtime.execution.pipeline import described
+from ctaflow.runtime.execution.requests import Request, checked_request
+from ctaflow.runtime.execution.step_sizes import for_any_step
+from ctaflow.runtime.execution.steps import Steps
+from ctaflow.runtime.launchers.packing import Packing
+from ctaflow.runtime.launchers.stages import StageOptions
 from ctaflow.runtime.weights.given import Array
-from ctaflow.sim.case import Case
+from ctaflow.sim.case import Case, Settings
+from ctaflow.sim.collector import collection_paused
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.geometry import Span
-from ctaflow.sim.graph.tensors import Tensor
+from ctaflow.sim.graph.batch import Batch
 from ctaflow.sim.inputs.files import PathLike
-from ctaflow.sim.ops.regions import Region
+from ctaflow.sim.plan.plan import Plan
 
 
 class Prefill(NamedTuple):
@@ -31,78 +42,121 @@ class Prefill(NamedTuple):
 
 
 def prepare_model(
-    case: Case, weights: PathLike | Mapping[str, Array] | None = None, *, deadline_s: float | None = None
+    case: Case,
+    weights: PathLike | Mapping[str, Array] | None = None,
+    *,
+    deadline_s: float | None = None,
+    processes: bool = False,
 ) -> "Model":
     """Loads a case of the scope `model` onto this machine's GPUs, for prompts of up to its `tokens`.
 
-    `weights` is a folder of safetensors, or a state dict with transformers' names. Without any,
-    they are random. The planner fills in any setting that is unset. `deadline_s` is as for `prepare`.
+    `weights` is a folder of safetensors, or a state dict with transformers' names. Without any, they are
+    random. The planner gives each setting that is unset its best value for each size of step.
+    `deadline_s` and `processes` are as for `prepare`.
     """
     if case.workload.scope != "model":
         raise InputError(
             f'prepare_model needs load_model(..., scope="model"); for {case.workload.scope}, use prepare'
         )
-    return Model(*load_for_calls(case, weights, deadline_s=deadline_s))
+    options = StageOptions(deadline_s=deadline_s)
+    return Model(planned_for_calls(get_driver(), case, weights, options, processes=processes), case.settings)
 
 
 class Model:
     """A model on its GPUs, which `prepare_model` makes. Call it with a prompt's ids, from one thread."""
 
-    def __init__(self, case: Case, executor: Executor) -> None:
-        self.case = case
-        """The case that was loaded, with every setting that its strategy uses filled in."""
-        self._executor, self._pipeline = executor, Pipeline(case, executor)
-        self._driver, self._gpu = executor.driver, executor.plan.devices[0].gpu
+    def __init__(self, loading: Loading, given: Settings) -> None:
+        self.case = case = loading.case
+        """The case that was loaded, with the settings that the planner gave its own size."""
+        all_tokens = case.workload.batch.all_tokens
+        loading = for_any_step(loading, given, rows=all_tokens, past_rows=all_tokens)
+        plans, limits = loading.job.plans, loading.job.limits
+        assert limits
+        self._calls = calls = Calls(loading, functools.partial(Steps, sizes=limits.sizes))
+        self._driver, self._gpu, self._slots = calls.driver, calls.gpu, limits.requests
+        self._packer = Packer(case, limits)
+        self._of_size: dict[int, tuple[Plan, CacheCopies]] = {}
+        for plan, sizes in zip(plans, limits.sizes, strict=True):
+            self._of_size |= dict.fromkeys(
+                sizes, (plan, CacheCopies(calls.driver, plan, calls.buffers, self._slots))
+            )
+        home = home_stream(calls.driver, calls.gpu).handle
+        for own in limits.sizes:  # Libraries load kernels and open connections at their first use.
+            for size in dict.fromkeys((own[0], own[-1])):
+                self._start(home, Packing.of(Batch(1))._replace(rows=size), np.zeros(size, np.int32))
+                calls.wait(home)
 
     def __repr__(self) -> str:
-        return repr(self._pipeline).replace("Pipeline", "Model", 1)
+        return described("Model", self.case)
 
-    def __call__(self, ids: Any) -> Prefill:
-        """Runs one prompt, and returns once it has ended. The first call at a new length takes longer.
+    def __call__(self, ids: Any, *, past: Prefill | None = None) -> Prefill:
+        """Runs one prompt, and returns once it has ended. A stall raises StallError.
 
-        `ids` is a list, an array or a tensor, of shape (tokens,) or (1, tokens). A stall raises StallError.
+        `ids` is a list, an array or a tensor, of shape (tokens,) or (1, tokens). With `past`, they follow the
+        tokens of that earlier result, and the new result's cache holds both.
         """
-        plan, graph, host = self._executor.plan, self.case.workload.graph, self._checked(ids)
-        tokens, stream = len(host), tensors.current_stream(self._driver, self._gpu, ids)
-        check_tokens(self.case, tokens)
-        self._executor.write_ids(host)
-        self._pipeline.launch(tokens, stream=stream)
-        self._pipeline.synchronize()
-        copying = Stream(self._gpu, tensors.handle_of(stream))
+        return self.batch([ids], pasts=[past])[0]
 
-        def gathered(tensor: Tensor, regions: Iterable[Region]) -> Any:
-            rows = Span(tokens - 1 if tensor.last_row else 0, tokens)
-            array = tensors.empty(self._driver, self._gpu, (rows.size, tensor.width), like=ids)
-            whole = tensors.as_matrix(self._driver, tensor.name, array, self._gpu, tensor.width)
-            self._executor.buffers.gather(copying, whole, regions, rows, tensor.columns, tokens)
-            return array
+    def batch(
+        self, prompts: Sequence[Any], *, pasts: Sequence[Prefill | None] | None = None
+    ) -> list[Prefill]:
+        """Runs prompts of any lengths together, and returns a result for each.
 
-        cache = [
-            gathered(tensor, (region for region in plan.cache if region.buffer.tensor == tensor.name))
-            .reshape(tokens, -1, tensor.parts[0].width)
-            .swapaxes(0, 1)
-            for tensor in graph.cache
-        ]
-        logits = gathered(graph.output, plan.outputs)[0]
-        self._driver.wait(copying)  # The next call overwrites what these copies read.
-        return Prefill(logits, tuple(cache[::2]), tuple(cache[1::2]))
-
-    def _checked(self, ids: Any) -> NDArray[Any]:
-        if isinstance(ids, str | Mapping):
-            raise InputError('a model takes token ids, such as tokenizer(text)["input_ids"]')
-        try:
-            host = tensors.to_host(ids)
-        except ValueError:
+        `pasts` has an earlier result or None for each. They take one step if they fit in the case's
+        `tokens` times its `requests`, and otherwise several.
+        """
+        if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__len__"):
+            raise InputError('a batch is a list of prompts\' ids, such as tokenizer(texts)["input_ids"]')
+        pasts = [None] * len(prompts) if pasts is None else pasts
+        if isinstance(pasts, Prefill) or len(pasts) != len(prompts):
             raise InputError(
-                "a model takes one prompt at a time, and these ids are lists of unequal length"
-            ) from None
-        if host.shape[:-1] not in ((), (1,)) or not host.ndim or not host.size:
-            raise InputError(
-                f"ids must have the shape (tokens,) or (1, tokens), for one prompt, not {host.shape}"
+                f"pasts must be a list with a Prefill or None for each of the {len(prompts)} prompts"
             )
-        if not np.issubdtype(host.dtype, np.integer):
-            raise InputError(f"ids must be integers, not {host.dtype}")
-        vocabulary = self.case.workload.graph.output.width
-        if (outside := host[(host < 0) | (host >= vocabulary)]).size:
-            raise InputError(f"the id {outside[0]} is not in the model's vocabulary of 0 to {vocabulary - 1}")
-        return host.ravel()
+        with collection_paused():
+            check = functools.partial(checked_request, self._driver, self.case)
+            requests, results = list(map(check, prompts, pasts)), dict[int, Prefill]()
+            for numbers, packing in self._packer.steps(requests):
+                results |= dict(
+                    zip(numbers, self._step([requests[n] for n in numbers], packing), strict=True)
+                )
+        return [results[number] for number in range(len(requests))]
+
+    def _step(self, requests: Sequence[Request], packing: Packing) -> list[Prefill]:
+        driver, graph, like = self._driver, self.case.workload.graph, requests[0].like
+        stream = Stream(self._gpu, tensors.handle_of(tensors.current_stream(driver, self._gpu, like)))
+        (plan, copies), ids = self._of_size[packing.rows], np.zeros(packing.rows, np.int32)
+        for request, start in zip(requests, packing.starts, strict=True):
+            ids[start : start + len(request.ids)] = request.ids
+        pasts = np.array([request.past for request in requests])
+        if packing.cached.any():
+            copies.copy_in(stream, packing, pasts)
+        try:
+            self._start(stream.handle, packing, ids)
+            # The results are allocated while the GPUs work.
+            logits = tensors.empty(driver, self._gpu, (len(requests), graph.output.width), like=like)
+            caches = [self._empty_cache(each.cached + len(each.ids), like) for each in requests]
+            copies.copy_out(stream, packing, pasts, np.array([addresses for addresses, _ in caches]))
+            rows = Span(0, len(requests)).shifted(packing.rows - self._slots)
+            whole = tensors.as_matrix(driver, "the logits", logits, self._gpu, graph.output.width)
+            self._calls.buffers.gather(stream, whole, plan.outputs, rows, graph.output.columns, packing.rows)
+            return [
+                Prefill(own, arrays[::2], arrays[1::2])
+                for own, (_, arrays) in zip(logits, caches, strict=True)
+            ]
+        finally:
+            self._calls.wait(stream.handle)
+
+    def _start(self, handle: int, packing: Packing, ids: NDArray[np.int32]) -> None:
+        self._calls.starter(Steps.starter, packing, ids)(handle)
+
+    def _empty_cache(self, tokens: int, like: Any) -> tuple[list[int], tuple[Any, ...]]:
+        """Allocates one request's whole KV cache at once, and returns each tensor's address and its view."""
+        cache = self.case.workload.graph.cache
+        edges = (tokens * np.cumsum([0, *(tensor.width for tensor in cache)])).tolist()
+        flat = tensors.empty(self._driver, self._gpu, (edges[-1],), like=like)
+        views = (
+            flat[start:stop].reshape(tokens, -1, tensor.parts[0].width).swapaxes(0, 1)
+            for tensor, start, stop in zip(cache, edges, edges[1:], strict=False)
+        )
+        first = tensors.address_of(flat)
+        return [first + BF16_BYTES * start for start in edges[:-1]], tuple(views)

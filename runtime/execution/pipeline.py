@@ -3,16 +3,20 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ctaflow.runtime.cuda import small_kernels, tensors
 from ctaflow.runtime.cuda.devices import home_stream
+from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.cuda.handles import Matrix, Stream
-from ctaflow.runtime.execution.executor import Executor
-from ctaflow.runtime.execution.handing_in import InputCopies, ShardView
-from ctaflow.runtime.execution.loading import load_for_calls
-from ctaflow.runtime.execution.runs import Branches, Graphs, StreamRun, as_graphs
+from ctaflow.runtime.execution.calls import Calls
+from ctaflow.runtime.execution.executor import Executor, Start
+from ctaflow.runtime.execution.handing_in import Scatter, ShardView, shard_views
+from ctaflow.runtime.execution.loading import Loading, planned_for_calls
+from ctaflow.runtime.launchers.buffers import without_replicas
+from ctaflow.runtime.launchers.stages import StageOptions
+from ctaflow.runtime.ranks.flags import Flags
 from ctaflow.runtime.weights.given import GivenWeights
 from ctaflow.sim import limits
 from ctaflow.sim.case import Case
@@ -36,10 +40,10 @@ class ShardArray(NamedTuple):
 class _Bound(NamedTuple):
     """The launches and copies that have been prepared for one token count."""
 
-    launcher: StreamRun | Graphs
-    start: Callable[[int], None]
-    """Starts the run in the stream whose handle it is given."""
-    inputs: InputCopies
+    start: Start
+    start_scattered: Start
+    """Starts the run once only the shards `inputs` have been filled."""
+    inputs: list[ShardView]
     outputs: list[ShardView]
     """The shards of the output, with only one of any replicas."""
 
@@ -51,6 +55,7 @@ def prepare(
     graph: bool = True,
     deadline_s: float | None = None,
     stream_wait: bool = False,
+    processes: bool = False,
 ) -> "Pipeline":
     """Loads a case onto this machine's GPUs. The planner fills in any setting that is unset.
 
@@ -58,12 +63,15 @@ def prepare(
     layers take theirs as `prepare_model` does. With `graph`, calls replay a CUDA graph.
     `deadline_s` is how long a CTA waits for a tile: 5 s or more if None.
     `stream_wait` holds each consumer in its stream until its first tile is ready, so that its SMs don't spin.
+    Several GPUs each get a process of their own, and with `processes` so do partitions.
     """
-    if case.workload.scope == "model":
+    workload = case.workload
+    if workload.scope == "model":
         raise InputError("a whole model takes token ids, so use prepare_model")
-    return Pipeline(
-        *load_for_calls(case, weights, deadline_s=deadline_s, stream_wait=stream_wait), graph=graph
-    )
+    if workload.decoder and (workload.cached or workload.requests > 1):
+        raise InputError("prepared layers take one cold prompt; for pasts and batches, use prepare_model")
+    options = StageOptions(deadline_s=deadline_s, stream_wait=stream_wait)
+    return Pipeline(planned_for_calls(get_driver(), case, weights, options, processes=processes), graph=graph)
 
 
 class Pipeline:
@@ -72,27 +80,25 @@ class Pipeline:
     Calls return at once, and their work is ordered with the caller's stream.
     """
 
-    def __init__(self, case: Case, executor: Executor, *, graph: bool = True) -> None:
-        self.case = case
+    def __init__(self, loading: Loading, *, graph: bool = True) -> None:
+        self.case = loading.case
         """The case that was loaded, with every setting that its strategy uses filled in."""
-        self._executor, self._driver, self._graph = executor, executor.driver, graph
-        self._gpu = executor.plan.devices[0].gpu
-        self._tokens = case.workload.tokens
-        self._abort_flag = executor.stages.abort_flag
-        self._handover = self._driver.event(self._gpu)
+        self._calls = calls = Calls(loading, functools.partial(_Runs, graph=graph))
+        self._driver, self._gpu, self._in_ranks = calls.driver, calls.gpu, loading.in_ranks
+        self._tokens, self._abort_flag = self.case.workload.rows, calls.control.abort_flag
+        self._handover, home = self._driver.event(self._gpu), home_stream(self._driver, self._gpu)
         self._kept: dict[int, _Bound] = {}
-        self._last = _LastCall(executor, home_stream(self._driver, self._gpu).handle, self._kept)
+        self._last = _LastCall(calls, home.handle, self._kept)
         weakref.finalize(self, self._last.wait_quietly).atexit = False
         spoiler = functools.partial(
-            small_kernels.spoiler, self._driver, flag_address=executor.stages.abort_address
+            small_kernels.spoiler, self._driver, flag_address=calls.control.abort_address
         )
         self._spoiler = functools.lru_cache(_KEPT_STREAMS)(spoiler)
-        self._spoiler(home_stream(self._driver, self._gpu))  # Loads its kernel ahead of the first run.
+        self._spoiler(home)  # Loads its kernel ahead of the first run.
         self._bound(self._tokens)
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={value}" for name, value in self.case.settings.given().items())
-        return f"<Pipeline of up to {self._tokens} tokens on {self.case.devices} devices: {settings}>"
+        return described("Pipeline", self.case)
 
     def __call__(self, x: Any, *, out: Any = None) -> Any:
         """Runs on a BF16 CuPy array or PyTorch tensor of shape (..., width), and returns one of its kind.
@@ -128,30 +134,30 @@ class Pipeline:
 
         `launch` waits for no stream of another GPU than the first, so writes there must have ended.
         """
-        return self._shards(self._executor.plan.inputs, tokens)
+        return self._shards(self._calls.plan.inputs, tokens)
 
     def outputs(self, tokens: int | None = None) -> tuple[ShardArray, ...]:
         """Returns the shards that `launch` writes. They are valid from `synchronize` until the next run."""
-        return self._shards(self._executor.plan.outputs, tokens)
+        return self._shards(self._calls.plan.outputs, tokens)
 
     def synchronize(self) -> None:
         """Waits for every run so far. Raises StallError if one stalled; the next run starts afresh."""
         self._last.wait()
-        self._executor.stages.check()
 
     def _call(self, source: Matrix, target: Matrix, caller: Any) -> None:
         driver, bound = self._driver, self._bound(source.rows)
         stream = Stream(self._gpu, self._follow(caller))
-        bound.inputs.enqueue(stream, source)
-        bound.start(stream.handle)
+        for piece in bound.inputs:
+            driver.copy(stream, piece.view, source.cut(piece.rows, piece.columns))()
+        bound.start_scattered(stream.handle)
         for piece in bound.outputs:
             driver.copy(stream, target.cut(piece.rows, piece.columns), piece.view)()
-        if self._executor.stages.kernels:
+        if self._in_ranks or self._calls.plan.tiled:
             self._spoiler(stream)(target)
 
     def _follow(self, stream: Any) -> int:
         """Makes the stream wait for the last run, which uses the same buffers, and returns its handle."""
-        if self._executor.stages.stalled:
+        if self._abort_flag[0]:
             self.synchronize()
         last = self._last
         if stream is not last.stream:
@@ -165,71 +171,81 @@ class Pipeline:
     def _bound(self, tokens: int) -> _Bound:
         if bound := self._kept.get(tokens):
             return bound
-        check_tokens(self.case, tokens)
+        _check_tokens(self.case, tokens)
         if len(self._kept) == _KEPT_TOKEN_COUNTS:
             self._last.wait()  # A run in flight may still read the tables that are freed here.
             del self._kept[next(iter(self._kept))]
-        plan, run = self._executor.plan, self._executor.bind(tokens)
-        launcher = as_graphs(plan, run) if self._graph else run
-        one_of_each = {(region.columns, region.share): region for region in reversed(plan.outputs)}
-        inputs = InputCopies(self._driver, self._gpu, self._pieces(plan.inputs, tokens))
-        outputs = self._pieces(one_of_each.values(), tokens)
-        self._kept[tokens] = _Bound(launcher, self._make_starter(launcher), inputs, outputs)
+        calls = self._calls
+        calls.host.call(_Runs.prepare, tokens)
+        starts = (calls.starter(_Runs.starter, tokens, scattered) for scattered in (False, True))
+        scatter = Scatter(shard_views(calls.buffers, calls.plan.inputs, tokens), in_ranks=self._in_ranks)
+        outputs = shard_views(calls.buffers, without_replicas(calls.plan.outputs), tokens)
+        self._kept[tokens] = _Bound(next(starts), next(starts), scatter.sent, outputs)
         return self._kept[tokens]
-
-    def _make_starter(self, launcher: StreamRun | Graphs) -> Callable[[int], None]:
-        driver, gpu = self._driver, self._gpu
-        if isinstance(launcher, Graphs) and [stream.gpu for stream in launcher.streams] == [gpu]:
-            return launcher.replays[0]
-        branches, start = Branches(driver, launcher.streams), driver.event(gpu)
-        executor = self._executor  # Capturing `self` would make a cycle, and delay freeing the memory.
-
-        def start_branches(handle: int) -> None:
-            try:
-                branches.run(Stream(gpu, handle), start, launcher.enqueue)
-            except BaseException:  # After Ctrl-C, stages that weren't launched would lag by one epoch.
-                for stream in launcher.streams:
-                    driver.wait(stream, executor.deadline_s)
-                executor.stages.reset()
-                raise
-
-        return start_branches
-
-    def _pieces(self, regions: Iterable[Region], tokens: int) -> list[ShardView]:
-        held, view = ((region, region.share.rows(tokens)) for region in regions), self._executor.buffers.view
-        return [ShardView(r.device, rows, r.columns, view(r, rows, tokens)) for r, rows in held if rows.size]
 
     def _shards(self, regions: Sequence[Region], tokens: int | None) -> tuple[ShardArray, ...]:
         tokens = self._tokens if tokens is None else tokens
-        check_tokens(self.case, tokens)
+        _check_tokens(self.case, tokens)
         return tuple(
             ShardArray(device, slice(*rows), slice(*columns), tensors.as_cupy(self._driver, view))
-            for device, rows, columns, view in self._pieces(regions, tokens)
+            for device, rows, columns, view in shard_views(self._calls.buffers, regions, tokens)
         )
 
 
-def check_tokens(case: Case, tokens: int) -> None:
+def described(kind: str, case: Case) -> str:
+    settings = ", ".join(f"{name}={value}" for name, value in case.settings.given().items())
+    return f"<{kind} of up to {case.workload.tokens} tokens on {case.devices} devices: {settings}>"
+
+
+def _check_tokens(case: Case, tokens: int) -> None:
     check_count("tokens", tokens, limits.MAX_TOKENS)
-    if tokens > case.workload.tokens:
+    if tokens > case.workload.rows:
         raise InputError(
-            f"{tokens:,} tokens are more than the {case.workload.tokens:,} that this pipeline was prepared "
+            f"{tokens:,} tokens are more than the {case.workload.rows:,} that this pipeline was prepared "
             "for; prepare it with the largest count that it will see"
         )
+
+
+class _Runs:
+    """Holds a pipeline's prepared runs by their number of tokens, in each process that drives devices."""
+
+    def __init__(self, executors: Sequence[Executor], *, graph: bool) -> None:
+        self.executors, self._graph = executors, graph
+        self._starts: dict[int, tuple[Start, Start]] = {}
+
+    def prepare(self, tokens: int) -> None:
+        """Prepares a run. It drops the oldest if there are too many, as the Pipeline does."""
+        if len(self._starts) == _KEPT_TOKEN_COUNTS:
+            del self._starts[next(iter(self._starts))]
+        (executor,) = self.executors
+        world, start = executor.world, executor.starter(executor.bind(tokens), graph=self._graph)
+        shards = shard_views(executor.buffers, executor.plan.inputs, tokens)
+        scatter = Scatter(shards, in_ranks=world.rank is not None)
+
+        def forward_and_start(handle: int) -> None:
+            stream = Stream(world.gpu, handle)
+            for target, source in scatter.forwards(world.rank or 0):
+                world.driver.copy(stream, target, source)()
+            world.service(Flags).barrier(stream)
+            start(handle)
+
+        self._starts[tokens] = start, forward_and_start if scatter.is_forwarded else start
+
+    def starter(self, tokens: int, scattered: bool) -> Start:
+        return self._starts[tokens][scattered]
 
 
 class _LastCall:
     """Remembers the latest run's stream. It outlives its Pipeline, so that run's memory stays alive."""
 
-    def __init__(self, executor: Executor, handle: int, in_use: object) -> None:
-        self._executor, self._in_use = executor, in_use
+    def __init__(self, calls: Calls[_Runs], handle: int, in_use: object) -> None:
+        self._calls, self._in_use = calls, in_use
         self.handle = handle
         self.stream: Any = None
         """The caller's stream object, which is held so that `handle` stays valid."""
 
     def wait(self) -> None:
-        self._executor.driver.wait(
-            Stream(self._executor.plan.devices[0].gpu, self.handle), self._executor.deadline_s
-        )
+        self._calls.wait(self.handle)
 
     def wait_quietly(self) -> None:
         with contextlib.suppress(CtaflowError):

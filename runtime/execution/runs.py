@@ -1,13 +1,16 @@
-"""Enqueues a run whose arguments are all packed: as launches on streams, or as a CUDA graph for each GPU."""
+"""Enqueues a process's share of a run whose arguments are all packed: on streams, or as a CUDA graph."""
 
-import graphlib
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import Enqueue, Event, Stream
-from ctaflow.runtime.execution.schedule import Step, StreamPart
+from ctaflow.runtime.execution.schedule import Signals, Step
+from ctaflow.runtime.ranks.flags import Flags
+from ctaflow.runtime.ranks.world import World
+from ctaflow.sim.ops.collective import Collective
 from ctaflow.sim.plan.plan import Phase, Plan
 
 
@@ -33,107 +36,87 @@ class Branches:
 class StreamRun:
     """A run as launches on streams. Producers are launched first, so it ends even if they are serialised."""
 
-    def __init__(self, driver: Driver, steps: Sequence[Step], work: Sequence[Sequence[Enqueue]]) -> None:
-        self.driver, self.steps, self.work = driver, steps, work
-        self.streams = tuple(dict.fromkeys(part.stream for step in steps for part in step.parts))
-        self._events: dict[StreamPart, dict[int, Event]] = defaultdict(dict)
-        """Each part's end event, for each GPU that waits for the part.
-
-        In a graph an event is either internal or external, so one can't serve both its own GPU and others.
-        """
-        for part in (part for step in steps for part in step.parts):
-            for other in part.waits:
-                self._events[other][part.stream.gpu] = driver.event(other.stream.gpu)
+    def __init__(self, world: World, steps: Sequence[Step], work: Sequence[Sequence[Enqueue]]) -> None:
+        self.world, self.steps, self.work = world, steps, work
+        self.streams = tuple(dict.fromkeys(step.stream for step in steps))
+        self._ends = {other: world.driver.event(world.gpu) for step in steps for other in step.waits}
+        self._commands = [self._with_waits(*each) for each in zip(steps, work, strict=True)]
 
     @property
     def commands(self) -> int:
         """The number of entries that one run puts in the driver's queues, events included."""
-        waits = sum(len(part.waits) for step in self.steps for part in step.parts)
-        return sum(map(len, self.work)) + waits + len(self._events) + 3 * len(self.streams)
+        return sum(map(len, self._commands)) + 3 * len(self.streams)
 
     def steps_within(self, commands: int) -> int:
         """Returns how many leading steps can be enqueued with at most `commands` entries in any stream."""
         queued: Counter[Stream] = Counter()
-        for position, (step, launches) in enumerate(zip(self.steps, self.work, strict=True)):
-            for part in step.parts:
-                queued[part.stream] += len(launches) + len(part.waits) + (part in self._events)
-                if queued[part.stream] > commands:
-                    return max(position, 1)
+        for index, (step, own) in enumerate(zip(self.steps, self._commands, strict=True)):
+            queued[step.stream] += len(own)
+            if queued[step.stream] > commands:
+                return max(index, 1)
         return len(self.steps)
 
     def enqueue(self) -> None:
-        for position in range(len(self.steps)):
-            self.enqueue_step(position)
+        for index in range(len(self.steps)):
+            self.enqueue_step(index)
 
-    def enqueue_step(self, position: int, *, captured: bool = False) -> None:
-        """Enqueues one step with its waits. If `captured`, events shared with other GPUs are external."""
-        parts = self.steps[position].parts
-        for part in parts:
-            gpu = part.stream.gpu
-            for other in part.waits:
-                outside = captured and other.stream.gpu != gpu
-                self.driver.wait_event(part.stream, self._events[other][gpu], external=outside)
-        for launch in self.work[position]:
-            launch()
-        for part in parts:
-            for gpu, event in self._events.get(part, {}).items():
-                self.driver.record(part.stream, event, external=captured and gpu != part.stream.gpu)
+    def enqueue_step(self, index: int) -> None:
+        for command in self._commands[index]:
+            command()
+
+    def _with_waits(self, step: Step, launches: Sequence[Enqueue]) -> Sequence[Enqueue]:
+        """Returns the step's launches, between the commands that order them with other streams."""
+        driver, end = self.world.driver, self._ends.get(step)
+        if not (step.waits or step.before or step.after or end):
+            return launches
+        return [
+            *(functools.partial(driver.wait_event, step.stream, self._ends[other]) for other in step.waits),
+            *(self._signal(step, signals) for signals in step.before),
+            *launches,
+            *([self._signal(step, step.after)] if step.after else []),
+            *([functools.partial(driver.record, step.stream, end)] if end else []),
+        ]
+
+    def _signal(self, step: Step, signals: Signals) -> Enqueue:
+        raised = ((rank, step.lane, value) for rank, value in signals.raised.items())
+        return self.world.service(Flags).signal(step.stream, raised, signals.awaited.items())
 
 
-class Graphs:
-    """A run as one CUDA graph for each GPU. Graphs of several GPUs have not been run on hardware."""
+class GraphRun:
+    """A run as a CUDA graph."""
 
-    def __init__(self, run: StreamRun, gpus: Sequence[int]) -> None:
-        self._run = run  # The run owns the memory that the graphs point at.
-        self.streams = tuple(home_stream(run.driver, gpu) for gpu in gpus)
-        self.replays = tuple(self._capture(stream) for stream in self.streams)
-        """For each GPU, a function that launches its graph in the stream whose handle it is given."""
+    def __init__(self, run: StreamRun) -> None:
+        driver, gpu = run.world.driver, run.world.gpu
+        home, branches, start = home_stream(driver, gpu), Branches(driver, run.streams), driver.event(gpu)
+        self.streams = (home,)
+        self.replay = driver.capture(home, lambda: branches.run(home, start, run.enqueue))
+        """Launches the graph in the stream whose handle it is given."""
 
     def enqueue(self) -> None:
-        for stream, replay in zip(self.streams, self.replays, strict=True):
-            replay(stream.handle)
-
-    def _capture(self, home: Stream) -> Callable[[int], None]:
-        run, driver = self._run, self._run.driver
-        branches, start = (
-            Branches(driver, (s for s in run.streams if s.gpu == home.gpu)),
-            driver.event(home.gpu),
-        )
-
-        def work() -> None:
-            for position, step in enumerate(run.steps):
-                if step.parts[0].stream.gpu == home.gpu:
-                    run.enqueue_step(position, captured=True)
-
-        return driver.capture(home, lambda: branches.run(home, start, work))
+        self.replay(self.streams[0].handle)
 
 
-def as_graphs(plan: Plan, run: StreamRun) -> Graphs | StreamRun:
-    """Returns the run as CUDA graphs, or unchanged where graphs could hang or wait for stale events.
+def as_graph(plan: Plan, run: StreamRun) -> GraphRun | StreamRun:
+    """Returns the run as a CUDA graph, or unchanged where a graph could hang.
 
-    Three kinds of plan stay on streams:
-    - Those with NCCL, which warns that graphs of several ranks can hang if one thread launches them.
-    - Those whose GPUs wait for one another in a cycle. A graph waits for the latest record of an event that
-      has been launched, so each GPU's graph must be launched after all that it waits for.
-    - Those that pass bands between devices by flags alone. A graph doesn't know that order, so it could hang
-      where launches are serialised.
+    A graph may run its branches in any order, as it can't see the waits for flags. That is safe if all
+    those waits lie on one branch. Streams are always safe, as the host launches upstream first.
     """
-    if any(_hands_over_bands(plan, phase) for phase in plan.phases):
-        return run
-    upstream: dict[int, set[int]] = defaultdict(set)
-    for step in run.steps:
-        gpu, *others = {part.stream.gpu for part in step.parts}
-        if others:
-            return run
-        waited = {other.stream.gpu for part in step.parts for other in part.waits}
-        producers = (plan.operations[name] for name in plan.producers[step.launch.operation.name])
-        upstream[gpu] |= (waited | {plan.devices[op.device].gpu for op in producers}) - {gpu}
-    try:
-        return Graphs(run, list(graphlib.TopologicalSorter(upstream).static_order()))
-    except graphlib.CycleError:
-        return run
+    if run.world.rank is None:
+        is_safe = not any(_hands_over_bands(plan, phase) for phase in plan.phases)
+    else:
+        is_safe = len({step.stream for step in run.steps if _meets_peers(plan, step)}) <= 1
+    return GraphRun(run) if is_safe and run.steps else run
 
 
 def _hands_over_bands(plan: Plan, phase: Phase) -> bool:
     fed = ((op, plan.operations[name]) for op in phase.operations for name in plan.producers[op.name])
     return bool(phase.chunk_rows) and any(op.device != producer.device for op, producer in fed)
+
+
+def _meets_peers(plan: Plan, step: Step) -> bool:
+    """Whether the step waits for another rank, or another rank for it."""
+    op = step.launch.operation
+    beside = (plan.operations[name] for name in (*plan.producers[op.name], *plan.consumers[op.name]))
+    is_tiled = any(other.device != op.device for other in beside)
+    return bool(step.before or step.after or is_tiled or isinstance(op, Collective))

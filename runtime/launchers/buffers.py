@@ -1,40 +1,60 @@
-"""Allocates a Plan's activations, and finds its regions in them."""
+"""Allocates the activations and the KV cache of a case's plans, and finds their regions in them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from ctaflow.runtime.cuda.driver import Driver
-from ctaflow.runtime.cuda.handles import Matrix, Stream
-from ctaflow.runtime.launchers import nccl
+from ctaflow.runtime.cuda.handles import Matrix, Memory, Stream
+from ctaflow.runtime.ranks.world import Need, World
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.collective import Collective
 from ctaflow.sim.ops.regions import Buffer, Region
 from ctaflow.sim.plan.plan import Plan
 
+LT_ROWS = 4
+"""cuBLASLt's scaled kernels take a multiple of this many rows."""
+
 
 class Buffers(Mapping[Buffer, Matrix]):
-    """Holds each buffer on its device's GPU. With `host_link`, those that devices share are on the host."""
+    """Holds each buffer on its device's GPU, where every process of the World reaches it.
 
-    def __init__(self, driver: Driver, plan: Plan, *, host_link: bool) -> None:
-        self._driver, self._plan = driver, plan
-        pinned, registered = _handed_over(plan) if host_link else set(), _given_to_nccl(plan)
+    With `host_link`, the buffers that devices share are on the host. The KV cache has `past_rows` of room
+    ahead of its first row, as `packing` describes.
+    """
+
+    def __init__(self, world: World, plans: Sequence[Plan], *, host_link: bool, past_rows: int = 0) -> None:
+        self._world, self._driver, self.past_rows = world, world.driver, past_rows
+        workload, ops = plans[0].workload, [op for plan in plans for op in plan.operations.values()]
+        buffers = list(dict.fromkeys(buffer for plan in plans for buffer in plan.buffers))
+        cached = {tensor.name for tensor in workload.graph.cache}
+        handed_over = {
+            r.buffer for op in ops for r in (*op.sources, *op.targets) if op.devices != (r.device,)
+        }
+        # NCCL and the switch need a collective's buffer at the same place of an allocation on every rank.
+        apart = {r.buffer for op in ops if isinstance(op, Collective) for r in (*op.ranks, *op.targets)}
         # NCCL scatters and gathers equal shares, so there is room for the last share to be a full one.
-        spare_rows = max(len(op.devices) for op in plan.operations.values()) - 1
-        if plan.workload.dtype != "bf16":  # cuBLASLt rounds the rows up to a multiple of four.
-            spare_rows = max(spare_rows, 3)
+        spare_rows = max(len(op.devices) for op in ops) - 1
+        if workload.dtype != "bf16":
+            spare_rows = max(spare_rows, LT_ROWS - 1)
+
+        spans, needs = {}, {}
+        for buffer in buffers:
+            stop = ceil_div(workload.rows, buffer.rows.parts) * buffer.rows.length + spare_rows
+            spans[buffer] = rows = Span(-past_rows if buffer.tensor in cached else 0, stop)
+            device = None if host_link and buffer in handed_over else buffer.device
+            block = (buffer.tensor, buffer.columns) if buffer in apart else None
+            needs[buffer] = Need(device, rows.size * buffer.region().row_bytes, block)
+        scales = [buffer for buffer in buffers if buffer.tensor.endswith("scales")]
+        memories = world.allocate(
+            [*needs.values(), *(Need(b.device, LT_ROWS * needs[b].size) for b in scales)]
+        )
         self._matrices = {}
-        for buffer in plan.buffers:
-            rows = ceil_div(plan.workload.tokens, buffer.rows.parts) * buffer.rows.length + spare_rows
-            size, gpu = rows * buffer.region().row_bytes, plan.devices[buffer.device].gpu
-            if buffer in pinned:
-                memory = driver.allocate_host(size)
-            else:
-                memory = (
-                    nccl.allocate(driver, gpu, size) if buffer in registered else driver.allocate(gpu, size)
-                )
-            self._matrices[buffer] = Matrix.over(
-                memory, rows, buffer.columns.size, int(buffer.dtype.itemsize)
-            )
+        for (buffer, rows), memory in zip(spans.items(), memories, strict=False):
+            whole = Matrix.over(memory, rows.size, buffer.columns.size, int(buffer.dtype.itemsize))
+            self._matrices[buffer] = whole.cut(Span(-rows.start, rows.size))
+        self.shadows: dict[Memory, Memory] = {
+            self[buffer].memory: shadow for buffer, shadow in zip(scales, memories[len(needs) :], strict=True)
+        }
+        """For the memory of each buffer of block scales, room for a transposed copy of them."""
 
     def __getitem__(self, buffer: Buffer) -> Matrix:
         return self._matrices[buffer]
@@ -61,30 +81,31 @@ class Buffers(Mapping[Buffer, Matrix]):
         tokens: int,
     ) -> None:
         """Enqueues copies to `target` of these rows and columns of a tensor, from the regions holding it."""
-        # Replicas are skipped.
-        for region in {(each.columns, each.share): each for each in regions}.values():
-            own_rows, own_columns = region.share.rows(tokens).overlap(rows), region.columns.overlap(columns)
+        for region in without_replicas(regions):
+            held = region.share.rows(tokens)
+            # The region that has a cache's first row stands for the pasts too, which all its holders have.
+            own_rows = Span(held.start or -self.past_rows, held.stop).overlap(rows)
+            own_columns = region.columns.overlap(columns)
             if own_rows.size and own_columns.size:
                 source = self.view(region, own_rows, tokens)
                 source = source.cut(columns=own_columns.shifted(-region.columns.start))
                 place = target.cut(own_rows.shifted(-rows.start), own_columns.shifted(-columns.start))
                 self._driver.copy(stream, place, source)()
 
+    def fill(self, byte: int) -> None:
+        """Sets every byte of the buffers of this process's devices."""
+        for buffer, matrix in self.items():
+            if self._world.drives(buffer.device):
+                self._driver.fill(matrix.memory, byte)
+
     def poison(self) -> None:
         """Fills everything with NaN, so that a value that is read too early, or never written, shows."""
-        for matrix in self.values():
-            self._driver.fill(matrix.memory, 0xFF)
+        self.fill(0xFF)
 
 
-def _given_to_nccl(plan: Plan) -> set[Buffer]:
-    collectives = (op for op in plan.operations.values() if isinstance(op, Collective))
-    return {rank.buffer for op in collectives for rank in op.ranks if not plan.devices[rank.device].partition}
-
-
-def _handed_over(plan: Plan) -> set[Buffer]:
-    return {
-        region.buffer
-        for op in plan.operations.values()
-        for region in (*op.sources, *op.targets)
-        if op.devices != (region.device,)
-    }
+def without_replicas(regions: Iterable[Region]) -> list[Region]:
+    """Returns the first of each set of regions that hold the same rows and columns."""
+    firsts: dict[object, Region] = {}
+    for region in regions:
+        firsts.setdefault((region.buffer.tensor, region.columns, region.share), region)
+    return list(firsts.values())

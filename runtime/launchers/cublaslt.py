@@ -9,9 +9,10 @@ import numpy as np
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import BF16_BYTES, Enqueue, Matrix, Memory, Stream
 from ctaflow.runtime.cuda.small_kernels import transpose
+from ctaflow.runtime.launchers.buffers import LT_ROWS
 from ctaflow.runtime.launchers.cublas import ALPHA, BETA, CUDA_R_16BF, Cublas
 from ctaflow.runtime.launchers.launcher import Bind, Call, Context
-from ctaflow.runtime.launchers.quantising import LT_ROWS, TransposedScales, weight_scales
+from ctaflow.runtime.launchers.quantising import TransposedScales, transposed, weight_scales
 from ctaflow.sim.errors import HardwareError
 from ctaflow.sim.graph.linear import Linear
 from ctaflow.sim.ops.cublas import CublasGemm
@@ -21,20 +22,19 @@ _SCALES_IN_16_BYTES = 4
 
 
 def load_fp8_gemm(context: Context, op: CublasGemm) -> Bind:
-    driver, gpu, weights = context.driver, context.gpu(op), context.matrix(op)
+    driver, gpu, weights = context.driver, context.gpu, context.matrix(op)
     scales, in_blocks = weight_scales(context, op.anchor(Linear)), len(op.sources) > 1
     if in_blocks:
         scales = np.pad(scales, ((0, 0), (0, -scales.shape[1] % _SCALES_IN_16_BYTES)))
     of_weights = driver.upload(gpu, scales)
-    most_rows = op.share.rows(context.plan.workload.tokens).size + len(context.plan.devices) + LT_ROWS
+    most_rows = op.share.rows(context.plan.workload.rows).size + len(context.plan.devices) + LT_ROWS
 
     def bind(call: Call) -> list[Enqueue]:
         (source, *own_scales), (target,) = context.views(op, call)
         scratch, stream, launches = context.library(_Scratch), call.stream, []
         if own_scales:
-            transposed = context.library(TransposedScales)
-            of_source = transposed.of(*own_scales)
-            if not any(transposed.is_written_by(name, *own_scales) for name in context.plan.after[op.name]):
+            of_source, written = transposed(context.buffers, *own_scales), context.library(TransposedScales)
+            if not any(written.is_written_by(name, *own_scales) for name in context.plan.after[op.name]):
                 launches.append(transpose(driver, stream, of_source, *own_scales))
         addresses = of_weights.address, (of_source if own_scales else scratch.ones(gpu, most_rows)).address
         # cuBLASLt needs the rows padded to a multiple of LT_ROWS. The padding may go into a buffer's spare

@@ -1,125 +1,172 @@
-"""Launches cuDNN's causal attention through its Python front end.
+"""Launches cuDNN's causal attention.
 
-Each launch gets a cuDNN graph for its exact numbers of queries and keys. One graph with a padding mask could
-serve every chunk of a prompt, but the mask slows attention, and no serving engine pays for it.
-
-The graphs must not share a kernel through cuDNN's kernel cache and dynamic shapes. On an H200 with cuDNN
-9.19, graphs of different lengths that did so gave wrong results and illegal memory accesses.
+A step whose requests are known ahead gets graphs for their exact numbers of queries and keys, as a padding
+mask slows attention and no serving engine pays for one. Building a graph takes tens of milliseconds, though.
+So a prepared model, whose requests change with every call, gets ragged graphs that read them from the GPU.
 """
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import groupby, product
+from typing import Any
 
-from ctaflow.runtime.cuda.devices import home_stream
-from ctaflow.runtime.cuda.driver import Driver
-from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Stream
+import numpy as np
+
+from ctaflow.runtime.cuda.driver import Argument, Driver
+from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Memory, Stream
+from ctaflow.runtime.cuda.small_kernels import THREADS, VECTOR, load_kernel, rows_argument
+from ctaflow.runtime.launchers.cudnn_graphs import COUNTS, OFFSETS, OPERANDS, Shape, graph_for, handle_for
 from ctaflow.runtime.launchers.launcher import Bind, Call, Context
-from ctaflow.sim.errors import HardwareError, InputError
+from ctaflow.sim.errors import InputError
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.attention import Attention
-from ctaflow.sim.ops.attention import CudnnAttention
+from ctaflow.sim.ops.attention import BLOCK, CudnnAttention
 
-_KEPT_GRAPHS = 8192
-"""Enough for every chunk of a long prompt, so that each layer reuses the graphs of the layer before."""
-
-
-class _Shape(NamedTuple):
-    """What a cuDNN graph is built for. Each tuple is for the queries, keys, values and output, in order."""
-
-    heads: tuple[int, ...]
-    rows: tuple[int, ...]
-    widths: tuple[int, ...]
-    pitches: tuple[int, ...]
-    scale: float
-    window: int | None
+_RAGGED_REQUESTS = (1, 8, 32)
+"""The numbers of requests for which ragged graphs are built, besides the most that a step may have."""
+_ORDERING_CTAS = 256
 
 
 def load_attention(context: Context, op: CudnnAttention) -> Bind:
-    node = op.anchor(Attention)
+    node, table, buffers = op.anchor(Attention), context.step_table, context.buffers
     if node.chunked:
         raise InputError("attention in fixed chunks can be predicted, but cuDNN has no mask for it")
+    calls = context.library(_CudnnCalls)
 
     def bind(call: Call) -> list[Enqueue]:
         (queries, *_), (output,) = context.views(op, call)
-        keys, values = (
-            context.buffers.view(source, Span(0, call.rows.stop), call.tokens) for source in op.sources[1:]
+        every_key = Span(-buffers.past_rows, buffers[op.sources[1].buffer].rows)
+        keys, values = (buffers.view(source, every_key, call.tokens) for source in op.sources[1:])
+        operands = queries, keys, values, output
+        shape = Shape(
+            heads=(node.heads, node.kv_heads, node.kv_heads, node.heads),
+            widths=(node.head_dim, node.head_dim, node.value_dim, node.value_dim),
+            pitches=tuple(int(matrix.pitch) for matrix in operands),
+            scale=node.scale,
+            window=node.window,
         )
-        return [context.library(CudnnCalls).attention(call.stream, node, (queries, keys, values, output))]
+        if table.varies:
+            return _ragged(context, op, call, shape, operands)
+        ordering = [_order_keys(context, op, call, operands, [0] * 6)] if table.packing.has_gaps else []
+        return [
+            *ordering,
+            *(calls.exact(call.stream, *each) for each in _equal_parts(context, call, shape, operands)),
+        ]
 
     return bind
 
 
-class CudnnCalls:
-    """Packs one plan's calls to cuDNN. It owns a workspace for each stream and size, so no call allocates."""
+def _equal_parts(
+    context: Context, call: Call, shape: Shape, operands: Sequence[Matrix]
+) -> Iterator[tuple[Shape, list[int]]]:
+    """Yields a shape and its operands' addresses for each run of requests that have the same positions."""
+    batch, key_starts = context.plan.workload.batch, context.step_table.packing.key_starts
+    key_stride = int(key_starts[1] - key_starts[0]) if batch.requests > 1 else 0
+
+    def positions(piece: tuple[int, Span]) -> Span:
+        request, rows = piece
+        return rows.shifted(batch.cached - request * batch.new_tokens)
+
+    for own, pieces in groupby(batch.pieces(call.rows), positions):
+        (request, rows), *others = pieces
+        query_top, key_top = rows.start - call.rows.start, key_starts[request] + context.buffers.past_rows
+        tops = query_top, key_top, key_top, query_top
+        sizes = {"queries": int(own.size), "keys": int(own.stop), "key_stride": key_stride or int(own.stop)}
+        addresses = [int(each.cut(Span(top, top)).address) for each, top in zip(operands, tops, strict=True)]
+        yield shape._replace(requests=1 + len(others), **sizes), addresses  # type: ignore[arg-type]
+
+
+def _ragged(
+    context: Context, op: CudnnAttention, call: Call, shape: Shape, operands: Sequence[Matrix]
+) -> list[Enqueue]:
+    """Prepares a launch that takes the smallest ragged graph that holds the step, once that is known."""
+    driver, table, calls, stream = (
+        context.driver,
+        context.step_table,
+        context.library(_CudnnCalls),
+        call.stream,
+    )
+    keys = _power_of_two(operands[1].rows)
+    shape = shape._replace(keys=keys, key_stride=keys, ragged=True)
+    counts = (*_RAGGED_REQUESTS, table.slots)
+    graphs, workspace = calls.ragged(stream, shape, counts, _power_of_two(call.rows.size))
+    tables = calls.tables(stream, table.slots)
+    given = dict(
+        zip((*OPERANDS, *COUNTS, *OFFSETS), [int(m.address) for m in operands] + tables, strict=True)
+    )
+    handle = handle_for(driver, stream)
+
+    def attend() -> None:
+        packing = table.packing
+        requests = next(count for count in counts if count >= len(packing.counts))
+        longest = _power_of_two(min(int(packing.counts.max()), call.rows.size))
+        graphs[requests, longest].execute(given, workspace.address, handle)
+
+    return [_order_keys(context, op, call, operands, tables), driver.bind(stream.gpu, attend)]
+
+
+def _order_keys(
+    context: Context, op: CudnnAttention, call: Call, operands: Sequence[Matrix], tables: Sequence[int]
+) -> Enqueue:
+    """Prepares the kernel that puts each request's keys in one piece, and fills any ragged `tables`."""
+    table, (_, keys, values, _) = context.step_table, operands
+    # Under context parallelism, the rows before the device's own have come from other devices.
+    is_first = call.rows.start == op.share.rows(call.tokens).start
+    first_new_row = op.sources[1].share.rows(call.tokens).start if is_first else call.rows.start
+    slots, vectors = table.slots * table.varies, (keys.columns // VECTOR, values.columns // VECTOR)
+    arguments: list[Argument] = [
+        *map(np.uint64, (table.header, table.requests, table.rows)),
+        *map(rows_argument, (keys, values)),
+        np.array([*call.rows, first_new_row, context.buffers.past_rows, slots, *vectors], np.int32),
+        np.array([*tables, *(matrix.pitch for matrix in operands)], np.int64),
+    ]
+    kernel = load_kernel(context.driver, call.stream.gpu, "cache.cu", "order_keys")
+    return context.driver.launch(call.stream, kernel, _ORDERING_CTAS, THREADS, arguments)
+
+
+def _power_of_two(rows: int) -> int:
+    """Rounds a number of rows up to a power of two, and to one tile at least."""
+    return max(1 << (int(rows) - 1).bit_length(), BLOCK)
+
+
+class _CudnnCalls:
+    """Owns the workspaces and tables of one case's calls to cuDNN, so that no call allocates."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._workspace = functools.cache(lambda stream, size: driver.allocate(stream.gpu, size))
+        self._tables: dict[Stream, Memory] = {}
+        self._ragged: dict[object, tuple[dict[tuple[int, int], Any], Memory]] = {}
 
-    def attention(self, stream: Stream, node: Attention, matrices: tuple[Matrix, ...]) -> Enqueue:
-        """Packs causal attention on (queries, keys, values, output). The last query sees the last key."""
-        shape = _Shape(
-            heads=(node.heads, node.kv_heads, node.kv_heads, node.heads),
-            rows=tuple(int(matrix.rows) for matrix in matrices),
-            widths=(node.head_dim, node.head_dim, node.value_dim, node.value_dim),
-            pitches=tuple(int(matrix.pitch) for matrix in matrices),
-            scale=node.scale,
-            window=node.window if node.window and node.window < matrices[1].rows else None,
+    def exact(self, stream: Stream, shape: Shape, addresses: Sequence[int]) -> Enqueue:
+        driver, graph = self._driver, graph_for(self._driver, stream.gpu, shape)
+        workspace, given = (
+            self._workspace(stream, graph.get_workspace_size()),
+            zip(OPERANDS, addresses, strict=True),
         )
-        driver = self._driver
-        graph, tensors = _graph(driver, stream.gpu, shape)
-        given = {tensor.get_uid(): int(each.address) for tensor, each in zip(tensors, matrices, strict=True)}
-        workspace = self._workspace(stream, graph.get_workspace_size())
-        return driver.bind(stream.gpu, graph.execute, given, workspace.address, _handle(driver, stream))
-
-
-def version(library: Any) -> str:
-    return str(library.backend_version_string())
-
-
-@functools.cache
-def _handle(driver: Driver, stream: Stream) -> int:
-    library = driver.library("cudnn")
-    with driver.on(stream.gpu):
-        handle: int = library.create_handle()
-        library.set_stream(handle=handle, stream=stream.handle)
-    return handle
-
-
-@functools.lru_cache(_KEPT_GRAPHS)
-def _graph(driver: Driver, gpu: int, shape: _Shape) -> tuple[Any, list[Any]]:
-    """Builds a cuDNN graph, and returns it with its tensors for the queries, keys, values and output."""
-    library = driver.library("cudnn")
-    types = library.data_type
-    *inputs, (dimensions, strides) = (
-        ([1, heads, rows, width], [rows * pitch, width, pitch, 1])
-        for heads, rows, width, pitch in zip(
-            shape.heads, shape.rows, shape.widths, shape.pitches, strict=True
+        return driver.bind(
+            stream.gpu, graph.execute, dict(given), workspace.address, handle_for(driver, stream)
         )
-    )
-    with driver.on(gpu):
-        graph = library.pygraph(
-            io_data_type=types.BFLOAT16,
-            intermediate_data_type=types.FLOAT,
-            compute_data_type=types.FLOAT,
-            handle=_handle(driver, home_stream(driver, gpu)),
-        )
-        tensors = [graph.tensor(dim=dim, stride=stride) for dim, stride in inputs]
-        square = shape.rows[0] == shape.rows[1]
-        output, _ = graph.sdpa(
-            *tensors,
-            diagonal_alignment=getattr(library.diagonal_alignment, "TOP_LEFT" if square else "BOTTOM_RIGHT"),
-            diagonal_band_left_bound=shape.window,
-            diagonal_band_right_bound=0,
-            attn_scale=shape.scale,
-            generate_stats=False,
-        )
-        output.set_output(True).set_dim(dimensions).set_stride(strides)
-        try:
-            graph.build([library.heur_mode.A, library.heur_mode.FALLBACK])
-        except (library.cudnnGraphNotSupportedError, RuntimeError) as error:
-            raise HardwareError(
-                f"cuDNN {version(library)} has no attention for {shape.rows[0]} queries on {shape.rows[1]} "
-                f"keys, with heads of {shape.widths[0]}: {error}"
-            ) from error
-    return graph, [*tensors, output]
+
+    def ragged(
+        self, stream: Stream, shape: Shape, counts: Sequence[int], most_queries: int
+    ) -> tuple[dict[tuple[int, int], Any], Memory]:
+        """Returns the ragged graphs by their most requests and queries, and a workspace for them all."""
+        if (key := (stream, shape, most_queries)) not in self._ragged:
+            lengths = [BLOCK << power for power in range((most_queries // BLOCK).bit_length())]
+            graphs = {
+                (count, length): graph_for(
+                    self._driver, stream.gpu, shape._replace(requests=count, queries=length)
+                )
+                for count, length in product(counts, lengths)
+            }
+            size = max(graph.get_workspace_size() for graph in graphs.values())
+            self._ragged[key] = graphs, self._workspace(stream, size)
+        return self._ragged[key]
+
+    def tables(self, stream: Stream, slots: int) -> list[int]:
+        """Returns the addresses of the stream's ragged tables, in the order of `COUNTS` and `OFFSETS`."""
+        size, count = 16 * (slots + 1), len(COUNTS) + len(OFFSETS)
+        if stream not in self._tables:
+            self._tables[stream] = self._driver.allocate(stream.gpu, count * size)
+        return [self._tables[stream].address + index * size for index in range(count)]

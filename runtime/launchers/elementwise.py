@@ -42,7 +42,7 @@ def load_pointwise(context: Context, op: Pointwise | QuantiseKernel) -> Bind:
 def load_embedding(context: Context, op: EmbeddingKernel) -> Bind:
     table, kernel = (
         context.matrix(op),
-        load_kernel(context.driver, context.gpu(op), "embedding.cu", "embed_rows"),
+        load_kernel(context.driver, context.gpu, "embedding.cu", "embed_rows"),
     )
 
     def bind(call: Call) -> list[Enqueue]:

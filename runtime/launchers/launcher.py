@@ -1,12 +1,15 @@
 """Defines a launcher: a function that loads an operation's weights once, and returns its `Bind`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, cast
 
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Memory, Stream
 from ctaflow.runtime.launchers.buffers import Buffers
+from ctaflow.runtime.launchers.control import Control
+from ctaflow.runtime.launchers.step_table import StepTable
+from ctaflow.runtime.ranks.world import World
 from ctaflow.runtime.weights.parameters import Parameters
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.tensors import Weight
@@ -21,14 +24,9 @@ class Call(NamedTuple):
 
     rows: Span
     tokens: int
-    streams: Sequence[Stream]
-    """The launch's stream, or for an NCCL collective one stream for each rank."""
+    stream: Stream
     overlaps: bool = False
     """Whether the launch may start before the previous one on its stream has ended."""
-
-    @property
-    def stream(self) -> Stream:
-        return self.streams[0]
 
 
 Bind = Callable[[Call], Sequence[Enqueue]]
@@ -37,42 +35,54 @@ Bind = Callable[[Call], Sequence[Enqueue]]
 
 @dataclass(frozen=True)
 class Context:
-    """What the launchers of one loaded Plan share."""
+    """What the launchers of one loaded Plan share. A case's plans differ in `plan` alone."""
 
-    driver: Driver
+    world: World
     plan: Plan
     parameters: Parameters
     buffers: Buffers
+    control: Control
+    _step_table: StepTable | None
     _libraries: dict[Any, Any] = field(default_factory=dict)
-    _matrices: dict[tuple[int, tuple[Weight, ...]], Matrix] = field(default_factory=dict)
+    _matrices: dict[Hashable, Matrix] = field(default_factory=dict)
+
+    @property
+    def driver(self) -> Driver:
+        return self.world.driver
+
+    @property
+    def gpu(self) -> int:
+        return self.world.gpu
+
+    @property
+    def step_table(self) -> StepTable:
+        assert self._step_table, "only a decoder's rows belong to requests"
+        return self._step_table
 
     def library(self, kind: Callable[[Driver], Library]) -> Library:
-        """Returns this plan's one instance of a helper class, whose workspaces no other plan touches."""
+        """Returns this case's one instance of a helper class, whose workspaces no other case touches."""
         if kind not in self._libraries:
             self._libraries[kind] = kind(self.driver)
         return cast(Library, self._libraries[kind])
 
-    def gpu(self, op: Operation) -> int:
-        return self.plan.devices[op.device].gpu
-
-    def gpus(self, op: Operation) -> list[int]:
-        """Returns the GPU of each of the operation's devices."""
-        return [self.plan.devices[device].gpu for device in op.devices]
-
     def matrix(self, op: Operation) -> Matrix:
         """Returns the operation's matrices, stacked. Operations on one device share equal weights."""
         values = tuple(weight for weight in op.weights if weight.kind != "quantisation")
-        if (key := (op.device, values)) not in self._matrices:
-            self._matrices[key] = self.parameters.matrix(self.gpu(op), values)
+        return self.kept((op.device, values), lambda: self.parameters.matrix(self.gpu, values))
+
+    def kept(self, key: Hashable, load: Callable[[], Matrix]) -> Matrix:
+        """Returns the weights with this key, which `load` puts on the GPU only the first time."""
+        if key not in self._matrices:
+            self._matrices[key] = load()
         return self._matrices[key]
 
-    def vector(self, op: Operation, kind: str, gpu: int | None = None) -> Memory | None:
+    def vector(self, op: Operation, kind: str) -> Memory | None:
         """Uploads the operation's weights of this kind as one FP32 vector, or returns None if it has none."""
-        return self.upload(self.gpu(op) if gpu is None else gpu, [w for w in op.weights if w.kind == kind])
+        return self.upload([weight for weight in op.weights if weight.kind == kind])
 
-    def upload(self, gpu: int, weights: Sequence[Weight]) -> Memory | None:
+    def upload(self, weights: Sequence[Weight]) -> Memory | None:
         """Uploads the weights as one FP32 vector, or returns None if there are none."""
-        return self.driver.upload(gpu, self.parameters.vector(weights)) if weights else None
+        return self.driver.upload(self.gpu, self.parameters.vector(weights)) if weights else None
 
     def named_targets(self, op: Operation, call: Call) -> dict[str, Matrix]:
         """Returns the call's targets by tensor name, for a kernel that writes each tensor to one place."""

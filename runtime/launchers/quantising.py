@@ -4,16 +4,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda.driver import Driver
-from ctaflow.runtime.cuda.handles import Matrix, Memory
+from ctaflow.runtime.cuda.handles import Matrix
 from ctaflow.runtime.cuda.small_kernels import Output
+from ctaflow.runtime.launchers.buffers import LT_ROWS, Buffers
 from ctaflow.runtime.launchers.launcher import Call, Context
 from ctaflow.sim.graph.linear import Linear
 from ctaflow.sim.graph.quantise import Quantise, fixed_scale
 from ctaflow.sim.graph.tensors import Tensor
 from ctaflow.sim.ops.operation import Operation
-
-LT_ROWS = 4
-"""cuBLASLt's scaled kernels take a multiple of this many rows."""
 
 
 def outputs(context: Context, op: Operation, call: Call) -> list[Output]:
@@ -24,9 +22,9 @@ def outputs(context: Context, op: Operation, call: Call) -> list[Output]:
         return [Output(matrix) for matrix in values]
     if not scales:
         return [Output(matrix, inverse_scale(context, quantise)) for matrix in values]
-    transposed = context.library(TransposedScales)
+    written = context.library(TransposedScales).written_by
     return [
-        Output(matrix, scales=own, transposed=transposed.written_by(op, own))
+        Output(matrix, scales=own, transposed=written(context.buffers, op, own))
         for matrix, own in zip(values, targets_of(context, op, call, *scales), strict=True)
     ]
 
@@ -49,34 +47,27 @@ def weight_scales(context: Context, linear: Linear) -> NDArray[np.float32]:
     return scales * context.parameters.vector(fixed) if fixed else scales
 
 
-class TransposedScales:
-    """Keeps a transposed copy of activations' block scales, which is the layout that cuBLASLt reads.
+def transposed(buffers: Buffers, scales: Matrix) -> Matrix:
+    """Returns where the transposed copy of some dense block scales lies, which is what cuBLASLt reads.
 
-    A kernel that quantises writes its scales both ways, so a GEMM on the same rows needs no transposing pass.
+    The copy has `LT_ROWS` times the room, so that one call's padding never reaches another's scales.
     """
+    shadow, rows = buffers.shadows[scales.memory], scales.rows + -scales.rows % LT_ROWS
+    address = shadow.address + LT_ROWS * (scales.address - scales.memory.address)
+    return Matrix(shadow, address, scales.columns, rows, rows, scales.itemsize)
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._shadows: dict[Memory, Memory] = {}
+
+class TransposedScales:
+    """Remembers which launches write their block scales both ways, so that a GEMM need not transpose them."""
+
+    def __init__(self, _: Driver) -> None:
         self._written: set[tuple[str, Matrix]] = set()
 
-    def of(self, scales: Matrix) -> Matrix:
-        """Returns where the transposed copy of these dense scales lies.
-
-        The copy has `LT_ROWS` times the room, so that one call's padding never reaches another's scales.
-        """
-        memory = scales.memory
-        if memory not in self._shadows:
-            self._shadows[memory] = self._driver.allocate(memory.gpu or 0, LT_ROWS * memory.size)
-        shadow, rows = self._shadows[memory], scales.rows + -scales.rows % LT_ROWS
-        address = shadow.address + LT_ROWS * (scales.address - memory.address)
-        return Matrix(shadow, address, scales.columns, rows, rows, scales.itemsize)
-
-    def written_by(self, op: Operation, scales: Matrix) -> Matrix | None:
+    def written_by(self, buffers: Buffers, op: Operation, scales: Matrix) -> Matrix | None:
         if scales.columns != scales.pitch:
             return None
         self._written.add((op.name, scales))
-        return self.of(scales)
+        return transposed(buffers, scales)
 
     def is_written_by(self, name: str, scales: Matrix) -> bool:
         return (name, scales) in self._written

@@ -38,7 +38,7 @@ def upload_frequencies(context: Context, op: Operation) -> Memory | None:
     if not (rope := op.anchor(Rotary).heads.rope):
         return None
     turns = np.round(np.array(rope.frequencies) / math.tau * 2**32) % 2**32
-    return context.driver.upload(context.gpu(op), turns.astype(np.uint32))
+    return context.driver.upload(context.gpu, turns.astype(np.uint32))
 
 
 def load_rotary(context: Context, op: RotaryKernel) -> Bind:
@@ -53,7 +53,7 @@ def load_rotary(context: Context, op: RotaryKernel) -> Bind:
     kv_heads, _, heads = (output.width // size for output in node.outputs)
     lanes = 2 ** math.ceil(math.log2(size // VECTOR))
     counts = kv_heads, heads, size // VECTOR, lanes, pairs // VECTOR
-    kernel = load_kernel(driver, context.gpu(op), "rotary.cu", "rotary_rows")
+    kernel = load_kernel(driver, context.gpu, "rotary.cu", "rotary_rows")
 
     def bind(call: Call) -> list[Enqueue]:
         (source,), _ = context.views(op, call)
@@ -62,7 +62,7 @@ def load_rotary(context: Context, op: RotaryKernel) -> Bind:
             *(rows_argument(targets[output.name]) for output in node.outputs),
             rows_argument(source),
             np.array([(*map(pointer, vectors), *counts, node.epsilon, magnitude(node))], _HEADS),
-            np.uint32(call.rows.start),
+            np.uint64(context.step_table.row(call.rows.start)),
         ]
         return [driver.launch(call.stream, kernel, source.rows, THREADS, arguments)]
 

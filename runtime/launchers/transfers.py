@@ -1,4 +1,4 @@
-"""Launches copies, and collectives: NCCL's between GPUs, and a kernel of ours between partitions."""
+"""Launches copies, and collectives: NCCL's between ranks, and our own within one process."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,15 +8,16 @@ import numpy as np
 from ctaflow.runtime.cuda.driver import Argument, Driver
 from ctaflow.runtime.cuda.handles import Enqueue, Matrix, Stream
 from ctaflow.runtime.cuda.small_kernels import MAX_RANKS, THREADS, VECTOR, load_kernel
-from ctaflow.runtime.launchers import nccl
 from ctaflow.runtime.launchers.elementwise import vector_blocks
 from ctaflow.runtime.launchers.launcher import Bind, Call, Context
+from ctaflow.runtime.launchers.multicast import Multicast
+from ctaflow.runtime.launchers.nccl import Nccl
+from ctaflow.runtime.launchers.norms import through_switch
 from ctaflow.sim.geometry import Share, Span
 from ctaflow.sim.graph.tensors import BF16
-from ctaflow.sim.ops.collective import Collective, CollectiveKind
+from ctaflow.sim.ops.collective import Collective, CollectiveKind, FusedAllReduce
 from ctaflow.sim.ops.elementwise import SumKernel
-from ctaflow.sim.ops.operation import Copy, Operation
-from ctaflow.sim.plan.plan import Plan
+from ctaflow.sim.ops.operation import Copy
 
 _EVERYONE, _ROOT, _OWNER = range(3)
 _SOURCES_AND_TARGETS: dict[CollectiveKind, tuple[int, int]] = {
@@ -48,24 +49,33 @@ def load_sum(context: Context, op: SumKernel) -> Bind:
     ]
 
 
-def uses_nccl(plan: Plan, op: Operation) -> bool:
-    return isinstance(op, Collective) and not plan.devices[op.device].partition
+def connect_ranks(context: Context) -> None:
+    """Sets up what a plan's collectives need between ranks. All ranks call it together."""
+    world, operations = context.world, context.plan.operations.values()
+    collectives = [op for op in operations if isinstance(op, Collective)]
+    if by_nccl := [(op.kind, op.devices) for op in collectives if not isinstance(op, FusedAllReduce)]:
+        world.service(Nccl).connect(by_nccl)
+    for op in (op for op in collectives if isinstance(op, FusedAllReduce)):
+        for regions in through_switch(op):
+            world.service(Multicast).connect(op.devices, [context.buffers[each.buffer] for each in regions])
 
 
 def load_collective(context: Context, op: Collective) -> Bind:
-    def bind(call: Call) -> list[Enqueue]:
-        rows, by_nccl = call.rows, uses_nccl(context.plan, op)
-        if by_nccl and op.kind in ("all_gather", "reduce_scatter"):
+    def bind_rank(call: Call) -> list[Enqueue]:
+        rows, region = call.rows, op.ranks[op.devices.index(context.world.rank)]
+        if op.kind in ("all_gather", "reduce_scatter"):
             # NCCL needs equal shares, so the last ones run on into the buffers' spare rows.
-            rows = Span(0, rows.stop + -rows.stop % len(op.ranks))
-        views = [context.buffers.view(rank, rows, call.tokens) for rank in op.ranks]
-        if by_nccl:
-            return [nccl.collective(context.driver, op.kind, call.streams, views)]
+            rows = Span(rows.start, rows.stop + -rows.size % len(op.ranks))
+        own = context.buffers.view(region, rows, call.tokens)
+        return [context.world.service(Nccl).collective(op.kind, op.devices, call.stream, own)]
+
+    def bind_partitions(call: Call) -> list[Enqueue]:
+        views = [context.buffers.view(rank, call.rows, call.tokens) for rank in op.ranks]
         if op.ranks[0].buffer.dtype != BF16:
             return _by_copies(context.driver, call.stream, op.kind, views)
         return [between_partitions(context.driver, call.stream, op.kind, views)]
 
-    return bind
+    return bind_partitions if context.world.rank is None else bind_rank
 
 
 def _by_copies(

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ctaflow.runtime.execution.executor import Executor
-from ctaflow.runtime.measurement.reference import Reference
+from ctaflow.runtime.measurement.reference import Reference, Rows
 from ctaflow.runtime.results import TOLERANCE
 from ctaflow.sim.arrays import Floats
 from ctaflow.sim.case import Case
@@ -46,18 +46,19 @@ def worst_error(executor: Executor) -> float:
     reference, plan, worst = Reference(executor), executor.plan, 0.0
     with executor.driver.computing_on(reference.gpu):
         for tensor, expected in reference.results():
+            executor.world.progress()
             for region in (*plan.outputs, *plan.cache):
                 if region.buffer.tensor == tensor.name:
-                    error = _error(reference, region, region.share.rows(plan.workload.tokens), expected)
+                    error = _error(reference, region, reference.rows_of(tensor), expected)
                     if math.isnan(error):
                         return error
                     worst = max(worst, error)
     return worst
 
 
-def _error(reference: Reference, region: Region, held: Span, expected: Floats) -> float:
-    """Returns the relative error of a region that holds the rows `held` of the tensor `expected` samples."""
-    finite = True
+def _error(reference: Reference, region: Region, rows: Rows, expected: Floats) -> float:
+    """Returns the relative error of a region, given its tensor's `expected` values at some `rows`."""
+    finite, held = True, region.share.rows(reference.step_rows)
 
     def read(slab: Span) -> Floats:
         nonlocal finite
@@ -65,7 +66,6 @@ def _error(reference: Reference, region: Region, held: Span, expected: Floats) -
         finite &= bool(np.isfinite(values).all())
         return values
 
-    rows = reference.rows[-len(expected) :]  # The logits have only the last row.
     first, stop = map(int, np.searchsorted(rows, held))
     got = reference.pick(rows[first:stop], held, region.columns.size, read)
     if not finite:

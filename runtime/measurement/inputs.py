@@ -1,5 +1,7 @@
 """Gives a loaded plan its random input, which is the same on every call and however it is sharded."""
 
+import zlib
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,7 +10,9 @@ from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import Matrix
 from ctaflow.runtime.execution.executor import Executor
+from ctaflow.runtime.execution.handing_in import shard_views
 from ctaflow.runtime.weights.parameters import FP8_DEVIATION
+from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.tensors import FP32, INT32
 from ctaflow.sim.graph.workload import Workload
 
@@ -20,29 +24,33 @@ _SCALE_BYTE = 0x3C
 
 
 def fill_input(executor: Executor) -> None:
-    """Writes random token ids, or normal values, wherever the plan reads its input."""
-    plan, driver, tokens = executor.plan, executor.driver, executor.plan.workload.tokens
-    if not plan.outputs:  # One device's share of a plan also reads buffers that its absent peers would write.
-        for buffer, matrix in executor.buffers.items():
-            if buffer.dtype == FP32:
-                driver.fill(matrix.memory, _SCALE_BYTE if buffer.tensor.endswith("scales") else _SQUARES_BYTE)
-            elif buffer.dtype != INT32:
-                fill_random(driver, plan.devices[0].gpu, matrix, (0, 0))
-    if plan.workload.scope == "model":
-        executor.write_ids(random_ids(plan.workload))
-        return
-    for region in plan.inputs:
-        if (rows := region.share.rows(tokens)).size:
-            view, gpu = executor.buffers.view(region, rows, tokens), plan.devices[region.device].gpu
-            fill_random(driver, gpu, view, (rows.start, region.columns.start))
+    """Writes random token ids or normal values wherever this process's devices read their input or a past."""
+    plan, driver, world, buffers = executor.plan, executor.driver, executor.world, executor.buffers
+    cached = {tensor.name for tensor in plan.workload.graph.cache}
+    for buffer, matrix in ((b, matrix) for b, matrix in buffers.items() if world.drives(b.device)):
+        if buffer.tensor in cached and buffers.past_rows:
+            pasts, seed = matrix.cut(Span(-buffers.past_rows, 0)), zlib.crc32(buffer.tensor.encode())
+            fill_random(driver, world.gpu, pasts, (0, buffer.columns.start), seed)
+        # One device's share of a plan also reads buffers that its absent peers would write.
+        if not plan.outputs and buffer.dtype == FP32:
+            driver.fill(matrix.memory, _SCALE_BYTE if buffer.tensor.endswith("scales") else _SQUARES_BYTE)
+        elif not plan.outputs and buffer.dtype != INT32:
+            fill_random(driver, world.gpu, matrix, (0, 0))
+    own = (region for region in plan.inputs if world.drives(region.device))
+    for _, rows, columns, view in shard_views(buffers, own, plan.workload.rows):
+        if plan.workload.scope == "model":
+            ids = random_ids(plan.workload)[slice(*rows)].astype(np.int32)
+            driver.write(view.memory, ids, view.address - view.memory.address)
+        else:
+            fill_random(driver, world.gpu, view, (rows.start, columns.start))
 
 
 def random_ids(workload: Workload) -> NDArray[np.int64]:
-    return np.random.default_rng(_SEED).integers(workload.graph.output.width, size=workload.tokens)
+    return np.random.default_rng(_SEED).integers(workload.graph.output.width, size=workload.rows)
 
 
-def fill_random(driver: Driver, gpu: int, target: Matrix, corner: tuple[int, int]) -> None:
+def fill_random(driver: Driver, gpu: int, target: Matrix, corner: tuple[int, int], seed: int = _SEED) -> None:
     """Fills the target with the part of the random input that starts at the (row, column) `corner`."""
     stream, deviation = home_stream(driver, gpu), FP8_DEVIATION if target.itemsize == 1 else 1.0
-    small_kernels.fill_normal(driver, stream, target, corner, _SEED, deviation)()
+    small_kernels.fill_normal(driver, stream, target, corner, seed, deviation)()
     driver.wait(stream)

@@ -1,6 +1,7 @@
 """Measures cases, by the same method for every strategy."""
 
 import math
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,20 +10,22 @@ import numpy as np
 
 from ctaflow.runtime import machine
 from ctaflow.runtime.cuda.driver import Driver, get_driver
-from ctaflow.runtime.execution.loading import load
-from ctaflow.runtime.execution.runs import Graphs
+from ctaflow.runtime.execution.loading import planned
 from ctaflow.runtime.launchers.stages import StageOptions
 from ctaflow.runtime.measurement.checking import tolerance, why_unchecked
 from ctaflow.runtime.measurement.kernel_speed import speed_vs_cublas
 from ctaflow.runtime.measurement.timing import GATE_S
 from ctaflow.runtime.measurement.tracing import record_trace
-from ctaflow.runtime.measurement.trial import REST_S, TimingTrial
+from ctaflow.runtime.measurement.trial import REST_S, Conduct, TimingTrial, start_trial
+from ctaflow.runtime.ranks.hosting import Remote
 from ctaflow.runtime.results import Clocks, Measurement
 from ctaflow.runtime.weights.given import GivenWeights
 from ctaflow.sim import limits
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import CtaflowError, StallError, check_count
+from ctaflow.sim.ops.collective import Collective
 from ctaflow.sim.ops.gemm import TiledGemm, largest_gemm
+from ctaflow.sim.plan.trace import Trace
 
 SAMPLES = 7
 _UNSTEADY_SPREAD = 0.10
@@ -37,22 +40,24 @@ def measure(
     against_cublas: bool = True,
     trace: bool = False,
     samples: int | None = None,
+    processes: bool = False,
 ) -> Measurement:
     """Times a case on this machine's GPUs, on random input. The planner fills in any setting that is unset.
 
     `check` compares the output with a float64 reference; a wrong one is returned with `correct` false.
     `against_cublas` also times our kernel alone beside cuBLAS. `samples` is the number of rested runs.
+    Several GPUs each get a process of their own, and with `processes` so do partitions.
     """
-    subject = Subject(get_driver(), case, weights)
+    subject = Subject(get_driver(), case, weights, processes=processes)
     take_turns([subject], samples)
     return subject.result(check=check, against_cublas=against_cublas, trace=trace)
 
 
 def measure_together(
-    cases: Iterable[Case], *, check: bool = False, samples: int | None = None
+    cases: Iterable[Case], *, check: bool = False, samples: int | None = None, processes: bool = False
 ) -> list[Measurement]:
     """Times the cases in turns, so that a drift in the machine touches all alike. All must fit at once."""
-    subjects = [Subject(get_driver(), case) for case in cases]
+    subjects = [Subject(get_driver(), case, processes=processes) for case in cases]
     take_turns(subjects, samples)
     return [subject.result(check=check) for subject in subjects]
 
@@ -79,6 +84,10 @@ def _described(failure: Exception) -> str:
     return str(failure) if isinstance(failure, CtaflowError) else f"{type(failure).__name__}: {failure}"
 
 
+def _trace(trial: TimingTrial) -> tuple[Trace, dict[str, float]]:
+    return record_trace(trial.executor, gated=trial.timing.launch == "queued")
+
+
 class Subject:
     """A case that is loaded and warm, and the samples taken of it so far."""
 
@@ -89,26 +98,35 @@ class Subject:
         weights: GivenWeights | None = None,
         *,
         options: StageOptions | None = None,
+        processes: bool = False,
     ) -> None:
-        self.case, executor = load(driver, case, weights, options)
-        self.trial = TimingTrial(executor, case.timing)
-        self._hardware = machine.hardware(driver, executor.devices.gpus)
+        loading = planned(driver, case, weights, options, processes=processes)
+        self._driver, self.case, (self.plan,) = driver, loading.case, loading.job.plans
+        self.trial = start_trial(loading, case.timing)
+        self._hardware = machine.hardware(driver, dict.fromkeys(device.gpu for device in self.plan.devices))
         self._samples_us: list[float] = []
         self._clocks: tuple[Clocks, ...] = ()
+        self.conduct: list[Conduct] = []
+        """How each process launched its share, once the last sample has been taken."""
 
     def sample(self, *, last: bool) -> None:
-        looped = self.case.timing.duty == "looped"
-        self._samples_us += self.trial.looped_us() if looped else [self.trial.rested_us()]
+        call, looped = self.trial.call, self.case.timing.duty == "looped"
+        self._samples_us += call(TimingTrial.looped_us) if looped else [call(TimingTrial.rested_us)]
         if last:
             self._clocks = machine.clocks(self._hardware.gpus)
+            self.conduct = call(TimingTrial.conduct)
+
+    def error(self) -> float:
+        """Runs once more, and returns the result's error against the reference."""
+        return self.trial.call(TimingTrial.error)
 
     def result(
         self, *, check: bool = False, against_cublas: bool = False, trace: bool = False
     ) -> Measurement:
         """Returns the measurement. A failure of the check, the trace or the comparison becomes a note."""
-        workload, executor = self.case.workload, self.trial.executor
+        workload = self.case.workload
         low, latency_us, high = np.percentile(self._counted_us, [10, 50, 90]).tolist()
-        spread, gemm = (high - low) / latency_us, largest_gemm(executor.plan.operations.values())
+        spread, gemm = (high - low) / latency_us, largest_gemm(self.plan.operations.values())
         result = Measurement(
             case=self.case,
             latency_us=latency_us,
@@ -121,11 +139,12 @@ class Subject:
             tolerance=tolerance(workload),
             kernel="cuBLAS",
             speed_vs_cublas=1.0,
-            notes=tuple(self._notes(latency_us, spread, check)),
+            distortion=(distortion := self._distortion(latency_us)),
+            notes=tuple(self._notes(distortion, spread, check)),
         )
         if gemm:
-            kernel = executor.stages.kernels[gemm.name]
-            result = replace(result, kernel=kernel.name, speed_vs_cublas=None, fallback=self._fallback)
+            kernel = ChainMap(*(each.kernels for each in self.conduct))[gemm.name]
+            result = replace(result, kernel=kernel, speed_vs_cublas=None, fallback=self._fallback)
         if trace:
             result = _adding(self._traced, result, "no trace was recorded")
         if gemm and against_cublas:
@@ -133,15 +152,15 @@ class Subject:
         return self._checked(result) if check and not why_unchecked(self.case) else result
 
     def _traced(self, result: Measurement) -> Measurement:
-        trace, cycles = record_trace(self.trial.executor, gated=self.case.timing.launch == "queued")
+        trace, cycles = self.trial.call(_trace)
         return replace(result, trace=trace, tile_cycles=cycles)
 
     def _compared(self, gemm: TiledGemm, result: Measurement) -> Measurement:
-        return replace(result, speed_vs_cublas=speed_vs_cublas(self.trial.executor.driver, self.case, gemm))
+        return replace(result, speed_vs_cublas=speed_vs_cublas(self._driver, self.case, gemm))
 
     def _checked(self, result: Measurement) -> Measurement:
         try:
-            return replace(result, error=self.trial.error())
+            return replace(result, error=self.error())
         except StallError as stall:
             return replace(result, error=math.nan, notes=(*result.notes, f"the checked run stalled: {stall}"))
         except Exception as failure:  # CuPy's errors and those of a user's `reference` share no other base.
@@ -151,7 +170,7 @@ class Subject:
 
     @property
     def _fallback(self) -> bool:
-        return any(kernel.fallback for kernel in self.trial.executor.stages.kernels.values())
+        return any(each.fallback for each in self.conduct)
 
     @property
     def _settles(self) -> bool:
@@ -166,31 +185,36 @@ class Subject:
         runs = f"{count} runs, each after {REST_S * 1000:g} ms of rest or more"
         if timing.duty == "looped":
             runs = f"{'the last half of ' if self._settles else ''}{count} runs in a row"
-        if timing.launch == "eager":
-            launches = f"eager launches, which took this host {np.median(self.trial.host_us):.0f} µs each"
-        elif isinstance(self.trial.launcher, Graphs):
-            launches = "a graph queued behind a gate"
-        else:
-            launches = f"{'the first ' if self.trial.outruns_gate else ''}launches queued behind a gate"
-        return f"median of {runs}; {launches}"
+        ranks = f", in each of {len(self.conduct)} processes" * (len(self.conduct) > 1)
+        return f"median of {runs}; {self.conduct[0].launches}{ranks}"
 
-    def _notes(self, latency_us: float, spread: float, check: bool) -> Iterable[str]:
-        if note := machine.mismatch(self.trial.executor.driver, self.case):
+    def _distortion(self, latency_us: float) -> str | None:
+        """Says what set the time, if that was something which the models don't predict."""
+        queueing_us = max((each.queueing_us for each in self.conduct if each.can_overtake), default=0)
+        if any(each.gate_expired for each in self.conduct):
+            return (
+                f"the host could not queue a run within {GATE_S:g} s, as launches are serialised "
+                "(a profiler, CUDA_LAUNCH_BLOCKING) or too many for the driver's queue"
+            )
+        if queueing_us > _HOST_BOUND_SHARE * latency_us:
+            return f"the host takes {queueing_us:,.0f} µs to queue a run, and so set its time"
+        if failure := next(filter(None, (each.no_multicast for each in self.conduct)), None):
+            return f"its fused all-reduce could not go through the switch ({failure})"
+        if isinstance(self.trial, Remote) and self.case.sms:
+            if self.trial.ranks.processes.take_turns:
+                return "its processes took turns on the GPU, as no MPS daemon could be started"
+            if any(isinstance(op, Collective) for op in self.plan.operations.values()):
+                return "its collectives ran as between GPUs, which on one GPU only tests their results"
+        return None
+
+    def _notes(self, distortion: str | None, spread: float, check: bool) -> Iterable[str]:
+        if note := machine.mismatch(self._driver, self.case):
             yield note
         if check and (reason := why_unchecked(self.case)):
             yield f"the output was not checked, as {reason}"
-        overtakes = self.trial.outruns_gate or self.case.timing.duty == "looped"
-        if overtakes and math.inf > self.trial.queueing_us > _HOST_BOUND_SHARE * latency_us:
-            yield (
-                f"the host takes {self.trial.queueing_us:,.0f} µs to queue a run, so this time may be "
-                "the host's and not the GPUs'"
-            )
+        if distortion:
+            yield f"{distortion}; so this time enters no verdict and no fit"
         if self._fallback:
             yield "the portable fallback kernel ran, so this time says nothing about the method"
-        if self.trial.stopwatch.gate_expired and not self.trial.is_long_graph:
-            yield (
-                f"the host could not queue a run within {GATE_S:g} s, so its own time counts: launches are "
-                "serialised (a profiler, CUDA_LAUNCH_BLOCKING), or too many for the driver's queue"
-            )
         if spread > _UNSTEADY_SPREAD:
             yield f"the samples spread by {spread:.0%}: check that nothing else uses the GPU, and take more"

@@ -18,6 +18,7 @@ from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import BF16_BYTES, Matrix, Memory
 from ctaflow.runtime.cuda.tensors import float_type
 from ctaflow.runtime.execution.executor import Executor
+from ctaflow.runtime.launchers.packing import Packing
 from ctaflow.runtime.measurement.inputs import fill_random, random_ids
 from ctaflow.sim.arrays import Floats
 from ctaflow.sim.geometry import Span
@@ -25,7 +26,7 @@ from ctaflow.sim.graph.attention import Attention, Rotary
 from ctaflow.sim.graph.elementwise import Norm
 from ctaflow.sim.graph.folding import FoldedQuantise, fold_norms
 from ctaflow.sim.graph.linear import Embedding
-from ctaflow.sim.graph.node import Node, evaluate
+from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.tensors import Tensor, Weight
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.ops.regions import Region
@@ -40,8 +41,11 @@ _FEWEST_ROWS = 128
 
 
 def sample_rows(workload: Workload) -> Rows:
-    """Returns all rows of a small workload. A large one gives a row of each of many stripes, and its last."""
-    tokens = workload.tokens
+    """Returns all rows of a small workload. A large one gives a row of each of many stripes.
+
+    Each request's last row is among them.
+    """
+    tokens = workload.rows
     if workload.kernels:  # A user's kernel may read any row.
         return np.arange(tokens)
     count = SLAB_VALUES // max(tensor.width for tensor in _per_token(workload.graph.nodes))
@@ -49,7 +53,9 @@ def sample_rows(workload: Workload) -> Rows:
         count = min(count, int(tokens * _MLP_FLOP / workload.flop))
     count = min(tokens, max(_FEWEST_ROWS, count))
     edges = np.arange(count + 1) * tokens // count
-    return np.union1d(np.random.default_rng(0).integers(edges[:-1], edges[1:]), [tokens - 1])
+    return np.union1d(
+        np.random.default_rng(0).integers(edges[:-1], edges[1:]), Packing.of(workload.batch).last_rows
+    )
 
 
 def download(driver: Driver, matrix: Matrix) -> NDArray[Any]:
@@ -71,8 +77,16 @@ class Reference:
     def __init__(self, executor: Executor) -> None:
         self._executor, self._driver, self._workload = executor, executor.driver, executor.plan.workload
         self._arrays = np if self._workload.kernels else executor.driver.cupy
-        self.gpu = executor.plan.devices[0].gpu
-        self.rows = sample_rows(self._workload)
+        self.gpu, self.step_rows = executor.world.gpu, self._workload.rows
+        self.rows, self._packing = sample_rows(self._workload), Packing.of(self._workload.batch)
+
+    def rows_of(self, tensor: Tensor) -> Rows:
+        """Returns the rows at which `results` gives a tensor. The logits have a row for each request."""
+        return (
+            np.arange(self.step_rows - self._workload.requests, self.step_rows)
+            if tensor.last_row
+            else self.rows
+        )
 
     def results(self) -> Iterator[tuple[Tensor, Floats]]:
         """Yields each tensor of the KV cache and then the output, with its values at the sampled rows."""
@@ -89,7 +103,7 @@ class Reference:
     def read(self, regions: Iterable[Region], rows: Span, columns: Span) -> Floats:
         """Returns these rows and columns of a tensor as the run left it, from the regions that hold it."""
         matrix, stream = self._scratch(rows.size, columns.size), home_stream(self._driver, self.gpu)
-        self._executor.buffers.gather(stream, matrix, regions, rows, columns, self._workload.tokens)
+        self._executor.buffers.gather(stream, matrix, regions, rows, columns, self.step_rows)
         self._driver.wait(stream)
         return self._doubles(matrix)
 
@@ -117,11 +131,15 @@ class Reference:
         if isinstance(node, Embedding):
             return [self._embed(node)]
         if isinstance(node, Rotary):
-            return node.at_positions(values[node.inputs[0].name], self._fetch, self.rows)
+            return node.at_positions(
+                values[node.inputs[0].name], self._fetch, self._packing.positions(self.rows)
+            )
         if isinstance(node, Attention):
             return [self._attend(node, values[node.inputs[0].name])]
-        results = evaluate([node], values, self._fetch, Span(0, len(self.rows)))
-        return [results[tensor.name] for tensor in node.outputs]
+        inputs = [values[tensor.name] for tensor in node.inputs]
+        if node.outputs[0].last_row and not node.inputs[0].last_row:
+            inputs = [each[np.searchsorted(self.rows, self._packing.last_rows)] for each in inputs]
+        return node.compute(inputs, self._fetch, Span(0, len(inputs[0])))
 
     def _input(self, width: int) -> Floats:
         """Makes the input afresh, so that a run that overwrites its input cannot pass."""
@@ -131,7 +149,7 @@ class Reference:
             fill_random(self._driver, self.gpu, matrix, (slab.start, 0))
             return self._doubles(matrix)
 
-        return self.pick(self.rows, Span(0, self._workload.tokens), width, read)
+        return self.pick(self.rows, Span(0, self.step_rows), width, read)
 
     def _embed(self, node: Embedding) -> Floats:
         (table,), ids = node.weights, random_ids(self._workload)[self.rows]
@@ -141,17 +159,22 @@ class Reference:
         )
 
     def _attend(self, node: Attention, queries: Floats) -> Floats:
-        """Attends to the run's own KV cache, one KV head at a time."""
-        cache, every_row, results = self._executor.plan.cache, Span(0, self._workload.tokens), []
-        group = node.heads // node.kv_heads
+        """Attends to the run's own KV cache, one KV head and one request at a time."""
+        cache, packing, results = self._executor.plan.cache, self._packing, []
+        every_row, group = Span(-packing.past_rows, self.step_rows), node.heads // node.kv_heads
+        edges = np.searchsorted(self.rows, [*packing.starts, self.step_rows])
         for first in range(0, node.heads, group):
             shard = node.shard(node.inputs[0].axis, Span(first, first + group))
             keys, values = (
                 self.read((r for r in cache if r.buffer.tensor == tensor.name), every_row, tensor.columns)
                 for tensor in shard.inputs[1:]
             )
-            own = queries[:, slice(*shard.inputs[0].columns)]
-            results.append(shard.at_positions([own, keys, values], self.rows))
+            by_request = []
+            for request, sampled in enumerate(map(slice, edges, edges[1:])):
+                tokens = packing.cache_rows(request) - every_row.start
+                own = [queries[sampled, slice(*shard.inputs[0].columns)], keys[tokens], values[tokens]]
+                by_request.append(shard.at_positions(own, packing.positions(self.rows[sampled])))
+            results.append(np.concatenate(by_request))
         return np.concatenate(results, axis=1)
 
     def _fetch(self, weight: Weight) -> Floats:

@@ -11,6 +11,8 @@ from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import WAIT_S, Driver
 from ctaflow.runtime.cuda.handles import Enqueue, Event, Stream
 from ctaflow.runtime.execution.runs import Branches
+from ctaflow.runtime.ranks.flags import Flags
+from ctaflow.runtime.ranks.world import World
 from ctaflow.sim.collector import collection_paused
 
 GATE_S = 0.5
@@ -22,12 +24,15 @@ class Stopwatch:
 
     A gate holds the start until the host has queued everything, so the host's speed doesn't count. Run new
     work once without it: a first call may load a module, and that waits for the gate.
+
+    Ranks time their work together. Each run starts at a barrier behind their gates, and takes the longest of
+    their times.
     """
 
-    def __init__(self, driver: Driver, streams: Iterable[Stream], *, deadline_s: float = WAIT_S) -> None:
-        streams = tuple(streams)
-        self._driver, self._deadline_s = driver, deadline_s
-        self._home = home_stream(driver, min(stream.gpu for stream in streams))
+    def __init__(self, world: World, streams: Iterable[Stream], *, deadline_s: float = WAIT_S) -> None:
+        self._world, self._driver, self._deadline_s = world, (driver := world.driver), deadline_s
+        self._home = home_stream(driver, world.gpu)
+        self._flags = None if world.rank is None else world.service(Flags)
         self._branches = Branches(driver, streams)
         self._gate = _gate(driver, self._home)
         self._marks: list[Event] = []
@@ -60,13 +65,25 @@ class Stopwatch:
                 if ahead is not None:
                     gate.close()
                 for index in range(count):
+                    self._meet(is_first=index == 0)
                     self._branches.run(home, self._marks[index], open_and_work if index == ahead else work)
                 driver.record(home, self._marks[count])
+                if self._flags:
+                    self._flags.clear(home)
             finally:
                 gate.open()
             driver.wait(home, self._deadline_s * count)
             self.gate_expired |= ahead is not None and gate.expired
-            return [driver.elapsed_us(start, stop) for start, stop in pairwise(self._marks[: count + 1])]
+            own_us = [driver.elapsed_us(start, stop) for start, stop in pairwise(self._marks[: count + 1])]
+        return [max(times_us) for times_us in zip(*self._world.gather(own_us), strict=True)]
+
+    def _meet(self, *, is_first: bool) -> None:
+        """Enqueues what ranks do between two runs: they clear their flags or wake the links, and meet."""
+        if self._flags:
+            (self._flags.wake_links if is_first else self._flags.clear)(self._home)
+            self._flags.barrier(self._home)
+            if not is_first:
+                self._world.progress()
 
 
 class _Gate:

@@ -8,7 +8,7 @@ from ctaflow.runtime.measurement.measuring import Subject, measure, take_turns
 from ctaflow.runtime.results import Measurement
 from ctaflow.runtime.weights.given import GivenWeights
 from ctaflow.sim.case import Case
-from ctaflow.sim.errors import HardwareError, LimitError
+from ctaflow.sim.errors import HardwareError, LimitError, is_failed_run
 from ctaflow.sim.planner import latency_us, resolve
 from ctaflow.sim.strategies import candidates
 
@@ -25,6 +25,7 @@ def measure_best(
     against_cublas: bool = True,
     trace: bool = False,
     samples: int | None = None,
+    processes: bool = False,
 ) -> Measurement:
     """As `measure`, but unset settings get the values that measure fastest, not those that the planner picks.
 
@@ -39,18 +40,26 @@ def measure_best(
     tried = len(cases)
     for kept, runs in ((_FINALISTS, _SCREEN_SAMPLES), (1, None)):
         if len(cases) > kept:
-            cases = sorted(cases, key=lambda each: _latency_us(each, runs))[:kept]
+            cases = sorted(cases, key=lambda each: _latency_us(each, runs, processes))[:kept]
     best = measure(
-        cases[0], weights=weights, check=check, against_cublas=against_cublas, trace=trace, samples=samples
+        cases[0],
+        weights=weights,
+        check=check,
+        against_cublas=against_cublas,
+        trace=trace,
+        samples=samples,
+        processes=processes,
     )
     return replace(best, method=f"{best.method}; the best of {tried} settings") if tried > 1 else best
 
 
-def _latency_us(case: Case, samples: int | None) -> float:
+def _latency_us(case: Case, samples: int | None, processes: bool) -> float:
     """Measures a case. One that can't run here gets infinity, and raises only if it is picked as the best."""
     try:
-        subject = Subject(get_driver(), case)
-    except (HardwareError, LimitError):
+        subject = Subject(get_driver(), case, processes=processes)
+    except (HardwareError, LimitError) as error:
+        if is_failed_run(error):
+            raise
         return math.inf
     take_turns([subject], samples)
     return subject.result().latency_us

@@ -61,7 +61,6 @@ class NamedWeights(NamedTuple):
     """The epsilon of each norm that overrides the Graph's."""
     tables: Mapping[str, Any] = {}
     """Embedding tables, kept apart because a tied LM head shares its table's name but may differ from it."""
-    from_files: bool = False
 
 
 def named(weights: Weights | Sequence[Array], graph: Graph) -> NamedWeights:

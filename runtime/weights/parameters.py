@@ -4,8 +4,9 @@ import math
 import os
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import Matrix
 from ctaflow.runtime.cuda.small_kernels import fill_normal
 from ctaflow.runtime.cuda.tensors import float_type, to_host
+from ctaflow.runtime.ranks.rank import RankWorld
 from ctaflow.runtime.weights.checkpoints.decoder import decoder_weights
 from ctaflow.runtime.weights.given import GivenWeights, NamedWeights, named
 from ctaflow.sim.errors import InputError
@@ -25,6 +27,7 @@ from ctaflow.sim.graph.graph import Graph
 from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.graph.tensors import BF16, Weight
 from ctaflow.sim.graph.workload import Workload
+from ctaflow.sim.inputs.files import as_path
 
 _GAINS: dict[ActivationKind, float] = {"relu": 1.41, "gelu": 1.53, "swiglu": 1.68, "geglu": 1.53}
 """Each activation's gain: one over the root mean square of its output, on unit normal input."""
@@ -56,13 +59,18 @@ class Parameters(ABC):
 
     def vector(self, weights: Sequence[Weight]) -> NDArray[np.float32]:
         """Returns the weights' slices, concatenated on the host as FP32."""
-        return np.concatenate([self._values(weight).astype(np.float32) for weight in weights])
+        return np.concatenate([self.values(weight).astype(np.float32) for weight in weights])
 
     def epsilon(self, norm: Norm) -> float:
         return norm.epsilon
 
     @abstractmethod
-    def _values(self, weight: Weight) -> NDArray[Any]: ...
+    def values(self, weight: Weight) -> NDArray[Any]:
+        """Returns a weight's slice on the host."""
+
+    @abstractmethod
+    def for_ranks(self) -> Callable[[RankWorld], "Parameters"]:
+        """Returns a function that can be sent to each rank, and gives it these weights."""
 
     @abstractmethod
     def _fill(self, target: Matrix, weight: Weight) -> None: ...
@@ -82,7 +90,8 @@ def make_parameters(driver: Driver, workload: Workload, weights: GivenWeights | 
             raise InputError(
                 "an MLP takes its weights as a list, or from load_weights(model, layer, workload)"
             )
-        return _Given(driver, graph, decoder_weights(weights, graph))
+        folder = None if isinstance(weights, Mapping) else as_path(weights).absolute()
+        return _Given(driver, graph, decoder_weights(weights, graph), folder)
     if workload.decoder:
         raise InputError(
             f"the scope {workload.scope} takes its weights from a model's folder or a state dict"
@@ -91,22 +100,41 @@ def make_parameters(driver: Driver, workload: Workload, weights: GivenWeights | 
 
 
 class _Given(Parameters):
-    def __init__(self, driver: Driver, graph: Graph, weights: NamedWeights) -> None:
+    def __init__(
+        self, driver: Driver, graph: Graph, weights: NamedWeights, folder: Path | None = None
+    ) -> None:
         super().__init__(driver, graph)
-        self._weights, self.from_files = weights, weights.from_files
+        self._weights, self._folder, self.from_files = weights, folder, folder is not None
+
+    def for_ranks(self) -> Callable[[RankWorld], Parameters]:
+        graph, folder, epsilons = self.graph, self._folder, self._weights.epsilons
+        if folder:
+            return lambda world: _Given(world.driver, graph, decoder_weights(folder, graph), folder)
+        return lambda world: _Asked(world, graph, epsilons)
 
     def epsilon(self, norm: Norm) -> float:
         return self._weights.epsilons.get(norm.name, norm.epsilon)
 
-    def _values(self, weight: Weight) -> NDArray[Any]:
+    def values(self, weight: Weight) -> NDArray[Any]:
         if weight.kind == "bias" and weight.name not in self._weights.arrays:
             return np.zeros(weight.size)
         stored = self._weights.tables if weight.kind == "table" else self._weights.arrays
         return to_host(stored[weight.name][weight.slices])
 
     def _fill(self, target: Matrix, weight: Weight) -> None:
-        values = self._values(weight).astype(float_type(target.itemsize), copy=False)
+        values = self.values(weight).astype(float_type(target.itemsize), copy=False)
         self.driver.write(target.memory, values, target.address - target.memory.address)
+
+
+class _Asked(_Given):
+    """The weights of a rank whose caller holds them in memory. The rank asks for each slice that it needs."""
+
+    def __init__(self, world: RankWorld, graph: Graph, epsilons: Mapping[str, float]) -> None:
+        super().__init__(world.driver, graph, NamedWeights({}, epsilons))
+        self._world = world
+
+    def values(self, weight: Weight) -> NDArray[Any]:
+        return np.asarray(self._world.ask(weight))
 
 
 class _Random(Parameters):
@@ -122,7 +150,10 @@ class _Random(Parameters):
             for weight in node.weights
         }
 
-    def _values(self, weight: Weight) -> NDArray[Any]:
+    def for_ranks(self) -> Callable[[RankWorld], Parameters]:
+        return lambda world: self
+
+    def values(self, weight: Weight) -> NDArray[Any]:
         normal = np.random.default_rng(_seed(weight)).standard_normal(weight.shape)[weight.slices]
         if weight.kind == "quantisation":
             matrix = self.graph.weights.get(weight.name.rpartition("_scale")[0])

@@ -61,10 +61,6 @@ def _reason(parts: list[str]) -> str | None:
 def _predicted_only(case: Case) -> Iterator[str]:
     """Yields each feature of the case that the models can predict and the runtime can't run."""
     workload = case.workload
-    if workload.cached:
-        yield "cached prefixes"
-    if workload.requests > 1:
-        yield "batches of several requests"
     if case.settings.kernel == "tuned" and case.settings.strategy in ("context", "dp_attention", "tp_async"):
         yield "our kernels on a share of the rows"
     if any(each.widens for each in workload.linear_types):

@@ -69,8 +69,11 @@ def layout_of(case: Case) -> Layout:
     return strategy.layout(replace(case, settings=settings))
 
 
-def make_plan(case: Case) -> Plan:
-    """Returns the Plan of all layers and all ranks, for a case whose settings are filled in."""
+def make_plan(case: Case, *, slots: int | None = None) -> Plan:
+    """Returns the Plan of all layers and all ranks, for a case whose settings are filled in.
+
+    With `slots`, a model's Plan serves any batch of up to that many requests, and not just the workload's.
+    """
     layout = layout_of(case)
-    plan = lower(case.workload, case.placement, place(case, layout, case.workload))
+    plan = lower(case.workload, case.placement, place(case, layout, case.workload, slots))
     return plan if case.as_device is None else device_share(plan, case.as_device)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ctaflow.sim.case import Io
-from ctaflow.sim.geometry import Span, last_tokens
+from ctaflow.sim.geometry import ALL_ROWS, Span, last_tokens
 from ctaflow.sim.graph.elementwise import Add
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.workload import Workload
@@ -41,10 +41,13 @@ def around_blocks(workload: Workload, layout: Layout, io: Io, place: PlaceNodes)
     return Placement(home, tuple(sections))
 
 
-def around_decoder(workload: Workload, layout: Layout, io: Io, place: PlaceNodes) -> Placement:
+def around_decoder(
+    workload: Workload, layout: Layout, io: Io, place: PlaceNodes, slots: int | None = None
+) -> Placement:
     """Places a decoder: the embedding and the first norm, the layers by `place`, and the logits.
 
     `io` holds only at the decoder's two ends. The first norm runs where the input lies, ahead of all else.
+    With `slots`, there are logits for that many requests, which may end at any rows.
     """
     graph, home = workload.graph, _io_shards(layout, io)
     nodes = [node for block in graph.blocks for node in block]
@@ -56,10 +59,12 @@ def around_decoder(workload: Workload, layout: Layout, io: Io, place: PlaceNodes
     if graph.tail:
         last = [placed for placed in body[-1].placed if placed.shards][-1]
         devices = list(dict.fromkeys(shard.device for shard in last.shards))
-        sections.append(
-            PlacedSection((Placed(graph.tail, tuple(_logits_shards(workload, layout, devices))),))
-        )
-        every_request = last_tokens(Span(0, workload.requests), workload.requests)
+        every_request = last_tokens(Span(0, count := slots or workload.requests), count)
+        shards = _logits_shards(workload, layout, devices)
+        if slots:
+            columns = equal_shards(graph.output.axis, devices)
+            shards = (shard._replace(share=every_request, history=ALL_ROWS) for shard in columns)
+        sections.append(PlacedSection((Placed(graph.tail, tuple(shards)),)))
         ends = tuple(Shard(shard.device, every_request) for shard in (home[-1:] if io == "sharded" else home))
     return Placement(home or readers, tuple(_ending_at(sections, ends)))
 

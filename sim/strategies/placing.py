@@ -23,9 +23,9 @@ from ctaflow.sim.strategies.tensor_parallel import shard_layer, shard_pairs
 from ctaflow.sim.strategies.units import Pair, layers_of, pairs_of, stages_of
 
 
-def place(case: Case, layout: Layout, workload: Workload) -> Placement:
-    """Places a workload, which is the case's own or a sample of its layers."""
-    around = around_decoder if workload.decoder else around_blocks
+def place(case: Case, layout: Layout, workload: Workload, slots: int | None = None) -> Placement:
+    """Places a workload, which is the case's own or a sample of its layers. `make_plan` explains `slots`."""
+    around = partial(around_decoder, slots=slots) if workload.decoder else around_blocks
     place_nodes = partial(_sections, case, layout, tilings_of(case, layout))
     return around(workload, layout, case.io_in_effect, place_nodes)
 

@@ -1,13 +1,12 @@
 """The part of cuDNN's front end that the runtime calls, in NumPy, as its manual defines attention."""
 
-import itertools
 from types import SimpleNamespace
 
 import numpy as np
 
 
 class Cudnn:
-    data_type = SimpleNamespace(BFLOAT16="bf16", FLOAT="fp32")
+    data_type = SimpleNamespace(BFLOAT16="bf16", FLOAT="fp32", INT32=np.int32, INT64=np.int64)
     diagonal_alignment = SimpleNamespace(TOP_LEFT="top left", BOTTOM_RIGHT="bottom right")
     heur_mode = SimpleNamespace(A="a", FALLBACK="fallback")
 
@@ -27,13 +26,16 @@ class Cudnn:
 
 
 class _Tensor:
-    _uids = itertools.count(1)
+    offsets = None
 
-    def __init__(self, dim=None, stride=None):
-        self.dim, self.stride, self._uid = dim, stride, next(self._uids)
+    def __init__(self, dim=None, stride=None, data_type=None):
+        self.dim, self.stride, self.data_type = dim, stride, data_type
 
-    def get_uid(self):
-        return self._uid
+    def set_uid(self, uid):
+        self.uid = uid
+
+    def set_ragged_offset(self, offsets):
+        self.offsets = offsets
 
     def set_output(self, _):
         return self
@@ -53,7 +55,7 @@ class _Graph:
         self._library = library
 
     def sdpa(self, q, k, v, **options):
-        assert "use_padding_mask" not in options, "the mask would slow the baselines"
+        assert options.get("use_padding_mask", False) == bool(q.offsets), "a mask would slow exact shapes"
         self._tensors, self._options = (q, k, v, _Tensor()), SimpleNamespace(**options)
         return self._tensors[-1], None
 
@@ -66,26 +68,45 @@ class _Graph:
     def execute(self, addresses, workspace, handle):
         driver, options = self._library.driver, self._options
         assert all(type(address) is int and address % 16 == 0 for address in addresses.values())
-        (_, _, rows, _), (_, _, seen, _) = self._tensors[0].dim, self._tensors[1].dim
-        *inputs, output = (
-            driver.array(
-                addresses[tensor.get_uid()], count, tensor.dim[1] * tensor.stride[1], tensor.stride[2]
-            )
-            for tensor, count in zip(self._tensors, (rows, seen, seen, rows), strict=True)
+        stream, (requests, _, *most) = (
+            self._library.streams[handle],
+            self._tensors[0].dim[:2] + [each.dim[2] for each in self._tensors[:2]],
         )
+
+        def table(tensor):
+            return driver.array(addresses[tensor.uid], 1, requests, dtype=tensor.data_type)[0].tolist()
+
+        def views(request, rows, seen):
+            for tensor, count in zip(self._tensors, (rows, seen, seen, rows), strict=True):
+                offset = table(tensor.offsets)[request] if tensor.offsets else request * tensor.stride[0]
+                width = tensor.dim[1] * tensor.stride[1]
+                yield driver.array(addresses[tensor.uid] + 2 * offset, count, width, tensor.stride[2])
+
+        def ragged():
+            for request, counts in enumerate(
+                zip(table(options.seq_len_q), table(options.seq_len_kv), strict=True)
+            ):
+                assert (np.array(counts) <= most).all()
+                if counts[0]:
+                    *inputs, output = views(request, *counts)
+                    output[...] = self._attend(*(each.astype(np.float32) for each in inputs))
+
+        if self._tensors[0].offsets:
+            driver.submit("cudnn", stream, [], [], ragged, workspace=workspace)
+            return
+        for *inputs, output in (views(request, *most) for request in range(requests)):
+            driver.submit("cudnn", stream, inputs, [output], self._attend, workspace=workspace)
+
+    def _attend(self, *flat):
+        options, heads, (rows, seen) = self._options, self._tensors[0].dim[1], map(len, flat[:2])
         offset = seen - rows if options.diagonal_alignment == "bottom right" else 0
         behind = np.arange(rows)[:, None] + offset - np.arange(seen)
         visible = (behind >= -options.diagonal_band_right_bound) & (
             behind < (options.diagonal_band_left_bound or seen)
         )
-
-        def compute(*flat):
-            heads = self._tensors[0].dim[1]
-            q, k, v = (
-                x.reshape(len(x), tensor.dim[1], -1).repeat(heads // tensor.dim[1], axis=1)
-                for x, tensor in zip(flat, self._tensors, strict=False)
-            )
-            weights = np.exp(np.einsum("qhd,khd->hqk", q, k) * options.attn_scale) * visible
-            return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(rows, -1)
-
-        driver.submit("cudnn", self._library.streams[handle], inputs, [output], compute, workspace=workspace)
+        q, k, v = (
+            x.reshape(len(x), tensor.dim[1], -1).repeat(heads // tensor.dim[1], axis=1)
+            for x, tensor in zip(flat, self._tensors, strict=False)
+        )
+        weights = np.exp(np.einsum("qhd,khd->hqk", q, k) * options.attn_scale) * visible
+        return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(rows, -1)

@@ -5,7 +5,8 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from ctaflow.runtime import LayerWeights, NormWeights, Weights
+from ctaflow.runtime import LayerWeights, Model, NormWeights, Weights
+from ctaflow.runtime.execution.loading import host, planned
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.strategies import candidates
@@ -20,6 +21,17 @@ def make_case(
     case = Case(workload, load_system(system), devices=devices, sms=sms, io=io)
     case = replace(case, settings=Settings(strategy, **settings), timing=timing or case.timing)
     return candidates(case)[0]
+
+
+def load(driver, case, weights=None, options=None):
+    """The planned case and its Executor, for a case that runs in one process."""
+    loading = planned(driver, case, weights, options)
+    assert not loading.in_ranks
+    return loading.case, host(loading, lambda executors: executors[0])[0].subject
+
+
+def model_of(driver, case, weights=None, options=None, **more):
+    return Model(planned(driver, case, weights, options, **more), case.settings)
 
 
 def random_weights(workload, seed=0):

@@ -32,7 +32,7 @@ def sampling(monkeypatch):
 
 def decoder(strategy="single", devices=1, scope="model", settings=None, **parts):
     workload = small_decoder(TOKENS, scope, hidden=72, width=40, head_dim=16, **parts)
-    return Subject(StandIn(devices), make_case(workload, strategy, devices, **settings or {}))
+    return Subject(StandIn(), make_case(workload, strategy, devices, 32, **settings or {}))
 
 
 def checked(subject):
@@ -56,13 +56,13 @@ def test_attention_with_the_wrong_mask_is_caught(sampling, monkeypatch):
 
 @pytest.mark.parametrize("part", range(4))
 def test_one_wrong_tile_in_any_layers_cache_is_caught(sampling, part):
-    executor = decoder().trial.executor
+    executor = decoder().trial.subject.executor
     executor.driver.view(executor.buffers[executor.plan.cache[part].buffer])[256:320] *= -1
     assert worst_error(executor) > tolerance(executor.plan.workload)
 
 
 def test_a_nan_in_a_row_that_is_not_sampled_is_caught(sampling):
-    executor = decoder().trial.executor
+    executor = decoder().trial.subject.executor
     row = np.setdiff1d(np.arange(TOKENS), reference.sample_rows(executor.plan.workload))[-1]
     executor.driver.view(executor.buffers[executor.plan.cache[-1].buffer])[row, 3] = np.nan
     assert math.isnan(worst_error(executor))
@@ -71,7 +71,7 @@ def test_a_nan_in_a_row_that_is_not_sampled_is_caught(sampling):
 def test_the_check_holds_less_than_one_tensor_of_all_rows(sampling, monkeypatch):
     monkeypatch.setattr(attention, "_SCORES_AT_A_TIME", 4096)
     workload = small_decoder(2000, layers=3, hidden=72, width=512, head_dim=16)
-    executor = Subject(StandIn(), make_case(workload, "single", 1)).trial.executor
+    executor = Subject(StandIn(), make_case(workload, "single", 1)).trial.subject.executor
     tracemalloc.start()
     try:
         assert worst_error(executor) < tolerance(workload)
@@ -97,7 +97,7 @@ def failing(error):
 @pytest.mark.parametrize("error", [MemoryError("17 GB"), HardwareError("17 GB"), RuntimeError("17 GB")])
 def test_a_check_that_cannot_finish_leaves_the_time(monkeypatch, error):
     subject = decoder()
-    monkeypatch.setattr(subject.trial.executor.driver, "as_doubles", failing(error))
+    monkeypatch.setattr(subject.trial.subject.executor.driver, "as_doubles", failing(error))
     result = checked(subject)
     assert result.latency_us > 0 and result.error is None and not result.verified
     assert "17 GB" in result.check_failure and "not checked" in result.notes[-1]
@@ -105,7 +105,7 @@ def test_a_check_that_cannot_finish_leaves_the_time(monkeypatch, error):
 
 def test_a_stall_in_the_checked_run_is_a_wrong_result_with_its_time(monkeypatch):
     subject = decoder()
-    monkeypatch.setattr(subject.trial, "error", failing(StallError("tile 7 never came")))
+    monkeypatch.setattr(subject, "error", failing(StallError("tile 7 never came")))
     result = checked(subject)
     assert result.latency_us > 0 and not result.correct and "tile 7" in result.notes[-1]
 
@@ -113,7 +113,7 @@ def test_a_stall_in_the_checked_run_is_a_wrong_result_with_its_time(monkeypatch)
 def test_a_trace_or_a_comparison_that_does_not_fit_leaves_the_time(monkeypatch):
     for name in ("record_trace", "speed_vs_cublas"):
         monkeypatch.setattr(measuring, name, failing(HardwareError("GPU 0 is out of memory")))
-    subject = Subject(StandIn(2), make_case(Workload(512, (32, 32, 32)), "pipeline", kernel="plain"))
+    subject = Subject(StandIn(2), make_case(Workload(512, (32, 32, 32)), "pipeline", 2, 64, kernel="plain"))
     subject.sample(last=True)
     result = subject.result(against_cublas=True, trace=True)
     assert result.latency_us > 0 and result.trace is None and result.speed_vs_cublas is None

@@ -1,22 +1,21 @@
 """Whole decoders against the stand-in: the baselines' arithmetic, and how a pipeline's bands are launched."""
 
-import gc
 import re
 from dataclasses import replace
 
 import pytest
 
 from ctaflow.runtime.cuda.build import build
-from ctaflow.runtime.execution.loading import load
-from ctaflow.runtime.execution.runs import Graphs, StreamRun
+from ctaflow.runtime.execution.runs import GraphRun, StreamRun
 from ctaflow.runtime.measurement.measuring import Subject
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import HALF_TILE
 from ctaflow.sim.hardware.timing import Timing
 
 from ..decoders import small_decoder
 from .stand_in import StandIn
-from .support import make_case
+from .support import load, make_case
 
 QWEN = {"qkv_bias": True, "head_norm": True, "turned": 48, "window": 100, "tied": True}
 BASELINES = [
@@ -31,15 +30,28 @@ BASELINES = [
 ]
 
 
-@pytest.mark.parametrize("sms", [None, 32], ids=["gpus", "partitions"])
+def assert_right(node, workload, strategy, devices, sms, **settings):
+    """Only one process's log can show a race. Between ranks, a missing wait shows in the poisoned buffers."""
+    driver = StandIn() if sms else node
+    subject = Subject(driver, make_case(workload, strategy, devices, sms, **settings))
+    driver.work.clear()
+    assert 0 < subject.error() < 3e-2
+    assert driver.races() == []
+
+
+@pytest.mark.parametrize("sms", [None, 32], ids=["ranks", "partitions"])
 @pytest.mark.parametrize(("scope", "parts"), [("model", QWEN), ("layer", {"post_norms": True})])
 @pytest.mark.parametrize(("strategy", "settings"), BASELINES)
-def test_a_baseline_gives_the_output_and_the_cache_with_no_race(strategy, settings, scope, parts, sms):
-    driver, workload = StandIn(2), small_decoder(201, scope, layers=3, hidden=72, width=40, **parts)
-    subject = Subject(driver, make_case(workload, strategy, 2, sms, **settings))
-    driver.work.clear()
-    assert 0 < subject.trial.error() < 3e-2
-    assert driver.races() == []
+def test_a_baseline_gives_the_output_and_the_cache_with_no_race(node, strategy, settings, scope, parts, sms):
+    workload = small_decoder(201, scope, layers=3, hidden=72, width=40, **parts)
+    assert_right(node, workload, strategy, 2, sms, **settings)
+
+
+@pytest.mark.parametrize("batch", [{"cached": 130}, {"requests": 3}, {"cached": 50, "requests": 3}], ids=str)
+@pytest.mark.parametrize(("strategy", "settings"), [*BASELINES[1:6], ("dp_attention", {})])
+def test_pasts_and_batches_are_measured_and_checked(node, strategy, settings, batch):
+    workload = replace(small_decoder(141, hidden=72, width=40, **QWEN), **batch)
+    assert_right(node, workload, strategy, 2, None, **settings)
 
 
 MIXTURES = [
@@ -51,20 +63,12 @@ MIXTURES = [
 ]
 
 
-@pytest.mark.parametrize("sms", [None, 32], ids=["gpus", "partitions"])
+@pytest.mark.parametrize("sms", [None, 32], ids=["ranks", "partitions"])
 @pytest.mark.parametrize(("strategy", "settings"), MIXTURES)
-def test_a_mixture_with_tp_gives_the_output_and_the_cache_with_no_race(strategy, settings, sms):
-    driver, workload = StandIn(4), small_decoder(201, layers=3, hidden=72, width=40, **QWEN)
-    subject = Subject(driver, make_case(workload, strategy, 4, sms, **settings))
-    driver.work.clear()
-    assert 0 < subject.trial.error() < 3e-2
-    assert driver.races() == []
-
-
-@pytest.mark.parametrize("batch", [{"cached": 100}, {"requests": 2}], ids=str)
-def test_a_batch_is_refused_and_never_run_as_one_cold_prompt(batch):
-    with pytest.raises(InputError, match="predicted but not run"):
-        Subject(StandIn(), make_case(replace(small_decoder(), **batch), "single", 1))
+def test_a_mixture_with_tp_gives_the_output_and_the_cache_with_no_race(node, strategy, settings, sms):
+    assert_right(
+        node, small_decoder(201, layers=3, hidden=72, width=40, **QWEN), strategy, 4, sms, **settings
+    )
 
 
 def test_cudnn_gets_each_chunks_exact_shape_once_for_all_layers():
@@ -73,21 +77,24 @@ def test_cudnn_gets_each_chunks_exact_shape_once_for_all_layers():
     assert driver.library("cudnn").built == [(128, keys) for keys in (128, 256, 384, 512)]
 
 
-def test_nccl_gets_registered_buffers_and_an_urgent_stream():
-    driver = StandIn(2)
-    subject = Subject(driver, make_case(small_decoder(hidden=72, width=40), "tp_overlap", chunk_rows=256))
-    sums = [work for work in driver.work if work.name == "ncclAllReduce"]
-    assert {work.stream for work in sums} == {detail for name, detail in driver.calls if name == "urgent"}
+def what_nccl_got(trial):
+    driver = trial.executor.driver
+    sums = [work for work in driver.work if work.name == "ncclAllReduce"][-4:]
+    urgent = {detail for name, detail in driver.calls if name == "urgent"}
     buffers = {driver.locate(work.writes[0].ctypes.data)[0].address for work in sums}
-    assert buffers == set(driver.library("nccl").registered.values())
-    del subject
-    gc.collect()
-    assert [still_registered for name, still_registered in driver.calls if name == "mem_free"] == [False] * 2
+    return {work.stream for work in sums} <= urgent, buffers == set(
+        driver.library("nccl").registered.values()
+    )
+
+
+def test_nccl_gets_registered_buffers_and_an_urgent_stream(node):
+    subject = Subject(node, make_case(Workload(512, (32, 64, 32)), "tp_overlap", chunk_rows=128))
+    assert subject.trial.call(what_nccl_got) == (True, True)
 
 
 def test_a_device_holds_its_weights_once_however_many_shares_use_them():
-    _, executor = load(StandIn(4), make_case(small_decoder(scope="layer", layers=1), "tp_async", 4), None)
-    assert len(executor._context._matrices) == 4 * 4
+    _, executor = load(StandIn(4), make_case(small_decoder(scope="layer", layers=1), "tp_async", 4, 32), None)
+    assert len(executor.context._matrices) == 4 * 4
 
 
 @pytest.mark.parametrize(
@@ -103,7 +110,9 @@ def test_a_device_holds_its_weights_once_however_many_shares_use_them():
 )
 def test_our_kernels_get_arguments_of_the_size_that_they_declare(parts, settings):
     driver = StandIn(2)
-    _, executor = load(driver, make_case(small_decoder(**parts), "pipeline", band=3, **settings), None)
+    _, executor = load(
+        driver, make_case(small_decoder(**parts), "pipeline", band=3, **{"sms": 64} | settings), None
+    )
     driver.launches.clear()
     steps = [step for step in executor.bind(300).steps if step.launch.operation.name in executor.plan.tiled]
     packed = [sizes for name, sizes, _ in driver.launches if name.startswith("hopper")]
@@ -115,22 +124,22 @@ def test_our_kernels_get_arguments_of_the_size_that_they_declare(parts, settings
 
 def test_a_ring_is_launched_on_streams_with_each_band_beside_the_last():
     driver = StandIn(2)
-    case = make_case(small_decoder(layers=4), "pipeline", split="interleaved", band=1)
-    assert isinstance(Subject(driver, case).trial.launcher, StreamRun)
+    case = make_case(small_decoder(layers=4), "pipeline", 2, 64, split="interleaved", band=1)
+    assert isinstance(Subject(driver, case).trial.subject.launcher, StreamRun)
     overlaps = [overlaps for name, _, overlaps in driver.launches if name.startswith("hopper")]
     assert (len(overlaps), overlaps.count(False)) == (4 * 3 * 5, 2)
-    assert isinstance(Subject(driver, replace(case, devices=1)).trial.launcher, Graphs)
+    assert isinstance(Subject(driver, replace(case, devices=1)).trial.subject.launcher, GraphRun)
 
 
 def test_a_run_too_long_for_the_queue_opens_the_gate_and_says_what_the_host_took():
     case = make_case(
-        small_decoder(128 * 21, layers=8), "pipeline", band=1, timing=Timing(duty="looped", repeats=2)
+        small_decoder(128 * 21, layers=8), "pipeline", 2, 64, band=1, timing=Timing(duty="looped", repeats=2)
     )
     subject = Subject(StandIn(2), case)
     subject.sample(last=True)
     result = subject.result()
     assert "the first launches queued" in result.method
-    assert subject.trial.queueing_us < float("inf")
+    assert "so set its time" in result.unfit_reason and "enters no verdict" in result.notes[0]
 
 
 @pytest.mark.parametrize("strategy", ["pipeline", "tp", "tp_async", "context", "hybrid"])
@@ -138,7 +147,7 @@ def test_a_share_of_eight_devices_runs_on_one_gpu(strategy):
     case = replace(make_case(small_decoder(layers=9, heads=8), strategy, 8), as_device=3)
     subject = Subject(StandIn(1), case)
     subject.sample(last=True)
-    assert {op.device for op in subject.trial.executor.plan.operations.values()} == {3}
+    assert {op.device for op in subject.trial.subject.executor.plan.operations.values()} == {3}
     result = subject.result(check=True)
     assert result.error is None and "not checked" in " ".join(result.notes)
 

@@ -10,10 +10,10 @@ import pytest
 from ctaflow.runtime.cuda.driver import Driver, gpus
 from ctaflow.runtime.cuda.handles import Matrix, Memory, Stream
 from ctaflow.runtime.cuda.installation import load_library
-from ctaflow.runtime.launchers import cublas, nccl
+from ctaflow.runtime.launchers import cublas
 from ctaflow.sim.errors import HardwareError, StallError
 
-from .stand_in import NcclFailure, StandIn
+from .stand_in import StandIn
 
 Status = IntEnum("Status", {"CUDA_SUCCESS": 0, "CUDA_ERROR_NOT_READY": 600})
 OK = Status.CUDA_SUCCESS
@@ -39,14 +39,10 @@ def test_host_memory_is_pinned_and_freed_through_one_gpu_alone(cu):
     assert cu.cuCtxPushCurrent.call_count == cu.cuCtxPopCurrent.call_count == 2
 
 
-def test_a_wait_that_runs_out_calls_each_rescue_once(cu):
+def test_a_wait_that_runs_out_is_a_stall(cu):
     cu.cuStreamQuery.return_value = (Status.CUDA_ERROR_NOT_READY,)
-    driver, rescue = Driver(), MagicMock()
-    driver.rescues.append(rescue)
-    for _ in range(2):
-        with pytest.raises(StallError, match="GPU 1 was still at work"):
-            driver.wait(Stream(1, 7), 0.001)
-    rescue.assert_called_once_with()
+    with pytest.raises(StallError, match="GPU 1 was still at work"):
+        Driver().wait(Stream(1, 7), 0.001)
 
 
 @pytest.mark.parametrize(
@@ -91,12 +87,3 @@ def test_cublas_without_a_driver_is_a_hardware_error():
     library.get_property = MagicMock(side_effect=RuntimeError("CUDA driver is not found"))
     with pytest.raises(HardwareError, match="driver is not found"):
         cublas.version(library)
-
-
-def test_a_rank_that_fails_to_abort_does_not_spare_the_others():
-    driver = StandIn(2)
-    ranks = [Matrix.over(driver.allocate(gpu, 16), 1, 8) for gpu in range(2)]
-    nccl.collective(driver, "all_reduce", [driver.stream(gpu) for gpu in range(2)], ranks)
-    abort = driver.library("nccl").comm_abort = MagicMock(side_effect=NcclFailure("system error"))
-    driver.rescue()
-    assert abort.call_count == 2

@@ -7,15 +7,13 @@ import numpy as np
 import pytest
 
 from ctaflow.runtime.cuda.handles import PeerInfo
-from ctaflow.runtime.execution.loading import load
-from ctaflow.runtime.execution.runs import Graphs, StreamRun, as_graphs
-from ctaflow.runtime.measurement.measuring import Subject
+from ctaflow.runtime.execution.loading import planned
 from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.inputs.profiles import with_overrides
 
 from .stand_in import StandIn
-from .support import BF16, error, expected, make_case, random_weights
+from .support import BF16, error, expected, load, make_case, random_weights
 
 STACK = Workload(37, (32, 72, 32), "swiglu", bias=True, norm="layer", residual=True, blocks=2)
 CHAIN = Workload(300, (64, 256, 256, 64))
@@ -28,16 +26,15 @@ BASELINES = [
 ]
 
 
-def pipeline_case(devices=3, sms=None, **options):
+def pipeline_case(devices=3, sms=32, **options):
     return make_case(CHAIN, "pipeline", devices, sms, split="layers", kernel="plain", **options)
 
 
-@pytest.mark.parametrize("sms", [None, 32], ids=["gpus", "partitions"])
 @pytest.mark.parametrize("io", ["native", "replicated", "sharded", "first"])
 @pytest.mark.parametrize(("strategy", "settings"), BASELINES)
-def test_a_baseline_computes_the_workload_with_no_race(strategy, settings, io, sms):
-    driver, weights, tokens = StandIn(3), random_weights(STACK), 31
-    _, executor = load(driver, make_case(STACK, strategy, 3, sms, io=io, **settings), weights)
+def test_a_baseline_computes_the_workload_with_no_race(strategy, settings, io):
+    driver, weights, tokens = StandIn(), random_weights(STACK), 31
+    _, executor = load(driver, make_case(STACK, strategy, 3, 32, io=io, **settings), weights)
     x = np.random.default_rng(1).standard_normal((tokens, 32)).astype(BF16)
     executor.buffers.poison()
     for region in executor.plan.inputs:
@@ -50,12 +47,11 @@ def test_a_baseline_computes_the_workload_with_no_race(strategy, settings, io, s
         got = driver.view(executor.buffers.view(region, rows, tokens))
         assert error(got, wanted[slice(*rows), slice(*region.columns)]) < 1e-2
     assert driver.races() == []
-    assert any(work.name.startswith("nccl") for work in driver.work) <= (sms is None)
 
 
 def test_the_stand_in_sees_a_race_when_the_waits_are_dropped(monkeypatch):
     driver = StandIn(2)
-    _, executor = load(driver, make_case(CHAIN, "microbatch", chunk_rows=128, handoff="direct"), None)
+    _, executor = load(driver, make_case(CHAIN, "microbatch", 2, 32, chunk_rows=128, handoff="direct"), None)
     monkeypatch.setattr(driver, "wait_event", lambda *_, **__: None)
     executor.bind(300).enqueue()
     assert ("cublas", "cublas") in driver.races()
@@ -65,22 +61,15 @@ def test_a_pipeline_is_set_up_before_it_is_launched_upstream_first():
     driver = StandIn(3)
     _, executor = load(driver, pipeline_case(), None)
     run = executor.bind(300)
-    assert driver.enabled == set(permutations(range(3), 2))
     driver.calls.clear(), driver.work.clear()
     run.enqueue()
     assert [name for name, _ in driver.calls] == ["work"] * 3
-    assert [work.stream.gpu for work in driver.work] == [0, 1, 2]
+    assert [work.stream for work in driver.work] == [executor.devices.stream(device) for device in range(3)]
     assert not any(earlier in work.follows for earlier, work in permutations(driver.work, 2))
 
 
-def test_each_activation_lies_with_its_consumer():
-    _, executor = load(StandIn(3), pipeline_case(), None)
-    homes = [executor.buffers[op.targets[0].buffer].memory.gpu for op in executor.plan.operations.values()]
-    assert homes == [1, 2, 2]
-
-
 def test_the_host_link_moves_only_what_is_handed_over():
-    case = pipeline_case(sms=32)
+    case = pipeline_case()
     case = replace(case, system=with_overrides(case.system, {"link.between_partitions": "host"}))
     _, executor = load(StandIn(), case, None)
     homes = {buffer.tensor: matrix.memory.gpu for buffer, matrix in executor.buffers.items()}
@@ -91,7 +80,7 @@ def test_the_host_link_moves_only_what_is_handed_over():
 def test_every_wait_of_a_plan_holds_between_its_streams(strategy):
     driver = StandIn(4)
     _, executor = load(
-        driver, make_case(STACK, strategy, 4, io="sharded", kernel="plain"), random_weights(STACK)
+        driver, make_case(STACK, strategy, 4, 32, io="sharded", kernel="plain"), random_weights(STACK)
     )
     run, made = executor.bind(37), []
     for position in range(len(run.steps)):
@@ -103,27 +92,12 @@ def test_every_wait_of_a_plan_holds_between_its_streams(strategy):
             assert any(first in second.follows for first in made[earlier] for second in works)
 
 
-def test_several_gpus_get_a_graph_each_upstream_first():
-    driver = StandIn(3)
-    case = make_case(CHAIN, "microbatch", 3, split="layers", chunk_rows=128, handoff="copy")
-    subject = Subject(driver, case)
-    assert isinstance(subject.trial.launcher, Graphs)
-    assert [gpu for name, gpu in driver.calls if name == "replay"] == [0, 1, 2]
-    assert subject.trial.error() < 1e-2 and driver.races() == []
-
-
-@pytest.mark.parametrize(("strategy", "io"), [("tp", "native"), ("microbatch", "replicated")])
-def test_nccl_and_waits_in_both_directions_stay_on_streams(strategy, io):
-    _, executor = load(StandIn(2), make_case(STACK, strategy, io=io), None)
-    assert isinstance(as_graphs(executor.plan, executor.bind(37)), StreamRun)
-
-
 @pytest.mark.parametrize(
     ("peer", "refused", "message"),
     [
         (
             PeerInfo(access=False, atomics=False),
-            {"pipeline", "microbatch"},
+            {"pipeline", "microbatch", "tp"},
             "GPU 0 has no peer access to GPU 1",
         ),
         (PeerInfo(access=True, atomics=False), {"pipeline"}, "GPU 0 has no native peer atomics"),
@@ -134,9 +108,9 @@ def test_a_pair_that_lacks_what_a_plan_needs_is_named(peer, refused, message):
         driver, case = StandIn(2, peers={(0, 1): peer}), make_case(CHAIN, strategy)
         if strategy in refused:
             with pytest.raises(HardwareError, match=message):
-                load(driver, case, None)
+                planned(driver, case)
         else:
-            assert Subject(driver, case).trial.error() < 1e-2
+            assert planned(driver, case).in_ranks
 
 
 @pytest.mark.parametrize(
@@ -158,13 +132,6 @@ def test_what_cannot_run_is_refused_before_anything_is_allocated(driver, case, k
     with pytest.raises(kind, match=message):
         load(driver, case, None)
     assert driver.calls == []
-
-
-def test_nccl_is_refused_where_blocking_launches_would_deadlock_it(monkeypatch):
-    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
-    with pytest.raises(HardwareError, match="CUDA_LAUNCH_BLOCKING"):
-        Subject(StandIn(2), make_case(CHAIN, "tp"))
-    assert Subject(StandIn(), make_case(CHAIN, "tp", 2, 64)).trial.error() < 1e-2
 
 
 def test_weights_of_the_wrong_form_are_refused_by_name():

@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 
 from ctaflow.runtime.cuda.build import build
-from ctaflow.runtime.execution.loading import load
 from ctaflow.runtime.measurement.checking import tolerance
 from ctaflow.runtime.measurement.measuring import Subject
 from ctaflow.sim.errors import InputError
@@ -16,7 +15,7 @@ from ctaflow.sim.hardware.kernels import block_tiles
 from ..decoders import small_decoder
 from ..marks import sampled
 from .stand_in import StandIn
-from .support import make_case
+from .support import load, make_case
 from .test_decoders import BASELINES
 
 each_type = pytest.mark.parametrize("dtype", ["fp8", "fp8_block"])
@@ -28,20 +27,20 @@ def narrow_decoder(dtype, tokens=201, **parts):
 
 
 @each_type
-@pytest.mark.parametrize("sms", sampled([None, 32], every=2), ids=["gpus", "partitions"])
+@pytest.mark.parametrize("sms", sampled([None, 32], every=2), ids=["ranks", "partitions"])
 @pytest.mark.parametrize(("strategy", "settings"), BASELINES)
-def test_a_baseline_matches_the_reference_with_no_race(strategy, settings, sms, dtype):
-    driver, workload = StandIn(2), narrow_decoder(dtype)
+def test_a_baseline_matches_the_reference_with_no_race(node, strategy, settings, sms, dtype):
+    driver, workload = StandIn() if sms else node, narrow_decoder(dtype)
     subject = Subject(driver, make_case(workload, strategy, 2, sms, **settings))
     driver.work.clear()
-    assert 0 < subject.trial.error() < tolerance(workload) < 0.12
+    assert 0 < subject.error() < tolerance(workload) < 0.12
     assert driver.races() == []
 
 
 @each_type
 def test_one_gemm_of_cublaslt_is_exact_but_for_rounding(dtype):
     subject = Subject(StandIn(), make_case(Workload(131, (384, 256), dtype=dtype), "single", 1))
-    assert 0 < subject.trial.error() < 4e-3
+    assert 0 < subject.error() < 4e-3
 
 
 @each_type

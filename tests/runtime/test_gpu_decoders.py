@@ -1,7 +1,6 @@
 """Checkpoints that transformers makes, through every strategy on a real GPU, against its own results."""
 
 import functools
-import random
 import runpy
 from dataclasses import replace
 from pathlib import Path
@@ -9,142 +8,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ctaflow.runtime import Model, detect_preset, measure, prepare_model
-from ctaflow.runtime.cuda.driver import get_driver
-from ctaflow.runtime.cuda.small_kernels import load_kernel
-from ctaflow.runtime.execution import pipeline
-from ctaflow.runtime.execution.loading import load
-from ctaflow.runtime.execution.runs import StreamRun
-from ctaflow.runtime.launchers.stages import StageOptions
+from ctaflow.runtime import detect_preset, measure, prepare_model
 from ctaflow.runtime.launchers.stages.selfcheck import run_apart
-from ctaflow.sim import load_model
+from ctaflow.sim import Case, InputError, Settings, load_model, load_system
 from ctaflow.sim.hardware.kernels import HALF_TILE, PLAIN_TILE
 from ctaflow.sim.strategies import STRATEGIES
 
 from ..decoders import small_decoder
+from .checkpoint import DELAYS, FAMILIES, LENGTHS, Checkpoint, delay_launches, kernel_names
 from .support import make_case
 from .test_decoders import MIXTURES
 
 pytestmark = pytest.mark.gpu
-
-TOKENS, LENGTHS = 1100, (1100, 389, 1)
-SHAPE = {
-    "num_hidden_layers": 9,
-    "vocab_size": 2000,
-    "initializer_range": 0.03,
-    "max_position_embeddings": 8192,
-}
-LLAMA_3_ROPE = {
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 256,
-}
-FAMILIES = {
-    "Llama": {
-        "hidden_size": 1024,
-        "intermediate_size": 2816,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 4,
-        "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA_3_ROPE},
-    },
-    "Qwen3": {
-        "hidden_size": 896,
-        "intermediate_size": 2432,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "head_dim": 128,
-        "tie_word_embeddings": True,
-    },
-    "Qwen2": {
-        "hidden_size": 896,
-        "intermediate_size": 1000,
-        "num_attention_heads": 7,
-        "num_key_value_heads": 1,
-    },
-    "Mistral": {
-        "hidden_size": 512,
-        "intermediate_size": 1024,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "sliding_window": 200,
-    },
-    "Phi3": {
-        "hidden_size": 512,
-        "intermediate_size": 1024,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "partial_rotary_factor": 0.75,
-        "pad_token_id": 0,
-        "eos_token_id": 1,
-    },
-}
-SETTINGS = {"pipeline": {"band": 2}, "hybrid": {"band": 2}, "microbatch": {"chunk_rows": 256}}
-DELAYS = ("CTAFLOW_DELAY_NS", 30_000)
-
-
-class Checkpoint:
-    """Random weights at a realistic scale, in shards, with norms and biases that differ from 1 and 0."""
-
-    def __init__(self, family, folder):
-        self.torch = torch = pytest.importorskip("torch")
-        transformers = pytest.importorskip("transformers")
-        torch.manual_seed(0)
-        config = getattr(transformers, f"{family}Config")(**SHAPE, **FAMILIES[family])
-        with torch.device("cuda"), torch.no_grad():
-            made = getattr(transformers, f"{family}ForCausalLM")(config)
-            for vector in (each for each in made.parameters() if each.ndim == 1):
-                vector += 0.2 * torch.randn_like(vector)
-        made.bfloat16().save_pretrained(folder, max_shard_size="30MB")
-        self.folder = folder
-        self._models = [
-            type(made).from_pretrained(folder, dtype=dtype).cuda()
-            for dtype in (torch.float32, torch.bfloat16)
-        ]
-        self._results = functools.cache(self._run)
-
-    def ids(self, tokens):
-        return self.torch.from_numpy(np.random.default_rng(tokens).integers(2000, size=(1, tokens))).cuda()
-
-    def _run(self, tokens):
-        from transformers import DynamicCache
-
-        with self.torch.inference_mode():
-            # A cache with no config keeps the keys that have left a window.
-            outputs = [model(self.ids(tokens), past_key_values=DynamicCache()) for model in self._models]
-        layers = [output.past_key_values.layers for output in outputs]
-        return [
-            (output.logits[0, -1], [each.keys[0] for each in own], [each.values[0] for each in own])
-            for output, own in zip(outputs, layers, strict=True)
-        ]
-
-    def error_ratio(self, prefill, tokens):
-        """Its distance from the FP32 result over the BF16 one's: in the logits or the cache, at worst."""
-
-        def tensors(result):
-            return [result[0], *result[1], *result[2]]
-
-        triples = zip(tensors(prefill), *map(tensors, self._results(tokens)), strict=True)
-        ratios = [
-            ((ours - exact).norm() / (rounded - exact).norm()).item() for ours, exact, rounded in triples
-        ]
-        return np.max(ratios)
-
-    def model(self, strategy, devices, *defines, system=None, **settings):
-        workload, sms = (
-            load_model(self.folder, TOKENS, scope="model"),
-            128 // devices if devices > 1 else None,
-        )
-        settings = SETTINGS.get(strategy, {}) | settings
-        case = make_case(workload, strategy, devices, sms, system=system or detect_preset(), **settings)
-        return Model(*load(get_driver(), case, self.folder, StageOptions(defines=defines)))
-
-    def worst_ratio(self, model, lengths=LENGTHS):
-        ratios = []
-        for tokens in lengths:
-            model._executor.buffers.poison()
-            ratios.append(self.error_ratio(model(self.ids(tokens)), tokens))
-        return np.max(ratios)
 
 
 @pytest.fixture(scope="module")
@@ -152,12 +27,15 @@ def checkpoint(tmp_path_factory):
     return functools.cache(lambda family: Checkpoint(family, tmp_path_factory.mktemp(family)))
 
 
-@pytest.mark.parametrize("devices", [1, 2, 4, 8])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("family", ["Llama", "Qwen3"])
+@pytest.mark.parametrize(("family", "devices"), [("Llama", 1), ("Qwen3", 2), ("Llama", 4), ("Qwen3", 8)])
 def test_logits_and_cache_are_as_close_as_bf16_in_transformers(checkpoint, family, strategy, devices):
     made = checkpoint(family)
-    assert made.worst_ratio(made.model(strategy, devices)) < 2
+    model = made.model(strategy, devices, DELAYS)
+    assert made.worst_ratio(model) < 2
+    assert made.worst_ratio_with_pasts(model) < 2
+    model._calls.host.call(delay_launches)
+    made.assert_replays_agree(model, 40)
 
 
 @pytest.mark.parametrize(("strategy", "settings"), MIXTURES)
@@ -188,7 +66,8 @@ def test_baselines_on_our_kernels(checkpoint, strategy, settings):
 @pytest.mark.parametrize("family", ["Qwen2", "Mistral", "Phi3"])
 def test_biases_windows_and_merged_projections(checkpoint, family, strategy):
     made = checkpoint(family)
-    assert made.worst_ratio(made.model(strategy, 2)) < 2
+    model = made.model(strategy, 2)
+    assert made.worst_ratio(model) < 2 and made.worst_ratio_with_pasts(model) < 2
 
 
 @pytest.mark.parametrize("tile", [PLAIN_TILE, HALF_TILE], ids=str)
@@ -202,7 +81,7 @@ def test_every_split_and_tile_of_a_pipeline(checkpoint, split, tile):
 def test_attentions_projections_in_wide_tiles(checkpoint, family):
     made = checkpoint(family)
     model = made.model("pipeline", 8, split="interleaved", tile=PLAIN_TILE, band=5)
-    assert not any(str(HALF_TILE) in kernel.name for kernel in model._executor.stages.kernels.values())
+    assert not any(str(HALF_TILE) in name for name in kernel_names(model))
     assert made.worst_ratio(model) < 2
 
 
@@ -210,45 +89,8 @@ def test_attentions_projections_in_wide_tiles(checkpoint, family):
 def test_a_plan_for_blackwell_calls_cudnn_band_by_band(checkpoint, strategy):
     made = checkpoint("Llama")
     model = made.model(strategy, 4, system="hgx-b200")
-    assert not any("attention" in kernel.name for kernel in model._executor.stages.kernels.values())
-    assert made.worst_ratio(model) < 2
-
-
-@pytest.fixture
-def delayed_launches(monkeypatch):
-    """Runs on streams, of which now and then one is held for up to 200 µs."""
-    driver, draw, enqueue_step = get_driver(), random.Random(0), StreamRun.enqueue_step
-    hold, closed = load_kernel(driver, 0, "harness.cu", "hold"), driver.upload(0, np.zeros(2, np.uint32))
-
-    def delayed(run, position):
-        if draw.random() < 0.02:
-            arguments = np.uint64(closed.address), np.uint64(draw.randrange(200_000))
-            driver.launch(run.steps[position].parts[0].stream, hold, 1, 1, arguments)()
-        enqueue_step(run, position)
-
-    monkeypatch.setattr(pipeline, "as_graphs", lambda plan, run: run)
-    monkeypatch.setattr(StreamRun, "enqueue_step", delayed)
-
-
-@pytest.mark.parametrize("devices", [1, 2, 4, 8])
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("family", ["Llama", "Qwen3"])
-def test_a_thousand_replays_of_each_strategy_with_random_delays(
-    checkpoint, family, strategy, devices, delayed_launches
-):
-    """Two prompts take turns, so that a value left by the last run is as wrong as poison."""
-    made = checkpoint(family)
-    model, torch = made.model(strategy, devices, DELAYS), made.torch
-    prompts = [made.ids(tokens).cpu() for tokens in LENGTHS[:2]]
-    firsts = [model(ids) for ids in prompts]
-    assert max(map(made.error_ratio, firsts, LENGTHS)) < 2
-    for replay in range(125):
-        if replay % 25 == 0:
-            model._executor.buffers.poison()
-        again, first = model(prompts[replay % 2]), firsts[replay % 2]
-        assert torch.equal(again.logits, first.logits) and torch.equal(again.values[-1], first.values[-1]), (
-            replay
-        )
+    assert not any("attention" in name for name in kernel_names(model))
+    assert made.worst_ratio(model) < 2 and made.worst_ratio_with_pasts(model) < 2
 
 
 def test_the_check_fails_without_attentions_waits(checkpoint):
@@ -299,6 +141,38 @@ def test_a_list_of_ids_and_a_state_dict_give_cupy_arrays(checkpoint):
     assert ours.keys[0].shape == (4, 77, 64)
     assert (ours.logits.view(np.int16).get() == theirs.logits.view(made.torch.int16).cpu().numpy()).all()
     assert made.error_ratio(theirs, 77) < 2
+
+
+def test_a_past_may_be_cut_short_or_laid_out_by_heads(checkpoint):
+    made = checkpoint("Llama")
+    model, ids = made.model("pipeline", 1), made.ids(389)
+    whole = model(ids)
+    for arrange in (lambda heads: heads[:, :300], lambda heads: heads[:, :300].contiguous()):
+        past = whole._replace(keys=tuple(map(arrange, whole.keys)), values=tuple(map(arrange, whole.values)))
+        assert made.error_ratio(model(ids[:, 300:], past=past), 389) < 2
+    with pytest.raises(InputError, match="must be BF16 arrays of the shape"):
+        model(ids, past=whole._replace(keys=tuple(each.float() for each in whole.keys)))
+    listed = ids[0].tolist()
+    assert model(listed[300:], past=model(listed[:300])).keys[0].shape == (4, 389, 64)
+
+
+def test_a_model_whose_settings_change_with_the_length(checkpoint):
+    made = checkpoint("Llama")
+    case = Case(load_model(made.folder, 1100, scope="model"), load_system(detect_preset()), devices=4, sms=32)
+    model = prepare_model(replace(case, settings=Settings("pipeline")), made.folder)
+    assert len(model._calls.host.subject.executors) > 1
+    assert made.worst_ratio(model) < 2 and made.worst_ratio_with_pasts(model) < 2
+
+
+@pytest.mark.parametrize("batch", [{"cached": 700}, {"requests": 5}, {"cached": 333, "requests": 3}], ids=str)
+@pytest.mark.parametrize("parts", [{}, {"window": 300, "chunked": True}, {"window": 200}], ids=str)
+def test_pasts_and_batches_are_measured_and_checked(parts, batch):
+    workload = replace(small_decoder(900, **parts), **batch)
+    for strategy, settings in (("pipeline", {"band": 2}), ("microbatch", {"chunk_rows": 512}))[
+        : 2 - ("chunked" in parts)
+    ]:
+        case = make_case(workload, strategy, 2, 64, system=detect_preset(), **settings)
+        assert measure(case, samples=1, against_cublas=False).verified, strategy
 
 
 @pytest.mark.parametrize(

@@ -50,14 +50,6 @@ def test_any_token_count_again_and_again(strategy, io, graph, cupy):
     assert_right_for_any_token_count(prepared(strategy, io=io, graph=graph), cupy)
 
 
-@pytest.mark.multi_gpu
-@pytest.mark.parametrize("graph", [True, False])
-@pytest.mark.parametrize("io", ["native", "replicated", "sharded"])
-@pytest.mark.parametrize("strategy", ["pipeline", "microbatch", "tp"])
-def test_any_token_count_on_two_gpus(strategy, io, graph, cupy):
-    assert_right_for_any_token_count(prepared(strategy, None, io, graph=graph), cupy)
-
-
 def test_two_pipelines_overlap_on_their_own_streams(cupy):
     pipelines, inputs = [prepared("tp"), prepared("tp")], [random_input(77), random_input(129)]
     sources = [cupy.asarray(x) for x in inputs]

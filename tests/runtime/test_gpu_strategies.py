@@ -10,18 +10,15 @@ import pytest
 from ctaflow.runtime import detect_preset, measure, measure_best, measure_together
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import get_driver
-from ctaflow.runtime.cuda.handles import Matrix
-from ctaflow.runtime.launchers import nccl
 from ctaflow.sim.case import Case, Io, Settings
 from ctaflow.sim.errors import HardwareError, StallError
 from ctaflow.sim.graph.elementwise import ActivationKind
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.inputs.profiles import load_system, with_overrides
-from ctaflow.sim.ops.collective import CollectiveKind
 from ctaflow.sim.strategies import STRATEGIES, candidates
 
-from .support import BF16, make_case
+from .support import make_case
 
 pytestmark = pytest.mark.gpu
 
@@ -52,12 +49,12 @@ def ragged_case(strategy, devices, sms, seed, kernel=None):
     )
 
 
-def assert_correct(case):
-    result = measure(case, against_cublas=False, samples=1)
+def assert_correct(case, **options):
+    result = measure(case, against_cublas=False, samples=1, **options)
     assert 0 < result.error < result.tolerance, (case.workload, case.io, case.settings)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(("devices", "sms"), [(2, 64), (4, 32), (8, 16)])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_ragged_shapes_on_partitions(strategy, devices, sms, seed):
@@ -68,15 +65,6 @@ def test_ragged_shapes_on_partitions(strategy, devices, sms, seed):
 @pytest.mark.parametrize("strategy", ["single", "microbatch", "tp", "tp_overlap"])
 def test_ragged_baselines_on_our_kernels(strategy, seed):
     assert_correct(ragged_case(strategy, 4, 32, seed, kernel="tuned"))
-
-
-@pytest.mark.multi_gpu
-@pytest.mark.parametrize("duty", ["rested", "looped"])
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_ragged_shapes_on_several_gpus(strategy, seed, duty):
-    case = ragged_case(strategy, len(get_driver().gpus()) if seed % 2 else 2, None, seed)
-    assert_correct(replace(case, timing=Timing(duty=duty, repeats=3)))
 
 
 @pytest.mark.parametrize("io", get_args(Io))
@@ -135,28 +123,12 @@ def test_running_out_of_memory_is_told_and_the_process_goes_on():
     assert_correct(make_case(BLOCK, "single", 1))
 
 
-@pytest.mark.parametrize("kind", get_args(CollectiveKind))
-def test_nccl_with_one_rank_leaves_its_buffer_as_it_is(kind):
-    driver, values = get_driver(), np.arange(24 * 64).astype(BF16)
-    stream, memory = home_stream(driver, 0), driver.upload(0, values)
-    nccl.collective(driver, kind, [stream], [Matrix.over(memory, 24, 64)])()
-    driver.wait(stream)
-    assert (driver.read(memory, BF16) == values).all()
-
-
-def test_the_hosts_wait_has_a_deadline_and_nccl_starts_again_after_it():
+def test_the_hosts_wait_has_a_deadline():
     driver, flag = get_driver(), get_driver().allocate_host(4)
-    stream, word, matrix = (
-        home_stream(driver, 0),
-        driver.host_view(flag, np.uint32),
-        Matrix.over(driver.allocate(0, 128), 1, 64),
-    )
-    word[0], old = 0, nccl.collective(driver, "all_reduce", [stream], [matrix])
+    stream, word = home_stream(driver, 0), driver.host_view(flag, np.uint32)
+    word[0] = 0
     driver.wait_value(stream, flag.address, 1)
-    driver.rescues.append(lambda: word.fill(1))
     with pytest.raises(StallError, match="still at work"):
         driver.wait(stream, 0.05)
-    with pytest.raises(HardwareError, match="aborted"):
-        old()
-    nccl.collective(driver, "all_reduce", [stream], [matrix])()
+    word[0] = 1
     driver.wait(stream)

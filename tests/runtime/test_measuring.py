@@ -12,9 +12,8 @@ from ctaflow.runtime.cuda import driver as driver_module
 from ctaflow.runtime.cuda.build import Source, build
 from ctaflow.runtime.cuda.handles import PeerInfo
 from ctaflow.runtime.cuda.installation import import_cuda
-from ctaflow.runtime.execution.loading import load
 from ctaflow.runtime.machine import preset_for
-from ctaflow.runtime.measurement import trial
+from ctaflow.runtime.measurement import measuring, trial
 from ctaflow.runtime.measurement.reference import sample_rows
 from ctaflow.runtime.measurement.tracing import record_trace
 from ctaflow.sim.case import Settings
@@ -22,8 +21,9 @@ from ctaflow.sim.errors import HardwareError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.timing import Timing
 
+from . import stand_in_kernels
 from .stand_in import StandIn
-from .support import make_case, random_weights
+from .support import load, make_case, random_weights
 
 BLOCK = Workload(50, (32, 72, 32), "geglu", bias=True, norm="rms", residual=True)
 CHAIN = Workload(512, (32, 32, 32))
@@ -39,14 +39,23 @@ def driver(monkeypatch):
     driver_module.get_driver.cache_clear()
 
 
+@pytest.fixture
+def ranks(monkeypatch, node):
+    monkeypatch.setattr(measuring, "get_driver", lambda: node)
+
+
 @pytest.mark.parametrize("weights", [None, random_weights(BLOCK)], ids=["random", "given"])
 @pytest.mark.parametrize("io", ["replicated", "sharded"])
-def test_a_measurement_says_how_it_was_taken(driver, weights, io):
+def test_a_measurement_says_how_it_was_taken(ranks, weights, io):
     result = runtime.measure(make_case(BLOCK, "tp", io=io), weights=weights, samples=3)
     assert 0 < result.error < 1e-2 and result.correct
     assert result.samples_us == (result.latency_us,) * 3 and result.spread == 0
     assert (result.kernel, result.speed_vs_cublas, result.notes) == ("cuBLAS", 1, ())
-    assert "3 runs" in result.method and "2 x NVIDIA H200" in str(result.hardware)
+    assert (
+        "3 runs" in result.method
+        and "2 processes" in result.method
+        and "2 x NVIDIA H200" in str(result.hardware)
+    )
 
 
 @pytest.mark.parametrize(("run_s", "rest_s"), [(0.001, 0.02), (0.025, 0.075), (2.0, 0.3)])
@@ -55,19 +64,19 @@ def test_a_long_run_earns_a_longer_rest(driver, monkeypatch, run_s, rest_s):
     monkeypatch.setattr(trial, "REST_S", 0.02)
     monkeypatch.setattr(trial, "time", SimpleNamespace(perf_counter=lambda: 0.0, sleep=rests.append))
     monkeypatch.setattr(driver, "elapsed_us", lambda start, stop: run_s * 1e6)
-    runtime.measure(make_case(CHAIN, "tp"), samples=2, check=False)
+    runtime.measure(make_case(CHAIN, "tp", 2, 64), samples=2, check=False)
     assert rests == pytest.approx([rest_s] * 2)
 
 
 def test_the_check_fails_on_an_output_that_nothing_wrote(driver):
-    result = runtime.measure(make_case(CHAIN, "pipeline", kernel="plain"), samples=1)
+    result = runtime.measure(make_case(CHAIN, "pipeline", 2, 64, kernel="plain"), samples=1)
     assert math.isnan(result.error) and not result.correct
     assert "wgmma" in result.kernel and result.speed_vs_cublas == 1
 
 
 def test_the_check_fails_on_a_missing_sum(driver, monkeypatch):
-    monkeypatch.setattr(driver.library("nccl"), "group_end", lambda: None)
-    assert runtime.measure(make_case(CHAIN, "tp"), samples=1).error > 0.1
+    monkeypatch.delitem(stand_in_kernels.KERNELS, "combine")
+    assert runtime.measure(make_case(CHAIN, "tp", 2, 64), samples=1).error > 0.1
 
 
 @pytest.mark.parametrize(
@@ -88,34 +97,33 @@ def test_duty_and_launch_decide_the_runs_and_their_gates(driver, timing, gates, 
 
 
 def test_cases_measured_together_take_turns(driver):
-    runtime.measure_together([make_case(CHAIN, "single", 1), make_case(CHAIN, "tp")], samples=2)
-    turns = "".join(work.name[0] for work in driver.work).split("h")[1:]
-    assert ["n" in turn for turn in turns] == [False, True, False, True]
+    runtime.measure_together([make_case(CHAIN, "single", 1), make_case(CHAIN, "tp", 2, 64)], samples=2)
+    turns = "".join(work.name[:2] for work in driver.work).split("ho")[1:]
+    assert ["co" in turn for turn in turns] == [False, True, False, True]
 
 
 def test_a_sweep_finds_the_setting_that_measures_fastest(driver):
-    case = replace(make_case(CHAIN, "microbatch"), settings=Settings("microbatch"))
+    case = replace(make_case(CHAIN, "microbatch", 2, 64), settings=Settings("microbatch"))
     best = runtime.measure_best(case)
     fewest_launches = Settings("microbatch", split="layers", chunk_rows=512, handoff="direct")
     assert best.case.settings == fewest_launches and "the best of" in best.method
 
 
-def test_a_trace_has_a_row_for_each_rank_of_each_launch(driver):
+def test_a_trace_has_a_row_for_each_rank_of_each_launch(ranks):
     trace = runtime.measure(make_case(CHAIN, "tp"), trace=True).trace
     assert sorted(trace.launches["device"]) == [0, 0, 0, 1, 1, 1] and trace.origin == "measured"
 
 
-@pytest.mark.parametrize("sms", [None, 32], ids=["gpus", "partitions"])
-def test_no_tile_is_traced_ahead_of_the_launch_that_feeds_the_pipeline(sms):
+def test_no_tile_is_traced_ahead_of_the_launch_that_feeds_the_pipeline():
     workload = Workload(128, (64, 512, 64), norm="rms")
-    case = make_case(workload, "hybrid", 4, sms, io="first", split="layers", kernel="plain")
+    case = make_case(workload, "hybrid", 4, 32, io="first", split="layers", kernel="plain")
     trace, _ = record_trace(load(StandIn(4), case, None)[1], gated=False)
     first_tiles_us = [trace.ctas[trace.ctas["device"] == device]["taken_us"].min() for device in (0, 2)]
     sources = [trace.operations.index(f"layer 0 on device {device}") for device in (0, 2)]
     starts_us = [trace.launches[trace.launches["operation"] == source]["start_us"][0] for source in sources]
     assert min(starts_us) > 0
     # The stand-in's timer stands still, so partitions, which share one, all start with the first.
-    assert first_tiles_us == (starts_us if sms is None else [min(starts_us)] * 2)
+    assert first_tiles_us == [min(starts_us)] * 2
 
 
 def test_a_system_that_is_not_this_machine_is_told(driver):
@@ -162,7 +170,7 @@ def test_sampled_rows_reach_every_tile_row_of_the_papers_shape():
 
 
 @pytest.mark.parametrize("architecture", ["sm_90a", "sm_100a"])
-@pytest.mark.parametrize("file", ["pointwise.cu", "norm.cu", "collective.cu", "harness.cu"])
+@pytest.mark.parametrize("file", ["pointwise.cu", "norm.cu", "collective.cu", "harness.cu", "cache.cu"])
 def test_the_small_kernels_compile_without_spills(file, architecture):
     log = build(Source(file, architecture)).log
     assert log.count("spill stores") == log.count(" 0 bytes stack frame, 0 bytes spill stores") > 0

@@ -1,17 +1,22 @@
 """A prepared model against the stand-in: its checkpoint, its prompt and what it returns."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from ctaflow.runtime import prepare, prepare_model
-from ctaflow.sim import Workload
+from ctaflow.runtime.execution.loading import planned
+from ctaflow.runtime.execution.step_sizes import for_any_step
+from ctaflow.sim import Case, Settings, Workload, load_model, load_system
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.planner import resolve
 
 from ..decoders import small_decoder
 from ..interpreter import random_weights, reference
+from .stand_in import StandIn
 from .support import BF16, error, make_case
 
 WORKLOAD = small_decoder(50, hidden=72, width=40, head_dim=16, qkv_bias=True)
@@ -40,7 +45,7 @@ def sharded(state, folder):
 
 @pytest.fixture
 def prepared(model_on_stand_in):
-    return lambda weights, strategy="tp": model_on_stand_in(make_case(WORKLOAD, strategy, 3), weights)
+    return lambda weights, strategy="tp": model_on_stand_in(make_case(WORKLOAD, strategy, 3, 32), weights)
 
 
 @pytest.mark.parametrize("strategy", ["tp", "tp_async", "context", "microbatch"])
@@ -61,6 +66,98 @@ def test_a_sharded_checkpoint_gives_the_logits_and_the_cache_at_any_length(
         for got, name in ((keys, "k_proj"), (values, "v_proj")):
             whole = wanted[f"model.layers.1.self_attn.{name} cache"]
             assert error(got[1], whole.reshape(tokens, 2, 16).swapaxes(0, 1)) < 3e-2
+
+
+LONGER = replace(WORKLOAD, tokens=300, requests=2)
+LAYOUTS = [
+    ("single", {}),
+    ("tp", {}),
+    ("tp_overlap", {"chunk_rows": 128}),
+    ("tp_async", {}),
+    ("context", {}),
+    ("dp_attention", {}),
+    ("microbatch", {"split": "contiguous", "chunk_rows": 128, "handoff": "copy"}),
+]
+
+
+def prompt(tokens):
+    return np.random.default_rng(tokens).integers(96, size=tokens)
+
+
+def assert_is_prefill_of(prefill, ids):
+    state = state_dict()
+    wanted = reference(WORKLOAD.graph, ids[:, None], lambda w: state[w.name][w.slices].astype(float))
+    assert error(prefill.logits, wanted["logits"][0]) < 3e-2
+    for got, name in ((prefill.keys, "k_proj"), (prefill.values, "v_proj")):
+        whole = wanted[f"model.layers.1.self_attn.{name} cache"]
+        assert error(got[1], whole.reshape(len(ids), 2, 16).swapaxes(0, 1)) < 3e-2
+
+
+@pytest.mark.parametrize("sms", [None, 32], ids=["ranks", "partitions"])
+@pytest.mark.parametrize(("strategy", "settings"), LAYOUTS)
+def test_pasts_and_batches_give_what_cold_prompts_give(model_on_stand_in, strategy, settings, sms):
+    model = model_on_stand_in(make_case(LONGER, strategy, 2, sms, **settings), state_dict())
+    prompts, cuts = [prompt(tokens) for tokens in (300, 7, 150)], (131, 0, 149)
+    first, last = model.batch([prompts[0][:131], prompts[2][:149]])
+    assert_is_prefill_of(model(prompts[0][131:], past=first), prompts[0])
+    results = model.batch(
+        [ids[cut:] for ids, cut in zip(prompts, cuts, strict=True)], pasts=[first, None, last]
+    )
+    for result, ids in zip(
+        [*results, first, last], [*prompts, prompts[0][:131], prompts[2][:149]], strict=True
+    ):
+        assert_is_prefill_of(result, ids)
+
+
+def test_a_batch_that_is_too_large_takes_several_steps(prepared):
+    prompts = [prompt(tokens) for tokens in (50, 49, 48, 3)]
+    for result, ids in zip(prepared(state_dict()).batch(prompts), prompts, strict=True):
+        assert_is_prefill_of(result, ids)
+
+
+def test_a_new_length_prepares_nothing(model_on_stand_in):
+    model = model_on_stand_in(make_case(LONGER, "microbatch", 2, 32, chunk_rows=128))
+    driver = model._driver
+    built = len(driver.library("cudnn").built)
+    driver.launches.clear()
+    model(prompt(77)), model.batch([prompt(200), prompt(33)])
+    assert [name for name, *_ in driver.launches] == ["copy_pieces"] * 2
+    assert len(driver.library("cudnn").built) == built
+
+
+def test_each_size_of_step_gets_settings_of_its_own():
+    case = Case(
+        replace(load_model("llama-3.1-8b", 4096, scope="model"), blocks=8),
+        load_system("hgx-h200"),
+        devices=4,
+        sms=32,
+    )
+    given = Settings("pipeline", split="interleaved")
+    loading = planned(StandIn(), resolve(replace(case, settings=given), "analytic"))
+    job = for_any_step(loading, given, rows=4096, past_rows=0).job
+    chunks = {
+        size: plan.phases[1].chunk_rows
+        for plan, own in zip(job.plans, job.limits.sizes, strict=True)
+        for size in own
+    }
+    assert sorted(chunks) == list(range(128, 4097, 128))
+    assert chunks[512] == 128 < chunks[4096]
+
+
+def test_a_bad_past_or_batch_is_refused(prepared):
+    model = prepared(None)
+    past = model([1] * 30)
+    for call, message in (
+        (lambda: model([1] * 21, past=past), "51 tokens, 30 of them in the past, are more than the 50"),
+        (lambda: model([1], past=[1, 2]), "must be a Prefill"),
+        (lambda: model([1], past=past._replace(keys=past.keys[:1])), "has 1 layers"),
+        (lambda: model.batch([[1], [2]], pasts=[past]), "each of the 2 prompts"),
+        (lambda: model.batch("Hello"), "tokenizer"),
+        (lambda: model.batch([1, 2]), "list of prompts"),
+    ):
+        with pytest.raises(InputError, match=message):
+            call()
+    assert model.batch([]) == []
 
 
 @pytest.mark.parametrize(

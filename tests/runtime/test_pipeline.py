@@ -9,20 +9,20 @@ import pytest
 
 from ctaflow.runtime.cuda.handles import Matrix
 from ctaflow.runtime.execution import pipeline as pipeline_module
-from ctaflow.runtime.execution.loading import load
+from ctaflow.runtime.execution.loading import planned
 from ctaflow.runtime.execution.pipeline import Pipeline
-from ctaflow.sim.errors import HardwareError, InputError
+from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.workload import Workload
 
-from .stand_in import NcclFailure, StandIn
+from .stand_in import StandIn
 from .support import error, expected, make_case, random_weights
 
 CHAIN = Workload(48, (32, 32, 32))
 
 
-def prepared(driver, sms=None, **options):
+def prepared(driver, sms=64, **options):
     case = make_case(CHAIN, "microbatch", 2, sms, chunk_rows=24, handoff="copy")
-    return Pipeline(*load(driver, case, random_weights(CHAIN)), **options)
+    return Pipeline(planned(driver, case, random_weights(CHAIN)), **options)
 
 
 def callers_stream(driver):
@@ -30,11 +30,10 @@ def callers_stream(driver):
 
 
 @pytest.mark.parametrize("graph", [True, False])
-@pytest.mark.parametrize("sms", [None, 64])
-def test_a_run_never_overwrites_what_the_last_still_reads(sms, graph):
+def test_a_run_never_overwrites_what_the_last_still_reads(graph):
     driver = StandIn(2)
     pipeline, first, second = (
-        prepared(driver, sms, graph=graph),
+        prepared(driver, graph=graph),
         callers_stream(driver),
         callers_stream(driver),
     )
@@ -89,33 +88,12 @@ def test_a_bad_token_count_is_refused(tokens, message):
         prepared(StandIn(2)).launch(tokens)
 
 
-def test_after_a_stall_nccl_is_aborted_and_a_new_pipeline_runs():
-    driver, case = StandIn(2), make_case(CHAIN, "tp")
-    old = Pipeline(*load(driver, case, None))
-    driver.rescues.pop()()
-    assert sorted(rank for name, rank in driver.calls if name == "abort") == [0, 1]
-    with pytest.raises(HardwareError, match="prepare the case again"):
-        old.launch(stream=callers_stream(driver))
-    Pipeline(*load(driver, case, None)).launch(stream=callers_stream(driver))
-    assert driver.work[-1].name == "ncclAllReduce"
-
-
-def test_after_an_error_nccl_is_aborted_and_a_new_pipeline_runs(monkeypatch):
-    driver, case = StandIn(2), make_case(CHAIN, "tp")
-    old = Pipeline(*load(driver, case, None))
-    with monkeypatch.context() as patch:
-        patch.setattr(driver.library("nccl"), "group_end", Mock(side_effect=NcclFailure("system error")))
-        with pytest.raises(HardwareError, match="all_reduce failed: system error"):
-            old.launch(stream=callers_stream(driver))
-    assert sorted(rank for name, rank in driver.calls if name == "abort") == [0, 1]
-    Pipeline(*load(driver, case, None)).launch(stream=callers_stream(driver))
-    assert driver.calls.count(("communicators", (0, 1))) == 2 and driver.work[-1].name == "ncclAllReduce"
-
-
 def test_an_interrupted_launch_resets_the_protocol(monkeypatch):
     driver, resets = StandIn(2), []
-    case, executor = load(driver, make_case(CHAIN, "pipeline", split="layers", kernel="plain"), None)
-    pipeline = Pipeline(case, executor, graph=False)
+    pipeline = Pipeline(
+        planned(driver, make_case(CHAIN, "pipeline", 2, 64, split="layers", kernel="plain")), graph=False
+    )
+    (executor,) = pipeline._calls.host.subject.executors
     monkeypatch.setattr(executor.stages, "reset", lambda: resets.append(True))
     monkeypatch.setattr(driver, "submit", Mock(side_effect=[None, KeyboardInterrupt]))
     with pytest.raises(KeyboardInterrupt):
@@ -124,15 +102,10 @@ def test_an_interrupted_launch_resets_the_protocol(monkeypatch):
 
 
 @pytest.mark.parametrize("tokens", [48, 2])
-def test_a_replicated_input_leaves_the_first_gpu_once(tokens):
-    driver = StandIn(4)
-    pipeline = Pipeline(*load(driver, make_case(CHAIN, "tp", 4, io="replicated"), random_weights(CHAIN)))
-    source, target = (Matrix.over(driver.allocate(0, tokens * 64), tokens, 32) for _ in range(2))
-    driver.view(source)[...] = np.random.default_rng(0).standard_normal((tokens, 32))
-    pipeline._bound(tokens)
-    driver.copy = Mock(wraps=driver.copy)
-    pipeline._call(source, target, callers_stream(driver))
-    copies = [call.args[1:] for call in driver.copy.call_args_list]
-    assert sum(to.rows for to, read in copies if to.memory.gpu and not read.memory.gpu) == tokens
-    wanted = expected(CHAIN, random_weights(CHAIN), driver.view(source))
-    assert error(driver.view(target), wanted) < 0.02 and driver.races() == []
+def test_a_replicated_input_leaves_the_caller_once(node, tokens):
+    pipeline = Pipeline(planned(node, make_case(CHAIN, "tp", 4, io="replicated"), random_weights(CHAIN)))
+    source, target = (Matrix.over(node.allocate(0, tokens * 64), tokens, 32) for _ in range(2))
+    node.view(source)[...] = np.random.default_rng(0).standard_normal((tokens, 32))
+    pipeline._call(source, target, callers_stream(node))
+    assert sum(shard.view.rows for shard in pipeline._bound(tokens).inputs if shard.device) == tokens
+    assert error(node.view(target), expected(CHAIN, random_weights(CHAIN), node.view(source))) < 0.02

@@ -4,16 +4,22 @@ Every call names its GPU and leaves the thread's current device as it was.
 """
 
 import functools
+from collections.abc import Callable
 
 from ctaflow.runtime.cuda.driver.kernels import Argument, KernelCalls
-from ctaflow.runtime.cuda.driver.memory import MemoryCalls, out_of_memory
+from ctaflow.runtime.cuda.driver.memory import out_of_memory
+from ctaflow.runtime.cuda.driver.sharing import SharingCalls
 from ctaflow.runtime.cuda.driver.streams import WAIT_S
 
 __all__ = ["WAIT_S", "Argument", "Driver", "get_driver", "out_of_memory"]
 
 
-class Driver(MemoryCalls, KernelCalls):
+class Driver(SharingCalls, KernelCalls):
     """Gathers all CUDA calls of this package on one object, which a test can replace."""
+
+    def __reduce__(self) -> tuple[Callable[[], "Driver"], tuple[()]]:
+        """A driver that is sent to a rank becomes that process's own."""
+        return get_driver, ()
 
 
 @functools.cache

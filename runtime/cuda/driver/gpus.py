@@ -1,12 +1,13 @@
 """Calls the driver API, and manages GPUs, their contexts, peer access and SM partitions."""
 
+import functools
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ctaflow.runtime.cuda.handles import GpuInfo, Partition, PeerInfo
+from ctaflow.runtime.cuda.handles import GpuInfo, Memory, Partition, PeerInfo
 from ctaflow.runtime.cuda.installation import import_cuda, load_library
 from ctaflow.sim.errors import HardwareError
 
@@ -16,6 +17,8 @@ OUT_OF_MEMORY = "CUDA_ERROR_OUT_OF_MEMORY"
 class GpuCalls:
     def __init__(self) -> None:
         self.cupy, self._cu = import_cuda()
+        self.home_gpu = 0
+        """The GPU through which this process reaches host memory. A rank sets it to its own."""
         self._contexts: dict[int, int] = {}
         self._gpus = tuple(self._describe(gpu) for gpu in range(self.call("cuDeviceGetCount")))
 
@@ -38,10 +41,12 @@ class GpuCalls:
     def gpus(self) -> tuple[GpuInfo, ...]:
         return self._gpus
 
+    def attribute(self, gpu: int, name: str) -> int:
+        key = getattr(self._cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self.call("cuDeviceGetAttribute", key, gpu))
+
     def _describe(self, gpu: int) -> GpuInfo:
-        def attribute(name: str) -> int:
-            key = getattr(self._cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(self.call("cuDeviceGetAttribute", key, gpu))
+        attribute = functools.partial(self.attribute, gpu)
 
         def text(function: str) -> str:
             return str(self.call(function, 256, gpu).split(b"\0")[0].decode())
@@ -68,6 +73,9 @@ class GpuCalls:
             (status,) = self._cu.cuCtxEnablePeerAccess(self._context(target), 0)
         if status and status.name != "CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED":
             raise HardwareError(f"GPU {source} could not get peer access to GPU {target}: {status.name}")
+
+    def _gpu_of(self, memory: Memory) -> int:
+        return self.home_gpu if memory.gpu is None else memory.gpu
 
     def _context(self, gpu: int) -> int:
         if gpu not in self._contexts:

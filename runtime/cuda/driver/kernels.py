@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda.driver.gpus import GpuCalls
-from ctaflow.runtime.cuda.handles import Enqueue, LoadedKernel, Matrix, Stream
+from ctaflow.runtime.cuda.handles import Enqueue, LoadedKernel, Matrix, Memory, Stream
 
 Argument = np.generic | NDArray[Any]
 """A kernel's argument, passed by value: a NumPy scalar, or an array that holds a struct's bytes."""
 
-_TENSOR_MAP_BYTES = 128
+_TENSOR_MAP_BYTES, _KEPT_TENSOR_MAPS = 128, 2**14
+_NO_MEMORY = Memory(None, 0, 0)
 _TMA_TYPES = {1: "UINT8", 2: "BFLOAT16"}
 _SMALL_TENSOR_BYTES = 128 * 1024
 _LAST_CUDA_WITH_SMALL_TENSOR_FAULT = 13010
@@ -90,10 +91,15 @@ class KernelCalls(GpuCalls):
 
         Past the matrix's edge, loads give zeros and stores are dropped.
         """
+        unowned = matrix._replace(memory=_NO_MEMORY)  # The cache must not keep the matrix's memory alive.
+        return self._encode(self._gpu_of(matrix.memory), unowned, box, swizzle_bytes)
+
+    @functools.lru_cache(_KEPT_TENSOR_MAPS)  # noqa: B019
+    def _encode(self, gpu: int, matrix: Matrix, box: tuple[int, int], swizzle_bytes: int) -> NDArray[Any]:
         cu = self._cu
         swizzle = f"CU_TENSOR_MAP_SWIZZLE_{swizzle_bytes}B" if swizzle_bytes else "CU_TENSOR_MAP_SWIZZLE_NONE"
         made = self._call_on(
-            matrix.memory.gpu or 0,
+            gpu,
             "cuTensorMapEncodeTiled",
             getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TMA_TYPES[matrix.itemsize]}"),
             2,
@@ -108,18 +114,18 @@ class KernelCalls(GpuCalls):
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         descriptor = np.frombuffer(ctypes.string_at(made.getPtr(), _TENSOR_MAP_BYTES), np.uint8).copy()
-        if self._has_small_tensor_fault(matrix):
+        if self._has_small_tensor_fault(gpu, matrix):
             descriptor.view(np.uint64)[1] &= ~np.uint64(1 << 21)
         return descriptor
 
-    def _has_small_tensor_fault(self, matrix: Matrix) -> bool:
+    def _has_small_tensor_fault(self, gpu: int, matrix: Matrix) -> bool:
         """Whether the driver may set a bit in this matrix's descriptor that makes Blackwell's TMA fault.
 
         The bit and the two limits are those of CUTLASS's and Triton's workaround.
         """
         spanned_bytes = ((matrix.rows - 1) * matrix.pitch + matrix.columns) * matrix.itemsize
         return (
-            self.gpus()[matrix.memory.gpu or 0].capability >= (10, 0)
+            self.gpus()[gpu].capability >= (10, 0)
             and spanned_bytes < _SMALL_TENSOR_BYTES
             and self.version() <= _LAST_CUDA_WITH_SMALL_TENSOR_FAULT
         )

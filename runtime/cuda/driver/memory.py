@@ -32,11 +32,12 @@ class MemoryCalls(StreamCalls):
         self._release_with(memory, gpu, "cuMemFree", memory.address)
         return memory
 
-    def allocate_host(self, size: int, *, through_gpu: int = 0) -> Memory:
+    def allocate_host(self, size: int, *, through_gpu: int | None = None) -> Memory:
         """Allocates uninitialised pinned host memory, which the host and every GPU can reach.
 
-        CUDA needs a context to pin memory, so this opens that of `through_gpu`.
+        CUDA needs a context to pin memory, so this opens that of `through_gpu` or the home GPU.
         """
+        through_gpu = self.home_gpu if through_gpu is None else through_gpu
         flags = self._cu.CU_MEMHOSTALLOC_PORTABLE | self._cu.CU_MEMHOSTALLOC_DEVICEMAP
         memory = Memory(None, int(self._call_on(through_gpu, "cuMemHostAlloc", max(size, 1), flags)), size)
         self._release_with(memory, through_gpu, "cuMemFreeHost", memory.address)
@@ -59,14 +60,14 @@ class MemoryCalls(StreamCalls):
 
     def write(self, memory: Memory, array: NDArray[Any], offset: int = 0) -> None:
         """Copies the array into the memory and waits for the copy. It doesn't wait for running kernels."""
-        array, gpu = np.ascontiguousarray(array), memory.gpu or 0
+        array, gpu = np.ascontiguousarray(array), self._gpu_of(memory)
         self._call_on(gpu, "cuMemcpy", memory.address + offset, array.ctypes.data, array.nbytes)
         self.wait(Stream(gpu, 0))
 
     def read(self, memory: Memory, dtype: Any) -> NDArray[Any]:
         """Returns a host copy of the memory as it is now, without waiting for running kernels."""
         array = np.empty(memory.size // np.dtype(dtype).itemsize, dtype)
-        self._call_on(memory.gpu or 0, "cuMemcpy", array.ctypes.data, memory.address, array.nbytes)
+        self._call_on(self._gpu_of(memory), "cuMemcpy", array.ctypes.data, memory.address, array.nbytes)
         return array
 
     @contextmanager
@@ -84,7 +85,7 @@ class MemoryCalls(StreamCalls):
     def as_doubles(self, matrix: Matrix, dtype: Any) -> Any:
         """Converts a dense BF16 or FP8 matrix to a float64 CuPy array. Call it inside `computing_on`."""
         cuda, memory, unsigned = self.cupy.cuda, matrix.memory, f"u{matrix.itemsize}"
-        start = cuda.UnownedMemory(matrix.address, memory.size, memory, memory.gpu or 0)
+        start = cuda.UnownedMemory(matrix.address, memory.size, memory, self._gpu_of(memory))
         bits = self.cupy.ndarray((matrix.rows, matrix.columns), unsigned, cuda.MemoryPointer(start, 0))
         with np.errstate(invalid="ignore"):
             values = np.arange(256**matrix.itemsize).astype(unsigned).view(dtype).astype(float)
@@ -99,6 +100,10 @@ class MemoryCalls(StreamCalls):
         else:
             self._call_on(memory.gpu, "cuMemsetD8", memory.address, byte, memory.size)
             self.wait(Stream(memory.gpu, 0))
+
+    def clear(self, stream: Stream, memory: Memory) -> None:
+        """Enqueues the zeroing of a GPU's memory."""
+        self._call_on(stream.gpu, "cuMemsetD8Async", memory.address, 0, memory.size, stream.handle)
 
     def copy(self, stream: Stream, target: Matrix, source: Matrix) -> Enqueue:
         """Prepares a copy by a copy engine, between matrices on any GPU or in pinned host memory."""

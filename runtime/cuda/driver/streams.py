@@ -1,10 +1,10 @@
 """Orders work on a GPU with streams, events and graphs, and lets the host wait for it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ctaflow.runtime.cuda.driver.gpus import GpuCalls
-from ctaflow.runtime.cuda.handles import Enqueue, Event, Partition, Stream
+from ctaflow.runtime.cuda.handles import Enqueue, Event, Flag, Partition, Stream
 from ctaflow.sim.collector import collection_paused
 from ctaflow.sim.errors import GpuFaultError, StallError
 
@@ -14,11 +14,6 @@ _SPIN_S = 0.005
 
 
 class StreamCalls(GpuCalls):
-    def __init__(self) -> None:
-        super().__init__()
-        self.rescues: list[Callable[[], None]] = []
-        """Functions that abort kernels with no deadline of their own, such as NCCL's. See `rescue`."""
-
     def stream(self, gpu: int, partition: Partition | None = None, *, urgent: bool = False) -> Stream:
         """Creates a stream that doesn't wait for the default one. It is never destroyed, so reuse it.
 
@@ -51,6 +46,22 @@ class StreamCalls(GpuCalls):
     def write_value(self, stream: Stream, address: int, value: int) -> None:
         self._call_on(stream.gpu, "cuStreamWriteValue32", stream.handle, address, value, 0)
 
+    def signal(self, stream: Stream, raised: Sequence[Flag], awaited: Sequence[Flag] = ()) -> Enqueue:
+        """Prepares one command that writes some flags, and then holds the stream until others are reached.
+
+        It needs no SM, and has no deadline. The stream's earlier writes are visible before the flags are.
+        """
+        cu, commands = self._cu, []
+        for index, flag in enumerate((*raised, *awaited)):
+            command, writes = cu.CUstreamBatchMemOpParams(), index < len(raised)
+            fields = command.writeValue if writes else command.waitValue
+            kind = f"CU_STREAM_MEM_OP_{'WRITE' if writes else 'WAIT'}_VALUE_32"
+            fields.operation = getattr(cu.CUstreamBatchMemOpType, kind)
+            fields.address, fields.value = flag.address, flag.value % 2**32
+            commands.append(command)
+        call = self.call, "cuStreamBatchMemOp", stream.handle, len(commands), commands, 0
+        return self.bind(stream.gpu, *call)
+
     def has_passed(self, event: Event) -> bool:
         """Whether the work ahead of the event's last record has ended. It never waits."""
         (status,) = self._cu.cuEventQuery(event.handle)
@@ -68,17 +79,11 @@ class StreamCalls(GpuCalls):
             while (status := self._cu.cuStreamQuery(stream.handle)[0]).name == "CUDA_ERROR_NOT_READY":
                 waited_s = time.monotonic() - began
                 if waited_s > deadline_s:
-                    self.rescue()
                     raise StallError(f"GPU {stream.gpu} was still at work after {deadline_s:g} s")
                 if waited_s > _SPIN_S:
                     time.sleep(waited_s / 100)
         if status:
             raise GpuFaultError(f"GPU {stream.gpu} failed with {status.name}; restart the process to use it")
-
-    def rescue(self) -> None:
-        """Aborts kernels that might spin for ever, after a wait has timed out or a launch has failed."""
-        while self.rescues:
-            self.rescues.pop()()
 
     def capture(self, stream: Stream, work: Enqueue) -> Callable[[int], None]:
         """Makes a graph of what `work` puts on the stream, and on streams that it forks and joins.
@@ -98,5 +103,6 @@ class StreamCalls(GpuCalls):
             self.call("cuGraphDestroy", graph)
             self.call("cuGraphUpload", executable, stream.handle)
         replay = self.bind(stream.gpu, self.cupy.cuda.runtime.graphLaunch, executable)
+        replay.keeps_alive = work  # type: ignore[attr-defined]  # It owns the memory that the graph uses.
         self._release_with(replay, stream.gpu, "cuGraphExecDestroy", executable)
         return replay

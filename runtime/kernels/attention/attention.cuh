@@ -4,10 +4,12 @@
 //   attention_scheduler.cuh   hopper_attention.cu       attention_mainloop.cuh          hopper_attention.cu
 //
 // A block is 128 rows of one head's queries, keys or values. It lies in shared memory as boxes of 64
-// columns, each with the 128-byte swizzle. runtime/launchers/stages/attention.py sets the macros.
+// columns, each with the 128-byte swizzle. The rows of a tile may belong to several requests, and the blocks
+// of their pasts have negative numbers. runtime/launchers/stages/attention.py sets the macros.
 #pragma once
 #include "fp8.cuh"
 #include "protocol.cuh"
+#include "step.cuh"
 #include "tma.cuh"
 #include "warp.cuh"
 
@@ -38,15 +40,29 @@ struct AttentionParams {
   TensorMap queries, keys, values, output;  // boxes of BLOCK rows
   const FlagBox (*waits)[3];                // for each tile and source, or null if nothing is upstream
   FloatRows scales;                         // the FP8 output's block scales, one for each head
+  const StepRow *step_rows;                 // The table has whole tiles of rows.
   int rows, heads, kv_heads;
+  int past_blocks;  // how many blocks of the keys' and the values' maps lie ahead of row 0
   int window;
   float scale_log2;  // the softmax scale, times log2(e)
   float inverse_output_scale;  // used only if the FP8 output has a fixed scale
 };
 
+// Blocks of keys that a tile visits from `high` down to `low`.
+struct alignas(16) Blocks {
+  int high, low;
+  int clear_high, clear_low;  // Every query of the tile sees all keys of these blocks, so they need no mask.
+};
+
 struct QueryTileInfo {
   int tile;  // or NO_TILE at the end
   u32 epoch;
+  int blocks;          // how many the tile visits
+  int is_one_request;  // If so, `top` describes all its rows.
+  StepRow top;
+  // The step's own blocks come first, from the diagonal on. Every query sees a key there, so its running
+  // maximum is finite from the first step.
+  Blocks own, past;
 };
 
 struct AttentionSmem {
@@ -60,22 +76,49 @@ struct AttentionSmem {
 };
 static_assert(sizeof(AttentionSmem) <= ATTENTION_SHARED_BYTES, "the launch gives too little shared memory");
 
-__device__ inline int first_key(const AttentionParams &params, int row) {
-  if constexpr (WINDOW == Window::sliding) return max(row - params.window + 1, 0);
-  return WINDOW == Window::chunked ? row / params.window * params.window : 0;
+// Returns the position of the first key that the query at this position sees.
+__device__ inline int first_key(const AttentionParams &params, int position) {
+  if constexpr (WINDOW == Window::sliding) return max(position - params.window + 1, 0);
+  return WINDOW == Window::chunked ? position / params.window * params.window : 0;
 }
 
-// A tile's head and its blocks of keys, which are visited from `diagonal` down to `first_block`. Every query
-// sees a key in the diagonal block, so its running maximum is finite from the first step.
-struct Tile {
-  int head, diagonal, first_block;
+// The rows of the KV cache that a query sees, from `first` to `last`: among the step's own rows, or its past.
+struct SeenKeys {
+  int first, last;
 
-  __device__ Tile(const AttentionParams &params, u32 id)
-      : head(id % params.heads), diagonal(id / params.heads),
-        first_block(first_key(params, diagonal * BLOCK) / BLOCK) {}
+  __device__ SeenKeys(const AttentionParams &params, int row, const StepRow &request, bool of_past) {
+    const int unseen = first_key(params, row - request.first_row + request.cached) - request.cached;
+    first = of_past ? request.past_stop + min(unseen, 0) : request.first_row + max(unseen, 0);
+    last = of_past ? request.past_stop - 1 : row;
+  }
 };
 
-__device__ inline QueryTileInfo fetch_work(const AttentionSmem &smem, u32 work_index) {
+// A tile's head, and the block that holds its queries.
+struct Tile {
+  int head, diagonal;
+
+  __device__ Tile(const AttentionParams &params, u32 id) : head(id % params.heads), diagonal(id / params.heads) {}
+};
+
+// Goes through the blocks of keys that a tile visits.
+struct BlockWalk {
+  const QueryTileInfo &work;
+  int block, left;  // `left` counts the blocks after this one.
+
+  __device__ explicit BlockWalk(const QueryTileInfo &work) : work(work), block(work.own.high), left(work.blocks - 1) {}
+
+  __device__ void advance() {
+    block = block == work.own.low ? work.past.high : block - 1;
+    left--;
+  }
+
+  __device__ bool needs_mask() const {
+    const Blocks &blocks = block < 0 ? work.past : work.own;
+    return block > blocks.clear_high || block < blocks.clear_low;
+  }
+};
+
+__device__ inline const QueryTileInfo &fetch_work(const AttentionSmem &smem, u32 work_index) {
   smem.work_full_barriers[work_index % SCHEDULER_STAGES].wait(work_index / SCHEDULER_STAGES & 1);
   return smem.work_tiles[work_index % SCHEDULER_STAGES];
 }

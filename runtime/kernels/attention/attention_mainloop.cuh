@@ -20,11 +20,12 @@ class AttentionWarpgroup {
     const bool traces = threadIdx.x == WARPGROUP_WARPS * WARP;
     if (warpgroup == 1) pass_turn();
     for (u32 work_index = 0;; work_index++) {
-      const int id = warp_uniform(fetch_work(smem, work_index).tile);
+      const QueryTileInfo &work = fetch_work(smem, work_index);
+      const int id = warp_uniform(work.tile);
       if (id == NO_TILE) return;
       smem.queries_full.wait(work_index & 1);
       if (traces) trace_start(stage, id);
-      attend(Tile(params, id));
+      attend(work);
       if (traces) trace_end(stage, id);
       smem.output_empty.wait(work_index & 1 ^ 1);
       if constexpr (OUTPUT_DTYPE == Dtype::bf16) write_output();
@@ -61,31 +62,33 @@ class AttentionWarpgroup {
     return index;
   }
 
-  __device__ void attend(const Tile tile) {
-    const int row = tile.diagonal * BLOCK + first_row() + lane_id() / 4;
-    const int window_edge = first_key(params, tile.diagonal * BLOCK + BLOCK - 1);
+  __device__ void attend(const QueryTileInfo &work) {
+    BlockWalk walk(work);
+    const int row = walk.block * BLOCK + first_row() + lane_id() / 4;
     Softmax softmax(params.scale_log2);
     for (float &value : output) value = 0;
 
     u32 next = await_block();
     multiply_keys(next);
     warpgroup_wait<0>();
-    take_scores(next, tile.diagonal == tile.first_block);
-    mask(scores, params, row, tile.diagonal);
+    take_scores(next, walk.left == 0);
+    mask(scores, params, work, row, walk.block);
     softmax.step(scores);
     pack_weights();
     next = await_block();
 #pragma unroll 1
-    for (int block = tile.diagonal - 1; block >= tile.first_block; block--) {
+    while (warp_uniform(walk.left)) {
       const u32 keys = next;
       await_turn();
       multiply_keys(keys);
       const u32 values = await_block();
       multiply_values(values);
       pass_turn();
+      walk.advance();
+      const bool needs_mask = warp_uniform(walk.needs_mask());
       warpgroup_wait<1>();
-      take_scores(keys, block == tile.first_block);
-      if (WINDOW != Window::none && block * BLOCK < window_edge) mask(scores, params, row, block);
+      take_scores(keys, walk.left == 0);
+      if (needs_mask) mask(scores, params, work, row, walk.block);
       softmax.step(scores);
       // The loop inside `await_block` keeps the assembler from moving the output's wait ahead of the softmax.
       warpgroup_fence_operand(scores);

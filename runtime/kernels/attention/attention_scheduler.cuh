@@ -24,17 +24,35 @@ __device__ inline void await_inputs(const Stage &stage, const FlagBox (&waits)[3
   aborted = __any_sync(ALL_LANES, aborted);
 }
 
+// Returns the blocks that hold any key that a tile sees, given those that its first and its last query see.
+__device__ inline Blocks blocks_between(SeenKeys top, SeenKeys bottom) {
+  constexpr int SHIFT = 7;  // A shift rounds the negative rows of the pasts down too.
+  static_assert(1 << SHIFT == BLOCK);
+  const int low = top.first >> SHIFT, high = bottom.last < top.first ? low - 1 : bottom.last >> SHIFT;
+  return {high, low, (top.last + 1 >> SHIFT) - 1, bottom.first + BLOCK - 1 >> SHIFT};
+}
+
+__device__ inline QueryTileInfo describe(const AttentionParams &params, int tile, u32 epoch) {
+  if (tile == NO_TILE) return {tile, epoch};
+  const int first = Tile(params, tile).diagonal * BLOCK, last = first + BLOCK - 1;
+  const StepRow top = params.step_rows[first], bottom = params.step_rows[last];
+  const Blocks own = blocks_between({params, first, top, false}, {params, last, bottom, false});
+  const Blocks past = blocks_between({params, first, top, true}, {params, last, bottom, true});
+  const int blocks = own.high - own.low + past.high - past.low + 2;
+  return {tile, epoch, blocks, top.first_row == bottom.first_row, top, own, past};
+}
+
 __device__ inline void run_scheduler_warp(const Stage &stage, const AttentionParams &params,
                                           AttentionSmem &smem) {
   Taker<> taker(stage, blockIdx.x, gridDim.x);
   bool aborted = false;
   for (u32 work_index = 0;; work_index++) {
     const int tile = warp_uniform(taker.take());
+    if (lane_id() == 0) smem.work_tiles[work_index % SCHEDULER_STAGES] = describe(params, tile, taker.epoch);
     if (ATTENTION_WAITS && tile != NO_TILE && params.waits)
       await_inputs(stage, params.waits[tile], taker.epoch, aborted);
     if (lane_id() == 0) {
       if (tile != NO_TILE) trace_taken(stage, tile);
-      smem.work_tiles[work_index % SCHEDULER_STAGES] = {tile, taker.epoch};
       smem.work_full_barriers[work_index % SCHEDULER_STAGES].arrive();
     }
     if (tile == NO_TILE) return;

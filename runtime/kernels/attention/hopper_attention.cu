@@ -17,14 +17,15 @@ __device__ inline void run_producer_warp(const AttentionParams &params, Attentio
   if (!elect_one()) return;
   PipelineState<KV_STAGES> pipe;
   for (u32 work_index = 0;; work_index++) {
-    const int id = fetch_work(smem, work_index).tile;
-    if (id == NO_TILE) return;
+    const QueryTileInfo &work = fetch_work(smem, work_index);
+    if (work.tile == NO_TILE) return;
     fence_proxy_async_global();  // The scheduler has acquired upstream's stores, but only for ordinary loads.
-    const Tile tile(params, id);
+    const Tile tile(params, work.tile);
     const int kv_head = tile.head * params.kv_heads / params.heads;
     const auto load_next = [&](const TensorMap &map, int block) {
       smem.empty_barriers[pipe.index].wait(pipe.phase ^ 1);
-      load_block(smem.blocks[pipe.index], map, smem.full_barriers[pipe.index], block, kv_head);
+      load_block(smem.blocks[pipe.index], map, smem.full_barriers[pipe.index], params.past_blocks + block,
+                 kv_head);
       pipe.advance();
     };
     load_next(params.keys, tile.diagonal);
@@ -32,11 +33,13 @@ __device__ inline void run_producer_warp(const AttentionParams &params, Attentio
     load_block(smem.queries, params.queries, smem.queries_full, tile.diagonal, tile.head);
 
     // The next tile is requested early enough for the scheduler to poll its flags. Longer tiles have more.
-    const int request_at = min(tile.first_block + 2 + (tile.diagonal - tile.first_block) / 16, tile.diagonal);
+    const int request_at = min(2 + (work.blocks - 1) / 16, work.blocks - 1);
 #pragma unroll 1
-    for (int block = tile.diagonal; block >= tile.first_block; block--) {
-      if (block == request_at) smem.work_request_barrier.arrive();
-      if (block > tile.first_block) load_next(params.keys, block - 1);
+    for (BlockWalk walk(work); walk.left >= 0;) {
+      const int block = walk.block;
+      if (walk.left == request_at) smem.work_request_barrier.arrive();
+      walk.advance();
+      if (walk.left >= 0) load_next(params.keys, walk.block);
       load_next(params.values, block);
     }
   }
@@ -47,7 +50,7 @@ __device__ inline void run_producer_warp(const AttentionParams &params, Attentio
 __device__ inline void run_store_warp(const Stage &stage, const AttentionParams &params,
                                       AttentionSmem &smem) {
   for (u32 work_index = 0;; work_index++) {
-    const QueryTileInfo work = fetch_work(smem, work_index);
+    const QueryTileInfo &work = fetch_work(smem, work_index);
     if (work.tile == NO_TILE) return;
     Signal signal(stage, work.tile, work.epoch);
     if (elect_one()) {

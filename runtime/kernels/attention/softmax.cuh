@@ -13,13 +13,19 @@ __device__ inline float fast_exp2(float x) {
 }
 
 // Masks the scores of the keys in this block that a query doesn't see. `row` is the first of the lane's two.
-__device__ inline void mask(float (&scores)[SCORES], const AttentionParams &params, int row, int block) {
+__device__ inline void mask(float (&scores)[SCORES], const AttentionParams &params, const QueryTileInfo &work,
+                            int row, int block) {
   const int own = block * BLOCK + lane_id() % 4 * 2;
-  const int first[] = {first_key(params, row) - own, first_key(params, row + 8) - own};
 #pragma unroll
-  for (int i = 0; i < SCORES; i++) {
-    const int key = i / 4 * 8 + i % 2, r = i / 2 % 2;
-    if (key > row + 8 * r - own || (WINDOW != Window::none && key < first[r])) scores[i] = MINUS_INFINITY;
+  for (int r = 0; r < 2; r++) {
+    StepRow request = work.top;
+    if (!work.is_one_request) request = params.step_rows[row + 8 * r];
+    const SeenKeys seen(params, row + 8 * r, request, block < 0);
+    // One unsigned comparison tests both ends of the range.
+    const u32 first = seen.first - own, count = seen.last - seen.first + 1;
+#pragma unroll
+    for (int i = 0; i < SCORES / 2; i++)
+      if (i / 2 * 8 + i % 2 - first >= count) scores[i / 2 * 4 + 2 * r + i % 2] = MINUS_INFINITY;
   }
 }
 

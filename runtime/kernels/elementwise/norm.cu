@@ -1,5 +1,6 @@
 // RMS and layer norm, one CTA a row. The row comes from HBM once, and from L1 in the later passes.
 #include "output.cuh"
+#include "step.cuh"
 
 using namespace ctaflow;
 
@@ -13,10 +14,11 @@ __device__ float row_mean(const Vector *row, u32 columns, Term term) {
   return block_sum<Term>(sum) / (columns * VECTOR);
 }
 
-// Applies a layer norm to each row if `centred`, and otherwise an RMS norm. `shift` may be null.
+// Applies a layer norm to each row if `centred`, and otherwise an RMS norm. `shift` may be null. With `requests`,
+// row i of the target comes from the last row of request i.
 extern "C" __global__ void norm_rows(Output target, Rows source, const Floats *scale, const Floats *shift,
-                                     u32 columns, u32 centred, float epsilon) {
-  const Vector *row = &source.at(blockIdx.x, 0);
+                                     u32 columns, u32 centred, float epsilon, const StepRequest *requests) {
+  const Vector *row = &source.at(requests ? requests[blockIdx.x].last_row : blockIdx.x, 0);
   float mean = centred ? row_mean(row, columns, [](float x) { return x; }) : 0;
   float variance = row_mean(row, columns, [mean](float x) { return (x - mean) * (x - mean); });
   float factor = rsqrtf(variance + epsilon);

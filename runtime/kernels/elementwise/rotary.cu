@@ -2,6 +2,7 @@
 // norm and RoPE to each head of the keys and queries. A CTA handles one row. Each head gets `lanes` threads,
 // a power of two, and each of those holds one vector of it.
 #include "rotation.cuh"
+#include "step.cuh"
 #include "vectors.cuh"
 using namespace ctaflow;
 
@@ -16,7 +17,7 @@ struct Heads {
 constexpr int UNROLL = 4;  // heads that a thread has in flight
 
 extern "C" __global__ void rotary_rows(Rows keys, Rows values, Rows queries, Rows source, const Heads shape,
-                                       u32 first_position) {
+                                       const StepRow *rows) {
   const u32 row = blockIdx.x, lane = threadIdx.x % shape.lanes, side_by_side = blockDim.x / shape.lanes;
   const u32 own = min(lane, shape.vectors - 1), all = 2 * shape.kv_heads + shape.heads;
   const bool low = lane < shape.turned, turns = lane < 2 * shape.turned;
@@ -25,7 +26,7 @@ extern "C" __global__ void rotary_rows(Rows keys, Rows values, Rows queries, Row
 #pragma unroll
   for (int i = 0; turns && i < VECTOR; i++) {
     const u32 frequency = shape.frequencies[min(lane, partner) * VECTOR + i];
-    const Rotation by(first_position + row, frequency, shape.magnitude);
+    const Rotation by(rows[row].position, frequency, shape.magnitude);
     cosines.at[i] = by.cosine, sines.at[i] = low ? -by.sine : by.sine;
   }
 

@@ -75,6 +75,7 @@ __device__ inline void norm_head(float *head, const Fusion &fusion, bool of_quer
 // keys, then values, then queries. Both values of a rotated pair lie in the same lane.
 __device__ inline void turn_heads(float (&accum)[ROW_VALUES], const Fusion &fusion, int row, int left) {
   constexpr int HEADS = TILE_N / HEAD_DIM;
+  const int positions[] = {__ldg(&fusion.step_rows[row].position), __ldg(&fusion.step_rows[row + 8].position)};
   bool turns[HEADS];
 #pragma unroll
   for (int head = 0; head < HEADS; head++) {
@@ -86,7 +87,7 @@ __device__ inline void turn_heads(float (&accum)[ROW_VALUES], const Fusion &fusi
 #pragma unroll
   for (int i = 0; i < TURNED_PAIRS / 2; i++) {
     const u32 frequency = __ldg(fusion.frequencies + i / 4 * 8 + lane_id() % 4 * 2 + i % 2);
-    const Rotation rotation(row + i / 2 % 2 * 8, frequency, fusion.magnitude);
+    const Rotation rotation(positions[i / 2 % 2], frequency, fusion.magnitude);
 #pragma unroll
     for (int head = 0; head < HEADS; head++) {
       float *low = accum + head * HEAD_DIM / 2 + i;

@@ -12,6 +12,7 @@
 #pragma once
 #include "fp8.cuh"
 #include "protocol.cuh"
+#include "step.cuh"
 #include "tma.cuh"
 #include "warp.cuh"
 
@@ -133,6 +134,7 @@ struct Fusion {
   const float *input_squares;
   const float *head_scales;  // the QK norm's weights: the keys' and then the queries'
   const u32 *frequencies;
+  const StepRow *step_rows;  // for RoPE's positions. The table has whole tiles of rows
   FloatRows squares[SQUARE_TARGETS ? SQUARE_TARGETS : 1];
   int rows, kv_columns;
   float one_over_k, norm_epsilon, head_epsilon, magnitude;

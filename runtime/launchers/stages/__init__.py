@@ -4,6 +4,6 @@ Unlike other launchers, stages share state: each one's kernel writes into the qu
 """
 
 from ctaflow.runtime.launchers.stages.choice import load_stage
-from ctaflow.runtime.launchers.stages.stages import StageOptions, Stages
+from ctaflow.runtime.launchers.stages.stages import StageOptions, Stages, tile_deadline_s
 
-__all__ = ["StageOptions", "Stages", "load_stage"]
+__all__ = ["StageOptions", "Stages", "load_stage", "tile_deadline_s"]

@@ -14,6 +14,7 @@ from ctaflow.runtime.launchers.stages.hopper import THREADS
 from ctaflow.runtime.launchers.stages.kernel import Operands, StageKernel
 from ctaflow.runtime.launchers.stages.structs import TENSOR_MAP, aligned_struct, pack
 from ctaflow.sim.errors import InputError
+from ctaflow.sim.geometry import Span
 from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.ops.attention import BLOCK, TiledAttention
 
@@ -22,7 +23,8 @@ _PARAMS = aligned_struct(
     ("maps", TENSOR_MAP, 4),
     ("waits", "u8"),
     ("scales", "u8", 2),
-    *((name, "i4") for name in ("rows", "heads", "kv_heads", "window")),
+    ("step_rows", "u8"),
+    *((name, "i4") for name in ("rows", "heads", "kv_heads", "past_blocks", "window")),
     *((name, "f4") for name in ("scale_log2", "inverse_output_scale")),
 )
 """The layout of the struct `AttentionParams` of attention.cuh."""
@@ -53,8 +55,12 @@ def _arguments(op: TiledAttention, context: Context, operands: Operands) -> list
     node, quantise, (output, *scales) = op.attention, op.node(Quantise), operands.targets
     tensor_map, width = context.driver.tensor_map, node.head_dim if quantise else _BOX[1]
     output_map = tensor_map(output, (BLOCK, width), width * output.itemsize)
+    (queries, *cache), past_rows = operands.sources, context.buffers.past_rows
+    with_pasts = (matrix.cut(Span(-past_rows, matrix.rows)) for matrix in cache)
     fields = {
-        "maps": [*(tensor_map(matrix, _BOX) for matrix in operands.sources), output_map],
+        "maps": [*(tensor_map(matrix, _BOX) for matrix in (queries, *with_pasts)), output_map],
+        "step_rows": context.step_table.rows,
+        "past_blocks": past_rows // BLOCK,
         "waits": operands.waits,
         "scales": float_rows(scales[0] if scales else None),
         "inverse_output_scale": inverse_scale(context, quantise) if quantise else 0,

@@ -30,7 +30,7 @@ _NATIVE = {9: "wgmma", 10: "tcgen05"}
 
 
 def load_stage(context: Context, op: Tiled) -> LoadedStage:
-    kernel = kernel_in(context.plan, op, context.driver.gpus()[context.gpu(op)])
+    kernel = kernel_in(context.plan, op, context.driver.gpus()[context.gpu])
     return LoadedStage(kernel, kernel.load(context))
 
 

@@ -47,7 +47,7 @@ class Fusion:
         self._driver, self._op = context.driver, op
         self.struct = aligned_struct(
             ("map_residual", TENSOR_MAP),
-            *((name, "u8") for name in ("input_squares", "head_scales", "frequencies")),
+            *((name, "u8") for name in ("input_squares", "head_scales", "frequencies", "step_rows")),
             ("squares", "u8", (max(fusion_settings(op)["SQUARE_TARGETS"], 1), 2)),
             *((name, "i4") for name in ("rows", "kv_columns")),
             *((name, "f4") for name in ("one_over_k", "norm_epsilon", "head_epsilon", "magnitude")),
@@ -56,11 +56,12 @@ class Fusion:
         if folded := op.node(FoldedNorm):
             self._fixed |= {"one_over_k": 1 / op.k, "norm_epsilon": context.parameters.epsilon(folded.norm)}
         if rotary := op.node(Rotary):
-            self._scales = context.upload(context.gpu(op), rotary.weights)
+            self._scales = context.upload(rotary.weights)
             self._frequencies = upload_frequencies(context, op)
             self._fixed |= {
                 "head_scales": pointer(self._scales),
                 "frequencies": pointer(self._frequencies),
+                "step_rows": context.step_table.rows,
                 "kv_columns": rotary.outputs[0].width,
                 "head_epsilon": rotary.epsilon,
                 "magnitude": magnitude(rotary),

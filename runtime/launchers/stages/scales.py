@@ -38,16 +38,16 @@ class Scales:
     """Holds the scales of one GEMM's weights."""
 
     def __init__(self, context: Context, op: TiledGemm) -> None:
-        self._op, gpu = op, context.gpu(op)
+        self._op = op
         targets = ("targets", "u8", (max(len(_scale_targets(op)), 1), 2))
         fields = [("of_a", "u8", 2), ("of_b", "u8"), ("gains", "u8"), targets, ("inverse_output_scale", "f4")]
         self.struct = np.dtype(fields, align=True)
         self._of_b = None
         if op.dtype != BF16:
             padded = np.pad(weight_scales(context, op.linear), ((0, _SPARE_BLOCKS), (0, 0)))
-            self._of_b = context.driver.upload(gpu, padded)
+            self._of_b = context.driver.upload(context.gpu, padded)
         folded, quantise = op.node(FoldedQuantise), op.node(Quantise)
-        self._gains = context.upload(gpu, folded.weights[:1]) if folded else None
+        self._gains = context.upload(folded.weights[:1]) if folded else None
         self._inverse = inverse_scale(context, quantise) if quantise else 0.0
 
     def pack(self, operands: Operands) -> np.typing.NDArray[np.void]:

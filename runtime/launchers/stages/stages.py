@@ -1,6 +1,8 @@
 """Prepares and launches the tiled operations of a Plan."""
 
 import functools
+import math
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,24 +11,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda.build import Defines, build_all
-from ctaflow.runtime.cuda.handles import Enqueue, Stream
+from ctaflow.runtime.cuda.handles import Enqueue, Memory, Stream
 from ctaflow.runtime.launchers.launcher import Bind, Call, Context
 from ctaflow.runtime.launchers.stages.kernel import LoadedStage, Operands, StageKernel
 from ctaflow.runtime.launchers.stages.stalls import describe_stall
-from ctaflow.runtime.launchers.stages.state import State, Tables, upload_tables
+from ctaflow.runtime.launchers.stages.state import Tables, make_states, upload_tables
 from ctaflow.runtime.launchers.stages.structs import STAGE, STALL, TILE_TIMES, pack
 from ctaflow.runtime.launchers.stages.tile_times import make_trace
-from ctaflow.runtime.launchers.stages.wiring import wire
+from ctaflow.runtime.launchers.stages.wiring import Wiring, wire
+from ctaflow.runtime.ranks.world import Need
 from ctaflow.sim.arrays import Ints, ceil_div
 from ctaflow.sim.errors import InputError, StallError, check_count
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.tiled import Tiled
+from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.plan.trace import Trace
 
 _LEAST_DEADLINE_S = 5.0
 _SLOW_SM_FLOP_S = 2e11
 """A thirtieth of a Hopper SM's speed. The default deadline is the whole plan's work at this speed."""
-_KEPT_TOKEN_COUNTS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +47,16 @@ class StageOptions:
     """The epoch of the first run, which tests set close to where it wraps."""
 
 
+def tile_deadline_s(plan: Plan, options: StageOptions) -> float:
+    """Returns how long a CTA of this plan waits for a tile."""
+    if options.deadline_s is not None:
+        return options.deadline_s
+    fewest_sms = min((op.sms for op in plan.tiled.values()), default=plan.devices[0].sms)
+    return max(_LEAST_DEADLINE_S, plan.workload.flop / (fewest_sms * _SLOW_SM_FLOP_S))
+
+
 class Stages:
-    """The kernels and the protocol's state for every tiled operation of a Plan.
+    """The protocol's state for every tiled operation of a Plan, and the kernels of those in `loaded`.
 
     A run launches producers before their consumers, each once or once for each band. A run must not start
     before the previous one has ended.
@@ -53,55 +64,66 @@ class Stages:
 
     def __init__(self, context: Context, loaded: Mapping[str, LoadedStage], options: StageOptions) -> None:
         self._context, self._loaded, self._options = context, loaded, options
-        self._driver, self._plan = driver, plan = context.driver, context.plan
-        largest = wire(plan, plan.workload.tokens)
+        self._world, self._driver, self._plan = world, driver, plan = (
+            context.world,
+            context.driver,
+            context.plan,
+        )
         self._ops, self._numbers = plan.tiled, {name: number for number, name in enumerate(plan.tiled)}
+        self.deadline_s = tile_deadline_s(plan, options)
         self.kernels = {name: stage.kernel for name, stage in loaded.items()}
-        for name, op in self._ops.items():
-            self._check_fits(op, self.kernels[name])
+        for name, kernel in self.kernels.items():
+            self._check_fits(self._ops[name], kernel)
         self._load_kernels()
-        self._states = {
-            name: State(driver, self._gpu(w.op.device), w, host_link=options.host_link, trace=options.trace)
-            for name, w in largest.items()
-        }
-        self._alarm = driver.allocate_host(STALL.itemsize * (1 + len(largest)))
-        records = driver.host_view(self._alarm, STALL)
-        self.abort_flag, self._stalls = records.view(np.uint32)[:1].data, records[1:]
-        self._tables: dict[int, dict[str, Tables]] = {}
+        largest = wire(plan, plan.workload.rows)
+        self._states = make_states(world, largest, host_link=options.host_link, trace=options.trace)
+        (self._stall_memory,) = world.allocate([Need(None, STALL.itemsize * max(len(largest), 1))])
+        self._stalls = driver.host_view(self._stall_memory, STALL)
+        self._serves_fewer_rows = all(wiring.serves_fewer_rows for wiring in largest.values())
+        self._row_step = math.lcm(*(op.tile_shape[0] for op in self._ops.values()))
+        self._largest = self._upload(largest, plan.workload.rows)
+        self._orders: dict[object, tuple[Ints, Memory]] = {}
         self.reset()
+
+    def shares_tables(self, tokens: int) -> bool:
+        """Whether a run on `tokens` rows uses the largest run's tables and tensor maps."""
+        return self._serves_fewer_rows and tokens % self._row_step == 0
 
     def binds(self, tokens: int) -> dict[str, Bind]:
         """Returns each stage's `Bind`. A launch keeps its tables alive, so hold it while a graph uses it."""
-        check_count("tokens", tokens, self._plan.workload.tokens)
-        return {name: functools.partial(self._bind, tables) for name, tables in self._upload(tokens).items()}
+        check_count("tokens", tokens, self._plan.workload.rows)
+        tables = self._largest
+        if tokens < self._plan.workload.rows and self.shares_tables(tokens):
+            tables = {name: self._shortened(each, tokens) for name, each in tables.items()}
+        elif tokens < self._plan.workload.rows:
+            tables = self._upload(wire(self._plan, tokens), tokens)
+        return {name: functools.partial(self._bind, each) for name, each in tables.items()}
 
-    @property
-    def stalled(self) -> bool:
-        return bool(self.abort_flag[0])
-
-    @property
-    def abort_address(self) -> int:
-        """The address of the 32-bit abort flag that `stalled` reads. Every GPU can reach it."""
-        return self._alarm.address
-
-    def check(self) -> None:
-        """If a run stalled, resets the protocol and raises StallError. Call it with no run in flight."""
-        if not self.stalled:
-            return
+    def recover(self) -> StallError | None:
+        """If the last run stalled, resets the protocol and returns the error. The run must have ended."""
+        if not (self._context.control.abort_flag[0] and self._stalls["tokens"].any()):
+            return None
         # The most upstream stage that stalled is the cause, and the others stalled waiting for it.
         first = np.flatnonzero(self._stalls["tokens"])[0]
         name, (word, tokens) = list(self._ops)[first], self._stalls[first].item()
         cause = describe_stall(self._driver, wire(self._plan, tokens)[name], self._states[name], word)
         self.reset()
-        raise StallError(
+        return StallError(
             f"{cause} within {self.deadline_s:g} s. The output is not valid; the next call starts afresh"
         )
 
+    def check(self) -> None:
+        """Like `recover`, but it raises the error."""
+        if error := self.recover():
+            raise error
+
     def reset(self) -> None:
         """Resets the protocol's state, which is needed after a run in which some stage didn't finish."""
-        for state in self._states.values():
-            state.reset(self._options.first_epoch)
-        self.abort_flag[0], self._stalls[:] = 0, 0
+        self._world.gather(None)
+        for name in self._loaded:
+            self._states[name].reset(self._options.first_epoch)
+        self._context.control.abort_flag[0], self._stalls[:] = 0, 0
+        self._world.gather(None)
 
     def trace(self, tokens: int, starts_us: Mapping[str, float] | None = None) -> Trace:
         """Returns the trace of the last run, on `tokens` rows. `starts_us` says when each stage began."""
@@ -112,22 +134,13 @@ class Stages:
         return {name: -rows["cycles"].astype(np.int64) for name, rows in self._times(tokens).items()}
 
     def _times(self, tokens: int) -> dict[str, NDArray[np.void]]:
-        times = {}
-        for name, op in self._ops.items():
+        own = {}
+        for name in self._loaded:
             if (memory := self._states[name].times) is None:
                 raise InputError("this pipeline was prepared without a trace: prepare it with trace=True")
-            times[name] = self._driver.read(memory, TILE_TIMES)[: op.tile_count(tokens)]
-        return times
-
-    def _gpu(self, device: int) -> int:
-        return self._plan.devices[device].gpu
-
-    @functools.cached_property
-    def deadline_s(self) -> float:
-        if self._options.deadline_s is not None:
-            return self._options.deadline_s
-        fewest_sms = min((op.sms for op in self._ops.values()), default=self._plan.devices[0].sms)
-        return max(_LEAST_DEADLINE_S, self._plan.workload.flop / (fewest_sms * _SLOW_SM_FLOP_S))
+            own[name] = self._driver.read(memory, TILE_TIMES)[: self._ops[name].tile_count(tokens)]
+        times = ChainMap(*self._world.gather(own))
+        return {name: times[name] for name in self._ops}
 
     def _check_fits(self, op: Tiled, kernel: StageKernel) -> None:
         if op.sms < kernel.cluster:
@@ -147,7 +160,7 @@ class Stages:
         binaries = build_all(sources.values())
         self._functions = {
             name: self._driver.kernel(
-                self._gpu(self._ops[name].device),
+                self._world.gpu,
                 binaries[sources[name]].cubin,
                 kernel.entry,
                 kernel.shared_bytes,
@@ -156,26 +169,35 @@ class Stages:
             for name, kernel in self.kernels.items()
         }
 
-    def _upload(self, tokens: int) -> dict[str, Tables]:
-        if tokens not in self._tables:
-            if len(self._tables) == _KEPT_TOKEN_COUNTS:
-                del self._tables[next(iter(self._tables))]
-            wirings = wire(self._plan, tokens)
-            self._tables[tokens] = {
-                n: upload_tables(self._driver, w, self._states) for n, w in wirings.items()
-            }
-        return self._tables[tokens]
+    def _upload(self, wirings: Mapping[str, Wiring], tokens: int) -> dict[str, Tables]:
+        return {
+            name: upload_tables(self._world, wirings[name], tokens, self._states) for name in self._loaded
+        }
+
+    def _shortened(self, tables: Tables, tokens: int) -> Tables:
+        """Returns the tables with the order of a shorter run, which all stages of one shape share."""
+        op = tables.wiring.op
+        rows, band = (
+            int(op.grid_rows(Span(0, tokens))),
+            op.walked_band(fed=bool(self._plan.producers[op.name])),
+        )
+        if (key := (type(op), rows, op.grid_columns, band)) not in self._orders:
+            tiles = op.order(rows, band)
+            self._orders[key] = tiles, self._driver.upload(self._world.gpu, tiles.astype(np.int32))
+        tiles, memory = self._orders[key]
+        return replace(tables, tiles=tiles, addresses={**tables.addresses, "order": memory.address})
 
     def _bind(self, tables: Tables, call: Call) -> list[Enqueue]:
         op, dependencies, stream = tables.wiring.op, tables.wiring.dependencies, call.stream
         kernel, pack_arguments = self._loaded[op.name]
         # The views hold all of the operation's rows. A launch on one band only gets fewer tiles to take.
+        call = call._replace(tokens=tables.tokens)
         rows = op.share.rows(call.tokens)
         tiles = Span(*(int(op.grid_rows(Span(rows.start, row))) * op.grid_columns for row in call.rows))
-        ready_tiles = None if dependencies.in_edges else dependencies.tiles[slice(*tiles)]
+        ready_tiles = None if dependencies.in_edges else tables.tiles[slice(*tiles)]
         views = self._context.views(op, call._replace(rows=rows))
         operands = Operands(call, *views, ready_tiles, tables.addresses.get("waits", 0))
-        arguments = [self._stage_struct(tables, call.tokens, tiles), *pack_arguments(operands)]
+        arguments = [self._stage_struct(tables, tiles), *pack_arguments(operands)]
         batches = int(ceil_div(tiles.size, kernel.cluster))
         clusters = batches if op.kernel == "classical" else min(batches, op.sms // kernel.cluster)
         function, blocks = self._functions[op.name], clusters * kernel.cluster
@@ -184,7 +206,7 @@ class Stages:
         )
         if self._options.stream_wait:
             launch = self._behind_doorbell(launch, tables, stream)
-        launch.keeps_alive = tables, operands, self._states, self._alarm
+        launch.keeps_alive = tables, operands, self._states, self._stall_memory, self._orders
         return [launch]
 
     def _behind_doorbell(self, launch: Enqueue, tables: Tables, stream: Stream) -> Enqueue:
@@ -203,30 +225,32 @@ class Stages:
 
         return enqueue
 
-    def _stage_struct(self, tables: Tables, tokens: int, tiles: Span) -> NDArray[np.void]:
+    def _stage_struct(self, tables: Tables, tiles: Span) -> NDArray[np.void]:
         wiring = tables.wiring
         op, state = wiring.op, self._states[wiring.op.name]
         fed = (self._ops[name].device for name in self._plan.consumers[op.name])
         reached = (*fed, *(target.device for target in op.targets))
-        leaves_gpu = wiring.out_edges and any(self._gpu(device) != state.gpu for device in reached)
+        leaves_gpu = wiring.out_edges and any(
+            self._plan.devices[each].gpu != self._world.gpu for each in reached
+        )
         fields = {name: address for name, address in tables.addresses.items() if name != "waits"} | {
             "counters": state.counters.address,
             "tickets": state.tickets.address + 4 * (tiles.start // op.grid_columns),
             "order": tables.addresses["order"] + 4 * tiles.start,
             "inbox": state.inbox.address,
             "scoreboard": state.scoreboard.address,
-            "abort": self._alarm.address,
-            "stall": self._alarm.address + STALL.itemsize * (1 + self._numbers[op.name]),
+            "abort": self._context.control.abort_address,
+            "stall": self._stall_memory.address + STALL.itemsize * self._numbers[op.name],
             "times": state.times.address if state.times else 0,
             "deadline_ns": round(self.deadline_s * 1e9),
-            "tokens": tokens,
+            "tokens": tables.tokens,
             "tile_count": tiles.size,
             "inbox_words": state.inbox_words,
             "prefilled": not wiring.queued,
             "static_rounds": 1 if self._plan.workload.decoder else wiring.static_rounds,
             "ranges": len(wiring.dependencies.range_ends),
-            "range_flags": wiring.range_flags,
-            "ends_run": tiles.stop == wiring.tile_count,
+            "range_flags": wiring.range_flags * len(tables.tiles) // wiring.tile_count,
+            "ends_run": tiles.stop == len(tables.tiles),
             "scope": bool(leaves_gpu) or self._options.host_link,
         }
         return pack(STAGE, fields)

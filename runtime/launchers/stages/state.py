@@ -1,5 +1,6 @@
 """The memory that the protocol keeps from run to run, and the tables for one token count."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
@@ -8,29 +9,34 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.cuda.handles import Memory
 from ctaflow.runtime.launchers.stages.structs import COUNTERS, EPOCH_SHIFT, TILE_TIMES, pack
 from ctaflow.runtime.launchers.stages.wiring import Wiring
+from ctaflow.runtime.ranks.world import Need, World
+from ctaflow.sim.arrays import Ints
 
 _DOORBELL_OFFSET = 4
 _LINE_BYTES = 128
 
 
 class State:
-    """One stage's protocol memory, on its GPU: its inbox, and the scoreboard for its consumers' tiles."""
+    """One stage's protocol memory: its inbox, and the scoreboard for its consumers' tiles.
 
-    def __init__(self, driver: Driver, gpu: int, largest: Wiring, *, host_link: bool, trace: bool) -> None:
-        self._driver = driver
-        self.gpu = gpu
+    The stage's producers write its `counters` and its `inbox`. Only its own process has the rest.
+    """
+
+    def __init__(
+        self, world: World, largest: Wiring, counters: Memory, inbox: Memory, *, trace: bool
+    ) -> None:
+        self._driver, self.counters, self.inbox = world.driver, counters, inbox
         self.inbox_words = largest.inbox_words
-        self.counters = driver.allocate(gpu, COUNTERS.itemsize)
-        self.tickets = driver.allocate(gpu, 4 * largest.tile_count // largest.op.grid_columns)
+        if not world.drives(largest.op.device):
+            return
+        allocate = functools.partial(world.driver.allocate, world.gpu)
+        self.tickets = allocate(4 * largest.tile_count // largest.op.grid_columns)
         """A ticket counter for each row of tiles, which the launch that starts at that row uses."""
-        size = 8 * self.inbox_words
-        self.inbox = driver.allocate_host(size) if host_link else driver.allocate(gpu, size)
-        self.scoreboard = driver.allocate(gpu, 4 * max(largest.scoreboard_words, 1))
-        self.times = driver.allocate(gpu, TILE_TIMES.itemsize * largest.tile_count) if trace else None
+        self.scoreboard = allocate(4 * max(largest.scoreboard_words, 1))
+        self.times = allocate(TILE_TIMES.itemsize * largest.tile_count) if trace else None
 
     @property
     def doorbell(self) -> int:
@@ -45,18 +51,35 @@ class State:
         self._driver.fill(self.tickets)
 
 
+def make_states(
+    world: World, largest: Mapping[str, Wiring], *, host_link: bool, trace: bool
+) -> dict[str, State]:
+    """Allocates every stage's State, for runs up to `largest`. With `host_link`, inboxes are on the host."""
+    needs: list[Need] = []
+    for wiring in largest.values():
+        device = wiring.op.device
+        needs += Need(device, COUNTERS.itemsize), Need(None if host_link else device, 8 * wiring.inbox_words)
+    memories = iter(world.allocate(needs))
+    return {
+        name: State(world, each, next(memories), next(memories), trace=trace)
+        for name, each in largest.items()
+    }
+
+
 @dataclass(frozen=True)
 class Tables:
-    """A stage's wiring, uploaded to its GPU."""
+    """A stage's wiring for `tokens` rows, uploaded to its GPU."""
 
     wiring: Wiring
+    tokens: int
+    tiles: Ints
+    """The run's tiles in their planned order. A shorter run than the wiring's has fewer."""
     memory: Memory
     addresses: Mapping[str, int]
     """Each table's address, by its field of the struct `Stage`. Attention's own table is under `waits`."""
 
 
-def upload_tables(driver: Driver, wiring: Wiring, states: Mapping[str, State]) -> Tables:
-    state = states[wiring.op.name]
+def upload_tables(world: World, wiring: Wiring, tokens: int, states: Mapping[str, State]) -> Tables:
     arrays: dict[str, NDArray[Any]] = {"order": wiring.dependencies.tiles.astype(np.int32)}
     if wiring.queued and len(wiring.dependencies.in_edges) > 1:
         arrays["join_offsets"], arrays["joins"] = (part.astype(np.uint32) for part in wiring.joins())
@@ -67,6 +90,8 @@ def upload_tables(driver: Driver, wiring: Wiring, states: Mapping[str, State]) -
         offsets, arrays["edges"] = wiring.dependency_array([(c.inbox.address, c.doorbell) for c in consumers])
         arrays["edge_offsets"] = offsets.astype(np.uint32)
     parts = [np.pad(array.view(np.uint8), (0, -array.nbytes % _LINE_BYTES)) for array in arrays.values()]
-    memory = driver.upload(state.gpu, np.concatenate(parts))
+    memory = world.driver.upload(world.gpu, np.concatenate(parts))
     addresses = accumulate((part.size for part in parts), initial=memory.address)
-    return Tables(wiring, memory, dict(zip(arrays, addresses, strict=False)))
+    return Tables(
+        wiring, tokens, wiring.dependencies.tiles, memory, dict(zip(arrays, addresses, strict=False))
+    )

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ctaflow.runtime.launchers.stages.structs import EDGE
 from ctaflow.sim.arrays import Ints
+from ctaflow.sim.geometry import ALL_ROWS
 from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.dependencies import InEdge, TileDependencies, lone_dependencies, tile_dependencies
 from ctaflow.sim.plan.plan import Plan
@@ -47,6 +48,16 @@ class Wiring:
     def queued(self) -> bool:
         """Whether producers fill the stage's queue. If not, it takes its tiles in their planned order."""
         return bool(self.dependencies.in_edges) and not self.range_flags
+
+    @property
+    def serves_fewer_rows(self) -> bool:
+        """Whether these tables also hold for a run that ends at an earlier row of tiles, but for its order.
+
+        Flags belong to rows of tiles, whereas a queue's groups and its length depend on the number of rows.
+        """
+        shares = {self.op.share, *(region.share for region in (*self.op.sources, *self.op.targets))}
+        queues = self.queued or any(out_edge.edges["size"].any() for out_edge in self.out_edges)
+        return not queues and shares == {ALL_ROWS}
 
     @property
     def static_rounds(self) -> int:

@@ -24,7 +24,6 @@ def decoder_weights(source: PathLike | Mapping[str, Array], graph: Graph) -> Nam
     return NamedWeights(
         arrays={weight.name: found[name] for weight, name in stored.items() if weight.kind != "table"},
         tables={weight.name: found[name] for weight, name in stored.items() if weight.kind == "table"},
-        from_files=not isinstance(source, Mapping),
     )
 
 

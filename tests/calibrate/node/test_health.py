@@ -1,7 +1,6 @@
 """Whole nodes, sound and faulty: the real CudaNode and pynvml, over stand-ins for CUDA, NCCL and NVML."""
 
 import sys
-import threading
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -19,7 +18,7 @@ from ctaflow.runtime import machine
 from ctaflow.runtime.cuda import driver as driver_module
 from ctaflow.sim.errors import HardwareError
 
-from ...runtime.stand_in import NcclFailure, StandIn
+from ...runtime.stand_in import StandIn
 from .fake_nvml import BLACKWELL_FIELDS, HEALTHY_FABRIC, NOT_SUPPORTED, SLEEP, FakeGpu, FakeNvml
 from .test_acceptance import blamed, printed
 
@@ -71,6 +70,8 @@ class Rig(cuda_node.CudaNode):
 
 @pytest.fixture
 def rig(monkeypatch):
+    monkeypatch.setattr(all_reduce, "wrong_sums", lambda *_: 0)
+
     def build(model="H200", count=8):
         built = Rig(model, count)
         monkeypatch.setattr(driver_module, "Driver", lambda: built.cuda)
@@ -369,35 +370,23 @@ def test_a_part_with_no_preset_is_the_wrong_part_for_another_generation(rig):
     assert len(accept_node("hgx-h200", machine=rig("B300")).culprits) == 8
 
 
-def test_nccl_that_cannot_start_fails_and_blames_no_gpu(rig):
-    node = rig()
-    node.cuda.library("nccl").comm_init_all = Mock(side_effect=NcclFailure("unhandled system error"))
+def test_nccl_that_cannot_start_fails_and_blames_no_gpu(rig, monkeypatch):
+    node, failure = rig(), HardwareError("NCCL's start failed: unhandled system error")
+    monkeypatch.setattr(all_reduce, "wrong_sums", Mock(side_effect=failure))
     report = accept_node(machine=node)
     assert (report.exit_status, blamed(report)) == (1, [()])
-    assert reasons(report).startswith("NCCL: NCCL's comm_init_all failed: unhandled system error")
+    assert reasons(report).startswith("NCCL: NCCL's start failed: unhandled system error")
 
 
-def test_nccl_that_hangs_fails(rig, monkeypatch):
-    node, released = rig(), threading.Event()
-    node.cuda.library("nccl").comm_init_all = lambda *_: released.wait()
-    monkeypatch.setattr(all_reduce, "DEADLINE_S", 0.01)
-    report = accept_node(machine=node)
-    released.set()
-    assert "NCCL had not ended" in reasons(report)
-
-
-def test_nccl_that_sums_nothing_fails(rig):
+def test_nccl_that_sums_wrongly_fails(rig, monkeypatch):
     node = rig()
-    node.cuda.library("nccl").all_reduce = lambda *_: None
+    monkeypatch.setattr(all_reduce, "wrong_sums", lambda *_: 5)
     assert "words came out wrong" in reasons(accept_node(machine=node))
 
 
-def test_nccl_that_is_not_installed_is_inconclusive(rig):
-    def missing(name):
-        raise HardwareError("NVIDIA's nccl library was not found")
-
-    node = rig()
-    node.cuda.library = missing
+def test_nccl_that_is_not_installed_is_inconclusive(rig, monkeypatch):
+    node, failure = rig(), HardwareError("NVIDIA's nccl library was not found")
+    monkeypatch.setattr(all_reduce, "wrong_sums", Mock(side_effect=failure))
     assert accept_node(machine=node).exit_status == 3
 
 

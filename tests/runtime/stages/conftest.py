@@ -9,7 +9,7 @@ from ctaflow.runtime import LayerWeights
 from ctaflow.runtime.cuda.devices import home_stream
 from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.cuda.tensors import as_cupy
-from ctaflow.runtime.execution.executor import Executor
+from ctaflow.runtime.execution.executor import load_plan
 from ctaflow.runtime.launchers.stages import StageOptions
 from ctaflow.runtime.weights.parameters import make_parameters
 from ctaflow.sim.case import Case, Settings
@@ -59,7 +59,7 @@ class Rig:
         parameters = make_parameters(
             self.driver, plan.workload, [self._given(*layer) for layer in self.layers]
         )
-        self.executor = Executor(self.driver, plan, parameters, StageOptions(**options))
+        self.executor = load_plan(self.driver, plan, parameters, StageOptions(**options))
         self.stages, self.home = self.executor.stages, home_stream(self.driver, 0)
         self.arrays = {b: as_cupy(self.driver, m).view(np.uint16) for b, m in self.executor.buffers.items()}
         self.streams = {n: self.executor.devices.stream(op.device, op.stream) for n, op in plan.tiled.items()}

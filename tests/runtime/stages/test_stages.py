@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from ctaflow.runtime import LayerWeights
-from ctaflow.runtime.execution.executor import Executor
+from ctaflow.runtime.execution.executor import load_plan
 from ctaflow.runtime.launchers.launcher import Context
 from ctaflow.runtime.launchers.stages import StageOptions, packing
 from ctaflow.runtime.launchers.stages.wiring import wire
+from ctaflow.runtime.ranks.world import World
 from ctaflow.runtime.weights.parameters import make_parameters
 from ctaflow.sim.errors import InputError, StallError
 from ctaflow.sim.graph.workload import Workload
@@ -27,13 +28,13 @@ def fan_in(pipeline_plan):
 
 def load(plan, **options):
     driver = StandIn()
-    return Executor(driver, plan, make_parameters(driver, plan.workload, None), StageOptions(**options))
+    return load_plan(driver, plan, make_parameters(driver, plan.workload, None), StageOptions(**options))
 
 
 def give_up(stages, stage, word, tokens):
     """What a CTA writes when its deadline has passed."""
     stages._stalls[stage] = (word, tokens)
-    stages.abort_flag[0] = 1
+    stages._context.control.abort_flag[0] = 1
 
 
 def test_a_missing_flag_is_traced_to_its_producer_at_the_calls_token_count(fan_in):
@@ -42,7 +43,7 @@ def test_a_missing_flag_is_traced_to_its_producer_at_the_calls_token_count(fan_i
     give_up(stages, 2, wire(fan_in, 300)[consumer].flag(1, 2), 300)
     with pytest.raises(StallError, match=rf"'{consumer}' stalled at tile 2 \(row 2.*'{other}' did not.* 2 s"):
         stages.check()
-    assert not stages.stalled
+    assert stages.recover() is None
 
 
 def test_an_empty_queue_is_traced_to_the_lead(fan_in):
@@ -70,7 +71,9 @@ def test_packed_weights_hold_each_k_block_in_one_piece(pipeline_plan, monkeypatc
     *gate, up = np.split(bits.view(BF16), op.n // 136)
     parameters = make_parameters(driver, plan.workload, [LayerWeights(up, gate=gate[0] if gate else None)])
     monkeypatch.setattr(packing, "_FETCHED_BYTES", fetched_bytes)
-    blocks = packing.pack_weights(Context(driver, plan, parameters, None), op)
+    blocks = packing.pack_weights(
+        Context(World(driver, plan.devices), plan, parameters, None, None, None), op
+    )
     packed = driver.read(blocks.memory, np.uint16).reshape(2, -1, 64)
     assert np.array_equal(np.hstack(packed), np.pad(bits, ((0, 256 - 136), (0, 128 - 72))))
 

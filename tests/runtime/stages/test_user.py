@@ -153,7 +153,7 @@ class TestOnGpu:
     def error(self, case, *defines):
         options = StageOptions(defines=(("CTAFLOW_DELAY_NS", 50_000), *defines))
         subject = Subject(get_driver(), case, options=options)
-        return np.max([subject.trial.error() for _ in range(10)])
+        return np.max([subject.error() for _ in range(10)])
 
     @pytest.mark.parametrize("kernel", ["tuned", "classical"])
     def test_tiles_that_read_their_neighbours_with_fan_in_and_fan_out(self, kernel):

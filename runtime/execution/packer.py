@@ -1,0 +1,60 @@
+"""Packs a batch's requests into steps of the sizes that a model was prepared for."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+
+from ctaflow.runtime.execution.job import StepLimits
+from ctaflow.runtime.execution.requests import Request
+from ctaflow.runtime.launchers.packing import Packing
+from ctaflow.sim.case import Case
+from ctaflow.sim.errors import HardwareError
+from ctaflow.sim.geometry import ALL_ROWS
+from ctaflow.sim.strategies import layout_of
+
+
+class Packer:
+    """Fills a step's rows in order. Under data-parallel attention, each group's rows take whole requests."""
+
+    def __init__(self, case: Case, limits: StepLimits) -> None:
+        layout, self._limits, self._sizes = layout_of(case), limits, sorted(chain(*limits.sizes))
+        self._shares = [rows.own for rows in layout.rows] if layout.between == "requests" else [ALL_ROWS]
+
+    def steps(self, requests: Sequence[Request]) -> Iterator[tuple[list[int], Packing]]:
+        """Yields each step, with the numbers of its requests in the order of their rows."""
+        waiting = list(range(len(requests)))
+        while waiting:
+            count = min(len(waiting), self._limits.requests)
+            while not (packed := self._packed(requests, waiting[:count])):
+                if not (count := count - 1):
+                    raise HardwareError(
+                        f"a past of {requests[waiting[0]].cached:,} tokens is too long: beside this model, "
+                        f"the GPUs had memory for {self._limits.past_rows:,}. Prepare it for fewer tokens"
+                    )
+            yield packed
+            del waiting[:count]
+
+    def _packed(self, requests: Sequence[Request], numbers: list[int]) -> tuple[list[int], Packing] | None:
+        """Packs these requests into the smallest step that holds them, or returns None if none does."""
+        groups, loads = [list[int]() for _ in self._shares], [0] * len(self._shares)
+        for number in numbers:
+            group = loads.index(min(loads))
+            groups[group].append(number)
+            loads[group] += len(requests[number].ids)
+
+        def holds_all(size: int) -> bool:
+            return all(share.rows(size).size >= load for share, load in zip(self._shares, loads, strict=True))
+
+        if (index := bisect_left(self._sizes, True, key=holds_all)) == len(self._sizes):
+            return None
+        size, ordered, starts = self._sizes[index], list(chain(*groups)), []
+        for share, own in zip(self._shares, groups, strict=True):
+            top = share.rows(size).start
+            for number in own:
+                starts.append(top)
+                top += len(requests[number].ids)
+        counts, cached = np.array([(len(requests[n].ids), requests[n].cached) for n in ordered]).T
+        packing = Packing(size, np.array(starts), counts, cached)
+        return (ordered, packing) if packing.past_rows <= self._limits.past_rows else None
