@@ -12,6 +12,7 @@ from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.inputs.cells import cells_from_case
+from ctaflow.sim.inputs.models import load_model
 from ctaflow.sim.inputs.profiles import load_system
 from ctaflow.sim.inputs.tables import csv_text
 from ctaflow.sim.ops.collective import nccl_us
@@ -111,6 +112,18 @@ def test_one_shape_is_fitted_whole_and_gives_no_band(tmp_path):
     )
     assert any("too few shapes" in note for note in result.notes)
     assert not evidence(gemm(load_system(result.profile), *shapes[1])).validated
+
+
+def test_a_slow_run_on_several_gpus_leaves_one_gpu_as_it_was_validated(tmp_path):
+    layer = load_model("llama-3.1-8b", 4096, scope="layer")
+    several = Case(layer, BASE, devices=8, settings=Settings("tp"))
+    row = cells_from_case(several) | {"latency_us": 1.08 * latency_us(several)}
+    (table := tmp_path / "row.csv").write_text(csv_text(list(row), [row]))
+    system = calibrate(table, output=tmp_path / "p.toml").system
+
+    one = Case(layer, system, devices=1, settings=Settings("single"))
+    assert evidence(one).validated and latency_us(one) == latency_us(replace(one, system=BASE))
+    assert latency_us(replace(several, system=system)) > 1.02 * latency_us(several)
 
 
 def test_an_nccl_log_changes_only_the_links_and_the_collectives(tmp_path):
