@@ -8,6 +8,7 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
+from ctaflow.calibrate import archives
 from ctaflow.calibrate.engine_parts import DeltaRuleRow, EnginePartRow, ExchangeRow, SparseAttentionRow
 from ctaflow.calibrate.formulas import FORMULAS
 from ctaflow.calibrate.parts import Part, attention_layer, experts_layer
@@ -157,12 +158,16 @@ def as_paths(given: PathLike | Sequence[PathLike]) -> list[PathLike]:
 
 
 def read_measurements(paths: Iterable[PathLike], *, system: str | None = None) -> Measurements:
-    """Reads files and folders, telling each file's kind by its header.
+    """Reads files, folders and a lab's archives, telling each file's kind by its header.
 
     `system` serves rows that name none.
     """
     found = Measurements()
     for path in _files(paths):
+        if archives.is_archive(path):
+            with archives.unpacked(path) as folder, located(str(path)):
+                found = found.joined(read_measurements([folder], system=system))
+            continue
         text = read_text(path)
         head = values.fold("\n".join(text.splitlines()[:_HEADER_LINES]))
         kinds = (kind for column, kind in _TELLING_COLUMNS.items() if values.fold(column) in head)
@@ -280,6 +285,8 @@ def _files(paths: Iterable[PathLike]) -> Iterator[Path]:
             yield path
         elif inside := sorted(filter(_holds_measurements, path.iterdir())):
             yield from inside
+        elif (path / archives.ROOT).is_dir():
+            yield from _files([path / archives.ROOT])
         else:
             raise InputError(f"{path} holds no measurements: no file in it ends in .csv or .log")
 

@@ -38,7 +38,7 @@ def rebuild_presets(
 ) -> tuple[Calibration, ...]:
     """Writes every preset into the folder `output`, by default over the installed ones.
 
-    `measurements` are folders of raw rows, or files, that are taken in beside the shipped ones.
+    `measurements` are archives of `lab`, folders of raw rows, or files, that join the shipped ones.
     """
     progress = progress or no_progress
     folder = PRESET_FOLDER if output is None else as_path(output)

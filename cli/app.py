@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ctaflow.cli import calibration, capacity, cases, machine, studies
+from ctaflow.cli import calibration, capacity, cases, lab, machine, studies
 from ctaflow.cli.groups import with_groups
 
 app = typer.Typer(
@@ -38,6 +38,7 @@ for command in (
     cases.predict,
     cases.run,
     capacity.capacity,
+    lab.lab,
     calibration.calibrate,
     calibration.validate,
     studies.sweep,

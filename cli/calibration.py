@@ -29,7 +29,7 @@ def calibrate(
     measurements: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Case tables, nccl-tests logs or folders of raw rows. With none, this machine is measured.",
+            help="Case tables, nccl-tests logs, raw rows or archives. With none, this machine is measured.",
             show_default=False,
         ),
     ] = None,

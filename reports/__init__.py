@@ -8,11 +8,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 _MODULES = {
+    "Lab": "lab_day",
     "Report": "report",
     "Reproduction": "reproducing",
     "Sweep": "sweeping",
     "capacity_report": "views.capacity",
     "comparison_report": "views.comparison",
+    "lab": "lab_day",
     "prediction_report": "views.prediction",
     "read_trace": "traces",
     "reproduce": "reproducing",
@@ -23,6 +25,8 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
+    from ctaflow.reports.lab_day import Lab as Lab
+    from ctaflow.reports.lab_day import lab as lab
     from ctaflow.reports.report import Report as Report
     from ctaflow.reports.reproducing import Reproduction as Reproduction
     from ctaflow.reports.reproducing import reproduce as reproduce

@@ -39,7 +39,7 @@ def planned_cases(system: System, gpus: int) -> Iterator[Case]:
     yield from _on_partitions(system)
     yield from _through_host_memory(system)
     yield from _decoders(system)
-    for devices in (count for count in (2, 4, 8) if count <= gpus):
+    for devices in device_counts(gpus):
         for workload in (Workload(1024), Workload(4096), Workload(8192), replace(_BLOCKS[0], tokens=4096)):
             for strategy in ("pipeline", *_BASELINES, *(["hybrid"] if devices > 2 else [])):
                 yield Case(workload, system, devices=devices, settings=Settings(strategy))
@@ -124,6 +124,11 @@ def _decoders(system: System) -> Iterator[Case]:
 
 def _layers(model: str, tokens: int, count: int) -> Workload:
     return replace(load_model(model, tokens, scope="layer"), blocks=count)
+
+
+def device_counts(gpus: int) -> list[int]:
+    """Returns the numbers of whole GPUs on which cases run, fewest first. One GPU gives none."""
+    return [count for count in (2, 4, 8) if count <= gpus]
 
 
 def partition_sms(system: System, devices: int) -> int:

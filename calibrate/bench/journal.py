@@ -1,6 +1,6 @@
 """The folder of raw rows. A step's rows are written as it ends, so an interrupted command can resume."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -31,26 +31,35 @@ def case_row(run: Measurement, source: str) -> Cells:
     return {**cells, "latency_us": time_us, "source": source}
 
 
-class Journal:
-    """Reads and extends the tables of raw rows in `folder`. It refuses a folder from another machine."""
+def table_text(rows: Sequence[Cells]) -> str:
+    """Returns rows as CSV, with the journal's own columns last."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    return csv_text(sorted(names, key=lambda name: name in ("version", STEP)), rows)
 
-    def __init__(self, folder: Path, machine: Machine) -> None:
+
+class Journal:
+    """Reads and extends the tables of raw rows in `folder`. It refuses a folder from another machine.
+
+    `option` is the one with which the user names the folder.
+    """
+
+    def __init__(self, folder: Path, machine: Machine, option: str = "--raw") -> None:
         self.folder = folder
         self._steps: dict[str, set[object]] = {}
         check_writable(self._path(CASES))
-        if not (earlier := self._read("machine")):
+        if not (earlier := self.rows("machine")):
             self.add("machine", "machine", [asdict(machine)])
             return
         for name, here in asdict(machine).items():
             if name != "date" and (there := earlier[0].get(name)) != str(here):
                 raise InputError(
                     f"{folder} holds rows from a machine whose {name} is {there}, but here it is {here}. "
-                    "Name another folder with --raw, or delete that one"
+                    f"Name another folder with {option}, or delete that one"
                 )
 
     def has(self, table: str, step: str) -> bool:
         if table not in self._steps:
-            self._steps[table] = {row.get(STEP) for row in self._read(table)}
+            self._steps[table] = {row.get(STEP) for row in self.rows(table)}
         return step in self._steps[table]
 
     def add(self, table: str, step: str, rows: Iterable[Cells]) -> None:
@@ -58,13 +67,12 @@ class Journal:
         if not (new := [{**row, "version": FORMAT_VERSION, STEP: step} for row in rows]):
             return
         with filelock.FileLock(self.folder / ".lock", timeout=_LOCK_WAIT_S):
-            kept = [*self._read(table), *new]
-            names = dict.fromkeys(name for row in kept for name in row)
-            columns = sorted(names, key=lambda name: name in ("version", STEP))
-            write_atomically(self._path(table), csv_text(columns, kept))
+            kept = [*self.rows(table), *new]
+            write_atomically(self._path(table), table_text(kept))
         self._steps[table] = {row.get(STEP) for row in kept}
 
-    def _read(self, table: str) -> list[Cells]:
+    def rows(self, table: str) -> list[Cells]:
+        """Returns a table's rows, whose cells are text. A table that was never written has none."""
         path = self._path(table)
         return [row.cells for row in read_table(path, [STEP]).rows] if path.exists() else []
 

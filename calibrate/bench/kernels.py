@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,13 +29,28 @@ class UnfitTimeError(Exception):
     """A case ran, but its time must not enter a fit. The message is a note for the user."""
 
 
+class WrongResultError(UnfitTimeError):
+    """A case ran, and its result differs from the reference."""
+
+
 def timed(case: Case, *, trace: bool = False) -> Measurement:
     """Measures and checks a case. Raises UnfitTimeError unless our own kernels gave the right result."""
     run = measure(case, check=True, against_cublas=False, trace=trace, samples=1 if trace else SAMPLES)
     if run.fallback:
         raise UnfitTimeError("Our kernel fell back to the portable one, whose times are left out.")
     if run.unfit_reason:
-        raise UnfitTimeError(f"A time is left out, as {run.unfit_reason}: {command_line(run.case)}")
+        kind = UnfitTimeError if run.correct else WrongResultError
+        raise kind(f"A time is left out, as {run.unfit_reason}: {command_line(run.case)}")
+    return run
+
+
+def checked(case: Case, **options: Any) -> Measurement:
+    """Runs a case only for its result. Raises UnfitTimeError unless that is known to be right."""
+    run = measure(case, check=True, against_cublas=False, trace=False, samples=1, **options)
+    if not run.verified:
+        kind = UnfitTimeError if run.correct else WrongResultError
+        error = "" if run.correct else f" (an error of {run.error:.3g}, past {run.tolerance:.3g})"
+        raise kind(f"A case is left out, as {run.unfit_reason}{error}: {command_line(run.case)}")
     return run
 
 

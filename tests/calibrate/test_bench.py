@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from ctaflow.calibrate import calibrate, validate
-from ctaflow.calibrate.bench import cases, detection, kernels, live, micro, planning, steps
+from ctaflow.calibrate.bench import cases, detection, kernels, key_cases, live, micro, planning, steps
 from ctaflow.calibrate.formulas import FORMULAS
 from ctaflow.calibrate.holdout import is_held_out
 from ctaflow.calibrate.measurements import read_measurements
@@ -19,7 +19,6 @@ from ctaflow.calibrate.trace_tables import load_trace
 from ctaflow.runtime.cuda import driver as driver_module
 from ctaflow.runtime.cuda import small_kernels
 from ctaflow.runtime.cuda.build import build
-from ctaflow.runtime.cuda.handles import PeerInfo
 from ctaflow.runtime.launchers.stages import choice
 from ctaflow.runtime.results import Measurement
 from ctaflow.sim.case import Case, Settings
@@ -35,6 +34,7 @@ from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.strategies import candidates
 
 from ..runtime.stand_in import StandIn
+from .fake_node import FakeDriver, modelled_benchmarks
 
 H200 = load_system("hgx-h200")
 
@@ -88,12 +88,13 @@ def machine(monkeypatch):
     planned = cases.planned_cases
     monkeypatch.setattr(cases, "planned_cases", lambda *given: islice(planned(*given), 16))
     monkeypatch.setattr(cases, "swept_cases", lambda system: ())
+    for name in ("paper_cases", "paper_sweeps", "model_cases", "further_model_cases"):
+        monkeypatch.setattr(key_cases, name, lambda *_: ())
     monkeypatch.setattr(planning, "prepare", lambda todo, *_: {case: candidates(case)[0] for case in todo})
     monkeypatch.setattr(kernels, "measure", measure)
     monkeypatch.setattr(kernels, "_COOLING_S", 0)
     monkeypatch.setattr(micro, "MIB", 4096)
     monkeypatch.setattr(micro, "_SAMPLES", 1)
-    monkeypatch.setattr(micro, "_COLLECTIVE_BYTES", (2**15, 2**17))
     for module in (micro, small_kernels):
         monkeypatch.setattr(module, "build", lambda source: SimpleNamespace(cubin=b""))
     for module in (driver_module, live):
@@ -119,14 +120,48 @@ def test_calibrate_measures_fits_and_writes_a_profile(machine, tmp_path):
     assert len(load_trace(result.raw_rows / "trace")[1].ctas) > 100
 
 
-def test_several_gpus_add_links_and_collectives(machine, tmp_path):
-    machine.driver = Clocked(4)
+def test_one_gpu_times_every_mechanism_but_the_links(machine, tmp_path):
     assert measure_into(tmp_path, machine) == []
 
     rows = read_measurements([tmp_path])
-    assert {row.benchmark for row in rows.of_kind(MicroRow)} == set(FORMULAS)
-    assert {row.ranks for row in rows.of_kind(CollectiveTime)} == {2, 4}
+    unlinked = {name for name in FORMULAS if not name.startswith("peer_")}
+    assert {row.benchmark for row in rows.of_kind(MicroRow)} == unlinked
     assert all(rows.of_kind(kind) for kind in (ClockRow, SustainRow, Machine))
+
+
+def test_several_gpus_add_links_and_collectives(machine, tmp_path, monkeypatch):
+    monkeypatch.setattr(steps, "Microbenchmarks", modelled_benchmarks)
+    machine.driver = FakeDriver(4)
+    assert measure_into(tmp_path, machine) == []
+
+    rows = read_measurements([tmp_path])
+    assert "peer_store" in {row.benchmark for row in rows.of_kind(MicroRow)}
+    assert {row.ranks for row in rows.of_kind(CollectiveTime)} == {2, 4}
+
+
+def test_a_node_is_timed_on_links_then_the_papers_cases_then_llama_70b(tmp_path):
+    suite = steps.calibration_steps(H200, 8, tmp_path)
+
+    stages = [stage for stage, _ in groupby(step.stage for step in suite)]
+    assert stages == ["links", "paper", "models", "mechanisms", "sweeps", "rest"]
+    paper, models = ([step.case for step in suite if step.stage == stage] for stage in stages[1:3])
+    assert {(case.devices, case.workload.depth, case.sms) for case in paper} == {
+        (n, n, None) for n in (2, 4, 8)
+    }
+    assert (models[0].workload.model, models[0].workload.blocks, models[0].devices) == (
+        "llama-3.1-70b",
+        80,
+        8,
+    )
+    assert len(list(groupby(step.ranks for step in suite if step.ranks))) <= 14
+
+
+def test_llama_70b_is_not_tried_on_gpus_that_cannot_hold_it():
+    def models(preset, gpus):
+        return {case.workload.model for case in key_cases.model_cases(load_system(preset), gpus)}
+
+    assert models("hgx-h100", 2) == {"llama-3.1-8b"}
+    assert models("hgx-h100", 4) == models("hgx-h200", 2) == {"llama-3.1-8b", "llama-3.1-70b"}
 
 
 def test_cases_are_planned_in_workers_and_their_kernels_built(monkeypatch):
@@ -138,7 +173,7 @@ def test_cases_are_planned_in_workers_and_their_kernels_built(monkeypatch):
 
 
 def test_only_gpus_that_reach_one_another_count_as_linked():
-    assert detection.linked_gpus(StandIn(4, peers={(2, 0): PeerInfo(False, False)})) == 2
+    assert detection.linked_gpus(FakeDriver(4, apart={(2, 0)})) == 2
 
 
 def test_an_interrupted_run_resumes_and_repeats_nothing(machine, tmp_path):
@@ -159,7 +194,7 @@ def test_rows_of_another_machine_are_not_resumed(machine, tmp_path):
     machine.interrupt_at = 0
     with pytest.raises(KeyboardInterrupt):
         measure_into(tmp_path, machine)
-    machine.driver = Clocked(2)
+    machine.driver = FakeDriver(2)
     with pytest.raises(InputError, match="whose gpus is 1, but here it is 2"):
         measure_into(tmp_path, machine)
 
