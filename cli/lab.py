@@ -27,7 +27,7 @@ def lab(
 
     result = reports.lab(
         "lab" if output is None else output,
-        minutes=60 if minutes is None else values.number("--minutes", minutes, unit="min"),
+        minutes=60 if minutes is None else values.number("--minutes", minutes),
         preset=None if system is None else values.choice("preset", system, PRESETS),
         progress=_print_line,
         began_s=began_s,

@@ -48,9 +48,13 @@ class Agenda:
         longest_s = max(self._seconds / 3, _SHORTEST_LIMIT_S, 2 * step.expected_s)
         return min(_START_S + _PATIENCE * step.expected_s, longest_s)
 
+    def spend(self, step: Benchmark, seconds: float) -> None:
+        """Counts time against the share of the step's stage."""
+        self._spent_s[step.stage] += seconds
+
     def record(self, step: Benchmark, outcome: Outcome, seconds: float) -> None:
         """Takes a step off the agenda. One that failed gets a second try, as it may have been killed."""
-        self._spent_s[step.stage] += seconds
+        self.spend(step, seconds)
         for kind in _kinds(step):
             if outcome in ("failed", "hung"):
                 self._losses[kind] += 1

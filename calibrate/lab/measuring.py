@@ -102,6 +102,7 @@ class _StepTaker:
                 if self._planners.wait_for(step, min(_PLAN_WAIT_S, self._left_s)):
                     self._take(step, began_s)
                 else:
+                    self._agenda.spend(step, time.monotonic() - began_s)
                     self._say(f"{step.stage}: {_subject(step)}: put off until it is planned and compiled")
         finally:
             self._planners.stop()

@@ -88,7 +88,7 @@ class LabResults:
 
     @property
     def passed(self) -> bool:
-        """Whether no part of the node is at fault, no result was wrong, and there is a fitted profile."""
+        """Whether no part of the node is at fault, no result was wrong, and some parameter was fitted."""
         is_faulty = any(check.outcome == "fail" for check in self.health)
         was_wrong = any(attempt.outcome == "wrong" for attempt in self.setbacks)
-        return self.calibration is not None and not (is_faulty or was_wrong)
+        return bool(self.calibration and self.calibration.parameters) and not (is_faulty or was_wrong)

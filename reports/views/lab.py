@@ -68,6 +68,8 @@ def _warnings(lab: LabResults) -> Iterator[str]:
         )
     if wrong := {attempt.subject for attempt in lab.setbacks if attempt.outcome == "wrong"}:
         yield f"{words.counted(len(wrong), 'case')} gave a wrong result. No time of a wrong run is kept."
+    if lab.calibration and not lab.calibration.parameters:
+        yield "Too little was measured to fit any parameter, so the profile only repeats the preset."
     if lab.gpus < lab.machine.gpus:
         yield f"The cases ran on {lab.gpus} of the {lab.machine.gpus} GPUs, as no more of them are linked."
 

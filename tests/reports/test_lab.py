@@ -218,6 +218,13 @@ def test_a_fit_that_is_too_slow_gives_way_to_one_of_fewer_rows(node):
     assert len(read_measurements([lab.archive]).cases) == 6
 
 
+def test_a_lab_that_measured_nothing_does_not_pass(node):
+    node.run_s = 100.0
+    node.driver = FakeDriver(1)
+    lab = reports.lab("out", minutes=1)
+    assert not lab.passed and lab.report().data["verdict"].startswith("Too little was measured")
+
+
 def test_without_a_fit_the_rows_and_the_report_are_still_sent(unfitted):
     lab = reports.lab("out", minutes=5)
 
