@@ -102,6 +102,7 @@ def _paper_verdict(lab: LabResults) -> str:
     )
     return (
         f"Of the paper's {total} gains, this lab measured {len(claimed)} on {where}: {tally}. "
+        "That is with the faster of our kernel and the paper's. "
         f"Against the best measured baseline, the gain is {best}."
     )
 
