@@ -13,6 +13,11 @@ from ctaflow.sim.inputs.cells import cells_from_case
 _BASELINES = {"direct": "micro-batching, direct", "tp": "TP"}
 _CLAIMS: dict[Finding, str] = {"holds": "holds", "smaller": "smaller", "tie": "no gain", "reversed": "a loss"}
 _RESULTS: dict[Finding, str] = {"holds": "wins", "smaller": "wins", "tie": "ties", "reversed": "loses"}
+_PUBLISHED = f"Published ones are from B200s ({published.ARXIV})."
+_FADING = (
+    f"As published, the gain peaks at {published.PEAK_GAIN_ON_TP:.1%}, "
+    f"and fades near {published.FADES_AT_TOKENS:,} tokens."
+)
 _PARTITIONS = (
     "There is no verdict on the paper's claims, because they are about several GPUs and this lab had the use "
     "of one. Its partitions share memory and power and have no link, so their times only test the model."
@@ -28,24 +33,23 @@ def verdict(lab: LabResults) -> list[str]:
 
 
 def claim_sections(lab: LabResults) -> list[Section]:
-    where = "Measured on GPUs" if lab.gpus > 1 else "Measured on one GPU, and no test of the paper"
-    key = Paragraph(
+    runs, has_gpus = claims.contestants(lab), lab.gpus > 1
+    where = "Measured on GPUs" if has_gpus else "Measured on one GPU, and no test of the paper"
+    key = (
         "A gain is the share of the rival's latency that tiles save. Each side is the fastest of its "
         f"measured settings. Predicted gains are those of the preset {lab.system.name} at the same settings, "
-        f"before any fit to this machine. Published ones are from B200s ({published.ARXIV}).",
-        "note",
+        "before any fit to this machine."
     )
-    scaling = _table(claims.scaling_duels(claims.contestants(lab)))
-    tokens = _table(claims.token_duels(claims.contestants(lab)))
-    fading = (
-        f"As published, the gain peaks at {published.PEAK_GAIN_ON_TP:.1%}, "
-        f"and fades near {published.FADES_AT_TOKENS:,} tokens."
-    )
+    scaling, tokens = _table(claims.scaling_duels(runs)), _table(claims.token_duels(runs))
+    if scaling:
+        scaling.append(Paragraph(f"{key} {_PUBLISHED}" if has_gpus else key, "note"))
+    if tokens and has_gpus:
+        tokens.append(Paragraph(_FADING, "note"))
     return [
-        Section(f"{where}: the paper's chain of a layer for each device", scaling and [*scaling, key]),
-        Section(f"{where}: two layers by tokens", tokens and [*tokens, Paragraph(fading, "note")]),
-        Section(f"{where}: the hybrid on two layers", _table(claims.hybrid_duels(claims.contestants(lab)))),
-        Section(f"{where}: whole models", _table(claims.model_duels(claims.contestants(lab)))),
+        Section(f"{where}: the paper's chain of a layer for each device", scaling),
+        Section(f"{where}: two layers by tokens", tokens),
+        Section(f"{where}: the hybrid on two layers", _table(claims.hybrid_duels(runs))),
+        Section(f"{where}: whole models", _table(claims.model_duels(runs))),
     ]
 
 
