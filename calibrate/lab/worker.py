@@ -24,7 +24,7 @@ from ctaflow.sim.errors import CtaflowError, HardwareError, InputError
 
 MARK = "CTAFLOW_LAB_WORKER"
 """The environment variable that tells a worker and its descendants from all other processes."""
-_GRACE_S = 2.0
+_GRACE_S = 3.0
 """How long processes get to end by themselves, so that ranks can stop their MPS daemon."""
 _DYING_S = 4.0
 """How long to wait for killed processes. One that is stuck in the driver must not hold the parent."""
