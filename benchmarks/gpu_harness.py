@@ -54,11 +54,11 @@ class Bench:
     rows: list[Cells] = field(default_factory=list)
 
     def case(self, cells: Cells) -> Case:
-        return _case(self.system, cells)
+        return case_on(self.system, cells)
 
     def picks(self, cases: Sequence[Cells]) -> list[Case]:
         """At the planner's settings, which no measurement of this run has touched."""
-        found = zip(cases, _workers().map(partial(_pick, self.system), cases), strict=True)
+        found = zip(cases, workers().map(partial(_pick, self.system), cases), strict=True)
         picks = [replace(self.case(cells), settings=pick) for cells, pick in found]
         _build_ahead(picks)
         return picks
@@ -68,7 +68,7 @@ class Bench:
 
         Time the leaders afresh, as the least of many runs is a lucky one.
         """
-        found = zip(cases, _workers().map(partial(_shortlist, self.system, most), cases), strict=True)
+        found = zip(cases, workers().map(partial(_shortlist, self.system, most), cases), strict=True)
         sweeps = [[replace(self.case(cells), settings=each) for each in listed] for cells, listed in found]
         _build_ahead(chain.from_iterable(sweeps))
         for sweep in sweeps:
@@ -126,7 +126,7 @@ def run_rows(description: str, rows: Mapping[str, Callable[[Bench], Iterable[Fig
 
 
 @cache
-def _workers() -> ProcessPoolExecutor:
+def workers() -> ProcessPoolExecutor:
     # A process that has started CUDA can't be forked.
     return ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))
 
@@ -135,18 +135,18 @@ def _build_ahead(cases: Iterable[Case]) -> None:
     build_ahead(map(make_plan, cases), get_driver().gpus()[0])
 
 
-def _case(system: str, cells: Cells) -> Case:
+def case_on(system: str, cells: Cells) -> Case:
     return case_from_cells(cells, system=_load_system(system))
 
 
 def _pick(system: str, cells: Cells) -> Settings:
-    return resolve(_case(system, cells)).settings
+    return resolve(case_on(system, cells)).settings
 
 
 def _shortlist(system: str, most: int, cells: Cells) -> list[Settings]:
     # With bands of one row, both ways of release are the same.
     distinct = [
-        c for c in candidates(_case(system, cells)) if (c.settings.band, c.settings.release) != (1, "row")
+        c for c in candidates(case_on(system, cells)) if (c.settings.band, c.settings.release) != (1, "row")
     ]
     predicted = {case.settings: latency_us(case, "analytic") for case in distinct}
     limit_us = SWEEP_MARGIN * min(predicted.values())

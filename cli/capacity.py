@@ -4,10 +4,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
 
+import typer
+
 from ctaflow.cli import options
-from ctaflow.cli.options import CaseOptions, EngineOption, JobsOption, Text, option
+from ctaflow.cli.exit_status import FAILED
+from ctaflow.cli.options import CaseOptions, EngineOption, JobsOption, Text, option, switch
 from ctaflow.cli.output import Outputs
 from ctaflow.cli.progress import showing_progress
+from ctaflow.reports.replaying import measure_capacity
 from ctaflow.reports.views.capacity import capacity_report
 from ctaflow.sim import pool
 from ctaflow.sim.inputs.columns import is_blank
@@ -53,6 +57,9 @@ def capacity(
     outputs: Outputs,
     engine: EngineOption = None,
     jobs: JobsOption = None,
+    measure: Annotated[
+        bool, switch("--measure", "Also replay the traffic on this machine's GPUs, for each strategy's best.")
+    ] = False,
 ) -> None:
     """Find how many requests a prefill pool can take within a latency objective, and in which layout.
 
@@ -69,4 +76,10 @@ def capacity(
             progress=partial(progress, "Replaying the traffic through each layout"),
             jobs=options.read_count("jobs", jobs),
         )
-    outputs.deliver(capacity_report(result))
+    measured = None
+    if measure:
+        with showing_progress("Loading the first layout") as progress:
+            measured = measure_capacity(result, progress=progress)
+    outputs.deliver(capacity_report(result, measured))
+    if measured and any(each.failed for each in measured):
+        raise typer.Exit(FAILED)

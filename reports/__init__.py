@@ -15,6 +15,7 @@ _MODULES = {
     "capacity_report": "views.capacity",
     "comparison_report": "views.comparison",
     "lab": "lab_day",
+    "measure_capacity": "replaying",
     "prediction_report": "views.prediction",
     "read_trace": "traces",
     "reproduce": "reproducing",
@@ -27,6 +28,7 @@ _MODULES = {
 if TYPE_CHECKING:
     from ctaflow.reports.lab_day import Lab as Lab
     from ctaflow.reports.lab_day import lab as lab
+    from ctaflow.reports.replaying import measure_capacity as measure_capacity
     from ctaflow.reports.report import Report as Report
     from ctaflow.reports.reproducing import Reproduction as Reproduction
     from ctaflow.reports.reproducing import reproduce as reproduce

@@ -1,17 +1,19 @@
 """A pool under traffic: which layout takes the most requests, and why."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from ctaflow.reports import words
 from ctaflow.reports.blocks import Block, Chart, Code, Column, Facts, Heading, Paragraph, Section, Table
 from ctaflow.reports.figures.load_curves import draw_load_curves
+from ctaflow.reports.replaying import MeasuredReplay
 from ctaflow.reports.report import Report
 from ctaflow.reports.views.capacity_verdict import cautions, digits, duration, verdict
 from ctaflow.reports.views.case import case_data, describe_devices, describe_settings, settings_data
 from ctaflow.reports.views.engine_flags import engine_flags
 from ctaflow.reports.views.headings import describe_system
+from ctaflow.reports.views.replays import replay_blocks, replay_data
 from ctaflow.reports.views.system import parameters_section
 from ctaflow.sim.pool.results import Capacity, PoolResult
 
@@ -22,8 +24,8 @@ _CAPTION = (
 _LONGEST_NAME = 48
 
 
-def capacity_report(capacity: Capacity) -> Report:
-    """Returns the report of the verdict, the ranking, the reasons and the engines' flags."""
+def capacity_report(capacity: Capacity, measured: Sequence[MeasuredReplay] | None = None) -> Report:
+    """Returns the report of the verdict, the ranking, any `measured` replays, the reasons and the flags."""
     case, (headline, *others) = capacity.case, verdict(capacity)
     leaders = list(dict.fromkeys(filter(None, (capacity.results[0], capacity.baseline))))
     warnings = list(cautions(capacity))
@@ -33,6 +35,7 @@ def capacity_report(capacity: Capacity) -> Report:
         Section("", [*answer, *(Paragraph(text, "warning") for text in warnings)]),
         Section("What was asked", [Facts(_question(capacity))]),
         Section("Ranking", [*_chart(capacity), *_ranking(capacity)]),
+        *([Section("Measured on this machine", replay_blocks(measured))] if measured else []),
         *(Section(_leader_title(capacity, each), _reasons(capacity, each)) for each in leaders),
         Section("Settings and flags of every layout", [_choices(capacity)], page_only=True),
         Section("Notes", [Paragraph(note) for note in notes]),
@@ -51,6 +54,7 @@ def capacity_report(capacity: Capacity) -> Report:
         "results": [result_data(result) for result in capacity.results],
         "also_deployed": [result_data(result) for result in capacity.also_deployed],
         "baseline": capacity.baseline and result_data(capacity.baseline),
+        **({"measured": [replay_data(each) for each in measured]} if measured else {}),
         "verdict": " ".join([headline, *others]),
         "objective": {"p99_us": capacity.goal.p99_us, "rate": capacity.goal.rate},
         "notes": [*warnings, *notes],

@@ -11,6 +11,7 @@ from ctaflow.runtime.execution.job import Job, SharedMemory
 from ctaflow.runtime.execution.runs import Branches, GraphRun, StreamRun, as_graph
 from ctaflow.runtime.execution.schedule import Scheduler, Step
 from ctaflow.runtime.launchers import LAUNCHERS
+from ctaflow.runtime.launchers.buffers import Buffers
 from ctaflow.runtime.launchers.launcher import Bind, Call, Context
 from ctaflow.runtime.launchers.stages import StageOptions, Stages, load_stage
 from ctaflow.runtime.launchers.step_table import StepTable
@@ -29,12 +30,31 @@ Start = Callable[[int], None]
 
 def load_job(world: World, job: Job, parameters: Parameters, memory: SharedMemory) -> list["Executor"]:
     """Returns an Executor for each of the job's plans."""
-    plan, table = job.plans[0], None
-    if plan.workload.decoder:
-        slots = job.limits.requests if job.limits else plan.workload.requests
-        table = StepTable(world.driver, world.gpu, job.packing, slots, varies=job.limits is not None)
-    context = Context(world, plan, parameters, memory.buffers, memory.control, table)
+    context = Context(
+        world, job.plans[0], parameters, memory.buffers, memory.control, _step_table(world, job)
+    )
     return [Executor(job, replace(context, plan=each)) for each in job.plans]
+
+
+def load_beside(job: Job, executors: Sequence["Executor"]) -> list["Executor"]:
+    """Loads a job again, for a step that is in flight beside those of `executors`.
+
+    It shares their weights, their streams and their KV cache, which stays on the device that writes it.
+    """
+    context = executors[0].context
+    world, old = context.world.without(Flags), context.buffers
+    buffers = Buffers(
+        world, job.plans, host_link=job.options.host_link, past_rows=old.past_rows, cache_of=old
+    )
+    context = replace(context, world=world, buffers=buffers, _step_table=_step_table(world, job))
+    return [Executor(job, replace(context, plan=each)) for each in job.plans]
+
+
+def _step_table(world: World, job: Job) -> StepTable | None:
+    if not (workload := job.plans[0].workload).decoder:
+        return None
+    slots = job.limits.requests if job.limits else workload.requests
+    return StepTable(world.driver, world.gpu, job.packing, slots, varies=job.limits is not None)
 
 
 def load_plan(driver: Driver, plan: Plan, parameters: Parameters, options: StageOptions) -> "Executor":

@@ -14,7 +14,7 @@ from ctaflow.runtime.cuda.handles import BF16_BYTES, Stream
 from ctaflow.runtime.execution.calls import Calls
 from ctaflow.runtime.execution.kv_cache import CacheCopies
 from ctaflow.runtime.execution.loading import Loading, planned_for_calls
-from ctaflow.runtime.execution.packer import Packer
+from ctaflow.runtime.execution.packer import Extent, Packer
 from ctaflow.runtime.execution.pipeline import described
 from ctaflow.runtime.execution.requests import Request, checked_request
 from ctaflow.runtime.execution.step_sizes import for_any_step
@@ -115,7 +115,9 @@ class Model:
         with collection_paused():
             check = functools.partial(checked_request, self._driver, self.case)
             requests, results = list(map(check, prompts, pasts)), dict[int, Prefill]()
-            for numbers, packing in self._packer.steps(requests):
+            for numbers, packing in self._packer.steps(
+                [Extent(len(each.ids), each.cached) for each in requests]
+            ):
                 results |= dict(
                     zip(numbers, self._step([requests[n] for n in numbers], packing), strict=True)
                 )

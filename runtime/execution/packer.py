@@ -3,16 +3,26 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from ctaflow.runtime.execution.job import StepLimits
-from ctaflow.runtime.execution.requests import Request
 from ctaflow.runtime.launchers.packing import Packing
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import HardwareError
 from ctaflow.sim.geometry import ALL_ROWS
 from ctaflow.sim.strategies import layout_of
+
+
+class Extent(NamedTuple):
+    """What a step must hold of one request."""
+
+    new: int
+    """The number of its new tokens."""
+    cached: int
+    group: int | None = None
+    """The group that must take it under data-parallel attention, or None for the one with the fewest rows."""
 
 
 class Packer:
@@ -22,7 +32,7 @@ class Packer:
         layout, self._limits, self._sizes = layout_of(case), limits, sorted(chain(*limits.sizes))
         self._shares = [rows.own for rows in layout.rows] if layout.between == "requests" else [ALL_ROWS]
 
-    def steps(self, requests: Sequence[Request]) -> Iterator[tuple[list[int], Packing]]:
+    def steps(self, requests: Sequence[Extent]) -> Iterator[tuple[list[int], Packing]]:
         """Yields each step, with the numbers of its requests in the order of their rows."""
         waiting = list(range(len(requests)))
         while waiting:
@@ -36,13 +46,14 @@ class Packer:
             yield packed
             del waiting[:count]
 
-    def _packed(self, requests: Sequence[Request], numbers: list[int]) -> tuple[list[int], Packing] | None:
+    def _packed(self, requests: Sequence[Extent], numbers: list[int]) -> tuple[list[int], Packing] | None:
         """Packs these requests into the smallest step that holds them, or returns None if none does."""
         groups, loads = [list[int]() for _ in self._shares], [0] * len(self._shares)
         for number in numbers:
-            group = loads.index(min(loads))
+            if (group := requests[number].group) is None:
+                group = loads.index(min(loads))
             groups[group].append(number)
-            loads[group] += len(requests[number].ids)
+            loads[group] += requests[number].new
 
         def holds_all(size: int) -> bool:
             return all(share.rows(size).size >= load for share, load in zip(self._shares, loads, strict=True))
@@ -54,7 +65,7 @@ class Packer:
             top = share.rows(size).start
             for number in own:
                 starts.append(top)
-                top += len(requests[number].ids)
-        counts, cached = np.array([(len(requests[n].ids), requests[n].cached) for n in ordered]).T
+                top += requests[number].new
+        counts, cached = np.array([requests[number][:2] for number in ordered]).T
         packing = Packing(size, np.array(starts), counts, cached)
         return (ordered, packing) if packing.past_rows <= self._limits.past_rows else None

@@ -25,12 +25,17 @@ class _Prepared(NamedTuple):
     lone: Start
     batch: Start
     """Starts a step of several requests. A graph holds cuDNN's kernel for only one."""
+    run: StreamRun
     inputs: list[ShardView]
 
 
 class Steps:
-    def __init__(self, executors: Sequence[Executor], sizes: Sequence[Sequence[int]]) -> None:
-        self.executors = executors
+    """Prepares a run for each of the `sizes` of each executor. With `graphs`, small ones are CUDA graphs."""
+
+    def __init__(
+        self, executors: Sequence[Executor], sizes: Sequence[Sequence[int]], *, graphs: bool = True
+    ) -> None:
+        self.executors, self._graphs = executors, graphs
         first = executors[0]
         self._world, self._driver, self._table = first.world, first.driver, first.context.step_table
         self._ids = Staging(self._driver, self._world.gpu, _ID_BYTES * first.plan.workload.rows)
@@ -50,26 +55,31 @@ class Steps:
         prepared = self._prepared[packing.rows]
 
         def start(handle: int) -> None:
-            stream = Stream(self._world.gpu, handle)
-            self._table.write(stream, packing)
-            self._ids.upload(stream, ids)
-            every_id = Matrix.over(self._ids.memory, packing.rows, 1, _ID_BYTES)
-            for shard in prepared.inputs:
-                self._driver.copy(stream, shard.view, every_id.cut(shard.rows))()
+            self.upload(Stream(self._world.gpu, handle), packing, ids)
             (prepared.lone if len(packing.counts) == 1 else prepared.batch)(handle)
 
         return start
+
+    def upload(self, stream: Stream, packing: Packing, ids: NDArray[Any]) -> StreamRun:
+        """Enqueues the upload of a step's requests and ids, and returns the run that computes them."""
+        prepared = self._prepared[packing.rows]
+        self._table.write(stream, packing)
+        self._ids.upload(stream, ids)
+        every_id = Matrix.over(self._ids.memory, packing.rows, 1, _ID_BYTES)
+        for shard in prepared.inputs:
+            self._driver.copy(stream, shard.view, every_id.cut(shard.rows))()
+        return prepared.run
 
     def _prepare(self, executor: Executor, size: int) -> _Prepared:
         self._world.progress()
         self._table.packing = Packing.of(Batch(size))
         plan, run = executor.plan, executor.bind(size)
         self._warm_cublas(run)
-        lone = batch = executor.starter(run, graph=size <= _MOST_GRAPHED_ROWS)
+        lone = batch = executor.starter(run, graph=self._graphs and size <= _MOST_GRAPHED_ROWS)
         if any(isinstance(step.launch.operation, CudnnAttention) for step in run.steps):
             batch = executor.starter(run, graph=False)
         own = (region for region in plan.inputs if self._world.drives(region.device))
-        return _Prepared(lone, batch, shard_views(executor.buffers, own, size))
+        return _Prepared(lone, batch, run, shard_views(executor.buffers, own, size))
 
     def _warm_cublas(self, run: StreamRun) -> None:
         """Calls cuBLAS once for each new shape, as it loads a kernel at the first call that needs it."""

@@ -18,10 +18,18 @@ class Buffers(Mapping[Buffer, Matrix]):
     """Holds each buffer on its device's GPU, where every process of the World reaches it.
 
     With `host_link`, the buffers that devices share are on the host. The KV cache has `past_rows` of room
-    ahead of its first row, as `packing` describes.
+    ahead of its first row, as `packing` describes. It is that of `cache_of`, if that is given.
     """
 
-    def __init__(self, world: World, plans: Sequence[Plan], *, host_link: bool, past_rows: int = 0) -> None:
+    def __init__(
+        self,
+        world: World,
+        plans: Sequence[Plan],
+        *,
+        host_link: bool,
+        past_rows: int = 0,
+        cache_of: "Buffers | None" = None,
+    ) -> None:
         self._world, self._driver, self.past_rows = world, world.driver, past_rows
         workload, ops = plans[0].workload, [op for plan in plans for op in plan.operations.values()]
         buffers = list(dict.fromkeys(buffer for plan in plans for buffer in plan.buffers))
@@ -36,8 +44,9 @@ class Buffers(Mapping[Buffer, Matrix]):
         if workload.dtype != "bf16":
             spare_rows = max(spare_rows, LT_ROWS - 1)
 
+        self._matrices = {each: cache_of[each] for each in buffers if cache_of and each.tensor in cached}
         spans, needs = {}, {}
-        for buffer in buffers:
+        for buffer in (each for each in buffers if each not in self._matrices):
             stop = ceil_div(workload.rows, buffer.rows.parts) * buffer.rows.length + spare_rows
             spans[buffer] = rows = Span(-past_rows if buffer.tensor in cached else 0, stop)
             device = None if host_link and buffer in handed_over else buffer.device
@@ -47,7 +56,6 @@ class Buffers(Mapping[Buffer, Matrix]):
         memories = world.allocate(
             [*needs.values(), *(Need(b.device, LT_ROWS * needs[b].size) for b in scales)]
         )
-        self._matrices = {}
         for (buffer, rows), memory in zip(spans.items(), memories, strict=False):
             whole = Matrix.over(memory, rows.size, buffer.columns.size, int(buffer.dtype.itemsize))
             self._matrices[buffer] = whole.cut(Span(-rows.start, rows.size))

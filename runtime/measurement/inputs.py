@@ -26,11 +26,8 @@ _SCALE_BYTE = 0x3C
 def fill_input(executor: Executor) -> None:
     """Writes random token ids or normal values wherever this process's devices read their input or a past."""
     plan, driver, world, buffers = executor.plan, executor.driver, executor.world, executor.buffers
-    cached = {tensor.name for tensor in plan.workload.graph.cache}
+    fill_pasts(executor)
     for buffer, matrix in ((b, matrix) for b, matrix in buffers.items() if world.drives(b.device)):
-        if buffer.tensor in cached and buffers.past_rows:
-            pasts, seed = matrix.cut(Span(-buffers.past_rows, 0)), zlib.crc32(buffer.tensor.encode())
-            fill_random(driver, world.gpu, pasts, (0, buffer.columns.start), seed)
         # One device's share of a plan also reads buffers that its absent peers would write.
         if not plan.outputs and buffer.dtype == FP32:
             driver.fill(matrix.memory, _SCALE_BYTE if buffer.tensor.endswith("scales") else _SQUARES_BYTE)
@@ -43,6 +40,19 @@ def fill_input(executor: Executor) -> None:
             driver.write(view.memory, ids, view.address - view.memory.address)
         else:
             fill_random(driver, world.gpu, view, (rows.start, columns.start))
+
+
+def fill_pasts(executor: Executor) -> None:
+    """Writes normal values to all the room for pasts that this process's devices have."""
+    world, buffers, cached = (
+        executor.world,
+        executor.buffers,
+        {t.name for t in executor.plan.workload.graph.cache},
+    )
+    for buffer, matrix in buffers.items() if buffers.past_rows else ():
+        if buffer.tensor in cached and world.drives(buffer.device):
+            pasts, seed = matrix.cut(Span(-buffers.past_rows, 0)), zlib.crc32(buffer.tensor.encode())
+            fill_random(world.driver, world.gpu, pasts, (0, buffer.columns.start), seed)
 
 
 def random_ids(workload: Workload) -> NDArray[np.int64]:

@@ -26,6 +26,8 @@ class Local(Generic[T]):
     def call(self, function: Callable[Concatenate[T, P], R], /, *arguments: P.args, **_: P.kwargs) -> R:
         return function(self.subject, *arguments, **_)
 
+    post = call
+
 
 class Remote(Generic[T]):
     """Has every rank make an object by `make(world)`, and keep it for as long as this one lives.

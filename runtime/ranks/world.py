@@ -1,5 +1,6 @@
 """One process's view of a case's devices: which of them it drives, and how it reaches the others."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar, cast
@@ -58,6 +59,12 @@ class World:
         """Says that long work goes on, and how far a load has come. A rank that is long silent has hung."""
         if self._progress and total:
             self._progress(done, total)
+
+    def without(self, kind: type) -> "World":
+        """Returns a copy of the World that makes its own instance of one service, and shares the others."""
+        other = copy.copy(self)
+        other._services = {key: service for key, service in self._services.items() if key is not kind}
+        return other
 
     def service(self, kind: Callable[["World"], T]) -> T:
         """Returns the World's one instance of a class, which all its cases share."""

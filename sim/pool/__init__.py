@@ -5,7 +5,7 @@ for one request overlaps many, and several small replicas waste no time on commu
 replays traffic through a router and each replica's scheduler, in a second, small SimPy model.
 
 The pool has no costs of its own: `costs` asks the planner's models what each step takes. The `scheduler`
-knows neither time nor costs, so that the same code could drive real GPUs.
+knows neither time nor costs, so the runtime drives real GPUs with the same code.
 """
 
 from ctaflow.sim.pool.search import capacity

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ctaflow.sim import analytic
-from ctaflow.sim.arrays import Floats, Ints
+from ctaflow.sim.arrays import Floats, Ints, ceil_div
 from ctaflow.sim.case import Case
 from ctaflow.sim.graph.decoder_spec import LatentHeads
 from ctaflow.sim.hardware.timing import Timing
@@ -42,8 +42,22 @@ def with_batch(case: Case, rows: int, cached: int = 0, requests: int = 1) -> Cas
 
 
 def has_steps_in_flight(trial: Trial) -> bool:
-    """Engines overlap the steps of a contiguous pipeline. Our runtime ends each step before the next."""
-    return trial.layout.is_ring and trial.layout.is_deployed
+    """Whether a step starts before the last has ended, as in a contiguous pipeline on any kernels.
+
+    A step visits a device of an interleaved ring again and again, so the next can't simply follow it.
+    """
+    layout = trial.layout
+    return layout.is_ring and layout.split == "contiguous"
+
+
+def in_one_chunk(trial: Trial, rows: int) -> Case:
+    """Returns a pipeline's case with chunks or bands that hold a whole step of this many rows."""
+    case, layout, tiles = trial.case, trial.layout, int(ceil_div(rows, BLOCK))
+    if layout.pipelines_tiles:
+        return replace(case, settings=replace(case.settings, band=tiles))
+    return replace(
+        case, settings=replace(case.settings, chunk_rows=tiles * BLOCK if layout.kernels else rows)
+    )
 
 
 class StepCosts:
@@ -162,11 +176,11 @@ class StepCosts:
         """Yields the layout's case, and then any others that an engine would use for steps of other sizes."""
         case, layout, most = self._trial.case, self._trial.layout, self._rows[-1]
         if has_steps_in_flight(self._trial):  # The scheduler cuts the chunks, so a step is one of them.
-            yield replace(case, settings=replace(case.settings, chunk_rows=most))
+            whole = in_one_chunk(self._trial, most)
+            yield with_batch(whole, most) if layout.kernels and not layout.pipelines_tiles else whole
         elif layout.kernels and not layout.pipelines_tiles and not case.settings.chunk_rows:
-            yield with_batch(
-                case, most, requests=requests
-            )  # Such a plan launches the rows that it was made for.
+            # Such a plan launches the rows that it was made for.
+            yield with_batch(case, most, requests=requests)
         else:
             yield case if requests == 1 else with_batch(case, case.workload.rows, requests=requests)
         if layout.sums == "overlapped" and not self._keeps_chunk:  # TokenWeave halves each step.

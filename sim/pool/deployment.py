@@ -8,7 +8,7 @@ from ctaflow.sim import limits
 from ctaflow.sim.case import Case
 from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.planner.trial import USABLE_MEMORY, Trial
-from ctaflow.sim.pool.costs import StepCosts, has_steps_in_flight, with_batch
+from ctaflow.sim.pool.costs import StepCosts, has_steps_in_flight, in_one_chunk, with_batch
 
 _PROBE_TOKENS = 8192
 """Memory is linear in a step's new and cached tokens. Its slopes are taken over this many."""
@@ -68,10 +68,9 @@ class Deployment:
     @property
     def case(self) -> Case:
         """One replica on the typical request, as `predict` would take it."""
-        case = replace(self.model.trial.case, timing=self.model.timing)
-        if has_steps_in_flight(self.model.trial):
-            return replace(case, settings=replace(case.settings, chunk_rows=self.batch_tokens))
-        return case
+        trial = self.model.trial
+        case = in_one_chunk(trial, self.batch_tokens) if has_steps_in_flight(trial) else trial.case
+        return replace(case, timing=self.model.timing)
 
     @property
     def room_tokens(self) -> int:

@@ -135,12 +135,12 @@ class Replica:
 class Pool:
     """The router and the replicas of a deployment. `requests` has the stream's, once `env` has run."""
 
-    def __init__(self, deployment: Deployment, stream: Arrivals, rate: float) -> None:
+    def __init__(self, deployment: Deployment, stream: Arrivals, rate: float, *, once: bool = False) -> None:
         self.env, self._stream, self._gap_us = simpy.Environment(), stream, 1e6 / rate
+        self._is_single_pass = once or not self._gap_us
         self.replicas = [Replica(self.env, deployment) for _ in range(deployment.replicas)]
         self._replica_of = {each: replica for replica in self.replicas for each in replica.schedulers}
-        by_turns = zip(*(replica.schedulers for replica in self.replicas), strict=True)
-        self._router = LoadBalancer([scheduler for turn in by_turns for scheduler in turn])
+        self._router = LoadBalancer.over([replica.schedulers for replica in self.replicas])
         self._longest = deployment.longest
         self.requests: list[Request] = []
         self.env.process(self._arrivals())
@@ -152,7 +152,7 @@ class Pool:
         caught up with the first pass. At an infinite rate all requests arrive at once, in a single pass.
         """
         prompts, backlogs = self._stream.prompts, list[int]()
-        for is_second_pass in (False, True) if self._gap_us else (False,):
+        for is_second_pass in (False,) if self._is_single_pass else (False, True):
             for index, (gap, prompt) in enumerate(zip(self._stream.gaps, cycle(prompts))):
                 if gap and self._gap_us:
                     yield self.env.timeout(gap * self._gap_us)
@@ -160,8 +160,7 @@ class Pool:
                 if is_second_pass and backlog <= backlogs[index]:
                     return
                 if prompt.prefix and index % len(prompts) == 0:  # A repeat stands for other users' prompts.
-                    for scheduler in self._router.schedulers:
-                        scheduler.cache.clear()
+                    self._router.forget_prefixes()
                 if is_second_pass:
                     self.requests[index] = self._submit(prompt)
                 else:
@@ -176,15 +175,19 @@ class Pool:
 
 
 @collection_paused()  # A collection would walk every request, again and again.
-def replay(deployment: Deployment, stream: Arrivals, rate: float) -> Replay:
-    """Plays the stream at so many requests a second. An infinite rate finds the most that can be computed."""
-    pool = Pool(deployment, stream, rate)
+def replay(deployment: Deployment, stream: Arrivals, rate: float, *, once: bool = False) -> Replay:
+    """Plays the stream at so many requests a second. An infinite rate finds the most that can be computed.
+
+    With `once`, the pool starts idle and the stream ends, as in a measurement.
+    """
+    pool = Pool(deployment, stream, rate, once=once)
     pool.env.run()
     busy_us = sum(replica.busy_us for replica in pool.replicas) / deployment.replicas
-    return _summary(deployment, pool.requests, rate, busy_us)
+    return summary(deployment, pool.requests, rate, busy_us)
 
 
-def _summary(deployment: Deployment, requests: Sequence[Request], rate: float, busy_us: float) -> Replay:
+def summary(deployment: Deployment, requests: Sequence[Request], rate: float, busy_us: float) -> Replay:
+    """Sums up the requests of a replay, in which the mean replica could take no other step for `busy_us`."""
     table = np.array(
         [(r.arrived_us, r.started_us, r.finished_us, r.prompt.tokens, r.cached) for r in requests]
     )

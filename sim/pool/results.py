@@ -33,7 +33,7 @@ class PoolResult:
         gpu_hour: float | None,
         engine: Engine,
     ) -> None:
-        self.deployment, self.attainment, self._stream = deployment, attainment, stream
+        self.deployment, self.attainment, self.stream = deployment, attainment, stream
         self._engine = engine
         self.case = deployment.case
         """One replica on a typical request, with every setting filled in."""
@@ -70,7 +70,7 @@ class PoolResult:
     def curve(self) -> list[Replay]:
         """Replays of the traffic at rising rates, from idle to saturation. They run on first use."""
         most_rate, own = self.attainment.most_rate, self.attainment.times
-        replays = [replay(self.deployment, self._stream, load * most_rate) for load in _CURVE_LOADS]
+        replays = [replay(self.deployment, self.stream, load * most_rate) for load in _CURVE_LOADS]
         return sorted([*replays, *[own] * self.attainment.keeps_up], key=lambda each: each.rate)
 
     def uncertainty(self, goal: Goal) -> Uncertainty:
@@ -88,7 +88,7 @@ class PoolResult:
     @cached_property
     def _slope(self) -> float:
         """The percent by which the p99 grows for each percent more of the rate."""
-        lower = replay(self.deployment, self._stream, _LOWER_RATE * self.rate)
+        lower = replay(self.deployment, self.stream, _LOWER_RATE * self.rate)
         return max(math.log(lower.p99_us / self.p99_us) / math.log(_LOWER_RATE), 0.0)
 
     def __repr__(self) -> str:

@@ -92,6 +92,15 @@ class LoadBalancer:
     def __init__(self, schedulers: Sequence[Scheduler]) -> None:
         self.schedulers = list(schedulers)
 
+    @classmethod
+    def over(cls, replicas: Sequence[Sequence[Scheduler]]) -> "LoadBalancer":
+        """Returns a router for each replica's schedulers, whose first requests go to different replicas."""
+        return cls([scheduler for turn in zip(*replicas, strict=True) for scheduler in turn])
+
+    def forget_prefixes(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.cache.clear()
+
     def route(self, request: Request) -> Scheduler:
         best, best_cached, least = self.schedulers[0], 0, float("inf")
         for scheduler in self.schedulers:

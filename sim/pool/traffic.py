@@ -105,6 +105,11 @@ class Arrivals:
     gaps: Sequence[float]
     """The time before each arrival, in units of the mean."""
 
+    def first(self, count: int) -> "Arrivals":
+        """Returns the first arrivals, with their gaps scaled so that they still come at the mean rate."""
+        gaps = self.gaps[:count]
+        return Arrivals(self.prompts[:count], _with_mean_of_one(gaps) if any(gaps) else gaps)
+
     def sample(self) -> "Arrivals":
         """Returns the stretch of requests whose mean and p99 of lengths are nearest those of the whole."""
         size, lengths = (

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from ctaflow.sim.case import Case
+from ctaflow.sim.ops.attention import BLOCK
 from ctaflow.sim.planner.screening import screen
 from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.pool.costs import has_steps_in_flight
@@ -19,8 +20,6 @@ from ctaflow.sim.pool.traffic import Arrivals
 from ctaflow.sim.strategies.options import chunk_step
 
 _LEAST_BUDGET, _USUAL_BUDGET, _MOST_BUDGET = 256, 16_384, 65_536
-_OWN_STRUCTURES = 2
-"""Layouts that no engine offers all run one step at a time, so only the fastest for one step are replayed."""
 _GAIN = 0.002
 """A change must gain this much, so that a budget which makes no difference stays at its usual size."""
 
@@ -62,7 +61,10 @@ class Tuner:
 
     def _structures(self) -> Iterator[Deployment]:
         """Yields the ways to divide a replica whose weights fit, each at its best for the typical request."""
-        case, timing, seen, own = self.case, self.case.timing, set[tuple[object, ...]](), 0
+        case, timing, seen = self.case, self.case.timing, set[tuple[object, ...]]()
+        # Of the layouts that no engine offers, only the fastest with steps in flight and the fastest without
+        # are replayed.
+        own: set[bool] = set()
         if not could_hold_weights(case):
             return
         steps_timing = replace(timing, launch="queued") if timing.launch == "served" else timing
@@ -72,28 +74,23 @@ class Tuner:
             # One request shows which split of the experts is best, unless it leaves the other groups idle.
             structure = settings.split, settings.groups
             with_experts = (*structure, settings.expert_split)
-            if structure in seen or with_experts in seen or (own == _OWN_STRUCTURES and not is_deployed):
+            in_flight = has_steps_in_flight(trial)
+            if structure in seen or with_experts in seen or (in_flight in own and not is_deployed):
                 continue
-            if (
-                not is_deployed
-                and settings.split == "contiguous"
-                and ("interleaved", settings.groups) in seen
-            ):
-                continue  # With one step at a time, contiguous layers only lengthen each step's ramp.
             seen.add(with_experts)
             model = ReplicaModel(trial, timing, most_rows, keeps_chunk=bool(case.settings.chunk_rows))
             budget = self._given_budget(trial) or _first_budget(model)
             if model.room_tokens(budget):
-                own += not is_deployed
+                own |= set() if is_deployed else {in_flight}
                 seen.add(with_experts if trial.layout.between == "requests" else structure)
                 yield Deployment(model, self.replicas, budget)
 
     def _given_budget(self, trial: Trial) -> int | None:
-        """For plain TP and for an engine's pipeline, a chunk and a step are the same thing."""
-        is_chunk = has_steps_in_flight(trial) or trial.case.settings.strategy == "tp"
-        return min(
-            filter(None, (self.batch_tokens, is_chunk and self.case.settings.chunk_rows)), default=None
-        )
+        """For plain TP and for a contiguous pipeline, a chunk or a band and a step are the same thing."""
+        given, in_flight = self.case.settings, has_steps_in_flight(trial)
+        chunk_rows = (in_flight or given.strategy == "tp") and given.chunk_rows
+        band_rows = in_flight and trial.layout.pipelines_tiles and (given.band or 0) * BLOCK
+        return min(filter(None, (self.batch_tokens, chunk_rows, band_rows)), default=None)
 
     def _other_budget(self, deployment: Deployment, factor: float) -> Deployment | None:
         budget = int(deployment.batch_tokens * factor)
@@ -103,11 +100,12 @@ class Tuner:
         return replace(deployment, batch_tokens=budget)
 
     def _other_band(self, deployment: Deployment, factor: float) -> Deployment | None:
-        """Our runtime fixes a ring's band or chunk for all steps. An engine's follows from each step."""
+        """An interleaved ring has one band or chunk for all steps. Other layouts' follow from each step."""
         layout, case = deployment.model.trial.layout, deployment.model.trial.case
         name, step = ("band", 1) if layout.pipelines_tiles else ("chunk_rows", chunk_step(case))
         size = getattr(case.settings, name)
-        if layout.is_deployed or layout.between != "layers" or not size or name in self.case.settings.given():
+        follows_step = layout.is_deployed or has_steps_in_flight(deployment.model.trial)
+        if follows_step or layout.between != "layers" or not size or name in self.case.settings.given():
             return None
         other = int(size * factor) // step * step
         if not other or (factor > 1 and (layout.chunk_rows or 0) >= deployment.batch_tokens):

@@ -18,7 +18,7 @@ def test_rows_give_verdicts_and_a_case_table(monkeypatch, tmp_path, capsys, requ
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     gpu = importlib.import_module("gpu")
     small = {"tokens": 256, "kernel": "plain"}
-    monkeypatch.setattr("gpu_harness._workers", lambda: SimpleNamespace(map=map))
+    monkeypatch.setattr("gpu_harness.workers", lambda: SimpleNamespace(map=map))
     monkeypatch.setattr(gpu, "CHAINS", [{"devices": 2, "sms": 64, "dims": (64, 64, 64), **small}])
     monkeypatch.setattr(gpu, "PAPER_GEMM", gpu.PAPER_GEMM | small | {"dims": (64, 64)})
     monkeypatch.setattr(
