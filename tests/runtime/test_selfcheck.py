@@ -45,14 +45,18 @@ def first_use(tmp_path, monkeypatch):
 
 @pytest.fixture
 def op():
-    return next(
-        iter(make_plan(Case(Workload(), load_system("hgx-b200"), settings=SETTINGS)).operations.values())
-    )
+    plan = make_plan(Case(Workload(), load_system("hgx-b200"), settings=SETTINGS))
+    return replace(next(iter(plan.operations.values())), cluster=2)
 
 
-def trials_that_find(monkeypatch, failure):
+def trials_that_find(monkeypatch, failure, kernels=("tcgen05", "tcgen05-1cta")):
     trials = []
-    monkeypatch.setattr(selfcheck, "run_apart", lambda _, settings, __: trials.append(settings) or failure)
+
+    def run(arguments, settings, deadline_s):
+        trials.append(settings)
+        return failure if settings["CTAFLOW_GEMM"] in kernels else None
+
+    monkeypatch.setattr(selfcheck, "run_apart", run)
     return trials
 
 
@@ -103,24 +107,39 @@ def test_a_failure_warns_and_falls_back_and_the_next_process_tries_again(monkeyp
         with pytest.warns(RuntimeWarning, match="self-check on GPU 0 .* after 90 s"):
             kernels = [choose_kernel(op, B200) for _ in range(3)]
         assert all(kernel.fallback and kernel.name.startswith("mma.sync") for kernel in kernels)
-        assert len(trials) == process
+        assert [trial["CTAFLOW_GEMM"] for trial in trials] == ["tcgen05", "tcgen05-1cta"] * process
+
+
+def test_a_failure_of_two_ctas_falls_back_only_to_one(monkeypatch, op):
+    trials_that_find(monkeypatch, "its result was off", kernels=["tcgen05"])
+    with pytest.warns(RuntimeWarning, match="tcgen05 kernel failed .* tcgen05-1cta kernel is next") as caught:
+        kernel = choose_kernel(op, B200)
+    assert (kernel.name, kernel.cluster, kernel.fallback) == ("tcgen05-1cta tuned 128x256x64", 1, False)
+    assert len(caught) == 1
+
+
+def test_a_plan_without_pairs_tries_only_the_kernel_of_one_cta(monkeypatch, op):
+    trials = trials_that_find(monkeypatch, None)
+    assert choose_kernel(replace(op, cluster=1), B200).name.startswith("tcgen05-1cta ")
+    monkeypatch.setenv("CTAFLOW_GEMM", "tcgen05")
+    assert choose_kernel(replace(op, cluster=1), B200).name.startswith("tcgen05-1cta ")
+    assert [trial["CTAFLOW_GEMM"] for trial in trials] == ["tcgen05-1cta"]
 
 
 def test_a_trial_that_gets_no_context_blames_the_mode_and_names_the_way_out(monkeypatch, op):
     trials_that_find(monkeypatch, "CUDA's cuDevicePrimaryCtxRetain failed with CUDA_ERROR_DEVICE_UNAVAILABLE")
     command = "CTAFLOW_GEMM=tcgen05 CUDA_VISIBLE_DEVICES=GPU-b200 python -m ctaflow.runtime.selfcheck"
-    with pytest.warns(
-        RuntimeWarning, match=f"could not run on GPU 0 .* exclusive-process mode .*`{command}`"
-    ):
+    with pytest.warns(RuntimeWarning, match="could not run on GPU 0 .* exclusive-process mode") as caught:
         assert choose_kernel(op, B200).fallback
+    assert f"`{command}`" in str(caught[0].message)
 
 
 def test_a_forced_kernel_and_hopper_need_no_trial(monkeypatch, op):
     trials = trials_that_find(monkeypatch, "it failed")
     assert choose_kernel(op, replace(B200, capability=(9, 0))).name.startswith("wgmma")
-    for name in ("tcgen05", "mma.sync"):
+    for name in ("tcgen05", "tcgen05-1cta", "mma.sync"):
         monkeypatch.setenv("CTAFLOW_GEMM", name)
-        assert choose_kernel(op, B200).name.startswith(name)
+        assert choose_kernel(op, B200).name.split()[0] == name
     assert not trials
 
 
@@ -173,7 +192,7 @@ class TestOnGpu:
     def test_a_failed_trial_gives_a_right_result_that_is_flagged(self, monkeypatch):
         if get_driver().gpus()[0].capability[0] != 9:
             pytest.skip("relies on a trial of tcgen05 failing, as it does on Hopper")
-        monkeypatch.setitem(choice._NATIVE, 9, "tcgen05")
+        monkeypatch.setitem(choice._GEMMS, 9, choice._GEMMS[10])
         with pytest.warns(RuntimeWarning, match="failed its self-check"):
             result = measured()
         assert result.verified and result.fallback and result.kernel.startswith("mma.sync")

@@ -1,39 +1,66 @@
 // The Blackwell GEMM stage. It compiles for sm_100a and has not yet been run on a Blackwell GPU, so
 // runtime/selfcheck tries it in a process of its own before anything relies on it.
 //
-// The consumers of gemm.cuh are an MMA warp, of which one thread issues, and eight epilogue warps. Tensor
-// memory holds two accumulators, so that one tile's epilogue overlaps the next one's main loop.
-#include "epilogue.cuh"
+// The consumers of gemm.cuh are an MMA warp and eight epilogue warps. Tensor memory holds two accumulators,
+// so that one tile's epilogue overlaps the next one's main loop.
+//
+// Under CTA_PAIR, one MMA of 256 rows computes the tiles of both CTAs, which lie in one column. Each CTA
+// loads its own A and half of B, and stores and signals its own tile. The first CTA, the leader, issues the
+// MMAs. These barriers connect the two:
+//
+//   barrier             lies in      its arrivals
+//   stage is full       each CTA     that CTA's loads; in the leader also the peer's MMA warp, as a relay
+//   stage is empty      each CTA     the leader's commit; for a residual, that CTA's epilogue
+//   accumulator full    each CTA     the leader's commit
+//   accumulator empty   the leader   the epilogue warps of both CTAs
+//
+// CUTLASS has the peer's TMA signal the leader's barrier directly. The relay, which DeepGEMM's FP8 kernel
+// also has, leaves the producer warp as it is on Hopper, and lets each CTA wait for its own residual.
+#include "epilogue_fusion.cuh"
 #include "epilogue_store.cuh"
 #include "producer.cuh"
 #include "tensor_memory.cuh"
 #include "tile_scheduler.cuh"
+#include "wgmma.cuh"
 
 namespace ctaflow {
 
-constexpr int FIRST_EPILOGUE_WARP = 4, EPILOGUE_WARPS = TILE_M / WARP_M;
-constexpr int MMA_WARP = FIRST_EPILOGUE_WARP + EPILOGUE_WARPS;
-constexpr int MMA_K = 16, TMEM_LOAD_N = 16;
+// Registers are dealt out by warpgroup, so the MMA warp has three idle warps beside it.
+constexpr int FIRST_EPILOGUE_WARP = WARPGROUP_WARPS, EPILOGUE_WARPS = TILE_M / WARP_M;
+constexpr int MMA_WARP = FIRST_EPILOGUE_WARP + EPILOGUE_WARPS, NUM_WARPS = MMA_WARP + WARPGROUP_WARPS;
+constexpr int EPILOGUE_REGISTERS = 208, OTHER_REGISTERS = 48;
+constexpr int MMA_K_BYTES = 32, TMEM_LOAD_N = 16;
 constexpr int ACCUM_STAGES = 2;
+constexpr u32 TMEM_COLUMNS = ACCUM_STAGES * TILE_N;
+constexpr u32 LEADER = 0;
+constexpr u32 RESIDUAL_READ_BARRIER = 2, TMEM_ALLOCATED_BARRIER = 3;  // The store warps have named barrier 1.
 
-constexpr u32 next_power_of_two(u32 least, u32 power = 32) {
-  return power >= least ? power : next_power_of_two(least, 2 * power);
-}
-constexpr u32 TMEM_COLUMNS = next_power_of_two(ACCUM_STAGES * TILE_N);
-
-static_assert(TILE_M == 128 && TILE_N <= 256, "a tile has a row for each lane, and 256 columns at most");
-static_assert(LAST_SUBTILE_N == SUBTILE_N, "tensor memory is read a full subtile at a time");
-static_assert(CLUSTER_SIZE == 1 && !PINGPONG, "a CTA works alone, on one tile at a time");
-static_assert(NUM_STAGES + ACCUM_STAGES + EPI_STAGES + 3 < SCHEDULER_STAGES,
+static_assert(DTYPE == Dtype::bf16 && !QUANTISES, "FP8 has no tcgen05 kernel");
+static_assert(TILE_M == 128, "a tile has a row for each lane of tensor memory");
+static_assert(TILE_N == 128 || TILE_N == 256, "tensor memory is allocated in powers of two");
+static_assert(!MULTICASTS && !PINGPONG && !SWAP_AB, "those schedules are Hopper's");
+// A store warp skips duplicates without holding anything up, and every other work tile may be one.
+static_assert(NUM_STAGES + ACCUM_STAGES + CLUSTER_SIZE * (EPI_STAGES + 1) + 3 < SCHEDULER_STAGES,
               "an unread work tile could be overwritten");
 
-// The instruction descriptor: an FP32 accumulator and two K-major BF16 operands, in the shape of the tile.
-constexpr u32 INSTR_DESC = 1 << 4 | 1 << 7 | 1 << 10 | TILE_N / 8 << 17 | TILE_M / 16 << 24;
-static_assert(TILE_N != 256 || INSTR_DESC == 0x08400490);
+// The instruction descriptor: an FP32 accumulator and two K-major BF16 operands, in the shape of the tiles of
+// all the cluster's CTAs together.
+constexpr u32 INSTR_DESC = 1 << 4 | 1 << 7 | 1 << 10 | TILE_N / 8 << 17 | CLUSTER_SIZE * TILE_M / 16 << 24;
+static_assert(TILE_N != 256 || INSTR_DESC == (CTA_PAIR ? 0x10400490 : 0x08400490));
 
 // Describes a K-major operand whose groups of 8 rows lie 1024 bytes apart; version 1; the 128-byte swizzle.
 __device__ inline u64 make_umma_desc(u32 address) {
   return (address & 0x3ffff) >> 4 | 1ull << 16 | u64(8 * ROW_BYTES >> 4) << 32 | 1ull << 46 | 2ull << 61;
+}
+
+__device__ inline bool is_leader() { return blockIdx.x % CLUSTER_SIZE == LEADER; }
+
+// Arrives once for the whole warp, on the leader's counterpart of this barrier.
+__device__ inline void arrive_at_leader(Barrier &barrier) {
+  __syncwarp();
+  if (lane_id()) return;
+  if constexpr (CTA_PAIR) barrier.arrive_remote(LEADER);
+  else barrier.arrive();
 }
 
 struct AccumPipeline {
@@ -42,7 +69,15 @@ struct AccumPipeline {
 
   __device__ void init() {
     for (Barrier &barrier : full_barriers) barrier.init(1);
-    for (Barrier &barrier : empty_barriers) barrier.init(EPILOGUE_WARPS);
+    for (Barrier &barrier : empty_barriers) barrier.init(CLUSTER_SIZE * EPILOGUE_WARPS);
+  }
+
+  // The MMA warp calls this after it has allocated, and the epilogue warps before they read `tmem_base`.
+  __device__ static void sync_allocation() {
+    __syncwarp();
+    tcgen05_before_thread_sync();
+    named_barrier_sync<1 + EPILOGUE_WARPS>(TMEM_ALLOCATED_BARRIER);
+    tcgen05_after_thread_sync();
   }
 
   __device__ u32 tmem_address(u32 index) const { return tmem_base + index * TILE_N; }
@@ -50,101 +85,134 @@ struct AccumPipeline {
 
 static_assert(sizeof(AccumPipeline) <= sizeof(SharedStorage::mainloop));
 
+// Issues the MMAs of the k-block in pipeline stage `index`, which release the stage when they end.
+__device__ inline void mma_k_block(SharedStorage &smem, u32 index, u32 accum, bool clear) {
+  const u64 desc_a = make_umma_desc(smem_address(smem.k_blocks[index])), desc_b = desc_a + (A_BYTES >> 4);
+#pragma unroll
+  for (int k = 0; k < ROW_BYTES; k += MMA_K_BYTES)
+    umma<CLUSTER_SIZE>(accum, desc_a + (k >> 4), desc_b + (k >> 4), INSTR_DESC, k || !clear);
+  umma_arrive<CLUSTER_SIZE>(smem.empty_barriers[index]);
+}
+
+// The leader's MMA warp.
 __device__ inline void run_mma_warp(const Stage &stage, const GemmParams &params, SharedStorage &smem,
                                     AccumPipeline &accums) {
-  if (!elect_one()) return;
   PipelineState<NUM_STAGES> pipe;
   PipelineState<ACCUM_STAGES> accum_pipe;
   for (u32 work_index = 0;; work_index++, accum_pipe.advance()) {
-    const int tile = fetch_work(smem, work_index).tile;
-    if (tile == NO_TILE) return;
+    const WorkTileInfo work = fetch_work_or_preloaded(stage, params, smem, work_index);
+    if (warp_uniform(work.tile) == NO_TILE) return;
     accums.empty_barriers[accum_pipe.index].wait(accum_pipe.phase ^ 1);
-    const u32 accum = accums.tmem_address(accum_pipe.index);
+    const u32 accum = warp_uniform(accums.tmem_address(accum_pipe.index));
     smem.full_barriers[pipe.index].wait(pipe.phase);
-    trace_start(stage, tile);
+    if (elect_one() && !work.duplicate) trace_start(stage, work.tile);
 #pragma unroll 1
     for (int k_block = 0; k_block < params.num_k_blocks; k_block++, pipe.advance()) {
       smem.full_barriers[pipe.index].wait(pipe.phase);
       tcgen05_after_thread_sync();
-      const u32 operands = smem_address(smem.k_blocks[pipe.index]);
-#pragma unroll
-      for (int k = 0; k < TILE_K; k += MMA_K)
-        umma(accum, make_umma_desc(operands + 2 * k), make_umma_desc(operands + A_BYTES + 2 * k), INSTR_DESC,
-             k_block || k);
-      umma_arrive(smem.empty_barriers[pipe.index]);
+      if (elect_mma_issuer()) mma_k_block(smem, pipe.index, accum, k_block == 0);
     }
-    umma_arrive(accums.full_barriers[accum_pipe.index]);
+    // A barrier's uses differ only by parity, so this warp must see the residual's stages fill too. It does
+    // so ahead of the commit, because after that the epilogue may release them to be filled again.
+    for (int i = 0; i < RESIDUAL_STAGES; i++, pipe.advance()) smem.full_barriers[pipe.index].wait(pipe.phase);
+    if (elect_mma_issuer()) umma_arrive<CLUSTER_SIZE>(accums.full_barriers[accum_pipe.index]);
   }
 }
 
-__device__ inline void load_subtile(float (&accum)[Epilogue::VALUES], u32 address) {
+// The peer's MMA warp, which tells the leader of each pipeline stage that the peer's loads have filled.
+__device__ inline void run_relay_warp(const Stage &stage, const GemmParams &params, SharedStorage &smem) {
+  PipelineState<NUM_STAGES> pipe;
+  for (u32 work_index = 0;; work_index++) {
+    const WorkTileInfo work = fetch_work_or_preloaded(stage, params, smem, work_index);
+    if (warp_uniform(work.tile) == NO_TILE) return;
+    smem.full_barriers[pipe.index].wait(pipe.phase);
+    if (elect_one() && !work.duplicate) trace_start(stage, work.tile);
+#pragma unroll 1
+    for (int i = 0; i < params.num_k_blocks + RESIDUAL_STAGES; i++, pipe.advance()) {
+      smem.full_barriers[pipe.index].wait(pipe.phase);
+      arrive_at_leader(smem.full_barriers[pipe.index]);
+    }
+  }
+}
+
+__device__ inline void load_accumulator(float (&accum)[ROW_VALUES], u32 address) {
   __syncwarp();  // Lanes leave a barrier's wait one by one, and these instructions need them all.
 #pragma unroll
-  for (int column = 0; column < SUBTILE_N; column += TMEM_LOAD_N)
+  for (int column = 0; column < TILE_N; column += TMEM_LOAD_N)
     tmem_load(accum + column / 2, address + column);
   tmem_load_wait(accum);
 }
 
-// A warp reaches only its quarter of tensor memory's lanes, so two warps share each quarter's 32 rows.
+// An empty barrier counts one arrival, as a commit gives. So the epilogue warps first wait for one another.
+__device__ inline void release_residual(Barrier &empty) {
+  named_barrier_sync<EPILOGUE_WARPS>(RESIDUAL_READ_BARRIER);
+  if (threadIdx.x == FIRST_EPILOGUE_WARP * WARP) empty.arrive();
+}
+
+// Moves 16 rows of each tile to registers, which frees the accumulator, and finishes them there. A warp
+// reaches only its quarter of tensor memory's lanes, so two warps share each quarter's 32 rows.
 __device__ inline void run_epilogue_warp(const Stage &stage, const GemmParams &params, SharedStorage &smem,
                                          AccumPipeline &accums, int warp) {
-  const int warp_m = warp % 4 * 2 + (warp - FIRST_EPILOGUE_WARP) / 4;
-  Epilogue epilogue(params, smem, warp_m / WARPS_PER_SUBTILE, warp_m % WARPS_PER_SUBTILE);
+  const int warp_m = warp % WARPGROUP_WARPS * 2 + (warp - FIRST_EPILOGUE_WARP) / WARPGROUP_WARPS;
+  RowsEpilogue epilogue(params, smem, warp_m);
+  PipelineState<NUM_STAGES> pipe;
   PipelineState<ACCUM_STAGES> accum_pipe;
   for (u32 work_index = 0;; work_index++, accum_pipe.advance()) {
-    const int tile = warp_uniform(fetch_work(smem, work_index).tile);
+    const WorkTileInfo work = fetch_work(smem, work_index);
+    const int tile = warp_uniform(work.tile), duplicate = warp_uniform(work.duplicate);
     if (tile == NO_TILE) return;
     accums.full_barriers[accum_pipe.index].wait(accum_pipe.phase);
     tcgen05_after_thread_sync();
-    if (threadIdx.x == FIRST_EPILOGUE_WARP * WARP) trace_end(stage, tile);
-    const u32 address = accums.tmem_address(accum_pipe.index) + (warp_m * WARP_M << 16);
-    const int left = tile_origin(params, tile).column;
-#pragma unroll 1
-    for (int epi_n = 0; epi_n < SUBTILES_N; epi_n++) {
-      const int column = subtile_column(epi_n);
-      float accum[Epilogue::VALUES], accum_up[Epilogue::VALUES] = {};
-      load_subtile(accum, address + column);
-      if constexpr (GATED) load_subtile(accum_up, address + OUTPUT_N + column);
-      epilogue.write_subtile(accum, accum_up, left, epi_n);
-    }
+    if (threadIdx.x == FIRST_EPILOGUE_WARP * WARP && !duplicate) trace_end(stage, tile);
+    // The scales come first, while registers are free. Their shuffles may diverge, and ptxas then gives them
+    // the same registers as the scheduler's. Beside an accumulator it finds none below OTHER_REGISTERS.
+    epilogue.load_row_scales(tile_origin(params, tile));
+    float accum[ROW_VALUES];
+    load_accumulator(accum, accums.tmem_address(accum_pipe.index) + (warp_m * WARP_M << 16));
     tcgen05_before_thread_sync();
-    __syncwarp();
-    if (lane_id() == 0) accums.empty_barriers[accum_pipe.index].arrive();
+    arrive_at_leader(accums.empty_barriers[accum_pipe.index]);
+    pipe.advance(params.num_k_blocks);
+    epilogue.add_residuals(accum, pipe, release_residual);
+    if (!duplicate) epilogue.write(accum, tile_origin(params, tile));
   }
 }
 
-extern "C" __global__ void __launch_bounds__((MMA_WARP + 1) * WARP, 1)
+extern "C" __global__ void __launch_bounds__(NUM_WARPS * WARP, 1) GEMM_CLUSTER_DIMS
 blackwell_gemm(const __grid_constant__ Stage stage, const __grid_constant__ GemmParams params) {
   SharedStorage &smem = shared_storage();
   AccumPipeline &accums = reinterpret_cast<AccumPipeline &>(smem.mainloop);
   const int warp = warp_uniform(threadIdx.x / WARP);
-  if (warp == PRODUCER_WARP) init_producer(params, smem);
-  if (warp == FIRST_STORE_WARP) {
-    if (elect_one()) accums.init();
-    init_barriers(smem, 1);
-  }
-  if (warp == MMA_WARP) tmem_allocate(&accums.tmem_base, TMEM_COLUMNS);
+  const bool runs_epilogue = warp >= FIRST_EPILOGUE_WARP && warp < MMA_WARP;
+  if (warp == PRODUCER_WARP) init_producer(params, smem, is_leader() ? CLUSTER_SIZE : 1);
+  if (warp == FIRST_EPILOGUE_WARP && elect_one()) accums.init();
+  if (runs_epilogue) init_barriers<EPILOGUE_WARPS>(smem, 1, warp - FIRST_EPILOGUE_WARP);
   __syncwarp();
-  tcgen05_before_thread_sync();
   setup_arrive();
   if (warp == PRODUCER_WARP) preload(params, smem);
-  if (warp == SCHEDULER_WARP) {
-    run_scheduler_warp(stage, params, smem);
-  } else {
+  if (runs_epilogue) {
+    warpgroup_reg_alloc<EPILOGUE_REGISTERS>();
     setup_wait();
-    tcgen05_after_thread_sync();
-    if (warp == PRODUCER_WARP) run_producer_warp(stage, params, smem);
-    else if (warp < FIRST_EPILOGUE_WARP) run_store_warp(stage, params, smem, warp - FIRST_STORE_WARP);
-    else if (warp < MMA_WARP) run_epilogue_warp(stage, params, smem, accums, warp);
-    else run_mma_warp(stage, params, smem, accums);
+    accums.sync_allocation();
+    run_epilogue_warp(stage, params, smem, accums, warp);
+  } else {
+    warpgroup_reg_dealloc<OTHER_REGISTERS>();
+    if (warp == SCHEDULER_WARP) run_scheduler_warp(stage, params, smem);
+    else setup_wait();
+    if (warp == PRODUCER_WARP) {
+      run_producer_warp(stage, params, smem);
+    } else if (warp >= FIRST_STORE_WARP && warp < FIRST_EPILOGUE_WARP) {
+      run_store_warp(stage, params, smem, warp - FIRST_STORE_WARP);
+    } else if (warp == MMA_WARP) {
+      tmem_allocate<CLUSTER_SIZE>(&accums.tmem_base, TMEM_COLUMNS);
+      accums.sync_allocation();
+      if (is_leader()) run_mma_warp(stage, params, smem, accums);
+      else run_relay_warp(stage, params, smem);
+    }
   }
-  // The only way out. An empty queue, a missed deadline and an abort all reach the warps as NO_TILE, and each
-  // tile before that has been through its epilogue, so no MMA is still in flight.
-  __syncwarp();
-  tcgen05_before_thread_sync();
-  __syncthreads();
-  tcgen05_after_thread_sync();
-  if (warp == MMA_WARP) tmem_free(accums.tmem_base, TMEM_COLUMNS);
+  // This is the only way out. An empty queue, a missed deadline and an abort all reach the warps as NO_TILE,
+  // and each tile before that has been through its epilogue, so no MMA is still in flight.
+  cta_group_sync<CLUSTER_SIZE>();
+  if (warp == MMA_WARP) tmem_free<CLUSTER_SIZE>(accums.tmem_base, TMEM_COLUMNS);
 }
 
 }  // namespace ctaflow

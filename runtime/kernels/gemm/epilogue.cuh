@@ -1,5 +1,5 @@
-// The GEMM's epilogue: adds the bias to a warp's accumulator, applies the activation, rounds to BF16 and
-// writes subtiles to shared memory. Accumulators have the layout that mma.cuh describes.
+// The GEMM's epilogue: applies the activation to a warp's accumulator, rounds to BF16 and writes subtiles to
+// shared memory. Accumulators have the layout that mma.cuh describes.
 #pragma once
 #include "activations.cuh"
 #include "gemm.cuh"
@@ -48,27 +48,8 @@ class Epilogue {
   static constexpr int VALUES = SUBTILE_N / 2;  // how many values of one subtile each thread holds
   static constexpr int WORDS = VALUES / 2;      // how many words those values fill as BF16
 
-  __device__ Epilogue(const GemmParams &params, SharedStorage &smem, int store_warp, int warp_in_subtile)
-      : params(params), smem(smem), store_warp(store_warp), warp_in_subtile(warp_in_subtile) {}
-
-  // Writes one subtile of the tile that starts at column `left`. `accum_up` is read only in a gated layer.
-  __device__ void write_subtile(const float *accum, const float *accum_up, int left, int epi_n) {
-    float biased[VALUES], biased_up[VALUES];
-    add_bias(biased, accum, left + subtile_column(epi_n), false, epi_n);
-    if constexpr (GATED) add_bias(biased_up, accum_up, left + subtile_column(epi_n), true, epi_n);
-    u32 words[WORDS];
-    activate_and_pack(words, biased, biased_up, epi_n);
-    copy_to_smem(words, epi_n);
-  }
-
-  // Writes all subtiles along N, from an accumulator of TILE_N / 2 values.
-  __device__ void write_tile(const float *accum, int left) {
-#pragma unroll
-    for (int epi_n = 0; epi_n < SUBTILES_N; epi_n++) {
-      const float *subtile = accum + subtile_column(epi_n) / 2;
-      write_subtile(subtile, subtile + UP_OFFSET, left, epi_n);
-    }
-  }
+  __device__ Epilogue(SharedStorage &smem, int store_warp, int warp_in_subtile)
+      : smem(smem), store_warp(store_warp), warp_in_subtile(warp_in_subtile) {}
 
   // Applies the activation to one subtile of an accumulator that already has its bias, and packs it as BF16.
   // `copy_to_smem` then writes the words.
@@ -98,17 +79,9 @@ class Epilogue {
   }
 
  private:
-  const GemmParams &params;
   SharedStorage &smem;
   const int store_warp, warp_in_subtile;
   PipelineState<EPI_STAGES> pipe;
-
-  __device__ void add_bias(float *biased, const float *accum, int column, bool up, int epi_n) const {
-    if constexpr (HAS_BIAS) load_bias<VALUES>(biased, params, column, up);
-#pragma unroll
-    for (int i = 0; i < VALUES; i++)
-      if (2 * i < subtile_width(epi_n)) biased[i] = HAS_BIAS ? biased[i] + accum[i] : accum[i];
-  }
 
   // Returns the offset at which TMA expects this lane's 16-byte chunk of a 16 x 16 block. The swizzle is as
   // wide as the subtile.

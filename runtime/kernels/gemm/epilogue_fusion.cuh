@@ -131,6 +131,69 @@ __device__ inline void store_square_sums(const float (&accum)[ROW_VALUES], const
   }
 }
 
+// Applies all that comes between the residual and the activation. `row` is the first of the lane's two rows,
+// and `row_scales` are their `folded_norm_scale`s. A duplicate stores no sums of squares.
+template <bool ADDS_BIAS>
+__device__ inline void fuse_rows(float (&accum)[ROW_VALUES], const float (&row_scales)[2],
+                                 const GemmParams &params, int row, int left, bool duplicate) {
+  if constexpr (INPUT_SQUARES) scale_rows(accum, row_scales);
+  if constexpr (ADDS_BIAS) add_bias(accum, params, left);
+  if constexpr (HAS_ROTARY) turn_heads(accum, params.fusion, row, left);
+  if (SQUARE_TARGETS && !duplicate) store_square_sums(accum, params, row, left);
+}
+
+// The whole BF16 epilogue of a warp that has 16 rows of each tile, from row 16 * `warp_m`. Hopper's
+// warpgroups call the same parts themselves, between their wgmmas.
+class RowsEpilogue {
+ public:
+  __device__ RowsEpilogue(const GemmParams &params, SharedStorage &smem, int warp_m)
+      : params(params), smem(smem), top(warp_m * WARP_M),
+        subtiles(smem, warp_m / WARPS_PER_SUBTILE, warp_m % WARPS_PER_SUBTILE) {}
+
+  // Loads the folded norm's scales, if the GEMM has one. Call it once the tile's last k-block has arrived,
+  // because a whole row of A exists only then.
+  __device__ void load_row_scales(TileOrigin origin) {
+    if constexpr (INPUT_SQUARES)
+      for (int i = 0; i < 2; i++) row_scales[i] = folded_norm_scale(params.fusion, lane_row(origin) + 8 * i);
+  }
+
+  // Adds the residual from the pipeline stages at `pipe`, if the GEMM has one. All lanes call `release` with
+  // each stage's empty barrier, once they have read the stage.
+  template <class Release>
+  __device__ void add_residuals(float (&accum)[ROW_VALUES], PipelineState<NUM_STAGES> &pipe,
+                                Release release) const {
+#pragma unroll
+    for (int i = 0; i < RESIDUAL_STAGES; i++, pipe.advance()) {
+      smem.full_barriers[pipe.index].wait(pipe.phase);
+      __syncwarp();
+      add_residual(accum + i * RESIDUAL_COLUMNS / 2, smem_address(smem.k_blocks[pipe.index]), top);
+      fence_proxy_async_shared();  // TMA will overwrite what these ordinary loads have read.
+      release(smem.empty_barriers[pipe.index]);
+    }
+  }
+
+  // Applies the rest of the epilogue, and hands the rows to a store warp.
+  __device__ void write(float (&accum)[ROW_VALUES], TileOrigin origin) {
+    fuse_rows<HAS_BIAS>(accum, row_scales, params, lane_row(origin), origin.column, false);
+#pragma unroll
+    for (int epi_n = 0; epi_n < SUBTILES_N; epi_n++) {
+      const float *subtile = accum + subtile_column(epi_n) / 2;
+      u32 words[Epilogue::WORDS];
+      Epilogue::activate_and_pack(words, subtile, subtile + UP_OFFSET, epi_n);
+      subtiles.copy_to_smem(words, epi_n);
+    }
+  }
+
+ private:
+  const GemmParams &params;
+  SharedStorage &smem;
+  const int top;
+  Epilogue subtiles;
+  float row_scales[2] = {};
+
+  __device__ int lane_row(TileOrigin origin) const { return origin.row + top + lane_id() / 4; }
+};
+
 // Applies the activation to the subtile that starts at `column` of the output, and quantises it to FP8 words
 // for `Epilogue::copy_to_smem`. It also stores the subtile's block scales.
 __device__ inline void activate_and_quantise(u32 *words, const float *accum, const GemmParams &params,

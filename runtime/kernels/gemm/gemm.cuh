@@ -32,11 +32,15 @@ constexpr bool HAS_GAINS = GEMM_HAS_GAINS;         // whether a folded norm's we
 constexpr int ROW_BYTES = 128, BF16_BOX_COLUMNS = ROW_BYTES / 2;
 constexpr int TILE_M = GEMM_TILE_M, TILE_N = GEMM_TILE_N;
 constexpr int TILE_K = DTYPE == Dtype::bf16 ? BF16_BOX_COLUMNS : ROW_BYTES;
-constexpr int CLUSTER_SIZE = GEMM_CLUSTER_SIZE;  // 1, or 2 CTAs that multicast the operand they share
+constexpr int CLUSTER_SIZE = GEMM_CLUSTER_SIZE;  // 1, or 2 CTAs that take their tiles together
 constexpr int NUM_STAGES = GEMM_NUM_STAGES;      // k-blocks in shared memory at once
 constexpr int NUM_TARGETS = GEMM_NUM_TARGETS;
 constexpr bool HAS_BIAS = GEMM_HAS_BIAS;
 constexpr Activation ACTIVATION = Activation::GEMM_ACTIVATION;
+
+// A cluster's CTAs share an operand in one of two ways. Hopper's multicast it, so that each holds all of it.
+// Blackwell's form a CTA pair, in which each holds half of B and one MMA reads both halves.
+constexpr bool CTA_PAIR = GEMM_CTA_PAIR, MULTICASTS = CLUSTER_SIZE == 2 && !CTA_PAIR;
 
 // Ping-pong: two consumer warpgroups take whole tiles in turns. Otherwise all consumers cooperate on each.
 constexpr bool PINGPONG = GEMM_PINGPONG;
@@ -68,8 +72,9 @@ constexpr int RESIDUAL_STAGES = GEMM_HAS_RESIDUAL ? TILE_N / RESIDUAL_COLUMNS : 
 constexpr bool GATED = ACTIVATION == Activation::swiglu || ACTIVATION == Activation::geglu;
 constexpr int OUTPUT_N = GATED ? TILE_N / 2 : TILE_N;
 
-constexpr int A_BYTES = TILE_M * ROW_BYTES, B_BYTES = TILE_N * ROW_BYTES;
+constexpr int A_BYTES = TILE_M * ROW_BYTES, B_BYTES = TILE_N / (CTA_PAIR ? 2 : 1) * ROW_BYTES;
 constexpr int K_BLOCK_BYTES = A_BYTES + B_BYTES;
+constexpr int STAGE_BYTES = RESIDUAL_STAGES && B_BYTES < A_BYTES ? 2 * A_BYTES : K_BLOCK_BYTES;
 
 // Under ping-pong the store warps take tiles in turns. Otherwise each has half of every tile: half its rows,
 // or under SWAP_AB every other column of subtiles.
@@ -150,7 +155,7 @@ struct Scales {
 };
 
 struct GemmParams {
-  TensorMap map_a;  // boxes of TILE_M / CLUSTER_SIZE rows
+  TensorMap map_a;  // boxes of TILE_M rows, or of half as many under MULTICASTS
   TensorMap map_b;  // boxes of TILE_N / 2 rows. B is packed as its k-blocks, one below the other
   Target targets[NUM_TARGETS];
   Fusion fusion;
@@ -171,11 +176,11 @@ struct alignas(16) WorkTileInfo {
   int tile;       // or NO_TILE at the end
   int peer_tile;  // the tile of the cluster's other CTA
   u32 epoch;
-  int duplicate;  // If the queue ends on half a pair, the spare CTA repeats its peer's and stores nothing.
+  int duplicate;  // A CTA with no tile of its own repeats its peer's, and stores nothing.
 };
 
 struct SharedStorage {
-  unsigned char k_blocks[NUM_STAGES][K_BLOCK_BYTES];
+  unsigned char k_blocks[NUM_STAGES][STAGE_BYTES];
   unsigned char subtiles[STORE_WARPS][EPI_STAGES][SUBTILE_BYTES];
   WorkTileInfo work_tiles[SCHEDULER_STAGES];
   Barrier work_full_barriers[SCHEDULER_STAGES];

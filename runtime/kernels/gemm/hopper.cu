@@ -85,7 +85,7 @@ class ConsumerWarpgroup {
                                int warpgroup)
       : stage(stage), params(params), smem(smem), turn(PINGPONG ? warpgroup : 0),
         top(PINGPONG ? 0 : warpgroup * (SWAP_AB ? MMA_M : STORE_M)),
-        epilogue(params, smem, warpgroup, threadIdx.x / WARP % WARPGROUP_WARPS) {}
+        epilogue(smem, warpgroup, threadIdx.x / WARP % WARPGROUP_WARPS) {}
 
   __device__ void run() {
     const bool traces = threadIdx.x == (1 + turn) * WARPGROUP_WARPS * WARP;
@@ -256,13 +256,9 @@ class ConsumerWarpgroup {
       consumer_release(smem, pipe.index);
     }
 #pragma unroll
-    for (int m = 0; m < NUM_MMAS; m++) {
-      const int row = lane_row(origin, m);
-      if constexpr (INPUT_SQUARES) scale_rows(accum[m], row_scales[m]);
-      if constexpr (HAS_BIAS && !BIAS_FIRST) add_bias(accum[m], params, origin.column);
-      if constexpr (HAS_ROTARY) turn_heads(accum[m], params.fusion, row, origin.column);
-      if (SQUARE_TARGETS && !duplicate) store_square_sums(accum[m], params, row, origin.column);
-    }
+    for (int m = 0; m < NUM_MMAS; m++)
+      fuse_rows<HAS_BIAS && !BIAS_FIRST>(accum[m], row_scales[m], params, lane_row(origin, m), origin.column,
+                                         duplicate);
   }
 
   __device__ void write_tile(TileOrigin origin) {

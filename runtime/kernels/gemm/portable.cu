@@ -1,7 +1,7 @@
 // The fallback GEMM stage: the warps of gemm.cuh, with an mma.sync main loop for Hopper and Blackwell.
 //
 // It is written to be plainly right. Each consumer warp computes 16 rows, and so reads all of the tile's B.
-#include "epilogue.cuh"
+#include "epilogue_fusion.cuh"
 #include "epilogue_store.cuh"
 #include "producer.cuh"
 #include "tile_scheduler.cuh"
@@ -10,8 +10,8 @@ namespace ctaflow {
 
 constexpr int FIRST_CONSUMER_WARP = 4, CONSUMER_WARPS = TILE_M / WARP_M;
 constexpr int MMA_N = 8, MMA_K = 16;
-constexpr int ACCUM_SIZE = TILE_N / 2;  // how many values each thread holds
 
+static_assert(DTYPE == Dtype::bf16 && !QUANTISES, "FP8 has no portable kernel");
 static_assert(TILE_M == 128 && TILE_N <= 256, "a tile has rows for eight warps, and 256 columns at most");
 static_assert(CLUSTER_SIZE == 1 && !PINGPONG, "a CTA works alone, on one tile at a time");
 
@@ -20,7 +20,7 @@ __device__ inline u32 swizzled_address(u32 operand, u32 row, u32 chunk) {
   return operand + row * ROW_BYTES + (chunk ^ row % 8) * 16;
 }
 
-__device__ inline void mma_k_block(float (&accum)[ACCUM_SIZE], u32 k_block, int warp_m) {
+__device__ inline void mma_k_block(float (&accum)[ROW_VALUES], u32 k_block, int warp_m) {
   const u32 lane = lane_id();
 #pragma unroll
   for (int k = 0; k < TILE_K; k += MMA_K) {
@@ -37,29 +37,36 @@ __device__ inline void mma_k_block(float (&accum)[ACCUM_SIZE], u32 k_block, int 
   }
 }
 
+// Arrives once for the whole warp on a pipeline stage's empty barrier.
+__device__ inline void release_stage(Barrier &empty) {
+  __syncwarp();
+  if (lane_id() == 0) empty.arrive();
+}
+
 // `warp_m` is the warp's index along M, from 0 to 7.
 __device__ inline void run_consumer_warp(const Stage &stage, const GemmParams &params, SharedStorage &smem,
                                          int warp_m) {
   const bool traces = threadIdx.x == FIRST_CONSUMER_WARP * WARP;
-  Epilogue epilogue(params, smem, warp_m / WARPS_PER_SUBTILE, warp_m % WARPS_PER_SUBTILE);
+  RowsEpilogue epilogue(params, smem, warp_m);
   PipelineState<NUM_STAGES> pipe;
   for (u32 work_index = 0;; work_index++) {
     const int tile = warp_uniform(fetch_work(smem, work_index).tile);
     if (tile == NO_TILE) return;
     smem.full_barriers[pipe.index].wait(pipe.phase);
     if (traces) trace_start(stage, tile);
-    float accum[ACCUM_SIZE] = {};
+    float accum[ROW_VALUES] = {};
 #pragma unroll 1
     for (int k = 0; k < params.num_k_blocks; k++, pipe.advance()) {
       smem.full_barriers[pipe.index].wait(pipe.phase);
       __syncwarp();
       mma_k_block(accum, smem_address(smem.k_blocks[pipe.index]), warp_m);
       fence_proxy_async_shared();  // TMA will overwrite what these ordinary loads have read.
-      __syncwarp();
-      if (lane_id() == 0) smem.empty_barriers[pipe.index].arrive();
+      release_stage(smem.empty_barriers[pipe.index]);
     }
     if (traces) trace_end(stage, tile);
-    epilogue.write_tile(accum, tile_origin(params, tile).column);
+    epilogue.load_row_scales(tile_origin(params, tile));
+    epilogue.add_residuals(accum, pipe, release_stage);
+    epilogue.write(accum, tile_origin(params, tile));
   }
 }
 

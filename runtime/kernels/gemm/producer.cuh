@@ -14,13 +14,21 @@ constexpr int LOOKAHEAD_K_BLOCKS = 1 + LOOKAHEAD_CYCLES / K_BLOCK_CYCLES;
 template <int BYTES, class... Policy>
 __device__ inline void load_halves(u32 address, const TensorMap &map, Barrier &full, int2 rows, int column,
                                    bool multicast, Policy... policy) {
-  if (CLUSTER_SIZE == 2 && multicast) {
+  if (MULTICASTS && multicast) {
     const u32 rank = blockIdx.x % CLUSTER_SIZE;
     TmaLoad{address + rank * BYTES / 2, map, full, rank ? rows.y : rows.x, column}.multicast(policy...);
   } else {
     TmaLoad{address, map, full, rows.x, column}.copy(policy...);
     TmaLoad{address + BYTES / 2, map, full, rows.y, column}.copy(policy...);
   }
+}
+
+// Loads what this CTA holds of B, whose two boxes start at these rows. In a CTA pair that is one box.
+template <class... Policy>
+__device__ inline void load_b_boxes(u32 address, const TensorMap &map, Barrier &full, int2 rows,
+                                    bool multicast, Policy... policy) {
+  if constexpr (CTA_PAIR) TmaLoad{address, map, full, blockIdx.x % 2 ? rows.y : rows.x, 0}.copy(policy...);
+  else load_halves<B_BYTES>(address, map, full, rows, 0, multicast, policy...);
 }
 
 // Loads k-block `k` into pipeline stage `index`. B comes first, so it expects the bytes of both operands.
@@ -32,8 +40,8 @@ __device__ inline void load_b(const GemmParams &params, SharedStorage &smem, u32
   Barrier &full = smem.full_barriers[index];
   full.arrive_and_expect_tx(K_BLOCK_BYTES);
   // Any cache policy, even the default one, costs a short GEMM about 0.4 µs.
-  if (k < params.evict_b_from_k_block) load_halves<B_BYTES>(address, params.map_b, full, rows, 0, multicast);
-  else load_halves<B_BYTES>(address, params.map_b, full, rows, 0, multicast, evict_first());
+  if (k < params.evict_b_from_k_block) load_b_boxes(address, params.map_b, full, rows, multicast);
+  else load_b_boxes(address, params.map_b, full, rows, multicast, evict_first());
 }
 
 template <class... Policy>
@@ -42,7 +50,7 @@ __device__ inline void load_a(const GemmParams &params, SharedStorage &smem, u32
   const u32 address = smem_address(smem.k_blocks[index]);
   Barrier &full = smem.full_barriers[index];
   const int2 rows = {row, row + TILE_M / 2};
-  if constexpr (CLUSTER_SIZE == 1) TmaLoad{address, params.map_a, full, row, k * TILE_K}.copy(policy...);
+  if constexpr (!MULTICASTS) TmaLoad{address, params.map_a, full, row, k * TILE_K}.copy(policy...);
   else load_halves<A_BYTES>(address, params.map_a, full, rows, k * TILE_K, multicast, policy...);
 }
 
@@ -58,11 +66,11 @@ __device__ inline void load_residual(const GemmParams &params, SharedStorage &sm
 }
 
 // Initialises the barriers that the preload needs. The producer warp calls it before `setup_arrive`.
-__device__ inline void init_producer(const GemmParams &params, SharedStorage &smem) {
+__device__ inline void init_producer(const GemmParams &params, SharedStorage &smem, u32 full_arrivals = 1) {
   if (!elect_one()) return;
   prefetch_tensor_map(params.map_b);
   prefetch_tensor_map(params.map_a);
-  for (Barrier &full : smem.full_barriers) full.init(1);
+  for (Barrier &full : smem.full_barriers) full.init(full_arrivals);
   fence_barrier_init();
 }
 

@@ -54,6 +54,17 @@ __device__ inline void poll_k_ranges(const Stage &stage, const GemmParams &param
   }
 }
 
+// A CTA pair multiplies by one B, so tiles of two columns take a turn each, in which the other CTA is a
+// duplicate. For such tiles, this moves the second CTA's from `tile` to its result. Lane i passes the tile
+// for CTA i.
+__device__ inline int postpone_other_column(const GemmParams &params, int &tile) {
+  const u32 column = u32(tile) % params.grid_columns;
+  const bool differs = column != warp_uniform(column);
+  const int postponed = differs ? tile : NO_TILE;
+  if (differs) tile = NO_TILE;
+  return postponed;
+}
+
 // Takes and hands out tiles until the queue is empty. The first CTA of a cluster takes the tiles for both.
 // Unlike the other warps' functions, this one calls `setup_wait` itself.
 __device__ inline void run_scheduler_warp(const Stage &stage, const GemmParams &params, SharedStorage &smem) {
@@ -69,11 +80,19 @@ __device__ inline void run_scheduler_warp(const Stage &stage, const GemmParams &
   Taker<CLUSTER_SIZE> taker(stage, blockIdx.x / CLUSTER_SIZE, gridDim.x / CLUSTER_SIZE);
   int tile = taker.take();
   setup_wait();
-  for (; warp_uniform(tile) != NO_TILE; work_index++) {
-    publish_work(smem, work_index, tile, taker.epoch);
+  // Lane i passes the tile for CTA i. This CTA computes the tile of CTA `owner`: its own, unless it has none.
+  const auto hand_out = [&](u32 index, int tiles, int owner) {
+    publish_work(smem, index, tiles, taker.epoch);
     __syncwarp();
-    if (polls) poll_k_ranges(stage, params, smem, work_index, {warp_uniform(tile), 0, taker.epoch}, aborted);
-    smem.work_request_barrier.wait(work_index & 1);
+    if (polls)
+      poll_k_ranges(stage, params, smem, index, {__shfl_sync(ALL_LANES, tiles, owner), 0, taker.epoch, owner},
+                    aborted);
+    smem.work_request_barrier.wait(index & 1);
+  };
+  for (; warp_uniform(tile) != NO_TILE; work_index++) {
+    const int postponed = CTA_PAIR ? postpone_other_column(params, tile) : NO_TILE;
+    hand_out(work_index, tile, 0);
+    if (CTA_PAIR && __any_sync(ALL_LANES, postponed != NO_TILE)) hand_out(++work_index, postponed, 1);
     taker.advance();
     tile = taker.take();
   }

@@ -4,6 +4,9 @@
 
 namespace ctaflow {
 
+// The mask of a multicast to both CTAs of a cluster of two.
+constexpr unsigned short BOTH_CTAS = 0b11;
+
 // Maps a shared-memory address to the same place in the cluster's CTA with this rank.
 __device__ inline u32 map_shared_rank(u32 address, u32 rank) {
   u32 mapped;
@@ -16,5 +19,11 @@ __device__ inline void cluster_arrive_relaxed() {
 }
 
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// Waits for every thread of the cluster, and orders their earlier accesses to memory before what follows.
+__device__ inline void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
+  cluster_wait();
+}
 
 }  // namespace ctaflow

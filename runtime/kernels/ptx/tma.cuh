@@ -36,10 +36,9 @@ struct TmaLoad {
   __device__ void copy(u64 policy) const { CTAFLOW_LOAD(".L2::cache_hint", ", %5", "l"(policy)); }
 
   // A multicast writes to the same address, and signals the same barrier, in both CTAs of a cluster of two.
-  static constexpr unsigned short CTA_MASK = 0b11;
-  __device__ void multicast() const { CTAFLOW_LOAD(".multicast::cluster", ", %5", "h"(CTA_MASK)); }
+  __device__ void multicast() const { CTAFLOW_LOAD(".multicast::cluster", ", %5", "h"(BOTH_CTAS)); }
   __device__ void multicast(u64 policy) const {
-    CTAFLOW_LOAD(".multicast::cluster.L2::cache_hint", ", %5, %6", "h"(CTA_MASK), "l"(policy));
+    CTAFLOW_LOAD(".multicast::cluster.L2::cache_hint", ", %5, %6", "h"(BOTH_CTAS), "l"(policy));
   }
 
 #undef CTAFLOW_LOAD

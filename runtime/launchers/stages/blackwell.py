@@ -10,32 +10,38 @@ from ctaflow.sim.errors import InputError
 from ctaflow.sim.hardware.kernels import Tile, shipped_tiles
 from ctaflow.sim.ops.gemm import TiledGemm
 
+TWO_CTAS, ONE_CTA, PORTABLE = "tcgen05", "tcgen05-1cta", "mma.sync"
+"""The kernels' names, as reports print them and as `CTAFLOW_GEMM` takes them."""
 
-def blackwell_kernel(op: TiledGemm, architecture: str) -> StageKernel:
-    _check_tile(op, "tcgen05", shipped_tiles("blackwell", "tuned"))  # The self-check tries only these.
-    return _kernel(op, "tcgen05", "blackwell", architecture, threads=416)
+
+def blackwell_kernel(op: TiledGemm, architecture: str, *, paired: bool) -> StageKernel:
+    """Returns the `tcgen05` kernel. If `paired`, each MMA spans two CTAs."""
+    name = TWO_CTAS if paired else ONE_CTA
+    _check_tile(op, name, shipped_tiles("blackwell", "tuned"))  # The self-check tries only these.
+    layout = GemmLayout(op, cluster=2, cta_pair=True) if paired else GemmLayout(op)
+    return _kernel(layout, name, "blackwell", architecture, threads=512)
 
 
 def portable_kernel(op: TiledGemm, architecture: str) -> StageKernel:
-    _check_tile(op, "mma.sync", [Tile(128, columns, 64) for columns in range(256, 63, -16)])
-    return replace(_kernel(op, "mma.sync", "portable", architecture, threads=384), fallback=True)
+    _check_tile(op, PORTABLE, [Tile(128, columns, 64) for columns in range(256, 63, -16)])
+    return replace(_kernel(GemmLayout(op), PORTABLE, "portable", architecture, threads=384), fallback=True)
 
 
-def _check_tile(op: TiledGemm, instruction: str, tiles: Sequence[Tile]) -> None:
+def _check_tile(op: TiledGemm, name: str, tiles: Sequence[Tile]) -> None:
     if op.tile not in tiles:
         raise InputError(
-            f"the {instruction} kernel has no tile {op.tile}. Name one with --tile, such as {tiles[0]}, "
+            f"the {name} kernel has no tile {op.tile}. Name one with --tile, such as {tiles[0]}, "
             "or plan for a Blackwell system, such as --system hgx-b200"
         )
 
 
-def _kernel(op: TiledGemm, instruction: str, stem: str, architecture: str, threads: int) -> StageKernel:
-    layout = GemmLayout(op)
+def _kernel(layout: GemmLayout, name: str, stem: str, architecture: str, threads: int) -> StageKernel:
     return StageKernel(
-        name=f"{instruction} {op.kernel} {op.tile}",
+        name=f"{name} {layout.op.kernel} {layout.op.tile}",
         source=Source(f"{stem}.cu", architecture, layout.defines()),
         entry=f"{stem}_gemm",
         threads=threads,
         shared_bytes=SHARED_BYTES,
+        cluster=layout.cluster,
         load=layout.load,
     )

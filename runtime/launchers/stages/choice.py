@@ -4,19 +4,25 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from ctaflow.runtime.cuda.build import architecture, build_all
 from ctaflow.runtime.cuda.handles import GpuInfo
 from ctaflow.runtime.launchers.launcher import Context
 from ctaflow.runtime.launchers.stages.attention import attention_kernel
-from ctaflow.runtime.launchers.stages.blackwell import blackwell_kernel, portable_kernel
-from ctaflow.runtime.launchers.stages.fusion import is_fused
+from ctaflow.runtime.launchers.stages.blackwell import (
+    ONE_CTA,
+    PORTABLE,
+    TWO_CTAS,
+    blackwell_kernel,
+    portable_kernel,
+)
 from ctaflow.runtime.launchers.stages.hopper import hopper_kernel
 from ctaflow.runtime.launchers.stages.kernel import LoadedStage, StageKernel
 from ctaflow.runtime.launchers.stages.selfcheck import GEMM_VARIABLE, explain_failure, find_failure
 from ctaflow.runtime.launchers.stages.user import user_stage_kernel
-from ctaflow.sim.errors import HardwareError, InputError, check_choice
+from ctaflow.sim.errors import HardwareError, check_choice
 from ctaflow.sim.ops.attention import TiledAttention
 from ctaflow.sim.ops.gemm import TiledGemm
 from ctaflow.sim.ops.operation import Operation, for_kind
@@ -24,9 +30,14 @@ from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.ops.user import UserStage
 from ctaflow.sim.plan.plan import Plan
 
-_FALLBACK = "mma.sync"
-_NATIVE = {9: "wgmma", 10: "tcgen05"}
-"""The tensor-core instruction of each generation, by its major compute capability."""
+_WGMMA = "wgmma"
+_GEMMS = {9: (_WGMMA, PORTABLE), 10: (TWO_CTAS, ONE_CTA, PORTABLE)}
+"""The GEMM kernels of each major compute capability. Each stands in for the one before it."""
+_STANDS_IN = {
+    ONE_CTA: f"The {ONE_CTA} kernel is next in line. It has one CTA to an MMA, and is likely a tenth slower",
+    PORTABLE: f"The portable {PORTABLE} kernel stands in. Its results are right, but it is far slower, so "
+    "its timings say nothing about CTA-pipelining and stay out of verdicts and fits",
+}
 
 
 def load_stage(context: Context, op: Tiled) -> LoadedStage:
@@ -53,7 +64,7 @@ def build_ahead(plans: Iterable[Plan], gpu: GpuInfo) -> None:
 
 
 def choose_kernel(op: Tiled, gpu: GpuInfo) -> StageKernel:
-    if gpu.capability[0] not in _NATIVE:
+    if gpu.capability[0] not in _GEMMS:
         raise HardwareError(
             f"stage {op.name!r} needs a Hopper or data-centre Blackwell GPU (compute capability 9 or 10), "
             f"and {gpu.name} has {gpu.capability[0]}.{gpu.capability[1]}"
@@ -62,16 +73,12 @@ def choose_kernel(op: Tiled, gpu: GpuInfo) -> StageKernel:
 
 
 def _gemm_kernel(op: TiledGemm, gpu: GpuInfo) -> StageKernel:
-    instruction = _choose_instruction(gpu)
-    if instruction == "wgmma":
+    name = _choose_gemm(op, gpu)
+    if name == _WGMMA:
         return hopper_kernel(op)
-    if is_fused(op):
-        raise InputError(
-            f"this plan is for Hopper, whose fused epilogues the {instruction} kernel lacks. Plan for "
-            "Blackwell, such as with --system hgx-b200"
-        )
-    kernel = portable_kernel if instruction == _FALLBACK else blackwell_kernel
-    return kernel(op, architecture(gpu.capability))
+    if name == PORTABLE:
+        return portable_kernel(op, architecture(gpu.capability))
+    return blackwell_kernel(op, architecture(gpu.capability), paired=name == TWO_CTAS)
 
 
 STAGE_KERNELS: dict[type[Operation], Callable[[Any, GpuInfo], StageKernel]] = {
@@ -81,18 +88,17 @@ STAGE_KERNELS: dict[type[Operation], Callable[[Any, GpuInfo], StageKernel]] = {
 }
 
 
-def _choose_instruction(gpu: GpuInfo) -> str:
-    native = _NATIVE[gpu.capability[0]]
+def _choose_gemm(op: TiledGemm, gpu: GpuInfo) -> str:
+    """Returns the name of the first kernel that suits the operation and needs no self-check or passes it."""
+    names = _GEMMS[gpu.capability[0]]
     if forced := os.environ.get(GEMM_VARIABLE):
-        check_choice(f"{GEMM_VARIABLE} for {gpu.name}", forced, (native, _FALLBACK))
-        return forced
-    if native == "tcgen05" and (failure := find_failure(gpu, native)):
-        warnings.warn(
-            f"{explain_failure(gpu, native, failure)}. The portable {_FALLBACK} kernel stands in. Its "
-            "results are right, but it is far slower, so its timings say nothing about CTA-pipelining and "
-            "stay out of verdicts and fits",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        return _FALLBACK
-    return native
+        check_choice(f"{GEMM_VARIABLE} for {gpu.name}", forced, names)
+        names = names[names.index(forced) :]
+    if names[0] == TWO_CTAS and op.cluster == 1:
+        names = names[1:]
+    for name, stand_in in pairwise(names):
+        if forced or name == _WGMMA or not (failure := find_failure(gpu, name)):
+            return name
+        explanation = f"{explain_failure(gpu, name, failure)}. {_STANDS_IN[stand_in]}"
+        warnings.warn(explanation, RuntimeWarning, stacklevel=1)
+    return names[-1]

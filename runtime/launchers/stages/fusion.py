@@ -18,10 +18,6 @@ from ctaflow.sim.ops.regions import Region
 _RESIDUAL_BOX_COLUMNS = 64
 
 
-def is_fused(op: TiledGemm) -> bool:
-    return any(op.node(kind) for kind in (FoldedNorm, Rotary, Add))
-
-
 def _holds_squares(op: TiledGemm, target: Region) -> bool:
     squares = op.node(SquareSums)
     return squares is not None and target.buffer.tensor == squares.outputs[0].name

@@ -15,6 +15,7 @@ from ctaflow.runtime.launchers.stages.packing import ROW_BYTES, pack_weights
 from ctaflow.runtime.launchers.stages.scales import Scales, scale_settings
 from ctaflow.runtime.launchers.stages.structs import TENSOR_MAP, aligned_struct
 from ctaflow.sim.arrays import ceil_div
+from ctaflow.sim.graph.elementwise import Add
 from ctaflow.sim.graph.linear import Bias
 from ctaflow.sim.graph.tensors import FP32
 from ctaflow.sim.ops.gemm import TiledGemm
@@ -46,6 +47,8 @@ class GemmLayout:
     cluster: int = 1
     pingpong: bool = False
     swap_ab: bool = False
+    cta_pair: bool = False
+    """Whether a cluster is Blackwell's CTA pair, in which each CTA holds half of B. If not, it multicasts."""
 
     @property
     def subtile_n(self) -> int:
@@ -61,30 +64,37 @@ class GemmLayout:
     def num_stages(self) -> int:
         """The main loop's pipeline depth.
 
-        Five stages hide memory's latency. Further room gains more if it holds a whole tile's epilogue.
+        Five stages hide memory's latency. Further room gains more if it holds a whole tile's epilogue, except
+        in a CTA pair, whose k-blocks take half as long and whose tiles can wait in tensor memory.
         """
         rows, columns = self.op.tile_shape
         subtiles = int(ceil_div(rows, _SUBTILE_M) * ceil_div(columns, self.subtile_n))
         whole_tile = subtiles if self.pingpong else subtiles // _STORE_WARPS
-        needed = min(self._stages_beside(_MIN_EPI_STAGES), _NEEDED_STAGES)
+        needed = min(self._stages_beside(_MIN_EPI_STAGES), _MAX_STAGES if self.cta_pair else _NEEDED_STAGES)
         return min(max(needed, self._stages_beside(max(whole_tile, _MIN_EPI_STAGES))), _MAX_STAGES)
 
     @property
     def epi_stages(self) -> int:
-        room = SHARED_BYTES - _BARRIER_BYTES - self.num_stages * self._k_block_bytes
+        room = SHARED_BYTES - _BARRIER_BYTES - self.num_stages * self._stage_bytes
         return min(room // self._epi_stage_bytes, _MAX_EPI_STAGES)
 
     def _stages_beside(self, epi_stages: int) -> int:
-        return (SHARED_BYTES - _BARRIER_BYTES - epi_stages * self._epi_stage_bytes) // self._k_block_bytes
+        return (SHARED_BYTES - _BARRIER_BYTES - epi_stages * self._epi_stage_bytes) // self._stage_bytes
 
     @property
     def _epi_stage_bytes(self) -> int:
         return _STORE_WARPS * _SUBTILE_M * self.subtile_n * BF16_BYTES
 
     @property
-    def _k_block_bytes(self) -> int:
+    def _stage_bytes(self) -> int:
+        """A pipeline stage holds a k-block, or two boxes of a residual that are each as large as A's."""
         tile = self.op.tile
-        return (tile.m + tile.n) * ROW_BYTES
+        b_rows = tile.n // 2 if self.cta_pair else tile.n
+        return (tile.m + max(b_rows, tile.m if self.op.node(Add) else 0)) * ROW_BYTES
+
+    @property
+    def _multicasts(self) -> bool:
+        return self.cluster > 1 and not self.cta_pair
 
     @property
     def _stored(self) -> list[int]:
@@ -98,6 +108,7 @@ class GemmLayout:
             "TILE_N": op.tile.n,
             "CLUSTER_SIZE": self.cluster,
             "CLUSTER_DIMS": f"__cluster_dims__({self.cluster})" if self.cluster > 1 else "",
+            "CTA_PAIR": int(self.cta_pair),
             "PINGPONG": int(self.pingpong),
             "SWAP_AB": int(self.swap_ab),
             "NUM_STAGES": self.num_stages,
@@ -131,7 +142,8 @@ class GemmLayout:
         """Packs the struct `GemmParams` for one launch."""
         op, tokens = self.op, operands.call.tokens
         params = np.zeros(1, _params_struct(len(self._stored), fusion.struct, scales.struct))
-        params["map_a"] = driver.tensor_map(operands.sources[0], (op.tile.m // self.cluster, op.tile.k))
+        a_rows = op.tile.m // 2 if self._multicasts else op.tile.m
+        params["map_a"] = driver.tensor_map(operands.sources[0], (a_rows, op.tile.k))
         params["map_b"] = driver.tensor_map(weights, (op.tile.n // 2, op.tile.k))
         for place, index in enumerate(self._stored):
             region, matrix = op.targets[index], operands.targets[index]
@@ -156,7 +168,9 @@ class GemmLayout:
             # A spare CTA duplicates its peer's tile, which is the last.
             first_tiles = operands.ready_tiles.take(np.arange(_MAX_PRELOAD_CTAS), mode="clip")
             places = np.stack(np.divmod(first_tiles, op.grid_columns), axis=1)
-            if places.max() <= _MAX_PRELOAD_PLACE:
+            # A CTA pair takes tiles of two columns in turn, which only its scheduler can arrange.
+            splits = self.cta_pair and np.diff(places[: op.sms, 1])[::2].any()
+            if places.max() <= _MAX_PRELOAD_PLACE and not splits:
                 params["first_tiles"], params["preload_k_blocks"] = places, self._preload_k_blocks
         return [params]
 
@@ -171,7 +185,7 @@ class GemmLayout:
     @property
     def _preload_k_blocks(self) -> int:
         """How many k-blocks are preloaded. The producer's loop needs one left, to request the next tile."""
-        most = _CLUSTER_PRELOAD_K_BLOCKS if self.cluster > 1 else _MAX_STAGES
+        most = _CLUSTER_PRELOAD_K_BLOCKS if self._multicasts else _MAX_STAGES
         return min(self.num_stages, self.op.k_blocks - 1, most)
 
 

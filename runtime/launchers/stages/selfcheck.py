@@ -17,7 +17,7 @@ from ctaflow.sim.errors import CtaflowError
 from ctaflow.sim.inputs.files import write_atomically
 
 GEMM_VARIABLE = "CTAFLOW_GEMM"
-"""The environment variable that names the kernel to use, by its instruction, and so skips the check."""
+"""The environment variable that names the kernel to use, and so skips the check."""
 PASSED = "passed"
 DEADLINE_S = 90.0
 """The trial takes milliseconds. The rest is for starting Python and CUDA and compiling, on a slow host."""
@@ -27,32 +27,32 @@ _OPENS_CONTEXT = "cuDevicePrimaryCtxRetain"
 
 
 @functools.cache
-def find_failure(gpu: GpuInfo, instruction: str) -> str | None:
+def find_failure(gpu: GpuInfo, kernel: str) -> str | None:
     """Runs the kernel's self-check, and returns what went wrong, or None.
 
     A pass is remembered on disk. A failure is not, as its cause may be temporary.
     """
-    trial = Source(instruction, architecture(gpu.capability), (("GPU", gpu.uuid),))
+    trial = Source(kernel, architecture(gpu.capability), (("GPU", gpu.uuid),))
     record = cache_folder() / f"{digest(trial)}.passed"
     if os.path.exists(record):  # noqa: PTH110 (Path.exists raises where the folder can't be read)
         return None
-    settings = {GEMM_VARIABLE: instruction, "CUDA_VISIBLE_DEVICES": gpu.uuid}
+    settings = {GEMM_VARIABLE: kernel, "CUDA_VISIBLE_DEVICES": gpu.uuid}
     failure = run_apart(["-m", _TRIAL], settings, DEADLINE_S)
     if failure is None:
         with contextlib.suppress(OSError, CtaflowError):  # The next process then checks again.
             record.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(record, f"{instruction} passed on {gpu.name}, {gpu.uuid}\n")
+            write_atomically(record, f"{kernel} passed on {gpu.name}, {gpu.uuid}\n")
     return failure
 
 
-def explain_failure(gpu: GpuInfo, instruction: str, failure: str) -> str:
+def explain_failure(gpu: GpuInfo, kernel: str, failure: str) -> str:
     """Describes a failure for the user. A trial that couldn't open the GPU doesn't blame the kernel."""
     where = f"on GPU {gpu.index} ({gpu.name})"
     if _OPENS_CONTEXT not in failure:
-        return f"the {instruction} kernel failed its self-check {where}: {failure}"
-    setting = f"{GEMM_VARIABLE}={instruction}"
+        return f"the {kernel} kernel failed its self-check {where}: {failure}"
+    setting = f"{GEMM_VARIABLE}={kernel}"
     return (
-        f"the {instruction} kernel's self-check could not run {where}: its process got no CUDA context, as "
+        f"the {kernel} kernel's self-check could not run {where}: its process got no CUDA context, as "
         f"happens in exclusive-process mode while this one holds the GPU ({failure}). With the GPU free, run "
         f"`{setting} CUDA_VISIBLE_DEVICES={gpu.uuid} python -m {_TRIAL}`, and if that prints "
         f"'{PASSED}', set {setting} from then on"

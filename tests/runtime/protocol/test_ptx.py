@@ -39,6 +39,8 @@ TMA_FENCE = r"fence\.proxy\.async\.global"
 FENCED = f"{TMA_FENCE}|{WEIGHTS_NEXT}"
 CTA_BARRIER = r"bar\.sync 0"
 WARP_BARRIER = r"bar\.warp\.sync"
+CLUSTER_ARRIVE, CLUSTER_WAIT = r"barrier\.cluster\.arrive", r"barrier\.cluster\.wait"
+CLUSTER_RELEASE = rf"{CLUSTER_ARRIVE}\.release"
 BARRIER_WAIT = r"mbarrier\.try_wait"
 BEFORE, AFTER = r"tcgen05\.fence::before", r"tcgen05\.fence::after"
 
@@ -77,8 +79,19 @@ TENSOR_MEMORY = {
     "the accumulator is read behind a fence": Rule(BEFORE, AFTER, r"tcgen05\.ld"),
     "it has arrived before it is used": Rule(r"tcgen05\.ld", r"tcgen05\.wait::ld", r"cvt\.rn\.bf16x2"),
     "it is fenced before its reuse": Rule(r"tcgen05\.ld", BEFORE, AFTER),
+    "its address is read behind a barrier": Rule(START, r"bar\.sync", r"tcgen05\.ld"),
+}
+LONE_CTA = {
     "every way out passes the last barrier": Rule(r"tcgen05\.alloc", CTA_BARRIER, r"ret|exit|trap"),
     "tensor memory is freed only behind it": Rule(START, CTA_BARRIER, r"tcgen05\.dealloc"),
+}
+CTA_PAIR = {
+    "the peer has started before the allocation": Rule(START, CLUSTER_ARRIVE, r"tcgen05\.alloc"),
+    "every way out passes the last barrier": Rule(START, CLUSTER_RELEASE, r"ret|exit|trap"),
+    "tensor memory is freed only behind it": Rule(CLUSTER_RELEASE, CLUSTER_WAIT, r"tcgen05\.dealloc"),
+    "both CTAs learn that multiplies have ended": Rule(
+        r"tcgen05\.mma", r"tcgen05\.commit\S*multicast", r"tcgen05\.dealloc"
+    ),
 }
 
 
@@ -145,7 +158,9 @@ def _kernels():
         kernels[f"wgmma {kind} {tile}"] = hopper_kernel(op).source, PROTOCOL | TMA
     for tile, activation in zip(shipped_tiles("blackwell", "tuned"), ("swiglu", "none"), strict=True):
         op = gemm("hgx-b200", "tuned", tile, activation)
-        kernels[f"tcgen05 {tile}"] = blackwell_kernel(op, "sm_100a").source, PROTOCOL | TMA | TENSOR_MEMORY
+        for paired, own in ((True, CTA_PAIR), (False, LONE_CTA)):
+            kernel = blackwell_kernel(op, "sm_100a", paired=paired)
+            kernels[kernel.name.replace(" tuned", "")] = kernel.source, PROTOCOL | TMA | TENSOR_MEMORY | own
         kernels[f"mma.sync {tile}"] = portable_kernel(op, "sm_100a").source, PROTOCOL | TMA
     return kernels
 
