@@ -28,6 +28,20 @@ from ctaflow.sim.planner.evidence.changes import as_validated
 _BELOW_THE_NOISE = ("link.latency_us", "launch.copy_us")
 """These are too small for whole runs to show. A fit to published runs would give their harness's overhead."""
 _LINK_RATES = ("link.store_efficiency", "link.copy_efficiency")
+_PUBLISHED_SPEEDS: dict[KernelKind, tuple[float, str]] = {
+    "tuned": (
+        0.98,
+        "published two-CTA tcgen05 kernels reach 0.98 to 1.01 of cuBLAS, as in Triton's Gluon tutorials",
+    ),
+    "plain": (
+        0.9,
+        "published one-CTA tcgen05 kernels reach 0.88 to 0.94 of cuBLAS: NVIDIA/tilus, JAX's Pallas",
+    ),
+}
+"""The speed over cuBLAS's that each Blackwell kernel is assumed to have, and its source.
+
+Ours are untuned, so each is taken from the lower half of its published range.
+"""
 
 
 def rebuild_presets(
@@ -141,15 +155,13 @@ def _with_published_kernel_speed(system: System) -> System:
     def gemm_us(settings: Settings, varied: System) -> float:
         return latency_us(Case(Workload(8192, (8192, 8192)), varied, devices=1, settings=settings))
 
-    wanted_us = gemm_us(Settings("single"), system) / 0.9
-    origin = Provenance(
-        "assumed",
-        "published one-CTA tcgen05 kernels reach 0.88 to 0.94 of cuBLAS: NVIDIA/tilus, JAX's Pallas",
-    )
-    kernel: KernelKind
-    for kernel in ("tuned", "plain"):
-        time_us = partial(gemm_us, Settings("pipeline", kernel=kernel, tile=PLAIN_TILE, band=8))
-        system = solve_for(system, f"{kernel}.efficiency", time_us, wanted_us, origin)
+    cublas_us = gemm_us(Settings("single"), system)
+    for kernel, (speed, source) in _PUBLISHED_SPEEDS.items():
+        time_us = partial(
+            gemm_us, Settings("pipeline", kernel=kernel, tile=PLAIN_TILE, band=8, release="band")
+        )
+        origin = Provenance("assumed", source)
+        system = solve_for(system, f"{kernel}.efficiency", time_us, cublas_us / speed, origin)
     return system
 
 

@@ -120,6 +120,8 @@ def describe_kernel(prediction: Prediction) -> str:
     if prediction.case.settings.tile is None:
         return prediction.kernel + " and cuDNN" * bool(prediction.case.workload.decoder)
     text = f"{prediction.kernel}, predicted at {prediction.speed_vs_cublas:.2f} of cuBLAS's speed"
+    if prediction.case.system.origin_of(f"{prediction.case.settings.kernel}.efficiency").origin == "assumed":
+        text += ", which is assumed and not measured"
     if (faster_us := prediction.at_cublas_speed_us) is not None:
         text += f". With a kernel at cuBLAS's speed: {metric_of(prediction.case).text(faster_us)}"
     return text

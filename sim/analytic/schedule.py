@@ -87,7 +87,9 @@ class Schedule:
         """
         costs, devices = self._costs, self.plan.devices
         costs.sending = sending_in(phase, self.plan, costs.system)
-        costs.overlaps = overlaps_in(self.plan, phase)
+        # On Blackwell, cuDNN's attention lies amid the GEMMs of every layer.
+        drains = costs.system.gpu.architecture == "blackwell"
+        costs.overlaps = overlaps_in(self.plan, phase, drains=drains)
         held = {
             (op.device, op.stream): sms for op in phase.operations if (sms := costs.held_sms.get(op.name))
         }

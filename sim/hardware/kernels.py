@@ -82,6 +82,9 @@ class AttentionKernel:
 PLAIN_TILE = Tile(128, 256, 64)
 HALF_TILE = Tile(128, 128, 64)
 
+_FEW_ROWS = 11
+"""On up to this many rows of tiles, one more row costs CTA pairs all that they gain over lone CTAs."""
+
 # Sides in small steps let a GEMM of a few waves fill its last one. The largest tiles spend the least energy.
 _HOPPER_WIDTHS = {
     128: (256, 240, 224, 192, 160, 144, 128, 80),
@@ -113,8 +116,21 @@ def shipped_tiles(architecture: Architecture, kernel: KernelKind, itemsize: floa
 
 
 def cluster_size(architecture: Architecture, kernel: KernelKind) -> int:
-    """Returns the CTAs in a cluster. They take neighbouring tiles, and multicast the operand they share."""
-    return 2 if (architecture, kernel) == ("hopper", "tuned") else 1
+    """Returns the CTAs in a cluster. They take neighbouring tiles, and load the operand they share once.
+
+    Hopper's multicast that operand. Blackwell's form a CTA pair, in which each holds half of the weights.
+    """
+    return 2 if architecture in ("hopper", "blackwell") and kernel == "tuned" else 1
+
+
+def suits_cta_pairs(tile_rows: int, band: int, release: Release) -> bool:
+    """Whether Blackwell's GEMM runs in CTA pairs, on a launch with this many rows of tiles.
+
+    One MMA computes both tiles of a pair, so they must lie in one column. If they don't, the pair computes
+    them in turn, as if their band had one more row.
+    """
+    only_last_band_is_odd = band % 2 == 0 or band >= tile_rows
+    return release == "band" and only_last_band_is_odd and (tile_rows % 2 == 0 or tile_rows > _FEW_ROWS)
 
 
 def runs_alone(tile: Tile, waves: float) -> bool:

@@ -152,7 +152,8 @@ class TiledAttention(Tiled):
 
     @classmethod
     def fusable(cls, nodes: tuple[Any, ...], tiling: Tiling | None) -> int:
-        count = super().fusable(nodes, tiling) if tiling and tiling.fuses_layers else 0
+        is_built = tiling and tiling.fuses_layers and tiling.architecture == "hopper"
+        count = super().fusable(nodes, tiling) if is_built else 0
         if count and nodes[0].dtype != BF16:  # We have no FP8 attention, so cuDNN takes it band by band.
             return 0
         return count - (count == 2 and not nodes[1].fits(nodes[0].value_dim))

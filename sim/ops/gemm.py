@@ -33,18 +33,23 @@ class TiledGemm(GemmGrid):
         gpu, kernel = system.gpu, self.parameters(system)
         m, n, k = self.tile.m, self.tile.n, self.k_blocks * self.tile.k
         tensor_cycles = 2 * m * n * k / gpu.peak_flop_per_cycle(self.itemsize)
-        smem_bytes = (m + ceil_div(m, gpu.tensor_cores.rows) * n) * k * self.itemsize
+        weight_rows = n / 2 if self._is_cta_pair(system) else n
+        smem_bytes = (m + ceil_div(m, gpu.tensor_cores.rows) * weight_rows) * k * self.itemsize
 
         # A cluster takes neighbours in the queue, which lie in one column of a band, or else in one row.
-        in_column = smaller(walk.band, walk.rows) > 1
+        in_column = self._is_cta_pair(system) or smaller(walk.band, walk.rows) > 1
         input_bytes = walk.input_bytes / choose(in_column, 1, walk.cluster)
         own_bytes = input_bytes + walk.weight_bytes / choose(in_column, walk.cluster, 1)
-        panel_bytes = walk.input_bytes + walk.weight_bytes
+        panel_bytes = walk.input_bytes + walk.weight_bytes * (weight_rows / n)
         loaded_bytes = own_bytes + gpu.multicast_share * (panel_bytes - own_bytes)
         l2_cycles = loaded_bytes * walk.in_flight * contention / gpu.l2_bytes_per_cycle
         feed_cycles = softly_larger(panel_bytes / gpu.feed_bytes_per_cycle, l2_cycles, _FEED_SHARPNESS)
-        cycles = own_loop_cycles(system, self.dtype, tensor_cycles / kernel.efficiency, self.k_blocks)
+        cycles = own_loop_cycles(system, self.dtype, tensor_cycles / self._efficiency(system), self.k_blocks)
         cycles = larger(larger(cycles, smem_bytes / gpu.smem_bytes_per_cycle), feed_cycles)
+
+        if self._is_cta_pair(system):  # A pair computes the tiles of an odd last row in turn, both CTAs each.
+            turns = 2 * ceil_div(walk.rows, 2) / walk.rows
+            cycles, tensor_cycles, loaded_bytes = turns * cycles, turns * tensor_cycles, turns * loaded_bytes
 
         drift = self._drift(system, walk, contention, cycles)
         traffic = tile_traffic(gpu, walk, contention=contention, drift=drift)
@@ -96,6 +101,14 @@ class TiledGemm(GemmGrid):
     def _is_ping_pong(self, system: System) -> bool:
         return system.gpu.architecture == "hopper" and self.kernel == "tuned" and self.takes_turns
 
+    def _is_cta_pair(self, system: System) -> bool:
+        return system.gpu.architecture == "blackwell" and self.cluster == 2
+
+    def _efficiency(self, system: System) -> Quantity:
+        """Without CTA pairs, Blackwell's tuned kernel has the plain kernel's main loop."""
+        is_lone = system.gpu.architecture == "blackwell" and self.cluster == 1
+        return (system.plain if is_lone else self.parameters(system)).efficiency
+
     def _writing_cycles(self, system: System) -> Quantity:
         kernel = self.parameters(system)
         activation = 0.0 if self.activation in ("none", "relu") else kernel.activation_cycles
@@ -108,6 +121,8 @@ class TiledGemm(GemmGrid):
 
     def _walk(self, site: Site, rows: Span) -> Walk:
         gpu, line_bytes = site.system.gpu, self.k_blocks * self.tile.k * self.itemsize
+        # On Hopper, CTAs run alone only for one wave, in which they share their loads too, in L2.
+        sharing_ctas = min(cluster_size(gpu.architecture, self.kernel), self.sms)
         return Walk(
             rows=self.grid_rows(rows),
             columns=self.grid_columns,
@@ -116,8 +131,7 @@ class TiledGemm(GemmGrid):
             input_bytes=rows.size / self.grid_rows(rows) * line_bytes,
             weight_bytes=self.n / self.grid_columns * line_bytes,
             output_bytes=self.tile_bytes(rows),
-            # CTAs that run alone for one wave share their loads too, in L2.
-            cluster=min(cluster_size(gpu.architecture, self.kernel), self.sms),
+            cluster=sharing_ctas if gpu.architecture == "hopper" else self.cluster,
             kept_bytes=self.eviction(rows, site.fed, gpu.l2_mb * 1e6 / gpu.sms).kept_bytes,
             waits_for_link=self.sent_row_bytes > 0
             and not site.device.partition

@@ -14,7 +14,7 @@ from ctaflow.sim.graph.linear import Bias, Linear
 from ctaflow.sim.graph.node import Node
 from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.graph.tensors import ElementType
-from ctaflow.sim.hardware.kernels import HALF_TILE, Tile, cluster_size, runs_alone
+from ctaflow.sim.hardware.kernels import HALF_TILE, Tile, cluster_size, runs_alone, suits_cta_pairs
 from ctaflow.sim.ops.elementwise import activation_of
 from ctaflow.sim.ops.tiled import Tiled, Tiling
 
@@ -46,8 +46,10 @@ class GemmGrid(Tiled):
         half = tile._replace(n=HALF_TILE.n)
         tile = half if tiling.may_halve and _waves(tiling.rows, n, half, sms) <= 1 else tile
         waves = _waves(tiling.rows, n, tile, sms)
-        # Lone CTAs would break up the pairs of a stage beside them.
-        alone = not shares_device and runs_alone(tile, waves)
+        if tiling.architecture == "blackwell":
+            alone = not suits_cta_pairs(int(ceil_div(tiling.rows, tile.m)), tiling.band, tiling.release)
+        else:  # Lone CTAs would break up the pairs of a stage beside them.
+            alone = not shares_device and runs_alone(tile, waves)
         cluster = 1 if alone else min(cluster_size(tiling.architecture, tiling.kernel), sms)
         fields |= {"tile": tile, "cluster": cluster, "starts_by_ranges": tiling.k_ranges}
         return super().configured(tiling, sms - sms % cluster, shares_device, **fields)

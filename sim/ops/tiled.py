@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
     rows: int
     """The most rows that one launch has."""
     fuses_layers: bool = False
-    """Whether our kernels run whole layers: attention, and RoPE, residuals and norms in GEMMs' epilogues."""
+    """Whether GEMMs' epilogues do RoPE, residuals and norms. On Hopper, attention is then ours too."""
     may_halve: bool = False
     """Whether a GEMM takes tiles of half the width where those still fit in one wave."""
     feeds_links: bool = True

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from itertools import product
+from itertools import product, takewhile
 from typing import NamedTuple
 
 from ctaflow.sim import limits
@@ -79,8 +79,12 @@ def waits_across_streams(plan: Plan, op: Operation) -> bool:
     return any(o.stream != op.stream or set(o.devices).isdisjoint(op.devices) for o in others)
 
 
-def overlaps_in(plan: Plan, phase: Phase) -> dict[str, Overlap]:
-    """Returns the Overlap of each operation of a chunked phase, as it holds from the second chunk on."""
+def overlaps_in(plan: Plan, phase: Phase, *, drains: bool = False) -> dict[str, Overlap]:
+    """Returns the Overlap of each operation of a chunked phase, as it holds from the second chunk on.
+
+    With `drains`, it counts that a library's kernel amid tiled ones waits for all earlier launches to end. Of
+    the next band, only the launches ahead of that kernel can then run beside this band.
+    """
     streams: dict[tuple[int, str], list[Operation]] = defaultdict(list)
     for op in phase.operations if phase.chunk_rows else ():
         for device in op.devices:
@@ -94,6 +98,13 @@ def overlaps_in(plan: Plan, phase: Phase) -> dict[str, Overlap]:
             is_filled = early[(i + 1) % len(ops)]
             ctas += own.grid_columns / own.tile_shape[0] if own and is_filled else math.inf
             overlaps[ops[i].name] = Overlap(early[i], is_filled, ctas)
+        if drains and early[0] and not all(tiled):
+            for op in filter(None, tiled):
+                overlaps[op.name] = overlaps[op.name]._replace(ctas_per_row=math.inf)
+            for op in filter(None, takewhile(bool, tiled)):
+                overlaps[op.name] = Overlap(
+                    overlaps[op.name].is_early, True, op.grid_columns / op.tile_shape[0]
+                )
     return overlaps
 
 

@@ -8,7 +8,7 @@ from ctaflow.sim.graph.attention import Attention, Rotary
 from ctaflow.sim.graph.latent import LatentAttention
 from ctaflow.sim.graph.linear import Linear
 from ctaflow.sim.graph.node import Node
-from ctaflow.sim.graph.tensors import WIDTH_STEP
+from ctaflow.sim.graph.tensors import FP4, WIDTH_STEP
 from ctaflow.sim.ops.attention import HEAD_DIMS
 from ctaflow.sim.ops.tiled import Tiling
 from ctaflow.sim.strategies.layout import Layout
@@ -54,14 +54,16 @@ def tilings_of(case: Case, layout: Layout) -> Tilings:
 
 
 def _has_fused_kernels(case: Case, nodes: Sequence[Node]) -> bool:
-    """Whether we have attention and the fused epilogues for these layers. Only the Hopper kernels do."""
+    """Whether we have the fused epilogues for these layers, and on Hopper their attention."""
     sizes = {(node.head_dim, node.value_dim) for node in nodes if isinstance(node, Attention)}
     ropes = (node.heads.rope for node in nodes if isinstance(node, Rotary))
     return (
         bool(sizes)
-        and case.system.gpu.architecture == "hopper"
+        and case.system.gpu.architecture in ("hopper", "blackwell")
         and not any(isinstance(node, LatentAttention) for node in nodes)
         and not any(isinstance(node, Linear) and node.linear_type.widens for node in nodes)
+        # Folding a norm would change how FP4's narrow block scales are rounded.
+        and not any(isinstance(node, Linear) and node.linear_type.operand == FP4 for node in nodes)
         and all(keys == values and keys in HEAD_DIMS for keys, values in sizes)
         and all(len(rope.frequencies) % WIDTH_STEP == 0 for rope in ropes if rope)
     )

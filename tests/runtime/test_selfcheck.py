@@ -4,6 +4,7 @@ import sys
 import time
 import warnings
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -14,11 +15,14 @@ from ctaflow.runtime.launchers.stages.choice import choose_kernel
 from ctaflow.runtime.launchers.stages.selfcheck import find_failure, run_apart
 from ctaflow.runtime.machine import detect_preset
 from ctaflow.runtime.measurement.measuring import measure
+from ctaflow.runtime.selfcheck import cases
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.errors import HardwareError, InputError
 from ctaflow.sim.graph.workload import Workload
-from ctaflow.sim.hardware.kernels import PLAIN_TILE
+from ctaflow.sim.hardware.kernels import PLAIN_TILE, shipped_tiles
 from ctaflow.sim.inputs.profiles import load_system
+from ctaflow.sim.plan.launches import launches_of
+from ctaflow.sim.planner import resolve
 from ctaflow.sim.strategies import make_plan
 
 B200 = GpuInfo(
@@ -46,7 +50,7 @@ def first_use(tmp_path, monkeypatch):
 @pytest.fixture
 def op():
     plan = make_plan(Case(Workload(), load_system("hgx-b200"), settings=SETTINGS))
-    return replace(next(iter(plan.operations.values())), cluster=2)
+    return next(iter(plan.operations.values()))
 
 
 def trials_that_find(monkeypatch, failure, kernels=("tcgen05", "tcgen05-1cta")):
@@ -141,6 +145,17 @@ def test_a_forced_kernel_and_hopper_need_no_trial(monkeypatch, op):
         monkeypatch.setenv("CTAFLOW_GEMM", name)
         assert choose_kernel(op, B200).name.split()[0] == name
     assert not trials
+
+
+def test_the_check_covers_pairs_every_fused_epilogue_and_dependent_launches():
+    system, covered = load_system("hgx-b200"), set()
+    for _, case in cases(system):
+        plan = make_plan(resolve(case))
+        assert all(op.cluster == 2 for op in plan.tiled.values())
+        covered |= {(op.tile, type(node).__name__) for op in plan.tiled.values() for node in op.nodes}
+        covered |= {(each.operation.tile, "dependent") for each in launches_of(plan) if each.overlaps}
+    parts = ("FoldedNorm", "Bias", "Activation", "Rotary", "Add", "SquareSums", "dependent")
+    assert covered >= set(product(shipped_tiles("blackwell", "tuned"), parts))
 
 
 def test_a_kernel_that_the_gpu_cannot_run_is_refused(monkeypatch, op):

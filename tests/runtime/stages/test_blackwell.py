@@ -10,6 +10,7 @@ import pytest
 from ctaflow.runtime import detect_preset, measure, selfcheck
 from ctaflow.runtime.cuda.build import build
 from ctaflow.runtime.cuda.driver import get_driver
+from ctaflow.runtime.execution.loading import load
 from ctaflow.runtime.launchers.stages import choice
 from ctaflow.runtime.launchers.stages.blackwell import (
     ONE_CTA,
@@ -27,6 +28,7 @@ from ctaflow.sim.strategies import make_plan
 
 from ...decoders import small_decoder
 from ...marks import sampled
+from ..stand_in import StandIn
 from ..support import make_case
 
 DELAYS = (("CTAFLOW_DELAY_NS", 30_000),)
@@ -99,6 +101,21 @@ def test_the_activations_that_the_ptx_tests_leave_out_compile(pipeline_plan, act
     op = first_stage(pipeline_plan(Workload(8, (8, 8), activation, bias=True), 1, tile=PLAIN_TILE))
     binary = build(blackwell_kernel(op, "sm_100a", paired=True).source)
     assert "tcgen05.mma" in binary.ptx and " 0 bytes spill stores" in binary.log
+
+
+@pytest.mark.parametrize("name", sampled([TWO_CTAS, ONE_CTA, PORTABLE], every=3))
+def test_a_model_for_blackwell_launches_each_kernel_with_the_arguments_that_it_declares(name, monkeypatch):
+    monkeypatch.setenv("CTAFLOW_GEMM", name)
+    driver = StandIn(2, name="NVIDIA B200", capability=(10, 0))
+    case = make_case(small_decoder(), "pipeline", system="hgx-b200", band=2, tile=HALF_TILE)
+    _, executor = load(driver, case, None)
+    driver.launches.clear()
+    steps = [step for step in executor.bind(300).steps if step.launch.operation.name in executor.plan.tiled]
+    packed = [sizes for entry, sizes, _ in driver.launches if entry.endswith("_gemm")]
+    for step, sizes in zip(steps, packed, strict=True):
+        kernel = executor.stages.kernels[step.launch.operation.name]
+        declared = re.findall(r"\.b8 \w+_gemm_param_\d\[(\d+)\]", build(kernel.source).ptx)
+        assert (kernel.name.split()[0], list(map(int, declared))) == (name, sizes)
 
 
 def test_only_the_portable_kernel_is_flagged_as_the_fallback(pipeline_plan):
@@ -180,9 +197,9 @@ class TestOnGpu:
         ("gemm", "tile", "system"),
         [
             (TWO_CTAS, PLAIN_TILE, None),
-            (TWO_CTAS, HALF_TILE, None),
-            (ONE_CTA, PLAIN_TILE, None),
-            (PORTABLE, PLAIN_TILE, None),
+            (TWO_CTAS, HALF_TILE, "hgx-b200"),
+            (ONE_CTA, PLAIN_TILE, "hgx-b200"),
+            (PORTABLE, PLAIN_TILE, "hgx-b200"),
         ],
         indirect=["gemm"],
         ids=str,
@@ -194,6 +211,7 @@ class TestOnGpu:
 
     @using(TWO_CTAS)
     def test_the_cases_of_the_self_check(self, gemm):
-        for name, case in selfcheck.cases(load_system(detect_preset())):
+        system = load_system("hgx-b200").varied({"gpu.sms": get_driver().gpus()[0].sms})
+        for name, case in selfcheck.cases(system):
             result = measure(case, against_cublas=False, samples=1)
             assert result.verified and result.kernel.split()[0] == gemm, name

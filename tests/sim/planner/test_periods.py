@@ -239,8 +239,9 @@ def test_a_device_with_all_the_global_layers_sets_the_pace():
     ids=["stages", "groups"],
 )
 def test_a_sharded_input_does_not_hold_up_the_first_lap(native):
+    """It does cost something: a launch that waits for a copy can't start beside the previous band."""
     sharded = replace(native, io="sharded")
-    assert Trial(sharded).latency_us("des") < 1.15 * Trial(native).latency_us("des")
+    assert Trial(sharded).latency_us("des") < 1.25 * Trial(native).latency_us("des")
 
 
 def test_chunks_that_start_a_lap_do_not_wait_for_one_another_to_come_round():
