@@ -8,6 +8,7 @@ from ctaflow.reports.replaying import measure_capacity
 from ctaflow.reports.views.capacity import capacity_report
 from ctaflow.runtime import machine
 from ctaflow.runtime.serving import replaying
+from ctaflow.runtime.serving.replica import Replica
 from ctaflow.runtime.serving.stepping import Stepper
 from ctaflow.sim import Case, Settings, capacity, load_system
 from ctaflow.sim.pool.traffic import Prompt, Traffic
@@ -31,6 +32,10 @@ def on(monkeypatch):
         monkeypatch.setattr(replaying, "get_driver", lambda: driver)
         monkeypatch.setattr(machine, "get_driver", lambda: driver)
         monkeypatch.setattr(replaying, "_REST_S", 0)
+        # The stand-in's timer counts launches and not time, so its steps would end before they arrive.
+        monkeypatch.setattr(
+            Replica, "finish", lambda own, origin_s, finish=Replica.finish: finish(own, origin_s - 1)
+        )
         return driver
 
     return use
