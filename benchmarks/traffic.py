@@ -18,13 +18,13 @@ from ctaflow.sim.pool.traffic import Prompt, Traffic
 
 SECONDS = 12
 TARGETS = {0.5: 0.10, 0.8: 0.25}
-"""The largest error of a predicted time, at each share of the rate that saturates the layout."""
+"""The largest error of a predicted time, at each share of the capacity for a p99 of 500 ms."""
 STRATEGIES = ({"strategy": "pipeline"}, {"strategy": "tp"}, {"strategy": "microbatch", "split": "contiguous"})
 
 
 def traffic() -> Traffic:
     """Prompts with a median of 700 new tokens. Half of them have a cached prefix, with a median of 2,000."""
-    draw = np.random.default_rng(0)
+    draw = np.random.default_rng(1)
     new, cached = (draw.lognormal(np.log(median), 0.8, 2000).astype(int) + 1 for median in (700, 2000))
     cached *= draw.random(len(cached)) < 0.5
     return Traffic([Prompt(*each) for each in zip((new + cached).tolist(), cached.tolist(), strict=True)])
@@ -39,7 +39,7 @@ def _errors(bench: Bench, where: Cells) -> Iterator[Figure]:
     for result in workers().map(partial(_best, bench.system), [where | each for each in STRATEGIES]):
         print(f"{result.name}, {result.batch_tokens} tokens a step", result.case.settings.given())
         for load, target in TARGETS.items():
-            rate = load * result.attainment.most_rate
+            rate = load * result.rate
             stream = result.stream.first(round(SECONDS * rate))
             measured = measure_replay(result.deployment, stream, rate)
             predicted = replay(result.deployment, stream, rate, once=True)

@@ -1,7 +1,9 @@
 """A prepared model: token ids in, and the last token's logits and the KV cache out."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ from ctaflow.runtime.execution.kv_cache import CacheCopies
 from ctaflow.runtime.execution.loading import Loading, planned_for_calls
 from ctaflow.runtime.execution.packer import Extent, Packer
 from ctaflow.runtime.execution.pipeline import described
-from ctaflow.runtime.execution.requests import Request, checked_request
+from ctaflow.runtime.execution.requests import Request, RequestChecker
 from ctaflow.runtime.execution.step_sizes import for_any_step
 from ctaflow.runtime.execution.steps import Steps
 from ctaflow.runtime.launchers.packing import Packing
@@ -74,7 +76,8 @@ class Model:
         assert limits
         self._calls = calls = Calls(loading, functools.partial(Steps, sizes=limits.sizes))
         self._driver, self._gpu, self._slots = calls.driver, calls.gpu, limits.requests
-        self._packer = Packer(case, limits)
+        self._packer, self._checker = Packer(case, limits), RequestChecker(calls.driver, case)
+        self._logits = case.workload.graph.output
         self._of_size: dict[int, tuple[Plan, CacheCopies]] = {}
         for plan, sizes in zip(plans, limits.sizes, strict=True):
             self._of_size |= dict.fromkeys(
@@ -85,6 +88,7 @@ class Model:
             for size in dict.fromkeys((own[0], own[-1])):
                 self._start(home, Packing.of(Batch(1))._replace(rows=size), np.zeros(size, np.int32))
                 calls.wait(home)
+        self([0], past=self([0]) if limits.past_rows and case.workload.tokens > 1 else None)
 
     def __repr__(self) -> str:
         return described("Model", self.case)
@@ -113,8 +117,7 @@ class Model:
                 f"pasts must be a list with a Prefill or None for each of the {len(prompts)} prompts"
             )
         with collection_paused():
-            check = functools.partial(checked_request, self._driver, self.case)
-            requests, results = list(map(check, prompts, pasts)), dict[int, Prefill]()
+            requests, results = list(map(self._checker.checked, prompts, pasts)), dict[int, Prefill]()
             for numbers, packing in self._packer.steps(
                 [Extent(len(each.ids), each.cached) for each in requests]
             ):
@@ -124,7 +127,7 @@ class Model:
         return [results[number] for number in range(len(requests))]
 
     def _step(self, requests: Sequence[Request], packing: Packing) -> list[Prefill]:
-        driver, graph, like = self._driver, self.case.workload.graph, requests[0].like
+        driver, like = self._driver, requests[0].like
         stream = Stream(self._gpu, tensors.handle_of(tensors.current_stream(driver, self._gpu, like)))
         (plan, copies), ids = self._of_size[packing.rows], np.zeros(packing.rows, np.int32)
         for request, start in zip(requests, packing.starts, strict=True):
@@ -135,12 +138,12 @@ class Model:
         try:
             self._start(stream.handle, packing, ids)
             # The results are allocated while the GPUs work.
-            logits = tensors.empty(driver, self._gpu, (len(requests), graph.output.width), like=like)
+            logits = tensors.empty(driver, self._gpu, (len(requests), self._logits.width), like=like)
             caches = [self._empty_cache(each.cached + len(each.ids), like) for each in requests]
             copies.copy_out(stream, packing, pasts, np.array([addresses for addresses, _ in caches]))
             rows = Span(0, len(requests)).shifted(packing.rows - self._slots)
-            whole = tensors.as_matrix(driver, "the logits", logits, self._gpu, graph.output.width)
-            self._calls.buffers.gather(stream, whole, plan.outputs, rows, graph.output.columns, packing.rows)
+            whole = tensors.as_matrix(driver, "the logits", logits, self._gpu, self._logits.width)
+            self._calls.buffers.gather(stream, whole, plan.outputs, rows, self._logits.columns, packing.rows)
             return [
                 Prefill(own, arrays[::2], arrays[1::2])
                 for own, (_, arrays) in zip(logits, caches, strict=True)
@@ -153,12 +156,12 @@ class Model:
 
     def _empty_cache(self, tokens: int, like: Any) -> tuple[list[int], tuple[Any, ...]]:
         """Allocates one request's whole KV cache at once, and returns each tensor's address and its view."""
-        cache = self.case.workload.graph.cache
-        edges = (tokens * np.cumsum([0, *(tensor.width for tensor in cache)])).tolist()
-        flat = tensors.empty(self._driver, self._gpu, (edges[-1],), like=like)
+        shapes = [(tokens, *heads) for heads in self._checker.heads]
+        *starts, size = accumulate(map(math.prod, shapes), initial=0)
+        flat = tensors.empty(self._driver, self._gpu, (size,), like=like)
         views = (
-            flat[start:stop].reshape(tokens, -1, tensor.parts[0].width).swapaxes(0, 1)
-            for tensor, start, stop in zip(cache, edges, edges[1:], strict=False)
+            flat[start : start + math.prod(shape)].reshape(shape).swapaxes(0, 1)
+            for start, shape in zip(starts, shapes, strict=True)
         )
         first = tensors.address_of(flat)
-        return [first + BF16_BYTES * start for start in edges[:-1]], tuple(views)
+        return [first + BF16_BYTES * start for start in starts], tuple(views)

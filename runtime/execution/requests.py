@@ -23,26 +23,32 @@ class Request(NamedTuple):
     keeps_alive: object = None
 
 
-def checked_request(driver: Driver, case: Case, ids: Any, past: Any) -> Request:
-    workload, cache = case.workload, case.workload.graph.cache
-    request = Request(_checked_ids(ids, workload.graph.output.width), 0, [0] * len(cache), ids)
-    if past is not None:
-        arrays = _past_arrays(past, len(cache) // 2)
-        cached, gpu = int(arrays[0].shape[1]), case.placement[0].gpu
-        shapes = ((each.width // each.parts[0].width, cached, each.parts[0].width) for each in cache)
-        found = [
-            tensors.address_by_tokens(driver, "a past's keys and values", array, gpu, shape)
-            for array, shape in zip(arrays, shapes, strict=True)
-        ]
-        # The past may still be written in its library's stream, so that library's stream is the one to use.
-        request = Request(request.ids, cached, [address for address, _ in found], arrays[0], found)
-    if (tokens := request.cached + len(request.ids)) > workload.tokens:
-        with_past = f", {request.cached:,} of them in the past," * bool(request.cached)
-        raise InputError(
-            f"{tokens:,} tokens{with_past} are more than the {workload.tokens:,} that this model was "
-            "prepared for; prepare it with the largest count that it will see"
-        )
-    return request
+class RequestChecker:
+    def __init__(self, driver: Driver, case: Case) -> None:
+        graph = case.workload.graph
+        self._driver, self._gpu, self._most_tokens = driver, case.placement[0].gpu, case.workload.tokens
+        self._vocabulary = graph.output.width
+        self.heads = [(each.width // each.parts[0].width, each.parts[0].width) for each in graph.cache]
+        """The number of heads in each tensor of the KV cache, and their size."""
+
+    def checked(self, ids: Any, past: Any) -> Request:
+        request = Request(_checked_ids(ids, self._vocabulary), 0, [0] * len(self.heads), ids)
+        if past is not None:
+            arrays = _past_arrays(past, len(self.heads) // 2)
+            cached, what = int(arrays[0].shape[1]), "a past's keys and values"
+            found = [
+                tensors.address_by_tokens(self._driver, what, array, self._gpu, (heads, cached, size))
+                for array, (heads, size) in zip(arrays, self.heads, strict=True)
+            ]
+            # The past may still be written in its library's stream, so that stream is the one to use.
+            request = Request(request.ids, cached, [address for address, _ in found], arrays[0], found)
+        if (tokens := request.cached + len(request.ids)) > self._most_tokens:
+            with_past = f", {request.cached:,} of them in the past," * bool(request.cached)
+            raise InputError(
+                f"{tokens:,} tokens{with_past} are more than the {self._most_tokens:,} that this model was "
+                "prepared for; prepare it with the largest count that it will see"
+            )
+        return request
 
 
 def _past_arrays(past: Any, layers: int) -> list[Any]:

@@ -5,6 +5,7 @@ A call's rows are padded up to the next size, so that no call has anything to pr
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from ctaflow.sim.arrays import Floats, ceil_div
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.ops.attention import BLOCK
 from ctaflow.sim.plan.plan import Plan
-from ctaflow.sim.planner import predict_array, resolve
+from ctaflow.sim.planner import latency_us, predict_array, resolve
+from ctaflow.sim.processes import processes
 from ctaflow.sim.strategies import layout_of, make_plan
 
 MOST_REQUESTS = BLOCK
@@ -26,8 +28,10 @@ _PADDING = 1 / 64
 """The most padding in a large step, as a share of its rows."""
 _SLACK = 1.005
 """Settings get a plan of their own only where they beat all the others by this factor."""
-_SPARE_MEMORY = 0.5
-"""Further placements of the weights are loaded only while all of them fit in this share of a GPU."""
+_SPLITS, _SPARE_MEMORY = 3, 0.5
+"""Each split has its own copy of the weights, so it only varies if so many fit in this share of a GPU."""
+_MOST_SIMULATED_ROWS = 6144
+"""In larger steps the settings matter less, and the analytical model ranks them well enough."""
 _USABLE_MEMORY = 0.9
 
 
@@ -38,10 +42,11 @@ def for_any_step(loading: Loading, given: Settings, rows: int, past_rows: int) -
     """
     case, rows = loading.case, whole_blocks(rows)
     sizes = _sizes(rows, BLOCK if layout_of(case).kernels else _VENDOR_ROW_STEP)
-    chosen = {case.settings: sizes}
-    if layout_of(case).between != "requests":
-        given = replace(given, strategy=case.settings.strategy)
-        chosen = _choose(case, _contenders(loading, given, rows), sizes)
+    chosen, given = {case.settings: sizes}, replace(given, strategy=case.settings.strategy)
+    if layout_of(case).between != "requests":  # Only groups that take whole requests need to know of any.
+        case = replace(case, workload=replace(case.workload, requests=1))
+        if given != case.settings:
+            chosen = _choose(_predicted_us(loading._replace(case=case), given, sizes), sizes)
     plans = [make_plan(_of_rows(case, each, own[-1]), slots=MOST_REQUESTS) for each, own in chosen.items()]
     limits = StepLimits(
         MOST_REQUESTS, min(whole_blocks(past_rows), _room(loading, plans)), [*chosen.values()]
@@ -57,38 +62,56 @@ def _sizes(rows: int, step: int) -> list[int]:
 
 
 def _of_rows(case: Case, settings: Settings, rows: int) -> Case:
-    """Returns the case for a cold step of this size. It is one request, unless groups take whole requests."""
-    requests = case.workload.requests if layout_of(case).between == "requests" else 1
-    workload = replace(case.workload, tokens=int(ceil_div(rows, requests)), cached=0, requests=requests)
+    """Returns the case for a cold step of this size."""
+    workload = replace(case.workload, tokens=int(ceil_div(rows, case.workload.requests)), cached=0)
     return replace(case, workload=workload, settings=settings)
 
 
-def _contenders(loading: Loading, given: Settings, rows: int) -> list[Settings]:
-    """Returns the case's own settings, and the best at each of some smaller sizes if their weights fit."""
+def _predicted_us(loading: Loading, given: Settings, sizes: Sequence[int]) -> dict[Settings, Floats]:
+    """Returns each size's time under the settings that are best at some rungs of a ladder of sizes.
+
+    Settings only compete up to the next rung on either side, and get an infinite time past those.
+    """
     case, (plan,) = loading.case, loading.job.plans
-    if given == case.settings:
-        return [given]
-    memory_bytes = loading.driver.gpus()[0].memory_bytes
-    most_placements = max(int(_SPARE_MEMORY * memory_bytes / max(needed_bytes(plan).values())), 1)
-    rungs = sorted({tiles * BLOCK << power for tiles in (1, 3) for power in range(rows.bit_length())})
-    found = [own := case.settings]
-    for rung in (each for each in rungs if each < rows):
-        has_room = len({(each.split, each.groups) for each in found}) < most_placements
-        kept = given if has_room else replace(given, split=own.split, groups=own.groups)
-        found.append(resolve(_of_rows(case, kept, rung), "analytic").settings)
-    return list(dict.fromkeys(found))
+    has_room = (
+        _SPLITS * max(needed_bytes(plan).values()) < _SPARE_MEMORY * loading.driver.gpus()[0].memory_bytes
+    )
+    given = replace(
+        given, groups=case.settings.groups, split=given.split if has_room else case.settings.split
+    )
+    ladder = {tiles * BLOCK << power for tiles in (1, 3) for power in range(sizes[-1].bit_length())}
+    rungs = sorted({min(each, sizes[-1]) for each in ladder})
+    asked = [_of_rows(case, given if rung < sizes[-1] else case.settings, rung) for rung in rungs]
+    around = [rungs[max(index - 1, 0) : index + 2] for index in range(len(rungs))]
+    times: dict[Settings, Floats] = {}
+    with processes(None) as workers:
+        for settings, own in workers.map(partial(_best_at, sizes), asked[::-1], around[::-1]):
+            times[settings] = np.minimum(own, times.get(settings, np.inf))
+    return times
 
 
-def _choose(case: Case, contenders: Sequence[Settings], sizes: Sequence[int]) -> dict[Settings, list[int]]:
-    """Deals the sizes out to as few of the contenders as keep each size close to its best time.
+def _best_at(sizes: Sequence[int], case: Case, around: Sequence[int]) -> tuple[Settings, Floats]:
+    """Returns the case's best settings, and their time at each size within the rungs `around` it.
+
+    The analytical model gives the curve, and the simulator its level at the smaller rungs.
+    """
+    settings = resolve(case, "des" if case.workload.rows <= _MOST_SIMULATED_ROWS else "analytic").settings
+    curve = predict_array(_of_rows(case, settings, around[-1]), tokens=sizes)
+    simulated = [rung for rung in around if rung <= _MOST_SIMULATED_ROWS]
+    levels = [
+        latency_us(_of_rows(case, settings, rung)) / np.interp(rung, sizes, curve) for rung in simulated
+    ]
+    curve *= np.interp(sizes, simulated, levels) if levels else 1
+    return settings, np.where(np.clip(sizes, around[0], around[-1]) == sizes, curve, np.inf)
+
+
+def _choose(times: dict[Settings, Floats], sizes: Sequence[int]) -> dict[Settings, list[int]]:
+    """Deals the sizes out to as few settings as keep each size close to its best time.
 
     The settings of the largest size come first.
     """
-    if len(contenders) == 1:
-        return {contenders[0]: list(sizes)}
-    times = {each: predict_array(_of_rows(case, each, sizes[-1]), tokens=sizes) for each in contenders}
     allowed = _SLACK * _best(times)
-    for settings in contenders[:0:-1]:
+    for settings in list(times)[:0:-1]:
         others = {other: own for other, own in times.items() if other != settings}
         if (_best(others) <= allowed).all():
             times = others

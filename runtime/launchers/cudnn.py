@@ -2,7 +2,8 @@
 
 A step whose requests are known ahead gets graphs for their exact numbers of queries and keys, as a padding
 mask slows attention and no serving engine pays for one. Building a graph takes tens of milliseconds, though.
-So a prepared model, whose requests change with every call, gets ragged graphs that read them from the GPU.
+So a prepared model, whose requests change with every call, gets ragged graphs that read them from the GPU,
+unless our own kernel can stand in.
 """
 
 import functools

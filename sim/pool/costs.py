@@ -6,7 +6,7 @@ over that request's new and cached tokens, and the simulator then sets the table
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from ctaflow.sim import analytic
 from ctaflow.sim.arrays import Floats, Ints, ceil_div
-from ctaflow.sim.case import Case
+from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.graph.decoder_spec import LatentHeads
 from ctaflow.sim.hardware.timing import Timing
 from ctaflow.sim.ops.attention import BLOCK
@@ -81,11 +81,16 @@ class StepCosts:
 
         The first has the most. Without steps in flight there is one.
         """
+        self.shares_gpu = len(self.stage_shares) > 1 and trial.case.sms is not None
+        """Whether the stages are partitions of one GPU, so that a step slows the others in flight."""
+        self._logits_us = _logits_us(trial) if len(self.stage_shares) > 1 else 0.0
         self._rows = sorted({*_tabulated_rows(most_rows), workload.rows})
         self._cached = sorted({*_CACHED, workload.cached})
         self._typical = self._rows.index(workload.rows), self._cached.index(workload.cached)
         self._expansion_rows = _expansion_rows(trial.case)
-        self._analysed = [self._analyse(requests) for requests in sorted({1, self.schedulers})]
+        self._analysed = [self._analyse(self._plans(each), each) for each in sorted({1, self.schedulers})]
+        if self.shares_gpu:
+            self._analysed.append(self._analyse([_side_by_side(trial, self._rows[-1])], 1))
         self.scale(1.0, 1.0)
 
     def take_level_from(self, wanted: Estimate) -> None:
@@ -96,10 +101,12 @@ class StepCosts:
     def scale(self, time_factor: float, energy_factor: float) -> None:
         """Makes the table from the analytical model's times and energies, multiplied by these factors."""
         trial = self._trial
+        self.logits_us = time_factor * self._logits_us
+        """The part of every step that only the last stage has."""
         self._tables: list[list[list[Cost]]] = []
         for rested_us, energy_uj, host_us in self._analysed:
             rested_us, energy_uj = time_factor * rested_us, energy_factor * energy_uj
-            share, power = self.stage_shares[0], trial.case.system.power
+            share, power = 1 if self.shares_gpu else self.stage_shares[0], trial.case.system.power
             throttled_us = power.throttled_us(
                 Timing(duty="looped"), share * rested_us, energy_uj, trial.stand_in.busy_gpus
             )
@@ -107,13 +114,19 @@ class StepCosts:
             hot_us = np.maximum(rested_us + throttled_us / share, host_us)
             self._tables.append((cool_us + 1j * (hot_us - cool_us)).tolist())
 
-    def of_request(self, rows: int, cached: int) -> Cost:
-        """Returns the cost of a step that has a single chunk."""
-        return self._look_up(self._tables[0], rows, cached)
+    def of_request(self, rows: int, cached: float, crowding: float = 0) -> Cost:
+        """Returns the cost of a step that has a single chunk.
 
-    def of_step(self, step: Sequence[Chunk]) -> Cost:
-        """Returns the cost of one scheduler's step, while any others are idle."""
-        return self._look_up(self._tables[0], *self._equivalent(step))
+        On partitions, `crowding` is the share of the other stages that are busy during the step.
+        """
+        alone = self._look_up(self._tables[0], rows, cached)
+        return (
+            alone + crowding * (self._look_up(self._tables[1], rows, cached) - alone) if crowding else alone
+        )
+
+    def of_step(self, step: Sequence[Chunk], crowding: float = 0) -> Cost:
+        """Returns the cost of one scheduler's step, while any other schedulers are idle."""
+        return self.of_request(*self._equivalent(step), crowding)
 
     def of_groups(self, steps: Sequence[Sequence[Chunk]]) -> Cost:
         """Returns the cost of the steps of all groups under data-parallel attention. Some may be empty.
@@ -153,13 +166,13 @@ class StepCosts:
         left = above[j - 1] + down * (below[j - 1] - above[j - 1])
         return left + across * (above[j] + down * (below[j] - above[j]) - left)
 
-    def _analyse(self, requests: int) -> Floats:
+    def _analyse(self, cases: Iterable[Case], requests: int) -> Floats:
         """Returns the rested time, the energy and the host's time of the fastest plan at each point."""
         cached: Ints = np.array(self._cached)
         rows: Ints = np.array(self._rows)[:, None]
         tokens = rows + cached
         found = []
-        for case in self._plans(requests):
+        for case in cases:
             stand_in = self._trial.stand_in if case is self._trial.case else Trial(case).stand_in
             each = analytic.estimate(
                 stand_in, case.system, case.timing, tokens=tokens, cached=cached, itemised=False
@@ -188,6 +201,26 @@ class StepCosts:
                 yield replace(case, settings=replace(case.settings, chunk_rows=size))
         elif layout.between == "rows" and layout.groups > 1:  # Engines balance the rows of each step.
             yield from (with_batch(case, *shape) for shape in ((2048, 65_536), (16_384, 0)))
+
+
+def _side_by_side(trial: Trial, rows: int) -> Case:
+    """Returns the case in which each stage of a pipeline takes a step of its own through all layers.
+
+    That is as long as a step takes to pass through the pipeline while all stages are busy.
+    """
+    case, groups, own = trial.case, trial.layout.groups, trial.layout.kernels
+    settings = Settings("dp_attention", groups=groups, expert_split=case.settings.expert_split)
+    if own:
+        settings = replace(settings, kernel="tuned", tile=own.tile, first_tile=own.first_tile, band=own.band)
+    return replace(with_batch(case, rows, requests=groups), settings=settings)
+
+
+def _logits_us(trial: Trial) -> float:
+    """Returns the time that the embedding and the logits add to a step."""
+    case = with_batch(trial.case, BLOCK)
+    layers = replace(case, workload=replace(case.workload, scope="layer"))
+    whole_us, layers_us = (Trial(each).estimate("analytic").rested_us for each in (case, layers))
+    return max(float(whole_us - layers_us), 0.0)
 
 
 def _tabulated_rows(most: int) -> Iterator[int]:

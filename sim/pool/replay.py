@@ -101,12 +101,24 @@ class Replica:
             cost = self._costs.of_groups(steps)
             return 1, steps, cost, cost
         count, step = self.schedulers[0].schedule_several(self._steps_at_once)
+        crowding = self._crowding(step) if self._costs.shares_gpu else 0
         if count == 1:
-            cost = self._costs.of_step(step)
+            cost = self._costs.of_step(step, crowding)
             return 1, [step], cost, cost
         (_, start, rows), size = step[0], self.schedulers[0].batch_tokens
-        first, last = self._costs.of_request(size, start), self._costs.of_request(size, start + rows - size)
+        first, last = (self._costs.of_request(size, at, crowding) for at in (start, start + rows - size))
         return count, [step], count * (first + last) / 2, last
+
+    def _crowding(self, step: Sequence[Chunk]) -> float:
+        """Returns the share of the other stages that are busy during a step, as far as is known at its start.
+
+        With S stages, a step that is k places ahead or behind is in flight for (S - k) / S of that time.
+        """
+        scheduler, stages = self.schedulers[0], len(self._in_flight)
+        ahead = sum(end_us > self._env.now for end_us in self._in_flight)
+        waiting = scheduler.backlog - min(sum(rows for _, _, rows in step), scheduler.batch_tokens)
+        sides = min(ahead, stages - 1), min(waiting / scheduler.batch_tokens, stages - 1)
+        return sum(count * (1 - (count + 1) / (2 * stages)) for count in sides) / (stages - 1)
 
     def _time_us(self, cost: Cost) -> float:
         """The GPUs are throttled once they have spent the reserve of energy that they gathered while idle."""
@@ -123,12 +135,16 @@ class Replica:
         A stage takes a step once it has finished the step before, and the stage before has finished this one.
         """
         shares, free_us = self._costs.stage_shares, self._stages_free_us
-        end_us = start_us + shares[0] * (all_us - last_us)
+        logits_us = self._costs.logits_us
+        earlier_us, last_us = all_us - last_us - (count - 1) * logits_us, last_us - logits_us
+        end_us = start_us + shares[0] * earlier_us
+        free_us[-1] += (count - 1) * logits_us
         for stage, share in enumerate(shares):
-            ready_us = free_us[stage] + share * (all_us - last_us)
+            ready_us = free_us[stage] + share * earlier_us
             end_us = free_us[stage] = (end_us if end_us > ready_us else ready_us) + share * last_us
+        end_us = free_us[-1] = end_us + logits_us
         for later in reversed(range(min(count, len(shares)))):
-            self._in_flight.append(end_us - later * shares[0] * last_us)
+            self._in_flight.append(end_us - later * (shares[-1] * last_us + logits_us))
         return end_us
 
 

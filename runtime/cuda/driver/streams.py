@@ -10,7 +10,8 @@ from ctaflow.sim.errors import GpuFaultError, StallError
 
 WAIT_S = 60.0
 """How long the host waits for a stream unless it is told otherwise."""
-_SPIN_S = 0.005
+_SPIN_S, _NAP = 0.1, 0.002
+"""The host spins for this long, and then naps for this share of the time that it has waited."""
 
 
 class StreamCalls(GpuCalls):
@@ -81,7 +82,7 @@ class StreamCalls(GpuCalls):
                 if waited_s > deadline_s:
                     raise StallError(f"GPU {stream.gpu} was still at work after {deadline_s:g} s")
                 if waited_s > _SPIN_S:
-                    time.sleep(waited_s / 100)
+                    time.sleep(waited_s * _NAP)
         if status:
             raise GpuFaultError(f"GPU {stream.gpu} failed with {status.name}; restart the process to use it")
 

@@ -10,7 +10,6 @@ import pytest
 from ctaflow.runtime import detect_preset, measure, selfcheck
 from ctaflow.runtime.cuda.build import build
 from ctaflow.runtime.cuda.driver import get_driver
-from ctaflow.runtime.execution.loading import load
 from ctaflow.runtime.launchers.stages import choice
 from ctaflow.runtime.launchers.stages.blackwell import (
     ONE_CTA,
@@ -29,7 +28,7 @@ from ctaflow.sim.strategies import make_plan
 from ...decoders import small_decoder
 from ...marks import sampled
 from ..stand_in import StandIn
-from ..support import make_case
+from ..support import load, make_case
 
 DELAYS = (("CTAFLOW_DELAY_NS", 30_000),)
 LAYERS = small_decoder(1100, hidden=776, head_dim=128, qkv_bias=True, output_bias=True, head_norm=True)

@@ -94,15 +94,30 @@ def test_a_pipelines_overlap_follows_from_its_steps_alone(pool_case, best):
     )
 
 
-def test_only_an_engines_pipeline_has_several_steps_in_flight(pool_case, best):
-    engines = best(pool_case("microbatch", 4, 512, **CONTIGUOUS), rate=0.01)
+def test_only_a_contiguous_pipeline_has_several_steps_in_flight(pool_case, best):
+    """The last of its four stages sets the pace, as that one also has the logits."""
+    for case in (
+        pool_case("microbatch", 4, 512, **CONTIGUOUS),
+        pool_case("pipeline", 4, 512, split="contiguous", band=4),
+    ):
+        result = best(case, rate=0.01)
+        logits_us = result.deployment.model.costs.logits_us
+        last_stage_us = (result.p50_us - logits_us) / 4 + logits_us
+        assert 0 < logits_us < result.p50_us / 4
+        assert result.attainment.most_rate * last_stage_us / 1e6 == pytest.approx(1, rel=0.1)
     ring = best(
         replace(pool_case("pipeline", 4, 512, split="interleaved"), timing=LOOPED),
         rate=0.01,
         batch_tokens=512,
     )
-    assert engines.attainment.most_rate * engines.p50_us / 1e6 == pytest.approx(4, rel=0.1)
     assert ring.attainment.most_rate * ring.p50_us / 1e6 == pytest.approx(MOST_LOAD)
+
+
+def test_steps_in_flight_slow_one_another_only_on_one_gpu(pool_case, best):
+    whole = pool_case("microbatch", 4, 512, **CONTIGUOUS)
+    costs = best(replace(whole, sms=32), rate=0.01).deployment.model.costs
+    assert costs.of_request(512, 0, crowding=1).real > 1.05 * costs.of_request(512, 0).real
+    assert not best(whole, rate=0.01).deployment.model.costs.shares_gpu
 
 
 def test_a_busy_gpu_is_held_to_its_power_limit_and_an_idle_one_is_not(pool_case, best, server):
