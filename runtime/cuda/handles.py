@@ -63,7 +63,7 @@ class Memory:
     """An allocation, which is freed with this object. An address alone does not keep it alive."""
 
     gpu: int | None
-    """The GPU that holds it, or None for pinned host memory. A rank names its own GPU for its peers' too."""
+    """The GPU that holds it, or None for pinned host memory. A rank gives its own for a peer's memory."""
     address: int
     size: int
     within: "Memory | None" = None

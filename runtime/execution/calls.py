@@ -109,5 +109,5 @@ class _Watch:
                 # The rank whose host has come least far holds up the others.
                 states = list(zip(control.hosts.tolist(), done, strict=True))
                 hung = [rank for rank, state in enumerate(states) if state == min(states)]
-                processes.kill(hung=hung if processes.are_running else ())
                 control.abort_flag[0], control.done[:] = 1, self._count[0]
+                processes.kill(hung=hung if processes.are_running else ())

@@ -37,9 +37,9 @@ def load_job(world: World, job: Job, parameters: Parameters, memory: SharedMemor
 
 
 def load_beside(job: Job, executors: Sequence["Executor"]) -> list["Executor"]:
-    """Loads a job again, for a step that is in flight beside those of `executors`.
+    """Loads a job again with activations of its own, so that another step can be in flight.
 
-    It shares their weights, their streams and their KV cache, which stays on the device that writes it.
+    It shares the executors' weights, streams and KV cache, which stays on the device that writes it.
     """
     context = executors[0].context
     world, old = context.world.without(Flags), context.buffers

@@ -104,6 +104,8 @@ def host(
             world = World(driver, devices, progress)
             memory = SharedMemory(world, job)
             return Local(make(load_job(world, job, parameters, memory))), memory
+        if for_calls:
+            driver.reclaim()  # Rank 0 shares the caller's GPU, and can't free the caller's memory.
         ranks, parameters_in = ranks_for(driver, devices, alone=for_calls), parameters.for_ranks()
         mapped: list[SharedMemory] = []
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from ctaflow.runtime.execution.kv_cache import CacheCopies
 from ctaflow.runtime.execution.loading import Loading, planned_for_calls
 from ctaflow.runtime.execution.packer import Extent, Packer
 from ctaflow.runtime.execution.pipeline import described
-from ctaflow.runtime.execution.requests import Request, RequestChecker
+from ctaflow.runtime.execution.requests import Request, RequestChecker, kind_of_results
 from ctaflow.runtime.execution.step_sizes import for_any_step
 from ctaflow.runtime.execution.steps import Steps
 from ctaflow.runtime.launchers.packing import Packing
@@ -77,6 +77,8 @@ class Model:
         self._calls = calls = Calls(loading, functools.partial(Steps, sizes=limits.sizes))
         self._driver, self._gpu, self._slots = calls.driver, calls.gpu, limits.requests
         self._packer, self._checker = Packer(case, limits), RequestChecker(calls.driver, case)
+        self._unfinished: Any = None
+        """The caller's stream, while a step may be running in it."""
         self._logits = case.workload.graph.output
         self._of_size: dict[int, tuple[Plan, CacheCopies]] = {}
         for plan, sizes in zip(plans, limits.sizes, strict=True):
@@ -109,26 +111,29 @@ class Model:
         `pasts` has an earlier result or None for each. They take one step if they fit in the case's
         `tokens` times its `requests`, and otherwise several.
         """
-        if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__len__"):
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Sized):
             raise InputError('a batch is a list of prompts\' ids, such as tokenizer(texts)["input_ids"]')
         pasts = [None] * len(prompts) if pasts is None else pasts
-        if isinstance(pasts, Prefill) or len(pasts) != len(prompts):
+        if isinstance(pasts, Prefill) or not isinstance(pasts, Sized) or len(pasts) != len(prompts):
             raise InputError(
                 f"pasts must be a list with a Prefill or None for each of the {len(prompts)} prompts"
             )
+        if self._unfinished is not None:  # Ctrl-C has cut the last call short, and its step may still run.
+            self._wait(self._unfinished)
         with collection_paused():
             requests, results = list(map(self._checker.checked, prompts, pasts)), dict[int, Prefill]()
+            like = kind_of_results(requests)
             for numbers, packing in self._packer.steps(
                 [Extent(len(each.ids), each.cached) for each in requests]
             ):
                 results |= dict(
-                    zip(numbers, self._step([requests[n] for n in numbers], packing), strict=True)
+                    zip(numbers, self._step([requests[n] for n in numbers], packing, like), strict=True)
                 )
         return [results[number] for number in range(len(requests))]
 
-    def _step(self, requests: Sequence[Request], packing: Packing) -> list[Prefill]:
-        driver, like = self._driver, requests[0].like
-        stream = Stream(self._gpu, tensors.handle_of(tensors.current_stream(driver, self._gpu, like)))
+    def _step(self, requests: Sequence[Request], packing: Packing, like: Any) -> list[Prefill]:
+        driver, self._unfinished = self._driver, tensors.current_stream(self._driver, self._gpu, like)
+        stream = Stream(self._gpu, tensors.handle_of(self._unfinished))
         (plan, copies), ids = self._of_size[packing.rows], np.zeros(packing.rows, np.int32)
         for request, start in zip(requests, packing.starts, strict=True):
             ids[start : start + len(request.ids)] = request.ids
@@ -149,7 +154,11 @@ class Model:
                 for own, (_, arrays) in zip(logits, caches, strict=True)
             ]
         finally:
-            self._calls.wait(stream.handle)
+            self._wait(self._unfinished)
+
+    def _wait(self, stream: Any) -> None:
+        self._calls.wait(tensors.handle_of(stream))
+        self._unfinished = None
 
     def _start(self, handle: int, packing: Packing, ids: NDArray[np.int32]) -> None:
         self._calls.starter(Steps.starter, packing, ids)(handle)

@@ -1,6 +1,6 @@
 """Checks what a caller gives a model for one request: its token ids, and any past."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -51,9 +51,17 @@ class RequestChecker:
         return request
 
 
+def kind_of_results(requests: Sequence[Request]) -> Any:
+    """Returns an array of the library whose stream a batch takes: that of its pasts, or of its first ids."""
+    pasts = [request.like for request in requests if request.keeps_alive]
+    if len(set(map(type, pasts))) > 1:
+        raise InputError("a batch's pasts must all be PyTorch's, or all CuPy's")
+    return next(chain(pasts, (request.like for request in requests)), None)
+
+
 def _past_arrays(past: Any, layers: int) -> list[Any]:
     """Returns a past's keys and values, layer by layer."""
-    if not (hasattr(past, "logits") and hasattr(past, "keys") and hasattr(past, "values")):
+    if not (isinstance(past, tuple) and hasattr(past, "logits")):
         raise InputError(f"past must be a Prefill that a model returned, not a {type(past).__name__}")
     if (len(past.keys), len(past.values)) != (layers, layers):
         raise InputError(f"the past has {len(past.keys)} layers, and this model has {layers}")

@@ -105,7 +105,8 @@ def as_graph(plan: Plan, run: StreamRun) -> GraphRun | StreamRun:
     if run.world.rank is None:
         is_safe = not any(_hands_over_bands(plan, phase) for phase in plan.phases)
     else:
-        is_safe = len({step.stream for step in run.steps if _meets_peers(plan, step)}) <= 1
+        # NCCL needs all its ranks to capture a call, or none.
+        is_safe = all(run.world.gather(len({s.stream for s in run.steps if _meets_peers(plan, s)}) <= 1))
     return GraphRun(run) if is_safe and run.steps else run
 
 

@@ -3,7 +3,9 @@
 A call's rows are padded up to the next size, so that no call has anything to prepare.
 """
 
+import multiprocessing
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -28,8 +30,8 @@ _PADDING = 1 / 64
 """The most padding in a large step, as a share of its rows."""
 _SLACK = 1.005
 """Settings get a plan of their own only where they beat all the others by this factor."""
-_SPLITS, _SPARE_MEMORY = 3, 0.5
-"""Each split has its own copy of the weights, so it only varies if so many fit in this share of a GPU."""
+_COPIES_FOR_SPLITS = 6
+"""A split needs its own copy of the weights. Three may be chosen, if free memory could hold twice as many."""
 _MOST_SIMULATED_ROWS = 6144
 """In larger steps the settings matter less, and the analytical model ranks them well enough."""
 _USABLE_MEMORY = 0.9
@@ -73,9 +75,7 @@ def _predicted_us(loading: Loading, given: Settings, sizes: Sequence[int]) -> di
     Settings only compete up to the next rung on either side, and get an infinite time past those.
     """
     case, (plan,) = loading.case, loading.job.plans
-    has_room = (
-        _SPLITS * max(needed_bytes(plan).values()) < _SPARE_MEMORY * loading.driver.gpus()[0].memory_bytes
-    )
+    has_room = _COPIES_FOR_SPLITS * max(needed_bytes(plan).values()) < _free_bytes(loading)
     given = replace(
         given, groups=case.settings.groups, split=given.split if has_room else case.settings.split
     )
@@ -84,7 +84,8 @@ def _predicted_us(loading: Loading, given: Settings, sizes: Sequence[int]) -> di
     asked = [_of_rows(case, given if rung < sizes[-1] else case.settings, rung) for rung in rungs]
     around = [rungs[max(index - 1, 0) : index + 2] for index in range(len(rungs))]
     times: dict[Settings, Floats] = {}
-    with processes(None) as workers:
+    # A daemonic process, such as a worker of `multiprocessing.Pool`, may not start workers of its own.
+    with ThreadPoolExecutor(1) if multiprocessing.current_process().daemon else processes(None) as workers:
         for settings, own in workers.map(partial(_best_at, sizes), asked[::-1], around[::-1]):
             times[settings] = np.minimum(own, times.get(settings, np.inf))
     return times
@@ -125,6 +126,12 @@ def _best(times: Mapping[Settings, Floats]) -> Floats:
     return best
 
 
+def _free_bytes(loading: Loading) -> int:
+    """Returns the first GPU's free memory. Asking the others would open a context on each."""
+    loading.driver.reclaim()
+    return loading.driver.free_bytes(0)
+
+
 def _room(loading: Loading, plans: Sequence[Plan]) -> int:
     """Returns for how many cached tokens there is memory, beside the plan and a call's results."""
     workload, devices = plans[0].workload, plans[0].devices
@@ -134,6 +141,6 @@ def _room(loading: Loading, plans: Sequence[Plan]) -> int:
     for gpu, needed in needed_bytes(plans[0]).items():
         row_bytes = sum(each.region().row_bytes for each in buffers if devices[each.device].gpu == gpu)
         returned = workload.rows * sum(cached.values()) * (gpu == devices[0].gpu)
-        spare = _USABLE_MEMORY * loading.driver.gpus()[gpu].memory_bytes - needed - returned
+        spare = _USABLE_MEMORY * _free_bytes(loading) - needed - returned
         rows.append(int(spare / max(row_bytes, 1)))
     return max(min(rows), 0) // BLOCK * BLOCK

@@ -91,7 +91,7 @@ class Buffers(Mapping[Buffer, Matrix]):
         """Enqueues copies to `target` of these rows and columns of a tensor, from the regions holding it."""
         for region in without_replicas(regions):
             held = region.share.rows(tokens)
-            # The region that has a cache's first row stands for the pasts too, which all its holders have.
+            # Every device that has a cache holds the pasts, so they come from the region that has row 0.
             own_rows = Span(held.start or -self.past_rows, held.stop).overlap(rows)
             own_columns = region.columns.overlap(columns)
             if own_rows.size and own_columns.size:

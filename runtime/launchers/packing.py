@@ -2,7 +2,8 @@
 
 A buffer of the KV cache has a row for each row of the step. Ahead of those, at negative rows, it has room for
 the requests' pasts. A lone request's past ends at row 0, so that all its keys are in one piece. In a batch
-each past is followed by a gap, into which cuDNN's launcher copies the request's new rows to the same end.
+each past is followed by a gap, into which cuDNN's launcher copies the request's new rows, so that its
+keys are in one piece too.
 """
 
 from typing import NamedTuple

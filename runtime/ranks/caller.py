@@ -13,7 +13,7 @@ from ctaflow.runtime.cuda.driver import WAIT_S, Driver
 from ctaflow.runtime.ranks.channel import Channel, Message, Reply, Request
 from ctaflow.runtime.ranks.processes import RankProcesses
 from ctaflow.runtime.ranks.world import Progress, SharedWorld
-from ctaflow.sim.errors import CtaflowError, StallError
+from ctaflow.sim.errors import CtaflowError, HardwareError, StallError
 from ctaflow.sim.hardware.device import Device
 
 T = TypeVar("T")
@@ -167,12 +167,18 @@ _spare: list[Ranks] = []
 
 def ranks_for(driver: Driver, devices: Sequence[Device], *, alone: bool = False) -> Ranks:
     """Returns ranks for these devices. With `alone` no later case shares them, and so none can end them."""
+    is_exclusive = any(driver.attribute(device.gpu, "COMPUTE_MODE") for device in devices)
+    if is_exclusive and alone:
+        raise HardwareError(
+            "these GPUs admit one process each, and a prepared case needs the first for its caller and for a "
+            "rank. Use the default compute mode (`nvidia-smi -c DEFAULT`)"
+        )
     fits = [
         r for r in _spare if (r.driver, r.devices) == (driver, tuple(devices)) and r.processes.are_running
     ]
     _spare.clear()
     ranks = fits[0] if fits else Ranks(driver, devices)
-    if not alone:
+    if not (alone or is_exclusive):
         keep_spare(ranks)
     return ranks
 

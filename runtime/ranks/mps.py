@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import tempfile
 
+from ctaflow.runtime.ranks.lifeline import keep_from_forks
+
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 
 _CONTROL = "nvidia-cuda-mps-control"
@@ -40,6 +42,7 @@ class MpsDaemon:
             env=os.environ | private,
             start_new_session=True,
         )
+        keep_from_forks(self._keeper.stdin)
         assert self._keeper.stdout
         if self._keeper.stdout.readline():
             self.environment = private

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 
 from ctaflow.runtime.ranks.channel import Channel
+from ctaflow.runtime.ranks.lifeline import keep_from_forks
 from ctaflow.runtime.ranks.mps import MpsDaemon
 from ctaflow.sim.errors import CtaflowError, InputError, RankError, StallError
 from ctaflow.sim.hardware.device import Device
@@ -30,7 +31,7 @@ class RankProcesses:
     """A process for each device. They run a module of their own, and so never the caller's script."""
 
     def __init__(self, devices: Sequence[Device]) -> None:
-        self._devices, self._lock, self._pid = devices, threading.Lock(), os.getpid()
+        self._devices, self._lock, self._pid = devices, threading.RLock(), os.getpid()
         self._mps = MpsDaemon() if devices[0].partition else None
         self.channels: list[Channel] = []
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -70,6 +71,7 @@ class RankProcesses:
                 env=environment,
                 start_new_session=True,  # Ctrl-C is for the caller, which then ends the ranks.
             )
+        keep_from_forks(ours, process.stdin)
         self.channels.append(Channel(ours))
         self._processes.append(process)
 

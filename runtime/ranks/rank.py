@@ -1,9 +1,7 @@
 """The program that a rank runs. It keeps the objects that the caller has it make, and calls them."""
 
-import fcntl
 import gc
 import os
-import signal
 import socket
 import sys
 import time
@@ -13,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 from ctaflow.runtime.cuda.driver import Driver
 from ctaflow.runtime.ranks.channel import Channel, Message, Reply, Request
+from ctaflow.runtime.ranks.lifeline import die_with_caller
 from ctaflow.runtime.ranks.world import SharedWorld
 from ctaflow.sim.errors import CtaflowError, RankError
 from ctaflow.sim.hardware.device import Device
@@ -47,7 +46,7 @@ class RankWorld(SharedWorld):
 
 def main() -> NoReturn:
     """Serves the caller until it goes away. Any error ends the rank, as its peers may be waiting for it."""
-    _die_with_caller()
+    die_with_caller()
     rank, channel = int(sys.argv[1]), Channel(socket.socket(fileno=int(sys.argv[2])))
     try:
         driver, devices = channel.receive()
@@ -76,13 +75,3 @@ def _serve(channel: Channel, objects: dict[int, Any], request: Request) -> None:
         objects[request.keep_as], result = result, None
     if request.answers:
         channel.send(Message(Reply("result", result)))
-
-
-def _die_with_caller() -> None:
-    """Has the kernel kill this process once its standard input closes, even if it is stuck inside a library.
-
-    Only the caller holds the other end of that pipe, and never writes to it.
-    """
-    fcntl.fcntl(sys.stdin, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(sys.stdin, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(sys.stdin, fcntl.F_SETFL, os.O_ASYNC)

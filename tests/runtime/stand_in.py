@@ -145,6 +145,9 @@ class StandIn:
         self.calls.append(("pin", through_gpu))
         return self.allocate(None, size)
 
+    def reclaim(self):
+        pass
+
     def free_bytes(self, gpu):
         return self._gpus[gpu].memory_bytes
 

@@ -127,21 +127,21 @@ def test_a_new_length_prepares_nothing(model_on_stand_in):
 
 def test_each_size_of_step_gets_settings_of_its_own():
     case = Case(
-        replace(load_model("llama-3.1-8b", 4096, scope="model"), blocks=8),
+        replace(load_model("llama-3.1-8b", 1536, scope="model"), blocks=4),
         load_system("hgx-h200"),
-        devices=4,
+        devices=2,
         sms=32,
     )
     given = Settings("pipeline", split="interleaved")
     loading = planned(StandIn(), resolve(replace(case, settings=given), "analytic"))
-    job = for_any_step(loading, given, rows=4096, past_rows=0).job
+    job = for_any_step(loading, given, rows=1536, past_rows=0).job
     chunks = {
         size: plan.phases[1].chunk_rows
         for plan, own in zip(job.plans, job.limits.sizes, strict=True)
         for size in own
     }
-    assert sorted(chunks) == list(range(128, 4097, 128))
-    assert chunks[512] == 128 < chunks[4096]
+    assert sorted(chunks) == list(range(128, 1537, 128))
+    assert chunks[256] == 128 < chunks[1536]
 
 
 def test_a_bad_past_or_batch_is_refused(prepared):
@@ -152,6 +152,8 @@ def test_a_bad_past_or_batch_is_refused(prepared):
         (lambda: model([1], past=[1, 2]), "must be a Prefill"),
         (lambda: model([1], past=past._replace(keys=past.keys[:1])), "has 1 layers"),
         (lambda: model.batch([[1], [2]], pasts=[past]), "each of the 2 prompts"),
+        (lambda: model([1], past={"logits": 0}), "must be a Prefill"),
+        (lambda: model.batch([[1]], pasts=iter([past])), "must be a list"),
         (lambda: model.batch("Hello"), "tokenizer"),
         (lambda: model.batch([1, 2]), "list of prompts"),
     ):

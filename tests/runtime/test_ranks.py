@@ -15,6 +15,7 @@ from ctaflow.calibrate.node.all_reduce import count_wrong_sums
 from ctaflow.runtime.execution import job
 from ctaflow.runtime.execution.loading import planned
 from ctaflow.runtime.execution.pipeline import Pipeline
+from ctaflow.runtime.measurement.measuring import Subject
 from ctaflow.runtime.ranks import caller
 from ctaflow.runtime.ranks.caller import Ranks, ranks_for
 from ctaflow.runtime.ranks.hosting import Remote
@@ -22,6 +23,7 @@ from ctaflow.sim.errors import HardwareError, RankError, StallError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.device import Device
 
+from ..decoders import small_decoder
 from .stand_in import StandIn
 from .support import make_case
 
@@ -104,12 +106,26 @@ from tests.runtime.test_ranks import worlds
 remote = worlds()
 print(*remote.call(lambda world: world.gather(os.getpid())), flush=True)
 os.kill(remote.ranks.processes.pids[0], signal.SIGSTOP)
-os.kill(os.getpid(), signal.SIGKILL)
+if child := os.fork():
+    print(child, flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+os.close(1)
+signal.pause()
 """)
     ended = subprocess.run([sys.executable, script], stdout=subprocess.PIPE, text=True, check=False)
-    pids = ended.stdout.split()
-    assert len(pids) == 2
-    assert_all_end(pids)
+    *pids, child = map(int, ended.stdout.split())
+    try:
+        assert len(pids) == 2 and is_alive(child)
+        assert_all_end(pids)
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_all_ranks_of_a_collective_capture_it_or_none_does(node):
+    case = make_case(small_decoder(hidden=72, width=40), "dp_attention", 4, groups=2, io="first")
+    subject = Subject(node, case)
+    subject.sample(last=True)
+    assert len({"graph" in each.launches for each in subject.conduct}) == 1
 
 
 def test_spare_ranks_serve_the_next_case_unless_a_prepared_one_has_them(node):

@@ -20,9 +20,8 @@ class MemoryCalls(StreamCalls):
         """Allocates uninitialised memory on a GPU, which peers with access can reach too."""
         with self.on(gpu):
             status, address = self._cu.cuMemAlloc(max(size, 1))
-            if status:  # Unreachable cases and CuPy's cached blocks may be what fills the GPU.
-                gc.collect()
-                self.cupy.get_default_memory_pool().free_all_blocks()
+            if status:
+                self.reclaim()
                 status, address = self._cu.cuMemAlloc(max(size, 1))
         if status.name == OUT_OF_MEMORY:
             raise out_of_memory(gpu, f"{size / 1e9:.2f} GB more", self.free_bytes(gpu))
@@ -31,6 +30,11 @@ class MemoryCalls(StreamCalls):
         memory = Memory(gpu, int(address), size)
         self._release_with(memory, gpu, "cuMemFree", memory.address)
         return memory
+
+    def reclaim(self) -> None:
+        """Gives back the memory of unreachable cases, and the blocks that CuPy has cached."""
+        gc.collect()
+        self.cupy.get_default_memory_pool().free_all_blocks()
 
     def allocate_host(self, size: int, *, through_gpu: int | None = None) -> Memory:
         """Allocates uninitialised pinned host memory, which the host and every GPU can reach.

@@ -7,7 +7,7 @@ import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 from ctaflow.runtime.cuda.driver.gpus import OUT_OF_MEMORY
@@ -85,14 +85,16 @@ class SharingCalls(MemoryCalls):
         location.type, location.id = self._cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, gpu
         return location
 
-    def _map(self, handle: Any, size: int, gpu: int, users: Iterable[int]) -> Memory:
+    def _map(self, handle: Any, size: int, gpu: int, users: Collection[int]) -> Memory:
         """Maps an allocation for the GPUs `users`. The mapping takes over from the handle as its owner."""
         cu, address = self._cu, int(self.call("cuMemAddressReserve", size, _PAGE_BYTES, 0, 0))
         self.call("cuMemMap", address, size, 0, handle, 0)
         memory = Memory(gpu, address, size)
 
         def release() -> None:
-            cu.cuCtxSynchronize()  # Unlike cuMemFree, unmapping doesn't wait for work that uses the memory.
+            # Unlike cuMemFree, unmapping doesn't wait for work that uses the memory.
+            for user in (each for each in users if cu.cuDevicePrimaryCtxGetState(each)[2]):
+                self.bind(user, cu.cuCtxSynchronize)()
             cu.cuMemUnmap(address, size)
             cu.cuMemAddressFree(address, size)
             cu.cuMemRelease(handle)
