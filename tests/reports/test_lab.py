@@ -334,6 +334,7 @@ def kill_a_rank(lab, variable, log):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the GPU to itself, so run it alone")
 def test_two_minutes_on_this_machine_survive_a_killed_rank(tmp_path):
     folder, log, variable = tmp_path / "lab", tmp_path / "log", f"CTAFLOW_TEST={tmp_path}"
     command = [sys.executable, "-m", "ctaflow.cli", "lab", "--minutes", "2", "--output", folder]
