@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import numpy as np
 from gpu_harness import Bench, Figure, run_rows
@@ -26,7 +26,10 @@ REST_S = 0.3
 
 
 def first_calls(bench: Bench) -> Iterator[Figure]:
-    """A first call of Llama 8B at a new length, by the caller's clock, when prepared for 16k tokens."""
+    """A first call of Llama 8B at a new length, by the caller's clock, when prepared for 16k tokens.
+
+    Each time is the median of the first calls at three neighbouring lengths.
+    """
     lengths = LENGTHS[:: bench.every]
     vendor = bench.picks([LLAMA_8B | {"tokens": n, "devices": 1, "strategy": "single"} for n in lengths])
     vendor_us = {n: bench.time([case])[0] for n, case in zip(lengths, vendor, strict=True)}
@@ -40,7 +43,7 @@ def first_calls(bench: Bench) -> Iterator[Figure]:
         began = time.perf_counter()
         model = runtime.prepare_model(bench.case(LLAMA_8B | where | {"tokens": 16384}))
         print(f"{name}: prepared in {time.perf_counter() - began:.0f} s")
-        calls_us = {n: _call_us(model, n) for n in lengths}
+        calls_us = {n: median(_call_us(model, n + more) for more in range(3)) for n in lengths}
         for (tokens, call_us), gpu_us in zip(calls_us.items(), own_us, strict=True):
             times_ms = (f"{each / 1e3:7.2f} ms" for each in (call_us, gpu_us, vendor_us[tokens]))
             print("{:8} tokens: {}; the GPU's own time {}; the vendor's {}".format(tokens, *times_ms))

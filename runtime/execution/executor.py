@@ -19,8 +19,8 @@ from ctaflow.runtime.launchers.transfers import connect_ranks
 from ctaflow.runtime.ranks.flags import Flags
 from ctaflow.runtime.ranks.world import World
 from ctaflow.runtime.weights.parameters import Parameters
-from ctaflow.sim.geometry import ALL_ROWS
-from ctaflow.sim.ops.operation import Operation, for_kind
+from ctaflow.sim.geometry import ALL_ROWS, Span
+from ctaflow.sim.ops.operation import Kernel, Operation, for_kind
 from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.plan import Plan
 
@@ -108,11 +108,24 @@ class Executor:
     def _pack(self, binds: Mapping[str, Bind], step: Step, tokens: int, shares: bool) -> Sequence[Enqueue]:
         op, rows, _, overlaps = step.launch
         call = Call(rows, tokens, step.stream, overlaps)
+        if self._packed is not None and isinstance(op, Kernel) and op.share.first < 0:
+            return [self._by_requests(binds[op.name], call)]
         if self._packed is None or not shares or op.name not in self._on_all_rows:
             return binds[op.name](call)
         if (key := (op.name, rows, overlaps, rows.stop == tokens)) not in self._packed:
             self._packed[key] = binds[op.name](call)
         return self._packed[key]
+
+    def _by_requests(self, bind: Bind, call: Call) -> Enqueue:
+        """Packs a kernel of the logits, which has a row for each request, to take only one for a lone one."""
+        table, lone = self.context.step_table, call._replace(rows=Span(call.rows.start, call.rows.start + 1))
+        on_one, on_all = bind(lone), bind(call)
+
+        def enqueue() -> None:
+            for launch in on_one if len(table.packing.counts) == 1 else on_all:
+                launch()
+
+        return enqueue
 
     def starter(self, run: StreamRun, *, graph: bool) -> Start:
         """Returns the function that starts a run: as a CUDA graph if that is wanted and safe."""

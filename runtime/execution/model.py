@@ -91,6 +91,7 @@ class Model:
                 self._start(home, Packing.of(Batch(1))._replace(rows=size), np.zeros(size, np.int32))
                 calls.wait(home)
         self([0], past=self([0]) if limits.past_rows and case.workload.tokens > 1 else None)
+        self.batch([[0]] * min(all_tokens, 2))
 
     def __repr__(self) -> str:
         return described("Model", self.case)

@@ -30,8 +30,8 @@ _PADDING = 1 / 64
 """The most padding in a large step, as a share of its rows."""
 _SLACK = 1.005
 """Settings get a plan of their own only where they beat all the others by this factor."""
-_COPIES_FOR_SPLITS = 6
-"""A split needs its own copy of the weights. Three may be chosen, if free memory could hold twice as many."""
+_COPIES_FOR_SPLITS = 4
+"""A split needs its own copy of the weights. Three may be chosen, if free memory could hold a fourth."""
 _MOST_SIMULATED_ROWS = 6144
 """In larger steps the settings matter less, and the analytical model ranks them well enough."""
 _USABLE_MEMORY = 0.9

@@ -11,10 +11,8 @@ from ctaflow.runtime.execution.executor import Executor, Start
 from ctaflow.runtime.execution.handing_in import ShardView, shard_views
 from ctaflow.runtime.execution.runs import StreamRun
 from ctaflow.runtime.launchers.packing import Packing
-from ctaflow.runtime.launchers.stages.lone_attention import can_stand_in
 from ctaflow.sim.collector import collection_paused
 from ctaflow.sim.graph.batch import Batch
-from ctaflow.sim.ops.attention import CudnnAttention
 from ctaflow.sim.ops.cublas import CublasGemm
 
 _MOST_GRAPHED_ROWS = 1024
@@ -25,7 +23,7 @@ _ID_BYTES = 4
 class _Prepared(NamedTuple):
     lone: Start
     batch: Start
-    """Starts a step of several requests. A graph holds cuDNN's kernel for only one."""
+    """Starts a step of several requests. A graph holds the logits and cuDNN's kernel for only one."""
     run: StreamRun
     inputs: list[ShardView]
 
@@ -40,7 +38,6 @@ class Steps:
         first = executors[0]
         self._world, self._driver, self._table = first.world, first.driver, first.context.step_table
         self._ids = Staging(self._driver, self._world.gpu, _ID_BYTES * first.plan.workload.rows)
-        self._by_cudnn = {each for each in executors if _calls_cudnn(each)}
         self._warm: set[Hashable] = set()
         # Attention multiplies values that it masks by zero, so no buffer may start with a NaN.
         first.buffers.fill(0)
@@ -77,9 +74,8 @@ class Steps:
         self._table.packing = Packing.of(Batch(size))
         plan, run = executor.plan, executor.bind(size)
         self._warm_cublas(run)
-        lone = batch = executor.starter(run, graph=self._graphs and size <= _MOST_GRAPHED_ROWS)
-        if executor in self._by_cudnn:
-            batch = executor.starter(run, graph=False)
+        lone = executor.starter(run, graph=self._graphs and size <= _MOST_GRAPHED_ROWS)
+        batch = executor.starter(run, graph=False)
         own = (region for region in plan.inputs if self._world.drives(region.device))
         return _Prepared(lone, batch, run, shard_views(executor.buffers, own, size))
 
@@ -92,8 +88,3 @@ class Steps:
                     launch()
                     self._driver.wait(step.stream)
                 self._warm.add(shape)
-
-
-def _calls_cudnn(executor: Executor) -> bool:
-    operations = executor.plan.operations.values()
-    return any(isinstance(op, CudnnAttention) and not can_stand_in(executor.context, op) for op in operations)

@@ -34,7 +34,10 @@ def load_fp8_gemm(context: Context, op: CublasGemm) -> Bind:
         scratch, stream, launches = context.library(_Scratch), call.stream, []
         if own_scales:
             of_source, written = transposed(context.buffers, *own_scales), context.library(TransposedScales)
-            if not any(written.is_written_by(name, *own_scales) for name in context.plan.after[op.name]):
+            if not any(
+                written.is_written_by(name, own_scales[0], call.tokens)
+                for name in context.plan.after[op.name]
+            ):
                 launches.append(transpose(driver, stream, of_source, *own_scales))
         addresses = of_weights.address, (of_source if own_scales else scratch.ones(gpu, most_rows)).address
         # cuBLASLt needs the rows padded to a multiple of LT_ROWS. The padding may go into a buffer's spare

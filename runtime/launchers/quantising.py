@@ -24,7 +24,7 @@ def outputs(context: Context, op: Operation, call: Call) -> list[Output]:
         return [Output(matrix, inverse_scale(context, quantise)) for matrix in values]
     written = context.library(TransposedScales).written_by
     return [
-        Output(matrix, scales=own, transposed=written(context.buffers, op, own))
+        Output(matrix, scales=own, transposed=written(context.buffers, op, own, call.tokens))
         for matrix, own in zip(values, targets_of(context, op, call, *scales), strict=True)
     ]
 
@@ -61,13 +61,14 @@ class TransposedScales:
     """Remembers which launches write their block scales both ways, so that a GEMM need not transpose them."""
 
     def __init__(self, _: Driver) -> None:
-        self._written: set[tuple[str, Matrix]] = set()
+        self._written: set[tuple[str, Matrix, int]] = set()
+        """Each launch's operation and scales, and its run's size, as the copy's layout depends on its rows."""
 
-    def written_by(self, buffers: Buffers, op: Operation, scales: Matrix) -> Matrix | None:
+    def written_by(self, buffers: Buffers, op: Operation, scales: Matrix, tokens: int) -> Matrix | None:
         if scales.columns != scales.pitch:
             return None
-        self._written.add((op.name, scales))
+        self._written.add((op.name, scales, tokens))
         return transposed(buffers, scales)
 
-    def is_written_by(self, name: str, scales: Matrix) -> bool:
-        return (name, scales) in self._written
+    def is_written_by(self, name: str, scales: Matrix, tokens: int) -> bool:
+        return (name, scales, tokens) in self._written

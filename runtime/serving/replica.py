@@ -62,7 +62,10 @@ class Replica:
         self._chunks: list[list[Chunk]] = []
         """For each step since the clock started, the chunks that end with it."""
         for sizes in job.limits.sizes:  # Libraries load kernels and open connections at their first use.
-            self._parts += [Packing.of(Batch(1))._replace(rows=size) for size in (sizes[0], sizes[-1])]
+            self._parts += [
+                Packing.of(Batch(1, requests=count))._replace(rows=size)
+                for count, size in ((2, sizes[0]), (1, sizes[-1]))
+            ]
         self._parts *= self._in_flight
         while self.advance(0.0):
             pass

@@ -186,7 +186,7 @@ def delay_launches(steps):
         enqueue_step(run, index)
 
     for size, prepared in steps._prepared.items():
-        run = steps.executors[0].bind(size)
+        run = prepared.run
         run.enqueue_step = functools.partial(delayed, run)
         steps._prepared[size] = prepared._replace(lone=steps.executors[0].starter(run, graph=False))
 

@@ -8,9 +8,11 @@ import pytest
 from ctaflow.runtime.cuda.build import build
 from ctaflow.runtime.measurement.checking import tolerance
 from ctaflow.runtime.measurement.measuring import Subject
+from ctaflow.runtime.measurement.trial import TimingTrial
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import block_tiles
+from ctaflow.sim.hardware.timing import Timing
 
 from ..decoders import small_decoder
 from ..marks import sampled
@@ -35,6 +37,14 @@ def test_a_baseline_matches_the_reference_with_no_race(node, strategy, settings,
     driver.work.clear()
     assert 0 < subject.error() < tolerance(workload) < 0.12
     assert driver.races() == []
+
+
+def test_a_chunk_never_reads_scales_that_a_shorter_run_transposed():
+    """The first norm takes all rows at once, so only in a run of one chunk does its copy suit the GEMM."""
+    workload = narrow_decoder("fp8_block", 256, layers=1)
+    _, executor = load(StandIn(), make_case(workload, "microbatch", 1, chunk_rows=128))
+    executor.bind(128)
+    assert TimingTrial(executor, Timing()).error() < tolerance(workload)
 
 
 @each_type

@@ -19,6 +19,9 @@ from ctaflow.sim.geometry import ALL_ROWS, Span
 from ctaflow.sim.graph.attention import Attention
 from ctaflow.sim.ops.attention import BLOCK, HEAD_DIMS, CudnnAttention, TiledAttention
 
+_FEW_ROWS = 16
+"""Up to this many rows of tiles, the longest tiles of all heads go first, as there are only a few waves."""
+
 
 def can_stand_in(context: Context, op: CudnnAttention) -> bool:
     """Whether our kernel exists for this GPU and these heads, and every launch starts at a row of tiles."""
@@ -64,6 +67,7 @@ class _Queues:
 
     def order(self, gpu: int, op: TiledAttention, top: int, rows: int) -> Memory:
         if (key := (op.grid_columns, top, rows)) not in self._orders:
-            tiles = op.order(rows, band=rows) + top * op.grid_columns
+            tiles = op.order(rows, band=rows) if rows > _FEW_ROWS else np.arange(rows * op.grid_columns)[::-1]
+            tiles = tiles + top * op.grid_columns
             self._orders[key] = self._driver.upload(gpu, tiles.astype(np.int32))
         return self._orders[key]
