@@ -1,8 +1,8 @@
 """What the kernels on one GPU share: its SMs, its clock and its HBM."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
+from operator import mul
 from typing import NamedTuple
 
 import simpy
@@ -34,8 +34,9 @@ class KernelLane(Lane):
         """`work` gives a job's Work at a contention, which is all held SMs divided by `held_sms`."""
         super().__init__(chip)
         self.device, self.stream, self.held_sms = device, stream, held_sms
-        self.work = cache(work)
-        self.demand = cache(lambda contention: _demand(chip.system, self.work(contention)))
+        self.work = work = cache(work)
+        system = chip.system
+        self.demand = cache(lambda contention: _demand(system, work(contention)))
         self.compute_share = self.clocked_share = 0.0
         self.compute_us = 0.0
         """The time that the lane's progress so far would have taken at the top clock."""
@@ -79,7 +80,7 @@ class Chip(Arbiter[KernelLane]):
         self._devices = plan.devices
         self._speed = float(system.node.speed(gpu))
         self._power_w = 0.0
-        self._reserved: list[tuple[int, float]] = []
+        self._reserved: tuple[tuple[int, float], ...] = ()
         self._load: list[object] = []
         self._divided: list[KernelLane] = []
         """The lanes for which the rates were last set. `_load` is the load that they had then."""
@@ -93,11 +94,12 @@ class Chip(Arbiter[KernelLane]):
     def reserve(self, device: int, sms: float) -> None:
         """Takes SMs from whatever else runs on a device, as a collective does."""
         self._touch()
-        self._reserved.append((device, sms))
+        self._reserved += ((device, sms),)
 
     def release(self, device: int, sms: float) -> None:
         self._touch()
-        self._reserved.remove((device, sms))
+        index = self._reserved.index((device, sms))
+        self._reserved = self._reserved[:index] + self._reserved[index + 1 :]
 
     def _touch(self) -> None:
         if not self.changed:
@@ -112,7 +114,7 @@ class Chip(Arbiter[KernelLane]):
 
     def divide(self) -> None:
         lanes = self.lanes
-        key: list[object] = [tuple(self._reserved)]
+        key: list[object] = [self._reserved]
         for lane in lanes:
             key += lane.kind, lane.jobs
         if key == self._load and lanes == self._divided:  # An SM has gone on to its launch's next tile.
@@ -132,12 +134,13 @@ class Chip(Arbiter[KernelLane]):
         )
         demands = [lane.demand(max(held_sms / max(lane.held_sms, 1), 1.0)) for lane in lanes]
         shares = self._sm_shares(demands)
-        load_nj = sum(
-            lane.jobs * share * demand.work_nj / demand.cycles
-            for lane, share, demand in zip(lanes, shares, demands, strict=True)
-            if demand.sms
-        )
-        if not all(demand.sms for demand in demands):
+        load_nj, has_copies = 0.0, False
+        for lane, share, (cycles, sms, work_nj, _) in zip(lanes, shares, demands, strict=True):
+            if sms:
+                load_nj += lane.jobs * share * work_nj / cycles
+            else:
+                has_copies = True
+        if has_copies:
             # Copies take no cycles of an SM, and draw what it costs to keep HBM busy.
             load_nj += self.system.gpu.hbm_bytes_per_us * power.hbm_byte_pj / power.top_clock_ghz / 1e6
         cycles_per_us = float(power.clock_ghz(load_nj)) * self._speed * 1e3
@@ -153,15 +156,16 @@ class Chip(Arbiter[KernelLane]):
 
     def _sm_shares(self, demands: list[Demand]) -> list[float]:
         """Returns the share of its wanted SMs that each lane gets. A device's kernels all get the same."""
-        wanted: dict[int, float] = defaultdict(float)
+        wanted: dict[int, float] = {}
         for lane, demand in zip(self.lanes, demands, strict=True):
-            wanted[lane.device] += lane.jobs * demand.sms if lane.held_sms else 0.0
-        shares = []
-        for lane in self.lanes:
-            reserved = sum(sms for device, sms in self._reserved if device == lane.device)
-            free = max(self._devices[lane.device].sms - reserved, 1.0)
-            shares.append(free / max(wanted[lane.device], free) if lane.held_sms else 1.0)
-        return shares
+            if lane.held_sms:
+                wanted[lane.device] = wanted.get(lane.device, 0.0) + lane.jobs * demand.sms
+        shares = {}
+        for device, sms in wanted.items():
+            reserved = sum([count for each, count in self._reserved if each == device])
+            free = max(self._devices[device].sms - reserved, 1.0)
+            shares[device] = free / sms if sms > free else 1.0
+        return [shares[lane.device] if lane.held_sms else 1.0 for lane in self.lanes]
 
     def _within_hbm(self, demands: list[Demand], wanted: list[float]) -> list[float]:
         """Lowers the lanes' `wanted` rates until they fit in HBM's bandwidth.
@@ -169,9 +173,12 @@ class Chip(Arbiter[KernelLane]):
         Every SM has equally many loads in flight, so the SMs that ask for the most bytes are slowed first.
         """
         gpu = self.system.gpu
-        sms = [lane.jobs * max(d.sms, 1.0) for lane, d in zip(self.lanes, demands, strict=True)]
-        hunger = [rate * d.hbm_bytes / max(d.sms, 1.0) for rate, d in zip(wanted, demands, strict=True)]
-        total = sum(count * each for count, each in zip(sms, hunger, strict=True))
+        sms, hunger = [], []
+        for lane, demand, rate in zip(self.lanes, demands, wanted, strict=True):
+            job_sms = demand.sms if demand.sms > 1 else 1.0
+            sms.append(lane.jobs * job_sms)
+            hunger.append(rate * demand.hbm_bytes / job_sms)
+        total = sum(map(mul, sms, hunger))
         left, waiting = total / float(gpu.overlapped(1.0, total / gpu.hbm_bytes_per_us)), sum(sms)
         rates = list(wanted)
         for index in sorted(range(len(rates)), key=hunger.__getitem__):

@@ -24,19 +24,6 @@ def later(first: Milestone, second: Milestone) -> Milestone:
     return second if second[0] > first[0] else first
 
 
-def worked(
-    cause: Milestone, end_us: float, operation: str, compute_us: float, clocked_us: float
-) -> Milestone:
-    """Returns the milestone at the end of a tile's computation.
-
-    Back-to-back tiles of one operation are merged into one milestone, which keeps an SM's chain short.
-    """
-    before = cause[1]
-    if not isinstance(before, str) and before[0] == operation:
-        return end_us, (operation, before[1] + compute_us, before[2] + clocked_us), cause[2]
-    return end_us, (operation, compute_us, clocked_us), cause
-
-
 class Occupancy(NamedTuple):
     """When an operation began to work, and the total time for which its busiest SM worked."""
 

@@ -7,15 +7,13 @@ from typing import Any
 import simpy
 
 from ctaflow.sim.des.chip import KernelLane
-from ctaflow.sim.des.critical_path import Milestone, later, worked
+from ctaflow.sim.des.critical_path import Milestone, later
 from ctaflow.sim.des.queues import WorkQueue
 from ctaflow.sim.des.ranges import RangeFlags
-from ctaflow.sim.des.stores import Computed, TileStores
+from ctaflow.sim.des.stores import TileStores
 from ctaflow.sim.des.world import Process, World
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.tiled import Tiled
-
-_Computing = Generator[simpy.Event, Any, tuple[Computed, Milestone]]
 
 
 class Grid:
@@ -60,29 +58,24 @@ class Grid:
 
         A CTA's index decides its first tile. `resident` is called once every CTA has an SM.
         """
-        world, op, queue = self._world, self._op, self._queue
+        world, op, queue, env = self._world, self._op, self._queue, self._env
         first_tiles = [queue.take() for _ in range(min(queue.unclaimed, op.sms))][::-1]
         relaunch_us = float(op.parameters(world.system).relaunch_us)
-        running, ended = len(first_tiles), self._env.event()
+        earliest_us = cause[0] + self._start_us
         timers: dict[float, simpy.Event] = {}
 
-        def cta(sm: int, freed: Milestone) -> Process:
-            nonlocal running
-            first = first_tiles.pop()
+        def cta(sm: int, freed: Milestone) -> tuple[simpy.Event, Process]:
+            first, admitted = first_tiles.pop(), later(cause, freed)
             if not first_tiles:
-                resident(later(cause, freed))
-            start_us = max(freed[0] + relaunch_us, cause[0] + self._start_us, self._env.now)
+                resident(admitted)
+            start_us = max(freed[0] + relaunch_us, earliest_us, env.now)
             # SMs that came free together share one timer.
             if start_us not in timers:
                 timers[start_us] = world.until(start_us)
-            yield timers[start_us]
-            last = yield from self._persistent_cta(sm, (start_us, "launches", later(cause, freed)), first)
-            if not (running := running - 1):
-                ended.succeed()
-            return last[0] + self._stores.idle_signal_us, "fences", last  # The CTA exits after its signal.
+            return timers[start_us], self._persistent_cta(sm, (start_us, "launches", admitted), first)
 
-        world.sm_queues[op.device].submit(cta, running)
-        yield ended
+        # A CTA exits once it has signalled its last tile.
+        yield world.sm_queues[op.device].submit(cta, len(first_tiles), self._stores.idle_signal_us)
         world.occupy(op.name, self._first_us, sum(self._busy_us) / op.sms)
 
     def _persistent_cta(
@@ -90,21 +83,37 @@ class Grid:
     ) -> Process:
         """Runs one CTA that computes tile after tile, starting with `first` if that is given.
 
-        Other warps poll, store and signal, so only missing input or a full link stalls the main loop.
+        Other warps poll, store and signal, so only missing input or a full link stalls the main loop. A GEMM
+        whose input is still arriving works on the K ranges that are ready, and then waits for more.
         """
-        env, queue, flags, stores = self._env, self._queue, self._flags, self._stores
+        env, lane, queue, flags, stores = self._env, self._lane, self._queue, self._flags, self._stores
         draining: simpy.Event | None = None
         while first or queue.unclaimed:
             (tile, ready), first = first or queue.take() or (yield queue.poll()), None
             if ready[0] > milestone[0]:
                 milestone = ready
-            if flags is None or flags.is_whole(tile, env.now):
-                computed, milestone = yield from self._compute(tile, sm, milestone[0], milestone)
-            else:
-                computed, milestone = yield from self._compute_by_ranges(flags, tile, sm, milestone)
+            row = tile // self._columns
+            arriving = flags if flags and not flags.is_whole(row) else None
+            if arriving and arriving.needed:
+                milestone = yield from arriving.await_needed(tile, milestone)
+                arriving = None
+
+            start_us, ranges, share = None, 0, 1.0
+            while start_us is None or (arriving and ranges < arriving.count):
+                if arriving:
+                    if waker := arriving.waker(row, ranges):
+                        yield waker
+                    ranges, share, milestone = arriving.take(row, ranges, milestone)
+                if start_us is None:
+                    start_us = milestone[0]
+                part = lane.serve(share * self._shares[row])
+                compute_us, clocked_us = lane.compute_us, lane.clocked_us
+                yield part
+                milestone, loop_end_us = self._worked(sm, milestone, share, compute_us, clocked_us)
+
+            computed = tile, sm, start_us, start_us, loop_end_us
             signal_us = stores.busy_signal_us if queue.unclaimed else stores.idle_signal_us
-            flows = stores.flows[tile // self._columns]
-            if not flows:
+            if not (flows := stores.flows[row]):
                 stores.signal(computed, signal_us, milestone)
                 continue
             if draining is not None and not draining.processed:
@@ -121,15 +130,26 @@ class Grid:
 
     def _classical_ctas(self, sm: int, milestone: Milestone) -> Process:
         """Runs one SM's CTAs in turn. Each has one tile, and holds the SM from its prologue to its signal."""
-        env, system, queue, stores = self._env, self._world.system, self._queue, self._stores
+        env, system, lane, queue, stores = (
+            self._env,
+            self._world.system,
+            self._lane,
+            self._queue,
+            self._stores,
+        )
         polling_us = self._op.handover(system, self._op, 0.0).prologue_us
         prologue_us = float(system.protocol.classical_cta_us + polling_us)
         while queue.unclaimed:
             tile, ready = queue.take() or (yield queue.poll())
             taken = later(milestone, ready)
             yield env.timeout(prologue_us)
-            computed, milestone = yield from self._compute(tile, sm, taken[0], (env.now, "fences", taken))
-            if flows := stores.flows[tile // self._columns]:
+            row, start_us = tile // self._columns, env.now
+            done = lane.serve(self._shares[row])
+            before_us = lane.compute_us, lane.clocked_us
+            yield done
+            milestone, loop_end_us = self._worked(sm, (start_us, "fences", taken), 1.0, *before_us)
+            computed = tile, sm, taken[0], start_us, loop_end_us
+            if flows := stores.flows[row]:
                 yield stores.send(flows, computed, stores.idle_signal_us, milestone)
                 milestone = (env.now, stores.term, milestone)
             else:
@@ -138,38 +158,22 @@ class Grid:
             milestone = (env.now, "fences", milestone)
         return milestone
 
-    def _compute_by_ranges(self, flags: RangeFlags, tile: int, sm: int, milestone: Milestone) -> _Computing:
-        """Computes a tile whose input is still arriving.
+    def _worked(
+        self, sm: int, cause: Milestone, share: float, compute_us: float, clocked_us: float
+    ) -> tuple[Milestone, float]:
+        """Returns the milestone at which an SM has just computed `share` of a tile, and its main loop's end.
 
-        A GEMM works on the K ranges that are ready, and then waits for more. Any other kernel first waits for
-        all the ranges that the tile needs.
+        The work began at `cause`, when the lane's two clocks read `compute_us` and `clocked_us`.
         """
-        done, start_us = 0, math.inf
-        if flags.needed:
-            while done < flags.needed[tile]:
-                done, milestone = yield from flags.await_more(tile, done, milestone)
-            return (yield from self._compute(tile, sm, milestone[0], milestone))
-        while True:
-            ready, milestone = yield from flags.await_more(tile, done, milestone)
-            start_us, share = min(start_us, milestone[0]), flags.shares[ready] - flags.shares[done]
-            (*_, loop_end_us), milestone = yield from self._compute(tile, sm, milestone[0], milestone, share)
-            if (done := ready) == flags.count:
-                return (tile, sm, start_us, start_us, loop_end_us), milestone
-
-    def _compute(
-        self, tile: int, sm: int, taken_us: float, cause: Milestone, share: float = 1.0
-    ) -> _Computing:
-        """Computes `share` of a tile on an SM. Returns the tile's times and the milestone at its end."""
-        lane, start_us = self._lane, cause[0]
-        done = lane.serve(share * self._shares[tile // self._columns])
-        compute_us, clocked_us = lane.compute_us, lane.clocked_us
+        lane, name, end_us = self._lane, self._op.name, self._env.now
+        start_us, before, earlier = cause
         if start_us < self._first_us:
             self._first_us = start_us
-        yield done
-        end_us = self._env.now
         self._busy_us[sm] += end_us - start_us
         epilogue = self._epilogue_share / share if self._epilogue_share < share else 1.0
-        ended = worked(
-            cause, end_us, self._op.name, lane.compute_us - compute_us, lane.clocked_us - clocked_us
-        )
-        return (tile, sm, taken_us, start_us, end_us - (end_us - start_us) * epilogue), ended
+        loop_end_us = end_us - (end_us - start_us) * epilogue
+        compute_us, clocked_us = lane.compute_us - compute_us, lane.clocked_us - clocked_us
+        # Back-to-back tiles are merged into one milestone, which keeps an SM's chain of causes short.
+        if isinstance(before, tuple) and before[0] == name:
+            return (end_us, (name, before[1] + compute_us, before[2] + clocked_us), earlier), loop_end_us
+        return (end_us, (name, compute_us, clocked_us), cause), loop_end_us

@@ -17,9 +17,8 @@ class RangeFlags:
         self._env, self._columns = env, columns
         self.count = len(dependencies.range_ends)
         """The number of K ranges in a row of tiles."""
-        ends = (0, *dependencies.range_ends) if dependencies.waits is None else ()
-        self.shares = [end / ends[-1] for end in ends]
-        """For a GEMM, `shares[n]` is the fraction of K that lies in the first n ranges."""
+        self._shares = [end / dependencies.range_ends[-1] for end in (0, *dependencies.range_ends)]
+        """The fraction of K that lies in the first n ranges, by n."""
         self.needed = None if dependencies.waits is None else dependencies.waits[..., 3].max(axis=1).tolist()
         """For a kernel that needs all its input at once, how many ranges of its row each tile waits for.
 
@@ -42,37 +41,53 @@ class RangeFlags:
         if self._wakers and flag in self._wakers:
             self._wake(flag, seen)
 
-    def is_whole(self, tile: int, now_us: float) -> bool:
-        """Whether all ranges of the tile's row are ready, as they are in the steady state."""
-        row = tile // self._columns
-        return not self._missing[row] and self._latest[row][0] <= now_us
+    def is_whole(self, row: int) -> bool:
+        """Whether all ranges of a row of tiles are ready, as they are in the steady state."""
+        return not self._missing[row] and self._latest[row][0] <= self._env.now
 
-    def await_more(
-        self, tile: int, done: int, milestone: Milestone
-    ) -> Generator[simpy.Event, object, tuple[int, Milestone]]:
-        """Waits until over `done` ranges of the tile's row are ready. Returns how many, and since when."""
-        row = tile // self._columns
-        first = row * self.count
-        flag = first + done
-        if done >= self._ready[row] and not self._visible(flag):
-            if flag not in self._wakers:
-                self._wakers[flag] = simpy.Event(self._env)
-                if seen := self._seen[flag]:
-                    self._wake(flag, seen)
-            yield self._wakers[flag]
-        milestone = later(milestone, self._seen[flag] or START)
-        while self._ready[row] < self.count and self._visible(first + self._ready[row]):
-            self._ready[row] += 1
-        return self._ready[row], milestone
+    def waker(self, row: int, done: int) -> simpy.Event | None:
+        """Returns an event for when over `done` ranges of a row are ready, or None if they already are."""
+        if done < self._ready[row]:
+            return None
+        flag = row * self.count + done
+        if (seen := self._seen[flag]) and seen[0] <= self._env.now + SAME_TIME_US:
+            return None
+        if flag not in self._wakers:
+            self._wakers[flag] = simpy.Event(self._env)
+            if seen:
+                self._wake(flag, seen)
+        return self._wakers[flag]
+
+    def take(self, row: int, done: int, milestone: Milestone) -> tuple[int, float, Milestone]:
+        """Takes the ready ranges of a row that follow the first `done`, of which there must be some.
+
+        Returns how many of its ranges are then done, the share of K that was taken, and when it was there.
+        """
+        flags, first, ready = self._seen, row * self.count, self._ready[row]
+        now_us = self._env.now + SAME_TIME_US
+        while ready < self.count and (seen := flags[first + ready]) and seen[0] <= now_us:
+            ready += 1
+        self._ready[row] = ready
+        return ready, self._shares[ready] - self._shares[done], later(milestone, flags[first + done] or START)
+
+    def await_needed(self, tile: int, milestone: Milestone) -> Generator[simpy.Event, object, Milestone]:
+        """Waits for all the ranges that a tile needs, in a kernel that can't start on some of them."""
+        assert self.needed is not None
+        row, done = tile // self._columns, 0
+        while done < self.needed[tile]:
+            if waker := self.waker(row, done):
+                yield waker
+            done, _, milestone = self.take(row, done, milestone)
+        return milestone
+
+    def forget(self, rows: range) -> None:
+        """Frees the milestones of rows whose tiles are all done, since each holds a chain of causes."""
+        self._seen[rows.start * self.count : rows.stop * self.count] = [START] * (len(rows) * self.count)
 
     def first_missing(self) -> tuple[int, int]:
         """Returns a tile that isn't ready and the flag that it waits for, to explain a stall."""
         flag = self._seen.index(None)
         return flag // self.count * self._columns, flag
-
-    def _visible(self, flag: int) -> bool:
-        seen = self._seen[flag]
-        return seen is not None and seen[0] <= self._env.now + SAME_TIME_US
 
     def _wake(self, flag: int, seen: Milestone) -> None:
         timer = self._env.timeout(max(seen[0] - self._env.now, 0.0))

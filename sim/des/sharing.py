@@ -59,9 +59,9 @@ class Lane:
         """Returns an event that fires once the lane's jobs have advanced by `amount`. It adds no load."""
         return self.serve(amount, jobs=0)
 
-    def pop_due(self, due: list[Ending]) -> None:
-        """Moves the events whose jobs have ended into `due`. A lane with none left leaves its arbiter."""
-        ends, reached = self.ends, self.progress + self.rate * SAME_TIME_US
+    def pop_due(self, reached: float, due: list[Ending]) -> None:
+        """Moves the events up to the progress `reached` into `due`. An empty lane leaves its arbiter."""
+        ends = self.ends
         while ends and ends[0] <= reached:
             due.append(event := self._events.pop(heapq.heappop(ends)))
             self.jobs -= event.jobs
@@ -130,7 +130,8 @@ class Arbiter(Generic[LaneT]):
         self._catch_up()
         due: list[Ending] = []
         for lane in tuple(self.lanes):
-            lane.pop_due(due)
+            if lane.ends[0] <= (reached := lane.progress + lane.rate * SAME_TIME_US):
+                lane.pop_due(reached, due)
         for event in due:
             callbacks, event.callbacks = event.callbacks, None  # type: ignore[assignment]
             for callback in callbacks:

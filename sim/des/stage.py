@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 
+from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.des.chip import KernelLane
 from ctaflow.sim.des.critical_path import Milestone
 from ctaflow.sim.des.ctas import Grid
@@ -47,10 +48,11 @@ class Stage:
             cost = partial(op.tile_work, self._site, rows)
             self._lanes[key] = KernelLane(world.chips[op.device], op.device, op.stream, op.sms, cost)
         queue = self._queue if rows == self._rows else self._queue.split(op.grid_rows(rows) * op.grid_columns)
-        grid = Grid(
-            world, op, rows.shifted(-self._rows.start), self._lanes[key], queue, self._flags, self.stores
-        )
+        own = rows.shifted(-self._rows.start)
+        grid = Grid(world, op, own, self._lanes[key], queue, self._flags, self.stores)
         yield from grid.run_on_free_sms(cause, resident) if resident else grid.run(cause)
+        if self._flags:
+            self._flags.forget(range(own.start // op.tile_shape[0], ceil_div(own.stop, op.tile_shape[0])))
         yield world.until(self.stores.last_signal[0])
         return self.stores.last_signal
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 
 from ctaflow.sim.des.chip import KernelLane
 from ctaflow.sim.des.critical_path import Milestone
@@ -94,7 +94,8 @@ class CollectiveRunner:
 
     def __init__(self, world: World, op: Collective) -> None:
         self._world, self._op = world, op
-        self._lanes = cache(self._make_lanes)
+        self._lanes: dict[int, list[KernelLane]] = {}
+        """The lane of each rank, by the number of rows."""
 
     def _make_lanes(self, rows: int) -> list[KernelLane]:
         world, op = self._world, self._op
@@ -102,7 +103,10 @@ class CollectiveRunner:
         return [KernelLane(world.chips[d], d, "collective", 0, lambda _: work) for d in op.devices]
 
     def run(self, cause: Milestone, rows: Span) -> Process:
-        world, op, env, lanes = self._world, self._op, self._world.env, self._lanes(rows.size)
+        world, op, env = self._world, self._op, self._world.env
+        if rows.size not in self._lanes:
+            self._lanes[rows.size] = self._make_lanes(rows.size)
+        lanes = self._lanes[rows.size]
         work = lanes[0].work(1.0)
         for device in op.devices:
             world.chips[device].reserve(device, float(work.sms))

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import simpy
@@ -16,6 +17,16 @@ from ctaflow.sim.plan.plan import Plan
 
 Process: TypeAlias = Generator[simpy.Event, Any, Milestone]
 """A SimPy process that returns the milestone with which it ends."""
+Cta: TypeAlias = Callable[[int, Milestone], tuple[simpy.Event, Process]]
+"""Takes an SM and the milestone at which it came free, and returns when the CTA starts there and its work."""
+
+
+@dataclass(slots=True)
+class _QueuedLaunch:
+    cta: Cta
+    exit_us: float
+    unfinished: int
+    ended: simpy.Event
 
 
 class SmQueue:
@@ -23,17 +34,30 @@ class SmQueue:
 
     def __init__(self, env: simpy.Environment, sms: int) -> None:
         self._env, self._idle = env, deque((sm, START) for sm in range(sms))
-        self._waiting: deque[Callable[[int, Milestone], Process]] = deque()
+        self._waiting: deque[_QueuedLaunch] = deque()
+        """Each launch appears once for each of its CTAs that has no SM yet."""
 
-    def submit(self, cta: Callable[[int, Milestone], Process], count: int) -> None:
-        """Queues `count` CTAs. Each is called with its SM and the milestone at which that SM came free."""
-        self._waiting.extend([cta] * count)
+    def submit(self, cta: Cta, count: int, exit_us: float) -> simpy.Event:
+        """Queues `count` CTAs, and returns an event for when all have done their work.
+
+        Each keeps its SM for `exit_us` after that.
+        """
+        launch = _QueuedLaunch(cta, exit_us, count, self._env.event())
+        self._waiting.extend([launch] * count)
         for _ in range(min(count, len(self._idle))):
             self._env.process(self._serve(*self._idle.popleft()))
+        return launch.ended
 
     def _serve(self, sm: int, freed: Milestone) -> Process:
         while self._waiting:
-            freed = yield from self._waiting.popleft()(sm, freed)
+            launch = self._waiting.popleft()
+            started, work = launch.cta(sm, freed)
+            yield started
+            last = yield from work
+            freed = last[0] + launch.exit_us, "fences", last
+            launch.unfinished -= 1
+            if not launch.unfinished:
+                launch.ended.succeed()
         self._idle.append((sm, freed))
         return freed
 
