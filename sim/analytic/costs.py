@@ -1,12 +1,15 @@
 """The time and the energy of one launch: a roofline, and the bytes that its links must carry."""
 
-from collections.abc import Hashable
-from typing import NamedTuple
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ctaflow.sim.analytic.links import Sending
-from ctaflow.sim.analytic.sharing import shared_row_us
+from ctaflow.sim.analytic.energy import Energy
+from ctaflow.sim.analytic.links import Sending, sending_in
+from ctaflow.sim.analytic.sharing import shared_row_us, twin_row_us
 from ctaflow.sim.analytic.terms import Levels
 from ctaflow.sim.arrays import Floats, Quantity, as_key, larger
 from ctaflow.sim.geometry import Span
@@ -17,8 +20,13 @@ from ctaflow.sim.hardware.system import System
 from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.collective import Collective
 from ctaflow.sim.ops.operation import Copy, Kernel, Operation, Site
-from ctaflow.sim.plan.launches import Overlap
-from ctaflow.sim.plan.plan import Plan
+from ctaflow.sim.plan.launches import Overlap, overlaps_in
+from ctaflow.sim.plan.plan import Phase, Plan
+
+_IN_A_LAYER = re.compile(r"model\.layers\.(\d+)\.(.*)")
+
+OpT = TypeVar("OpT", bound=Operation)
+Made = TypeVar("Made")
 
 
 class Cost(NamedTuple):
@@ -27,7 +35,7 @@ class Cost(NamedTuple):
     time: Floats
     work: Quantity = 0.0
     """The part of `time` in which the launch keeps SMs at work."""
-    energy_uj: Quantity = 0.0
+    energy: Energy = Energy()
     """The energy that the launch uses on each of its devices."""
     sm_us: Quantity = 0.0
     """The launch's SMs multiplied by their busy time, on each of its devices."""
@@ -35,20 +43,30 @@ class Cost(NamedTuple):
     """The time by which the launch delays kernels on other streams of its devices."""
     slack: Quantity = 0.0
     """The part of `time` that later chunks win back, on the SMs that the launch leaves idle."""
-    head_start: Quantity = 0.0
-    """How long before the end of its producers on other devices the launch can start, in effect."""
+    wave: Quantity = 0.0
+    """The time of one full wave of tiles, if the launch is a tiled operation's on one band."""
 
 
 class Costs:
-    """Works out a launch's Cost. The schedule sets `busy_sms`, `sending` and `overlaps` for each phase."""
+    """Works out a launch's Cost. The schedule calls `begin` and `share_gpus` for each phase."""
 
-    def __init__(self, plan: Plan, system: System, levels: Levels, batch: Batch) -> None:
+    def __init__(
+        self, plan: Plan, system: System, levels: Levels, batch: Batch, crowding: Mapping[str, Quantity]
+    ) -> None:
+        """`crowding` has the factor by which other chunks lengthen an operation's transfers, if they do."""
         self.plan, self.system, self.levels, self.batch, self.rows = plan, system, levels, batch, batch.rows
         self.busy_sms: dict[int, Quantity] = {}
         """For each GPU, the mean number of SMs that its kernels keep busy during the phase."""
         self.sending: dict[str, Sending] = {}
-        self.shared_row_us = shared_row_us(plan, system)
+        self.shared_row_us, self._twin_row_us = shared_row_us(plan, system), twin_row_us(plan, system)
+        self._crowding = crowding
         self.overlaps: dict[str, Overlap] = {}
+        self.streams: dict[tuple[int, str], list[str]] = {}
+        """The names of the phase's operations on each stream of each device, in their order."""
+        self.likeness: dict[str, int] = {}
+        """For each of the phase's operations, a number that it shares with those that cost the same."""
+        self._kinds: dict[Hashable, int] = {}
+        self._known: dict[Hashable, Any] = {}
         self.held_sms = {
             name: plan.tiled[name].sms if name in plan.tiled else plan.devices[op.device].sms
             for name, op in plan.operations.items()
@@ -56,20 +74,70 @@ class Costs:
         }
         """The SMs that each kernel holds, by its name. Copies and collectives have no entry."""
 
+    def begin(self, phase: Phase) -> None:
+        """Sets the conditions under which a phase's launches run, apart from `busy_sms`."""
+        # On Blackwell, cuDNN's attention lies amid the GEMMs of every layer.
+        drains = self.system.gpu.architecture == "blackwell"
+        self.overlaps, self.streams = overlaps_in(self.plan, phase, drains=drains), defaultdict(list)
+        for op in phase.operations:
+            self.streams[op.device, op.stream].append(op.name)
+        self.sending = {
+            name: Sending(
+                larger(row_us * self._crowding.get(name, 1.0), self._twin_row_us.get(name, 0.0)), latency_us
+            )
+            for name, (row_us, latency_us) in sending_in(phase, self.plan, self.system).items()
+        }
+
     def site(self, op: Operation) -> Site:
         return self.plan.site(op, self.system, self.batch)
 
-    def likeness(self, op: Operation) -> Hashable:
-        """Returns a key that is equal for equal shards under equal conditions, which are costed once."""
-        gpu, name = self.plan.devices[op.device].gpu, op.name
-        conditions = self.system.node.speed(gpu), self.busy_sms.get(gpu), *self.sending.get(name, ())
+    def share_gpus(self, phase: Phase, busy_sms: dict[int, Quantity]) -> None:
+        """Sets how many SMs of each GPU are busy during the phase, which completes its conditions."""
+        self.busy_sms = busy_sms
+        self.likeness = {
+            op.name: self._kinds.setdefault(self._traits(op), len(self._kinds)) for op in phase.operations
+        }
+
+    def _traits(self, op: Operation) -> Hashable:
+        """Returns a key that is equal for equal shards of equal layers under equal conditions."""
+        plan, name = self.plan, op.name
+        gpu = plan.devices[op.device].gpu
+        conditions = (
+            self.system.node.speed(gpu),
+            self.busy_sms.get(gpu),
+            self._crowding.get(name),
+            *self.sending.get(name, ()),
+        )
         return (
-            tuple(node.name for node in op.nodes) or name,
+            tuple(self._role(node.name) for node in op.nodes) or name,
             tuple(region.row_bytes for region in (*op.sources, *op.targets)),
+            tuple(plan.operations[each].device == op.device for each in plan.consumers[name]),
             (op.sent_row_bytes, self.held_sms.get(name), self.overlaps.get(name)),
             self.site(op)[3:],
             *map(as_key, conditions),
         )
+
+    def _role(self, node: str) -> Hashable:
+        """Returns a key that a node's name shares with those of the same node in all equal layers."""
+        decoder, match = self.plan.workload.decoder, _IN_A_LAYER.fullmatch(node)
+        if not (decoder and match):
+            return node
+        return decoder.layers.index(decoder.layers[int(match[1]) % len(decoder.layers)]), match[2]
+
+    def once(
+        self, make: Callable[["Costs", OpT, Span], Made], op: OpT, rows: Span, *, by_position: bool = False
+    ) -> Made:
+        """Returns `make(self, op, rows)`, which is worked out once for all launches that cost the same.
+
+        `by_position` says that the result may differ from chunk to chunk, even if the launch's work doesn't.
+        """
+        if isinstance(rows.size, np.ndarray):
+            return make(self, op, rows)
+        key = make, self.likeness[op.name], rows if by_position else op.cost_key(self.batch, rows)
+        if key not in self._known:
+            self._known[key] = make(self, op, rows)
+        made: Made = self._known[key]
+        return made
 
     def contention(self, op: Operation, sms: int) -> Quantity:
         """Returns the busy SMs of the operation's GPU as a multiple of its own `sms`, and at least 1."""
@@ -86,11 +154,8 @@ class Costs:
         gpu, power = self.plan.devices[op.device].gpu, self.system.power
         spent = elapsed(self.system, work, copies=count * contention, gpu=gpu)
         time = self.levels(compute=spent.compute_us, lost_clock=spent.lost_clock_us, waiting=spent.waiting_us)
-        # The fixed energy of a clock cycle is shared among all kernels that run in that cycle.
-        own_sms = self.held_sms[op.name] if isinstance(op, Kernel) else work.sms * count
-        share = own_sms / larger(self.busy_sms.get(gpu, 0), own_sms * contention)
-        cycles = share * work.cycles * spent.total_us / (spent.compute_us + spent.lost_clock_us)
-        return Cost(time, time, power.energy_uj(count * power.work_nj(work), cycles))
+        cycles = work.cycles * spent.total_us / (spent.compute_us + spent.lost_clock_us)
+        return Cost(time, time, Energy(count * power.work_nj(work), cycles, spent.total_us))
 
     def kernel(self, op: Kernel, rows: Span) -> Cost:
         """Returns the cost of an untiled kernel, with any of its remote stores that computing can't hide."""
@@ -105,7 +170,7 @@ class Costs:
             exposed = exposed_bytes(sent_bytes, work, self.system.link.store_buffer_kb) / sent_bytes
             late_us = larger(exposed * sent_us, sent_us - cost.time[-1]) + 2 * sending.latency_us
             time = time + self.levels.transfer(op, late_us)
-        return Cost(time, busy, cost.energy_uj, busy[-1] * site.device.sms, blocks=cost.time)
+        return Cost(time, busy, cost.energy, busy[-1] * site.device.sms, blocks=cost.time)
 
     def copy(self, op: Copy, rows: Span) -> Cost:
         """Returns the cost of a copy, which serves its targets one after another."""
@@ -125,14 +190,14 @@ class Costs:
         work, power = op.work(site, rows), system.power
         sharers = len(op.devices) if site.device.partition else 1
         moving = self.computing(op, work, sharers)
-        time_us = work.fixed_us + larger(moving.time[-1], work.link_us)
+        time_us = work.fixed_us + larger(moving.time[-1], work.link_us * self._crowding.get(op.name, 1.0))
         # Other kernels lose the collective's SMs, and win some of that back through a higher clock.
         free = larger(1 - work.sms / site.device.sms, 0.0)
         load_nj = power.tensor_nj * system.gpu.sms
         blocked = 1 - free * power.clock_ghz(free * load_nj) / power.clock_ghz(load_nj)
         return Cost(
             self.levels.transfer(op, time_us) + self.levels(launches=system.launch.gap_us),
-            energy_uj=moving.energy_uj,
+            energy=moving.energy,
             sm_us=work.sms * time_us * site.device.partition,
             blocks=self.levels.transfer(op, blocked * time_us),
         )

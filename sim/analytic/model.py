@@ -1,6 +1,7 @@
 """Estimates a Plan for one case, or for arrays of cases."""
 
 import math
+from collections.abc import Mapping
 from functools import reduce
 
 import numpy as np
@@ -9,6 +10,7 @@ from ctaflow.sim.analytic.costs import Costs
 from ctaflow.sim.analytic.period import repeated_totals
 from ctaflow.sim.analytic.ring import ring_totals
 from ctaflow.sim.analytic.schedule import Schedule
+from ctaflow.sim.analytic.sharing import crowding
 from ctaflow.sim.analytic.terms import Levels, named
 from ctaflow.sim.arrays import Floats, Quantity
 from ctaflow.sim.hardware.system import System
@@ -65,16 +67,24 @@ def _terms_and_energy(
     plan: Plan | Ring, system: System, timing: Timing, tokens: Quantity, cached: Quantity, itemised: bool
 ) -> list[Quantity]:
     """Schedules the Plan, and returns each of `TERMS` in order and then the busiest GPU's energy."""
-    levels, issue_us = Levels(itemised), system.launch.issue_us(timing)
+    levels = Levels(itemised)
     batch = plan.samples[0].workload.batch._replace(tokens=tokens, cached=cached)
-    schedules = [Schedule(Costs(each, system, levels, batch), issue_us) for each in plan.samples]
-    for schedule in schedules:
-        for phase in schedule.plan.phases:
+
+    def scheduled(sample: Plan, factors: Mapping[str, Quantity]) -> Schedule:
+        schedule = Schedule(Costs(sample, system, levels, batch, factors), system.launch.issue_us(timing))
+        for phase in sample.phases:
             schedule.add(phase)
+        return schedule
+
     if isinstance(plan, Ring):
-        totals = ring_totals(plan, schedules)
+        totals = ring_totals(plan, [scheduled(sample, {}) for sample in plan.samples])
     else:
-        totals = repeated_totals(schedules[0], plan.period) if plan.period else schedules[0].totals
+        totals = repeated_totals(scheduled(plan, {}))
+        # How often transfers meet on a port follows from a first schedule, in which they never do.
+        left_out = plan.period.repeats * plan.period.layers if plan.period else 0
+        span_us = totals.end[-1] / (1 + left_out / plan.workload.blocks)
+        if factors := crowding(plan, system, batch.rows, span_us):
+            totals = repeated_totals(scheduled(plan, factors))
 
     steady: Floats = levels.zero
     lead: Floats = levels.zero
@@ -83,6 +93,7 @@ def _terms_and_energy(
         busier = work[-1] >= ABOUT_AS_SLOW * steady[-1]
         start = totals.first_start.get(stream, levels.zero)
         steady, lead = np.where(busier, work, steady), np.where(busier, start, lead)
-    once_us = system.launch.once_us(len(schedules[0].plan.devices), timing, batch.all_tokens)
+    once_us = system.launch.once_us(len(plan.samples[0].devices), timing, batch.all_tokens)
     terms = named(*np.broadcast_arrays(totals.end + levels(launches=once_us), steady, lead))
-    return [*terms.values(), reduce(np.maximum, totals.energy_uj.values())]
+    energies_uj = (each.within(system.power, totals.end[-1]) for each in totals.energy.values())
+    return [*terms.values(), reduce(np.maximum, energies_uj)]

@@ -7,14 +7,15 @@ from functools import reduce
 import numpy as np
 
 from ctaflow.sim.analytic.schedule import Schedule, Stream, Totals
-from ctaflow.sim.arrays import Floats, Quantity
+from ctaflow.sim.arrays import Floats, Quantity, ceil_div
 from ctaflow.sim.ops.operation import Operation
-from ctaflow.sim.plan.plan import Period
 
 
-def repeated_totals(schedule: Schedule, period: Period) -> Totals:
-    """Returns the schedule's totals with the left-out periods added."""
+def repeated_totals(schedule: Schedule) -> Totals:
+    """Returns the schedule's totals with any left-out periods added."""
     plan, totals = schedule.plan, schedule.totals
+    if (period := plan.period) is None:
+        return totals
     earlier, later = (plan.layer_ends[-1 - period.tail - back] for back in (period.layers, 0))
     busy: dict[Stream, Quantity] = defaultdict(float)
     for op in plan.repeated_operations:
@@ -22,7 +23,7 @@ def repeated_totals(schedule: Schedule, period: Period) -> Totals:
             count, cost = launches.count * period.repeats, launches.cost
             for device in op.devices:
                 stream, gpu = (device, op.stream), plan.devices[device].gpu
-                totals.energy_uj[gpu] = totals.energy_uj[gpu] + count * cost.energy_uj
+                totals.energy[gpu] = totals.energy[gpu].plus(cost.energy, count)
                 busy[stream] = busy[stream] + launches.count * (launches.time - cost.slack)
                 if stream in totals.work:
                     totals.work[stream] = totals.work[stream] + count * cost.work
@@ -32,9 +33,11 @@ def repeated_totals(schedule: Schedule, period: Period) -> Totals:
     fastest = reduce(np.minimum, (ends[device] - starts[device] for device in ends))
     # A stream that falls behind, as that of overlapped sums may, holds up the others only after some periods.
     settled = reduce(np.maximum, busy.values(), fastest)
-    waits = _fading_periods(period.repeats, len(ends) - plan.workload.blocks // period.layers + 1)
+    waits = _fading_periods(period.repeats, ceil_div(len(ends) - plan.workload.blocks + 1, period.layers))
     added: Floats = period.repeats * settled + waits * np.maximum(pace - settled, 0.0)
-    return totals._replace(end=totals.end + added)
+    # A host that is slower than the GPUs may still have a lead at the end of the sample.
+    issued = sum(each.count for op in plan.repeated_operations for each in schedule.launches[op.name])
+    return totals._replace(end=np.maximum(totals.end + added, schedule.issued_by(period.repeats * issued)))
 
 
 def _ends_by_device(schedule: Schedule, operations: Iterable[Operation]) -> dict[int, Floats]:
@@ -45,10 +48,10 @@ def _ends_by_device(schedule: Schedule, operations: Iterable[Operation]) -> dict
     return ends
 
 
-def _fading_periods(repeats: int, devices_to_go: int) -> float:
+def _fading_periods(repeats: int, periods_to_go: int) -> float:
     """Returns how many periods' worth of the present waits are still to come.
 
     Where data only flows onward, as keys and values do under context parallelism, the first device never
-    waits. In each period one more device gets far enough ahead of the next, so the waits fade out.
+    waits. In each layer one more device gets far enough ahead of the next, so the waits fade out.
     """
-    return sum(1 - step / devices_to_go for step in range(1, min(repeats + 1, devices_to_go)))
+    return sum(1 - step / periods_to_go for step in range(1, min(repeats + 1, periods_to_go)))

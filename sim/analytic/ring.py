@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ctaflow.sim.analytic.energy import Energy
 from ctaflow.sim.analytic.schedule import Schedule, Stream, Totals
 from ctaflow.sim.arrays import Floats, Quantity
 from ctaflow.sim.plan.ring import Ring, first_starts, last_end
@@ -48,7 +49,7 @@ def ring_totals(ring: Ring, schedules: Sequence[Schedule]) -> Totals:
             stream = group * size + device - size, "main"
             totals.work[stream] = sum(each.work.get((device, "main"), 0.0) for each in own) + ends
             totals.first_start[stream] = start + 0 * ends
-            totals.energy_uj[stream[0]] = sum(each.energy_uj.get(device, 0.0) for each in own)
+            totals.energy[stream[0]] = reduce(Energy.plus, (each.energy[device] for each in own))
     return totals
 
 
@@ -67,11 +68,13 @@ def _layer_times(schedule: Schedule, group: range, *, ends_turn: bool) -> _Layer
         # An operation on a share of the rows has no launches if the rows are too few to give it any.
         if op.device in group and not op.for_io and (launches := schedule.launches[op.name]):
             streams = [(device - group.start, op.stream) for device in op.devices]
-            head_start = launches[0].cost.head_start
+            head_starts = schedule.head_starts.get(op.name, {})
             awaited = [ends[name] for name in plan.after[op.name] if name in ends]
-            awaited += [ends[name] - head_start for name in plan.producers[op.name] if name in ends]
-            if not ends:  # The layer's first launch starts that much before the last group's band ends.
-                early = head_start
+            awaited += [
+                ends[name] - head_starts.get(name, 0.0) for name in plan.producers[op.name] if name in ends
+            ]
+            if head_starts and not ends:  # The first launch starts before the last group's band ends.
+                early = reduce(np.minimum, head_starts.values())
             start = reduce(np.maximum, [*awaited, *(free[stream] for stream in streams)])
             longest = reduce(np.maximum, (each.time * (each.count > 0) for each in launches), zero)
             ends[op.name] = start + longest

@@ -1,21 +1,22 @@
 """Walks a Plan's phases: a launch starts once the host, its stream and its inputs let it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import reduce
+from operator import sub
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ctaflow.sim.analytic.costs import Cost, Costs
-from ctaflow.sim.analytic.links import sending_in
-from ctaflow.sim.analytic.waves import Progress, Waves, band_cost, marks_of, progress
+from ctaflow.sim.analytic.energy import Energy
+from ctaflow.sim.analytic.waves import Progress, Waves, band_cost, band_head_start, marks_of, progress
 from ctaflow.sim.arrays import Floats, Quantity, as_key, ceil_div, choose, larger, smaller
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.collective import Collective
 from ctaflow.sim.ops.operation import Copy, Kernel, Operation, for_kind
 from ctaflow.sim.ops.tiled import Tiled
-from ctaflow.sim.plan.launches import overlaps_in, waits_across_streams
+from ctaflow.sim.plan.launches import waits_across_streams
 from ctaflow.sim.plan.plan import Phase
 
 Stream = tuple[int, str]
@@ -38,7 +39,7 @@ class Totals(NamedTuple):
     work: dict[Stream, Quantity]
     first_start: dict[Stream, Floats]
     """When each stream first computes. A stream that works only on the middle chunks is absent."""
-    energy_uj: dict[int, Quantity]
+    energy: dict[int, Energy]
     """The energy that each GPU uses."""
 
 
@@ -64,21 +65,27 @@ class Schedule:
         self.end = zero
         self.work: dict[Stream, Quantity] = defaultdict(float)
         self.first_start: dict[Stream, Floats] = {}
-        self.energy_uj: dict[int, Quantity] = defaultdict(float)
+        self.energy: dict[int, Energy] = defaultdict(Energy)
         self.launches: dict[str, list[EqualLaunches]] = defaultdict(list)
+        self.head_starts: dict[str, Mapping[str, Quantity]] = {}
+        """For each operation, how long before each of its producers ends the first band it can start."""
         self._sm_time: dict[int, Quantity] = defaultdict(float)
         self._event = costs.levels(launches=costs.system.launch.event_us)
         self._events: dict[str, Quantity] = {}
-        self._likes: dict[str, Hashable] = {}
-        self._known: dict[Hashable, Any] = {}
+        self._known: dict[Hashable, Progress] = {}
 
     @property
     def totals(self) -> Totals:
-        return Totals(self.end, self.work, self.first_start, self.energy_uj)
+        return Totals(self.end, self.work, self.first_start, self.energy)
 
     def end_of(self, op: Operation) -> Floats:
         """Returns when an operation's last launch ended."""
         return self._ends[op.name][1][-1]
+
+    def issued_by(self, further: Quantity) -> Floats:
+        """Returns when the host has issued all launches so far, and this many more."""
+        time: Floats = (self._issued + further) * self._issue
+        return time
 
     def add(self, phase: Phase) -> None:
         """Schedules one more phase.
@@ -86,43 +93,61 @@ class Schedule:
         Kernels that share a GPU slow one another by their mean load, which takes a first pass to find.
         """
         costs, devices = self._costs, self.plan.devices
-        costs.sending = sending_in(phase, self.plan, costs.system)
-        # On Blackwell, cuDNN's attention lies amid the GEMMs of every layer.
-        drains = costs.system.gpu.architecture == "blackwell"
-        costs.overlaps = overlaps_in(self.plan, phase, drains=drains)
+        costs.begin(phase)
         held = {
             (op.device, op.stream): sms for op in phase.operations if (sms := costs.held_sms.get(op.name))
         }
-        costs.busy_sms = defaultdict(int)
+        busy: dict[int, Quantity] = defaultdict(int)
         for (device, _), sms in held.items():
-            costs.busy_sms[devices[device].gpu] += sms
-        if any(sms < costs.busy_sms[devices[device].gpu] for (device, _), sms in held.items()):
+            busy[devices[device].gpu] += sms
+        if any(sms < busy[devices[device].gpu] for (device, _), sms in held.items()):
             trial = self._fork()
-            trial._run(phase)
-            for gpu, sms in costs.busy_sms.items():
-                streams = [stream for stream in held if devices[stream[0]].gpu == gpu]
-                mean = smaller(trial._sm_time[gpu] / trial._span_us(streams), sms)
-                full = smaller(sms, sum(each.sms for each in devices if each.gpu == gpu))
-                costs.busy_sms[gpu] = larger(full * (mean / full) ** LOAD_EXPONENT, mean)
-        self._run(phase)
+            trial._run(phase, busy)
+            for gpu, span_us in trial._spans_us(phase, held).items():
+                mean = smaller(trial._sm_time[gpu] / span_us, busy[gpu])
+                full = smaller(busy[gpu], sum(each.sms for each in devices if each.gpu == gpu))
+                busy[gpu] = larger(full * (mean / full) ** LOAD_EXPONENT, mean)
+        self._run(phase, busy)
 
-    def _span_us(self, streams: Sequence[Stream]) -> Quantity:
-        """Returns the time from the start of these streams' first kernel to the end of their last."""
-        start = reduce(np.minimum, (self.first_start.get(each, self.end) for each in streams))
-        end = reduce(np.maximum, (self._free[each] for each in streams), start)
-        return larger(end[-1] - start[-1], 1e-9)
+    def _spans_us(self, phase: Phase, streams: Iterable[Stream]) -> dict[int, Quantity]:
+        """Returns the time over which each GPU spreads the phase's work on these streams.
+
+        That is from its first kernel to its last. But the laps of a ring overlap, so that each further one
+        adds only the time of its longest stream, or of one chunk's way round.
+        """
+        plan, laps = self.plan, 1
+        if phase.chunk_rows and plan.workload.decoder:
+            laps = sum(each.chunk_rows == phase.chunk_rows for each in plan.phases)
+            laps += plan.period.repeats if plan.period else 0
+        first_chunk_end = reduce(
+            np.maximum, (self._ends[op.name][1][0][-1] for op in phase.operations if laps > 1), 0.0
+        )
+        times: dict[int, list[tuple[Floats, Floats]]] = defaultdict(list)
+        for stream in streams:
+            start = np.minimum(self.first_start.get(stream, np.inf), self.end)
+            times[plan.devices[stream[0]].gpu].append((start[-1], self._free[stream][-1]))
+        spans = {}
+        for gpu, own in times.items():
+            starts, ends = zip(*own, strict=True)
+            start = reduce(np.minimum, starts)
+            span = reduce(np.maximum, ends) - start
+            further = np.minimum(reduce(np.maximum, map(sub, ends, starts), first_chunk_end - start), span)
+            spans[gpu] = larger((span + (laps - 1) * further) / laps, 1e-9)
+        return spans
 
     def _fork(self) -> "Schedule":
         """Returns a scratch schedule that continues from this one, with its totals at zero."""
         fork = Schedule(self._costs, self._issue[-1])
         fork._free |= self._free
+        fork.launches |= {name: each[-1:] for name, each in self.launches.items()}
         fork._ends, fork._issued, fork.end = dict(self._ends), self._issued, self.end
         return fork
 
-    def _run(self, phase: Phase) -> None:
+    def _run(self, phase: Phase, busy_sms: dict[int, Quantity]) -> None:
+        self._costs.share_gpus(phase, busy_sms)
         self._ends |= {op.name: (phase.chunk_rows, []) for op in phase.operations}
         self._events = {op.name: self._event * waits_across_streams(self.plan, op) for op in phase.operations}
-        self._likes, self._known = {op.name: self._costs.likeness(op) for op in phase.operations}, {}
+        self._known = {}
         if phase.chunk_rows:
             self._run_chunks(phase.operations, phase.chunk_rows)
             return
@@ -139,13 +164,13 @@ class Schedule:
         """Schedules a tiled operation behind its producers, and adds its Progress to `reached`."""
         costs, system = self._costs, self._costs.system
         runs = op.share.rows(costs.rows).size > 0
-        start = self._start(op, runs) + costs.levels(
+        start = self._start(op, runs, {}) + costs.levels(
             launches=system.launch.gap_us + op.parameters(system).start_us
         )
         # Of producers that keep the same pace, the one with the first columns is needed soonest.
         producers = sorted(map(self.plan.tiled.__getitem__, self.plan.producers[op.name]), key=_left_edge)
         feeds = {reached[p.name]: _left_edge(p) - op.sources[0].columns.start for p in reversed(producers)}
-        if (key := (self._likes[op.name], op.share, as_key(start), *feeds.items())) not in self._known:
+        if (key := (costs.likeness[op.name], op.share, as_key(start), *feeds.items())) not in self._known:
             waves = Waves(costs, op, _some(op.share.rows(costs.rows)))
             self._known[key] = progress(costs, waves, marks, start, feeds)
         own = self._known[key]
@@ -194,23 +219,34 @@ class Schedule:
         if not _any(runs):
             ends.append(skipped)
             return 0.0
-        cost = self._cost(op, _some(rows))
-        start = self._start(op, runs, cost.head_start)
+        cost = self._cost(op, costed := _some(rows))
+        head_starts = self._head_starts(op, cost, costed) if self.plan.producers[op.name] else {}
+        self.head_starts.setdefault(op.name, head_starts)
+        start = self._start(op, runs, head_starts)
         self._charge(op, cost, runs, start)
         time = cost.time if chunk_rows else self._costs.on_shared_ports(op, rows.size, cost.time)
         self._finish(op, choose(runs, start + time, skipped))
         return runs * cost.slack
 
     def _cost(self, op: Operation, rows: Span) -> Cost:
-        """Returns a launch's cost, cached for equal launches. Copies differ by target, and aren't cached."""
-        if isinstance(rows.size, np.ndarray) or type(op) is Copy:
-            return for_kind(_COSTS, op)(self._costs, op, rows)
-        if (key := (self._likes[op.name], op.cost_key(self._costs.batch, rows))) not in self._known:
-            self._known[key] = for_kind(_COSTS, op)(self._costs, op, rows)
-        cost: Cost = self._known[key]
-        return cost
+        """Returns a launch's cost. Copies differ by their targets, so each is worked out afresh."""
+        if type(op) is Copy:
+            return self._costs.copy(op, rows)
+        # A band's launch overlaps its neighbours, among them attention, whose work depends on the rows.
+        return self._costs.once(for_kind(_COSTS, op), op, rows, by_position=op.name in self.plan.tiled)
 
-    def _start(self, op: Operation, runs: Quantity = 1, head_start: Quantity = 0.0) -> Floats:
+    def _head_starts(self, op: Operation, cost: Cost, rows: Span) -> dict[str, Quantity]:
+        """Returns the head start of a launch on each of its producers on other devices."""
+        tiled = self.plan.tiled
+        return {
+            name: band_head_start(
+                tiled[op.name], cost.wave, tiled[name], self.launches[name][-1].cost.wave, rows
+            )
+            for name in self.plan.producers[op.name]
+            if tiled[name].device != op.device and tiled[op.name].starts_by_ranges
+        }
+
+    def _start(self, op: Operation, runs: Quantity, head_starts: Mapping[str, Quantity]) -> Floats:
         """Issues an operation's next launch, and returns when the host, streams and inputs let it start."""
         self._issued = self._issued + runs
         chunk_rows, own = self._ends[op.name]
@@ -218,8 +254,8 @@ class Schedule:
         for name in self.plan.after[op.name] + (self.plan.producers[op.name] if chunk_rows else ()):
             other_rows, ends = self._ends[name]
             end = ends[len(own) if chunk_rows and other_rows == chunk_rows else -1]
-            times.append(end - head_start if name in self.plan.producers[op.name] else end)
-        start: Floats = reduce(np.maximum, times, self._issued * self._issue) + self._events[op.name]
+            times.append(end - head_starts[name] if name in head_starts else end)
+        start: Floats = reduce(np.maximum, times, self.issued_by(0)) + self._events[op.name]
         return start
 
     def _charge(self, op: Operation, cost: Cost, times: Quantity, start: Floats | None = None) -> None:
@@ -227,7 +263,7 @@ class Schedule:
         self.launches[op.name].append(EqualLaunches(times, cost.time + self._events[op.name], cost))
         for device in op.devices:
             gpu, stream = self.plan.devices[device].gpu, (device, op.stream)
-            self.energy_uj[gpu] = self.energy_uj[gpu] + times * cost.energy_uj
+            self.energy[gpu] = self.energy[gpu].plus(cost.energy, times)
             self._sm_time[gpu] = self._sm_time[gpu] + times * cost.sm_us
             if op.name in self._costs.held_sms:
                 self.work[stream] = self.work[stream] + times * cost.work

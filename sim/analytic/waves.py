@@ -13,10 +13,12 @@ from functools import cached_property, reduce
 import numpy as np
 
 from ctaflow.sim.analytic.costs import Cost, Costs
+from ctaflow.sim.analytic.energy import Energy
 from ctaflow.sim.analytic.links import Sending
 from ctaflow.sim.arrays import Floats, Quantity, ceil_div, larger, smaller
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.tiled import Tiled
+from ctaflow.sim.plan.launches import Overlap
 
 _BANDS_FROM_THE_END = np.array([6, 3, 2, 1, 0]).reshape(-1, 1, 1)
 
@@ -72,9 +74,10 @@ class Waves:
         steps = op.handover(self._costs.system, plan.signalled(op), self.sending.latency_us, busy)
         return self._costs.levels(fences=steps.store_us + steps.fence_us * plan.signals(op))
 
-    def _wave(self, tiles: Quantity) -> Floats:
-        """Returns the time of a wave of `tiles` tiles. A part-empty one has a higher clock and more HBM."""
-        time: Floats = self._lone + self._per_tile * tiles
+    @cached_property
+    def last_wave(self) -> Floats:
+        """Returns the time of the last wave, which has a higher clock and more HBM if it is part-empty."""
+        time: Floats = self._lone + self._per_tile * ((self.tiles - 1) % self.op.sms + 1)
         return time
 
     def time(self, tiles: Quantity, left: Quantity) -> Floats:
@@ -88,7 +91,17 @@ class Waves:
         time: Floats = earlier * self._period + np.minimum(rest, sms) * per_tile + (last_wave + busy)
         return time
 
-    @property
+    @cached_property
+    def early_stores(self) -> Floats:
+        """Returns the part of a decoder's last burst that is sent before the last row of tiles is computed.
+
+        Causal attention lets earlier rows get ahead, so that about half of their stores have left by then.
+        """
+        rows = smaller(self.op.grid_rows(self.rows), self.band_tiles // self.op.grid_columns)
+        burst_us = self._tile_us * ((self.tiles - 1) % self.op.sms + 1)
+        return self._costs.levels.transfer(self.op, burst_us * (1 - 1 / rows) / 2)
+
+    @cached_property
     def evenly(self) -> Floats:
         """Returns the time for all tiles, if other launches fill the SMs that the last wave leaves idle."""
         time: Floats = self.full.time * larger(self.tiles / self.op.sms, 1)
@@ -97,13 +110,16 @@ class Waves:
     @cached_property
     def total(self) -> Cost:
         """Returns the cost of all tiles, if their input is ready from the start."""
-        earlier = ceil_div(self.tiles, self.op.sms) - 1
+        work = (ceil_div(self.tiles, self.op.sms) - 1) * self.full.time + self.last_wave
         return Cost(
-            time=self.time(self.tiles, self.tiles),
-            work=earlier * self.full.time + self._wave(self.tiles - earlier * self.op.sms),
-            energy_uj=self.full.energy_uj * self.tiles / self._width,
-            sm_us=self.full.time[-1] * self.tiles,
+            self.time(self.tiles, self.tiles), work, self.energy(work), sm_us=self.full.time[-1] * self.tiles
         )
+
+    def energy(self, running: Floats) -> Energy:
+        """Returns the Energy of all tiles, if they take the time `running`."""
+        wave = self.full.energy
+        cycles = wave.cycles * running[-1] / wave.running_us
+        return Energy(wave.work_nj * self.tiles / self._width, cycles, running[-1])
 
     def tiles_around(self, marks: Span) -> Span:
         """Returns where the bands that hold each mark's rows start and end in the order of tiles."""
@@ -120,38 +136,98 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
 
     The band's later launches hold SMs while they wait for input, and the next band gets the remaining SMs.
     """
-    waves, kernel = Waves(costs, op, rows), op.parameters(costs.system)
-    cost, overlap = waves.total._replace(head_start=_band_head_start(costs, waves)), costs.overlaps[op.name]
+    waves, kernel = costs.once(Waves, op, rows), op.parameters(costs.system)
+    cost, overlap = waves.total, costs.overlaps[op.name]
     starting_us = kernel.relaunch_us if overlap.is_early else costs.system.launch.gap_us + kernel.start_us
     time = cost.time + costs.levels(launches=starting_us)
+    if costs.plan.workload.decoder and op.feeds_links:
+        time = time - waves.early_stores
+    # However launches overlap, the next band's stores have to wait for this band's.
+    most_slack = time - costs.levels.transfer(op, rows.size * waves.sending.row_us)
     if not overlap.is_filled:
-        # The SMs that its last wave leaves idle still draw the energy of their cycles.
-        power = costs.system.power
-        idle_cycles = (
-            larger(cost.work[-1] - waves.full.time[-1] * waves.tiles / op.sms, 0) * power.top_clock_ghz * 1e3
-        )
-        return cost._replace(
-            time=time, energy_uj=cost.energy_uj + power.energy_uj(0.0, idle_cycles * (waves.tiles > op.sms))
-        )
-    alone = waves.evenly
-    if not op.reads_whole_rows and (consumers := costs.plan.consumers[op.name]):
-        # Every tile behind attention needs all heads, so only the next GEMM can fill attention's last wave.
-        alone = np.maximum(alone, cost.work - Waves(costs, costs.plan.tiled[consumers[0]], rows).evenly)
-    held = smaller(overlap.ctas_per_row * op.grid_rows(rows) * op.tile_shape[0] / op.sms, 1)
-    time = time - cost.work + alone
-    return cost._replace(time=time, work=held * alone, slack=(1 - held) * time)
+        return cost._replace(time=time, slack=np.minimum(most_slack, 0.0), wave=waves.full.time)
+    neighbours = [costs.plan.tiled.get(name) for name in costs.streams[op.device, op.stream]]
+    reader = next((each for each in neighbours if each and each.name in costs.plan.consumers[op.name]), None)
+    gain = (
+        _reader_gain(waves, costs.once(Waves, reader, rows), costs.overlaps[reader.name]) if reader else 0.0
+    )
+    # With no reader on this device, another band's tiles fill the last wave, and this band gains nothing.
+    filled = 0.0 if reader else cost.work - waves.evenly
+    held, busy = _held_share(costs, op, rows), time - gain - filled
+    beside = 0.0 if reader else np.minimum(busy, _narrow_launches(costs, op, rows, neighbours))
+    slack = np.minimum(filled + busy - held * (busy - beside), most_slack - gain)
+    work = held * np.maximum(cost.work - gain - filled - beside, 0.0)
+    return Cost(
+        time - gain,
+        work,
+        waves.energy(cost.work - gain - filled),
+        cost.sm_us,
+        slack=slack,
+        wave=waves.full.time,
+    )
 
 
-def _band_head_start(costs: Costs, consumer: Waves) -> Quantity:
-    """Returns how long before its producer ends a GEMM can start, on the columns of the earlier waves."""
-    op, producers = consumer.op, [costs.plan.tiled[name] for name in costs.plan.producers[consumer.op.name]]
-    first = min(producers, key=lambda each: each.columns.start, default=op)
-    if first.device == op.device:
-        return 0.0
-    producer = Waves(costs, first, consumer.rows)
-    earlier_waves = ceil_div(producer.tiles, first.sms) - 1
-    columns = earlier_waves * first.sms / producer.tiles * first.columns.size / op.sources[0].columns.size
-    return np.minimum(consumer.full.time * columns, producer.full.time * earlier_waves)
+def _held_share(costs: Costs, op: Tiled, rows: Span) -> Quantity:
+    """Returns the share of the SMs that a launch and the band's later launches hold while it runs."""
+    ctas = costs.overlaps[op.name].ctas_per_row * op.grid_rows(rows) * op.tile_shape[0]
+    return smaller(ctas / op.sms, 1)
+
+
+def _narrow_launches(costs: Costs, last: Tiled, rows: Span, stream: Sequence[Tiled | None]) -> Quantity:
+    """Returns for how long the next band's first launches have no use for the SMs of a band's last launch.
+
+    Those launches hold all other SMs, but their tiles are so few that they fit beside it.
+    """
+    time: Quantity = 0.0
+    fits: Quantity = True
+    for op in stream:
+        if op is None or op is last or not costs.overlaps[op.name].is_early:
+            break
+        fits = fits & (sum(each.grid_rows(rows) * each.grid_columns for each in (op, last)) <= op.sms)
+        if not np.any(fits):
+            break
+        time = time + fits * (_held_share(costs, op, rows) == 1) * costs.once(Waves, op, rows).total.time
+    return time
+
+
+def _reader_gain(producer: Waves, reader: Waves, overlap: Overlap) -> Quantity:
+    """Returns the time that a band's next launch gains, on the SMs that its producer's last wave leaves free.
+
+    The reader can finish its tiles on the rows that are complete. On the other rows a GEMM's tile gets as far
+    as the K ranges that are ready, and then keeps its SM waiting. `overlap` is the reader's.
+    """
+    sms, tile = producer.op.sms, reader.full.time
+    earlier = (ceil_div(producer.tiles, sms) - 1) * sms
+    free, last_wave = sms - (producer.tiles - earlier), producer.last_wave
+    complete = earlier // producer.band_tiles * producer.band_tiles
+    ready = (
+        (earlier - complete)
+        / smaller(producer.band_tiles, producer.tiles - complete)
+        * reader.op.starts_by_ranges
+    )
+    begun = ready * (tile if reader.op.reads_whole_rows else reader.evenly)
+    lead = np.minimum(last_wave, begun + reader.evenly * complete / producer.tiles)
+    if overlap.is_filled:
+        return np.minimum(lead * free / sms, producer.total.work - producer.evenly)
+    # Nothing fills the reader's own last wave, so it gains only if the free SMs can take all of that wave.
+    whole_tiles = np.floor(lead[-1] / tile[-1])
+    left = larger(reader.tiles - whole_tiles * free, 1)
+    waves = np.ceil(left / sms)
+    after = waves * tile - (left - (waves - 1) * sms <= free) * (lead - whole_tiles * tile)
+    return ceil_div(reader.tiles, sms) * tile - np.maximum(after, (1 - ready) * tile)
+
+
+def band_head_start(op: Tiled, wave: Quantity, producer: Tiled, its_wave: Quantity, rows: Span) -> Quantity:
+    """Returns how long before a producer ends a band that a GEMM can start on it, and never wait again.
+
+    The GEMM takes `wave` to walk along K. It first uses the columns that lie ahead of the producer's, and
+    then those of the producer's earlier waves, which each take `its_wave`.
+    """
+    source, tiles = op.sources[0].columns, producer.grid_rows(rows) * producer.grid_columns
+    earlier_waves = ceil_div(tiles, producer.sms) - 1
+    own = earlier_waves * producer.sms / tiles * producer.columns.size / source.size
+    ahead = max(producer.columns.start - source.start, 0) / source.size
+    return wave * ahead + np.minimum(wave * own, its_wave * earlier_waves)
 
 
 @dataclass(eq=False)
