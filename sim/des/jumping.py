@@ -19,6 +19,8 @@ from ctaflow.sim.plan.ring import Ring, Turn, last_end
 
 _UNSEEN_HOPS = 0.06
 """Bands that enter a ring together hinder one another, so later hops differ from the first by this share."""
+_UNSETTLED = 3
+"""A pace that is still on its way to the steady one may end up this many times its spread so far away."""
 
 
 class SimulatedRun(NamedTuple):
@@ -37,17 +39,24 @@ def over_periods(run: SimulatedRun, period: Period, event_us: float, issue_us: f
     ends, step, last = run.layers, period.layers, run.plan.workload.blocks - 1 - period.tail
     seen = (last - period.lead) // step
     counted = max(seen // 2, 1)
-    pace = ends.between(last - counted * step, last) * (1 / counted)
+    short = ends.laps_overlap and period.ring_layers is None
+    pace = ends.between(last - counted * step, last, short=short) * (1 / counted)
 
     recent = range(max(period.lead + step, last + 1 - max(counted * step, 2)), last + 1)
     steps_us = [ends.time_us(layer) - ends.time_us(layer - step) for layer in recent]
-    if period.ring_layers is None and seen <= len(ends.by_device[last]):
-        # A device that runs ahead changes the pace of one more device in each period.
+    if seen == 1:  # The next layer may hand nothing on, and if it still takes longer, the pace is falling.
+        steps_us.append(max(ends.time_us(last + 1) - ends.time_us(last + 1 - step), *steps_us))
+    # A device that runs ahead changes the pace of one more device in each period. Partitions also compete for
+    # their GPU, so their pace goes on changing for as long as they drift apart.
+    shares_gpu = run.plan.devices[0].partition
+    if period.ring_layers is None and (seen <= len(ends.by_device[last]) or shares_gpu):
         now, before = ends.by_device[last], ends.by_device[last - step]
         steps_us += (now[device] - before[device] for device in now)
     # A host that takes longer than the GPUs for a period holds them up once it has lost its lead.
     steps_us.append(max(issue_us * run.plan.launch_count * step / run.plan.workload.blocks, *steps_us))
-    doubt_us = period.repeats * (max(steps_us) - min(steps_us))
+    # The first period starts on idle devices, so alone it is no proof of a steady pace.
+    is_unsettled = seen == 1 or shares_gpu
+    doubt_us = period.repeats * (max(steps_us) - min(steps_us)) * (_UNSETTLED if is_unsettled else 1)
 
     if period.ring_layers is None:
         return replace(run.rested.extended(pace * period.repeats), doubt_us=doubt_us)
@@ -77,10 +86,10 @@ class _Steps(NamedTuple):
 def round_the_ring(ring: Ring, runs: Sequence[SimulatedRun]) -> Estimate:
     """Times a Ring that has one layer in each turn, from one run for each kind of layer.
 
-    Each run goes almost twice round a narrower ring, which shows that kind's lap and hop.
+    Each run goes more than once round a narrower ring, which shows that kind's lap and hop.
     """
     layers = runs[0].plan.workload.blocks
-    narrow = (layers + 1) // 2
+    narrow = len(runs[0].plan.devices) // ring.size
     kinds = [_steps(run.layers, narrow) for run in runs]
 
     def end_us(turns: Sequence[Turn], groups: int, doubt: float = 0.0) -> float:
@@ -111,13 +120,19 @@ def _steps(ends: LayerEnds, groups: int) -> _Steps:
     """Measures the lap and the hop of a run on a ring of `groups` groups.
 
     The first group's input is there from the start, and the last layer hands nothing on. So the hop out of
-    that group and the steps into that layer are not typical, and don't count.
+    that group and the steps into that layer count only if the run has no others.
+
+    Where laps overlap, it matters more that a group's last lap ends early, with no further band beside it.
+    So laps are timed short of their last band, and the hop into the first of those last laps doesn't count.
     """
-    last = 2 * groups - 3
-    laps = [ends.between(layer - groups, layer) for layer in range(groups, last + 1)]
-    hops = [ends.between(layer - 1, layer) for layer in range(2, last + 1) if layer % groups > 1]
-    hops = hops[len(hops) // 2 :]
-    hop_spread_us = max(_spread_us(hops), _UNSEEN_HOPS * hops[-1].rested_us / (groups - 2))
+    layers, last = len(ends.by_device), max(2 * groups - 3, groups)
+    laps = [ends.between(layer - groups, layer, short=ends.laps_overlap) for layer in range(groups, last + 1)]
+    if ends.laps_overlap:
+        typical = [layer for layer in range(1, last + 1) if layer % groups and layer != layers - groups]
+    else:
+        typical = [layer for layer in range(2, last + 1) if layer % groups > 1] or [1]
+    hops = [ends.between(layer - 1, layer) for layer in typical[len(typical) // 2 :]]
+    hop_spread_us = max(_spread_us(hops), _UNSEEN_HOPS * hops[-1].rested_us / max(groups - 2, 1))
     return _Steps(_mean(laps), _mean(hops), _spread_us(laps), hop_spread_us)
 
 

@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import sub
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from ctaflow.sim.des.critical_path import Milestone, Occupancy, terms_us
 from ctaflow.sim.des.world import World
-from ctaflow.sim.ops.operation import Operation
 from ctaflow.sim.plan.estimate import Estimate
 from ctaflow.sim.plan.launches import Launch
+
+_Mark: TypeAlias = tuple[int, bool]
+"""A layer, and whether its last band is left out."""
 
 
 class _Snapshot(NamedTuple):
@@ -20,35 +22,61 @@ class _Snapshot(NamedTuple):
 
 
 class LayerEnds:
-    """The end of each layer, which is when its last linear map has ended on all rows and all devices."""
+    """The end of each layer, which is when its last linear map has ended on all rows and all devices.
+
+    The same is recorded for each layer *short* of its last band, to time the laps of a ring.
+    """
 
     def __init__(self, world: World, launches: Sequence[Launch]) -> None:
         self._world = world
         self._layers = {op.name: layer for layer, ops in enumerate(world.plan.layer_ends) for op in ops}
-        self._pending = Counter(self._layers.get(launch.operation.name) for launch in launches)
-        self._snapshots: dict[int, _Snapshot] = {}
+        self._pending = Counter(mark for launch in launches for mark in self._marks(launch))
+        self._snapshots: dict[_Mark, _Snapshot] = {}
         self.by_device: list[dict[int, float]] = [{} for _ in world.plan.layer_ends]
         """For each layer, when it ended on each of its devices."""
+        self.laps_overlap = _laps_overlap(launches)
+        """Whether a device starts a lap's first band beside the last band of its previous lap.
 
-    def launch_ended(self, op: Operation, milestone: Milestone) -> None:
-        """Counts a launch that has ended, and takes a snapshot if it was the last of its layer."""
-        if (layer := self._layers.get(op.name)) is None:
-            return
-        self.by_device[layer][op.device] = milestone[0]
-        self._pending[layer] -= 1
-        if not self._pending[layer]:
-            energies_uj = [chip.energy_so_far_uj() for chip in self._world.chips]
-            self._snapshots[layer] = _Snapshot(milestone, dict(self._world.occupancy), energies_uj)
+        That delays the last band of every lap but the final one, so only earlier bands show the true pace.
+        """
 
-    def time_us(self, layer: int) -> float:
-        return self._snapshots[layer].milestone[0]
+    def _marks(self, launch: Launch) -> list[_Mark]:
+        """Returns the marks that are reached only once this launch has ended."""
+        if (layer := self._layers.get(launch.operation.name)) is None:
+            return []
+        is_last_band = launch.rows.stop == self._world.plan.workload.rows
+        return [(layer, False)] if is_last_band else [(layer, False), (layer, True)]
 
-    def until(self, layer: int) -> Estimate:
+    def launch_ended(self, launch: Launch, milestone: Milestone) -> None:
+        """Counts a launch that has ended, and takes a snapshot at each mark that is then reached."""
+        for mark in self._marks(launch):
+            self.by_device[mark[0]][launch.operation.device] = milestone[0]
+            self._pending[mark] -= 1
+            if not self._pending[mark]:
+                energies_uj = [chip.energy_so_far_uj() for chip in self._world.chips]
+                self._snapshots[mark] = _Snapshot(milestone, dict(self._world.occupancy), energies_uj)
+
+    def time_us(self, layer: int, *, short: bool = False) -> float:
+        return self._snapshots[layer, short].milestone[0]
+
+    def until(self, layer: int, *, short: bool = False) -> Estimate:
         """Returns the Estimate of the run up to the end of a layer."""
-        milestone, occupancy, energies_uj = self._snapshots[layer]
+        milestone, occupancy, energies_uj = self._snapshots[layer, short]
         return Estimate(terms_us(self._world.plan, milestone, occupancy), max(energies_uj))
 
-    def between(self, earlier: int, later: int) -> Estimate:
+    def between(self, earlier: int, later: int, *, short: bool = False) -> Estimate:
         """Returns the time and energy that the run spends from the end of one layer to that of another."""
-        energies_uj = map(sub, self._snapshots[later].energies_uj, self._snapshots[earlier].energies_uj)
-        return replace(self.until(later) - self.until(earlier), energy_uj=max(energies_uj))
+        start, end = (self._snapshots[layer, short].energies_uj for layer in (earlier, later))
+        time = self.until(later, short=short) - self.until(earlier, short=short)
+        return replace(time, energy_uj=max(map(sub, end, start)))
+
+
+def _laps_overlap(launches: Sequence[Launch]) -> bool:
+    """Whether any launch on the first band overlaps one on the third band or a later one."""
+    previous: dict[tuple[int, str], Launch] = {}
+    for launch in launches:
+        stream = launch.operation.device, launch.operation.stream
+        if launch.overlaps and previous[stream].rows.start > launch.rows.stop:
+            return True
+        previous[stream] = launch
+    return False

@@ -153,7 +153,7 @@ class _Host:
         self._ends[position] = yield from ending
         if world.recorder:
             world.recorder.launch(op, start[0], world.env.now)
-        self.layer_ends.launch_ended(op, self._ends[position])
+        self.layer_ends.launch_ended(launch, self._ends[position])
         self._release(position, False, self._ends[position])
         if self._launch_ended:
             self._launch_ended()

@@ -1,6 +1,7 @@
 """Jumping over the layers that repeat, against running them all.
 
 As a script, with a range of seeds, it prints both models' errors on random cases of the shipped models.
+The names of any presets that follow the seeds replace the usual ones.
 """
 
 import random
@@ -27,6 +28,7 @@ MODELS = (
     *("qwen2.5-7b", "qwen3-32b", "phi-4", "mistral-7b", "gemma-3-27b"),
     *("qwen3-30b-a3b", "mixtral-8x7b", "gpt-oss-20b", "deepseek-v3"),
 )
+SYSTEMS = ("hgx-h200", "hgx-h200", "hgx-h100", "hgx-b200", "gb200-nvl72")
 MOST_CTAS, MOST_LAUNCHES, MOST_OPERATIONS = 400_000, 30_000, 12_000
 
 preset = cache(load_system)
@@ -39,8 +41,8 @@ def case_of(model, tokens, devices, strategy, *, system="hgx-h200", where=None, 
     )
 
 
-def random_case(rng):
-    system = rng.choice(["hgx-h200", "hgx-h200", "hgx-h100", "hgx-b200", "gb200-nvl72"])
+def random_case(rng, systems):
+    system = rng.choice(systems)
     devices, sms = (
         rng.choice([12, 16, 24, 32, 72] if system == "gb200-nvl72" else [2, 3, 4, 5, 6, 8, 8]),
         None,
@@ -61,17 +63,17 @@ def random_case(rng):
         case = replace(case, workload=replace(case.workload, **batch))
     case = replace(case, settings=Settings(strategy, kernel="tuned" if rng.random() < 0.15 else None))
     if omission(case, strategy):
-        return random_case(rng)
+        return random_case(rng, systems)
     # The first values of a setting are those near the planner's guess.
     return with_values(case, {name: rng.choice(values[:7]) for name, values in open_options(case).items()})
 
 
-def drawn(seed):
+def drawn(seed, systems=SYSTEMS):
     """A case in which the simulator may jump, and that is small enough to simulate whole."""
     rng = random.Random(seed)
     while True:
         with suppress(CtaflowError):
-            trial = Trial(random_case(rng))
+            trial = Trial(random_case(rng, systems))
             plan = trial.plans[-1]
             scale = plan.fold * trial.case.workload.blocks / plan.workload.blocks
             sizes = (
@@ -273,10 +275,10 @@ def test_an_eager_host_that_issues_a_short_last_lap_sooner(nothing_is_cheap):
     assert abs(error(Trial(small(2048, 6, "pipeline", layers=40, **settings, **BANDS)))) < 0.005
 
 
-def main(first, past):
+def main(first, past, *systems):
     jumps, screens, jumped = [], [], 0
-    for seed in range(first, past):
-        trial = drawn(seed)
+    for seed in range(int(first), int(past)):
+        trial = drawn(seed, systems or SYSTEMS)
         case, true_us = trial.case, whole_us(trial.case)
         jumps.append(trial.latency_us("des") / true_us - 1)
         screens.append(trial.latency_us("analytic") / true_us - 1)
@@ -291,4 +293,4 @@ def main(first, past):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])
