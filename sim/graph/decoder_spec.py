@@ -159,6 +159,10 @@ class Decoder:
     predicted_only: tuple[str, ...] = ()
     """Parts that cost next to no time but that the runtime lacks, such as "logit soft-capping"."""
 
+    def __hash__(self) -> int:
+        """Hashes only the first layer, since caches look a decoder up many times in each search."""
+        return hash((self.family, self.hidden, len(self.layers), self.layers[:1]))
+
     @property
     def has_experts(self) -> bool:
         return any(isinstance(layer.mlp, ExpertMlp) for layer in self.layers)

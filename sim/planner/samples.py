@@ -23,6 +23,7 @@ from ctaflow.sim.plan.plan import Period, Plan
 from ctaflow.sim.plan.ring import Ring
 from ctaflow.sim.plan.symmetry import folded
 from ctaflow.sim.strategies import Layout
+from ctaflow.sim.strategies.kernels import tilings_of
 from ctaflow.sim.strategies.placing import place
 
 _GROWTH = 3
@@ -113,7 +114,22 @@ def _on_part_of_the_ring(case: Case, layout: Layout) -> Iterator[Sample]:
             yield _periods(case, layout, _GROWTH**depth, 3, travels=True)
     elif case.io_in_effect == "native":
         for narrow in takewhile(lambda each: each < groups, (2**depth + 1 for depth in count(1))):
-            yield Sample(2 * narrow - 1, narrow, kinds=kinds)
+            sample = _least_ring(case, layout) if narrow == 3 else Sample(2 * narrow - 1, narrow)
+            yield sample._replace(kinds=kinds)
+
+
+def _least_ring(case: Case, layout: Layout) -> Sample:
+    """Returns the fewest layers and groups that show a typical lap and a typical hop.
+
+    In general the first layer is unlike the others as it waits for no input, and the last as it stores to no
+    other device. So the hop leads into the third layer, and the lap ends with the last but one.
+    """
+    is_tiled = layout.pipelines_tiles and layout.within == "stages"
+    if is_tiled and layout.size == 1 and tilings_of(case, layout).fuses_layers:
+        return Sample(4, 2)  # No launch waits for its input, only tiles do, so the first hop will serve.
+    if not is_tiled and layout.handoff == "copy":
+        return Sample(4, 3)  # No kernel stores to another device, so the last layer will serve.
+    return Sample(5, 3)
 
 
 def _periods(case: Case, layout: Layout, periods: int, extra: int, *, travels: bool = False) -> Sample:

@@ -13,12 +13,14 @@ from ctaflow.sim.strategies import STRATEGIES
 
 _MARGIN = 0.08
 """Only settings this close to the screen's best are simulated, as the two models seldom differ more."""
+_CLEAR = 0.01
+"""The analytical model's usual error on a whole model, and so the least gap that it can vouch for."""
 _SIMULATION_BUDGET = 40_000
 """The most CTAs to simulate in choosing among the screen's best settings.
 
 Large cases therefore get fewer simulations, but their ramps also matter less.
 """
-_BANDED_BUDGET, _BANDED_FINALISTS = 240_000, 3
+_BANDED_BUDGET, _BANDED_FINALISTS = 192_000, 3
 """The budget in CTAs and the most finalists for a decoder on our kernels.
 
 The analytical model misses how the waves of its bands interlock, by a few percent.
@@ -118,15 +120,27 @@ def _confirmed(screened: Sequence[Trial], engine: Engine, progress: Progress) ->
     if len(finalists) == 1:
         return first
     advance = _advancing(progress, len(finalists))
-    finalists.sort(key=lambda trial: trial.probe(advance).latency_us)
-    # Probes of one layout are off by about as much. Another layout may still win, within its probe's doubt.
-    best = finalists[0]
-    for rival in finalists[1:]:
-        is_alike = (rival.layout.groups, rival.layout.split) == (best.layout.groups, best.layout.split)
-        may_win = rival.probe().latency_us - rival.probe().doubt_us < best.latency_us("des")
-        if not is_alike and may_win and rival.latency_us("des") < best.latency_us("des"):
+    # Probes of one layout are off by about as much, so they decide among its settings.
+    leaders: dict[tuple[int, str], Trial] = {}
+    for trial in sorted(finalists, key=lambda trial: trial.probe(advance).latency_us):
+        leaders.setdefault((trial.layout.groups, trial.layout.split), trial)
+    best, *rivals = (trial for trial in finalists if trial in leaders.values())
+    for rival in rivals:
+        if _may_win(rival, best) and rival.latency_us("des") < best.latency_us("des"):
             best = rival
     return best
+
+
+def _may_win(rival: Trial, best: Trial) -> bool:
+    """Whether another layout is worth simulating in depth.
+
+    Its probe gets the benefit of the doubt, unless the analytical model also puts it clearly behind.
+    """
+    probe, is_behind = (
+        rival.probe(),
+        rival.latency_us("analytic") > best.latency_us("analytic") * (1 + _CLEAR),
+    )
+    return bool(probe.latency_us - (0 if is_behind else probe.doubt_us) < best.latency_us("des"))
 
 
 def _advancing(progress: Progress, simulations: int) -> Advance:

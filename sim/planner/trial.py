@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from ctaflow.sim import analytic, des
 from ctaflow.sim.arrays import Quantity, ceil_div
 from ctaflow.sim.case import Case
+from ctaflow.sim.collector import collection_paused
 from ctaflow.sim.errors import LimitError
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.plan.estimate import Estimate
@@ -129,6 +130,7 @@ class Trial:
     def fits(self) -> bool:
         return self.gpu_bytes <= USABLE_MEMORY * self.case.system.gpu.memory_gb * 1e9
 
+    @collection_paused()  # A deep sample's Plan has many objects, and no cycles among them.
     def _simulate(self, sample: Sample, advance: Advance | None = None) -> Estimate:
         if sample not in self._simulated:
             case, stand_in = self.case, samples.lowered(self.case, self.layout, sample)
