@@ -120,12 +120,13 @@ def _steps(ends: LayerEnds, groups: int) -> _Steps:
     """Measures the lap and the hop of a run on a ring of `groups` groups.
 
     The first group's input is there from the start, and the last layer hands nothing on. So the hop out of
-    that group and the steps into that layer count only if the run has no others.
+    that group counts only if the run has no other, and the steps into that layer never do.
 
     Where laps overlap, it matters more that a group's last lap ends early, with no further band beside it.
     So laps are timed short of their last band, and the hop into the first of those last laps doesn't count.
     """
-    layers, last = len(ends.by_device), max(2 * groups - 3, groups)
+    layers = len(ends.by_device)
+    last = layers - 2
     laps = [ends.between(layer - groups, layer, short=ends.laps_overlap) for layer in range(groups, last + 1)]
     if ends.laps_overlap:
         typical = [layer for layer in range(1, last + 1) if layer % groups and layer != layers - groups]

@@ -114,22 +114,17 @@ def _on_part_of_the_ring(case: Case, layout: Layout) -> Iterator[Sample]:
             yield _periods(case, layout, _GROWTH**depth, 3, travels=True)
     elif case.io_in_effect == "native":
         for narrow in takewhile(lambda each: each < groups, (2**depth + 1 for depth in count(1))):
-            sample = _least_ring(case, layout) if narrow == 3 else Sample(2 * narrow - 1, narrow)
-            yield sample._replace(kinds=kinds)
+            is_pair = narrow == 3 and _waits_only_for_tiles(case, layout)
+            yield Sample(4, 2, kinds=kinds) if is_pair else Sample(2 * narrow - 1, narrow, kinds=kinds)
 
 
-def _least_ring(case: Case, layout: Layout) -> Sample:
-    """Returns the fewest layers and groups that show a typical lap and a typical hop.
+def _waits_only_for_tiles(case: Case, layout: Layout) -> bool:
+    """Whether each device gets its input tile by tile, so that no launch waits for the previous device.
 
-    In general the first layer is unlike the others as it waits for no input, and the last as it stores to no
-    other device. So the hop leads into the third layer, and the lap ends with the last but one.
+    The first layer, whose input is there from the start, then runs like any other. So a ring of two groups
+    shows a typical hop, where other layouts need three.
     """
-    is_tiled = layout.pipelines_tiles and layout.within == "stages"
-    if is_tiled and layout.size == 1 and tilings_of(case, layout).fuses_layers:
-        return Sample(4, 2)  # No launch waits for its input, only tiles do, so the first hop will serve.
-    if not is_tiled and layout.handoff == "copy":
-        return Sample(4, 3)  # No kernel stores to another device, so the last layer will serve.
-    return Sample(5, 3)
+    return layout.pipelines_tiles and layout.size == 1 and tilings_of(case, layout).fuses_layers
 
 
 def _periods(case: Case, layout: Layout, periods: int, extra: int, *, travels: bool = False) -> Sample:

@@ -20,7 +20,7 @@ _SIMULATION_BUDGET = 40_000
 
 Large cases therefore get fewer simulations, but their ramps also matter less.
 """
-_BANDED_BUDGET, _BANDED_FINALISTS = 192_000, 3
+_BANDED_BUDGET, _BANDED_FINALISTS = 240_000, 3
 """The budget in CTAs and the most finalists for a decoder on our kernels.
 
 The analytical model misses how the waves of its bands interlock, by a few percent.

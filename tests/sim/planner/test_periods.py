@@ -119,7 +119,7 @@ CASES = {
     "a full ring": small(3072, 3, "pipeline", split="interleaved", **BANDS),
     "a ring with few bands": small(512, 4, "pipeline", split="interleaved", layers=27, **BANDS),
     "a wide ring": small(512, 12, "pipeline", split="interleaved", layers=80, **BANDS),
-    "a ring of groups": small(2048, 6, "hybrid", split="interleaved", groups=3, **BANDS),
+    "a ring of groups": small(2048, 8, "hybrid", split="interleaved", groups=4, **BANDS),
     "contiguous": small(4096, 8, "microbatch", split="contiguous", layers=32, **CHUNKS),
     "context over TP groups": small(4096, 4, "context", groups=2, layers=30),
     "stages within layers": small(2048, 12, "microbatch", split="layers", layers=40, **CHUNKS),
