@@ -146,24 +146,20 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
     most_slack = time - costs.levels.transfer(op, rows.size * waves.sending.row_us)
     if not overlap.is_filled:
         return cost._replace(time=time, slack=np.minimum(most_slack, 0.0), wave=waves.full.time)
-    neighbours = [costs.plan.tiled.get(name) for name in costs.streams[op.device, op.stream]]
-    reader = next((each for each in neighbours if each and each.name in costs.plan.consumers[op.name]), None)
-    gain = (
-        _reader_gain(waves, costs.once(Waves, reader, rows), costs.overlaps[reader.name]) if reader else 0.0
-    )
-    # With no reader on this device, another band's tiles fill the last wave, and this band gains nothing.
-    filled = 0.0 if reader else cost.work - waves.evenly
-    held, busy = _held_share(costs, op, rows), time - gain - filled
-    beside = 0.0 if reader else np.minimum(busy, _narrow_launches(costs, op, rows, neighbours))
-    slack = np.minimum(filled + busy - held * (busy - beside), most_slack - gain)
-    work = held * np.maximum(cost.work - gain - filled - beside, 0.0)
+
+    stream = [costs.plan.tiled.get(name) for name in costs.streams[op.device, op.stream]]
+    consumers, work = costs.plan.consumers[op.name], cost.work
+    if reader := next((each for each in stream if each and each.name in consumers), None):
+        gain = _reader_gain(waves, costs.once(Waves, reader, rows), costs.overlaps[reader.name])
+        time, work, most_slack, won_back = time - gain, work - gain, most_slack - gain, 0.0
+        running = work
+    else:  # Only the next band can use the SMs that this launch leaves free, so this band gains nothing.
+        running = waves.evenly
+        won_back = work - running + np.minimum(running, _narrow_launches(costs, op, rows, stream))
+    held = _held_share(costs, op, rows)
+    slack = np.minimum(time - held * (time - won_back), most_slack)
     return Cost(
-        time - gain,
-        work,
-        waves.energy(cost.work - gain - filled),
-        cost.sm_us,
-        slack=slack,
-        wave=waves.full.time,
+        time, held * (work - won_back), waves.energy(running), cost.sm_us, slack=slack, wave=waves.full.time
     )
 
 
@@ -200,11 +196,8 @@ def _reader_gain(producer: Waves, reader: Waves, overlap: Overlap) -> Quantity:
     earlier = (ceil_div(producer.tiles, sms) - 1) * sms
     free, last_wave = sms - (producer.tiles - earlier), producer.last_wave
     complete = earlier // producer.band_tiles * producer.band_tiles
-    ready = (
-        (earlier - complete)
-        / smaller(producer.band_tiles, producer.tiles - complete)
-        * reader.op.starts_by_ranges
-    )
+    open_tiles = smaller(producer.band_tiles, producer.tiles - complete)
+    ready = (earlier - complete) / open_tiles if reader.op.starts_by_ranges else 0.0
     begun = ready * (tile if reader.op.reads_whole_rows else reader.evenly)
     lead = np.minimum(last_wave, begun + reader.evenly * complete / producer.tiles)
     if overlap.is_filled:

@@ -183,6 +183,74 @@ def test_a_step_may_have_fewer_rows_than_ranks(case):
     assert predict(case, engine="analytic").latency_us == pytest.approx(predict(case).latency_us, rel=0.1)
 
 
+TILES = {"kernel": "tuned", "tile": PLAIN_TILE}
+MECHANISMS = {
+    "a reader waits for the last wave": case_of(
+        "llama-3.1-70b",
+        1536,
+        16,
+        "hybrid",
+        system="gb200-nvl72",
+        groups=2,
+        split="interleaved",
+        band=6,
+        **TILES,
+    ),
+    "early rows send their stores early": case_of(
+        "llama-3.2-1b", 512, 8, "pipeline", split="layers", band=3, **TILES
+    ),
+    "laps load a GPU together": case_of(
+        "llama-3.1-70b",
+        8192,
+        4,
+        "microbatch",
+        system="hgx-h100",
+        where={"sms": 32},
+        split="interleaved",
+        groups=4,
+        chunk_rows=1536,
+        handoff="direct",
+    ),
+    "chunks meet on an uplink": case_of(
+        "llama-3.2-1b", 2221, 8, "pipeline", system="pcie-rtx-pro-6000", split="layers", band=12, **TILES
+    ),
+    "a copy sends only the shared rows": case_of(
+        "llama-3.1-8b", 2048, 8, "context", system="pcie-l40s", where={"io": "sharded"}, groups=2
+    ),
+    "an eager host falls behind": case_of(
+        "llama-3.1-70b",
+        510,
+        8,
+        "context",
+        system="hgx-h100",
+        where={"io": "sharded", "timing": Timing(launch="eager")},
+        groups=2,
+    ),
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", MECHANISMS.values(), ids=MECHANISMS)
+def test_the_analytical_model_has_the_simulators_mechanisms(case):
+    trial = Trial(case)
+    assert trial.latency_us("analytic") == pytest.approx(trial.latency_us("des"), rel=0.08)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "case",
+    [
+        case_of("phi-4", 2048, 6, "pipeline", split="interleaved", band=1, **TILES),
+        case_of(
+            "phi-4", 16384, 2, "context", system="hgx-b200", where={"sms": 64, "io": "sharded"}, groups=2
+        ),
+    ],
+    ids=["final laps end early", "partitions drift apart"],
+)
+def test_a_sample_that_looks_steady_does_not_mislead(case):
+    assert abs(error(Trial(case))) < 0.005
+
+
 def test_tied_embeddings_count_once():
     case = case_of("llama-3.2-1b", 16, 1, "single")
     assert case.workload.decoder.tied
