@@ -39,8 +39,8 @@ def over_periods(run: SimulatedRun, period: Period, event_us: float, issue_us: f
     ends, step, last = run.layers, period.layers, run.plan.workload.blocks - 1 - period.tail
     seen = (last - period.lead) // step
     counted = max(seen // 2, 1)
-    short = ends.laps_overlap and period.ring_layers is None
-    pace = ends.between(last - counted * step, last, short=short) * (1 / counted)
+    between = ends.laps_between if period.ring_layers is None else ends.between
+    pace = between(last - counted * step, last) * (1 / counted)
 
     recent = range(max(period.lead + step, last + 1 - max(counted * step, 2)), last + 1)
     steps_us = [ends.time_us(layer) - ends.time_us(layer - step) for layer in recent]
@@ -66,7 +66,7 @@ def over_periods(run: SimulatedRun, period: Period, event_us: float, issue_us: f
     lap = replace(
         ends.until(period.lead + step - 1).steady_state(), energy_uj=run.rested.energy_uj / simulated
     )
-    if simulated == 1:  # From its second lap on, a layer may wait for an event before it reuses its buffers.
+    if simulated <= 2:  # In the laps between the first and the last, a layer may wait for one more event.
         doubt_us += max(blocks + step * period.repeats - ring_layers, 0) * event_us
     if laps > 1 and lap.rested_us > ring_layers * pace.rested_us / step * (1 - _UNSEEN_HOPS):
         doubt_us = inf  # The bands may fill the ring, and would then wait for it.
@@ -123,11 +123,11 @@ def _steps(ends: LayerEnds, groups: int) -> _Steps:
     that group counts only if the run has no other, and the steps into that layer never do.
 
     Where laps overlap, it matters more that a group's last lap ends early, with no further band beside it.
-    So laps are timed short of their last band, and the hop into the first of those last laps doesn't count.
+    So the hop into the first of those last laps doesn't count.
     """
     layers = len(ends.by_device)
     last = layers - 2
-    laps = [ends.between(layer - groups, layer, short=ends.laps_overlap) for layer in range(groups, last + 1)]
+    laps = [ends.laps_between(layer - groups, layer) for layer in range(groups, last + 1)]
     if ends.laps_overlap:
         typical = [layer for layer in range(1, last + 1) if layer % groups and layer != layers - groups]
     else:

@@ -37,7 +37,7 @@ class LayerEnds:
         self.laps_overlap = _laps_overlap(launches)
         """Whether a device starts a lap's first band beside the last band of its previous lap.
 
-        That delays the last band of every lap but the final one, so only earlier bands show the true pace.
+        That delays the last band of every lap but the final one, which therefore ends early.
         """
 
     def _marks(self, launch: Launch) -> list[_Mark]:
@@ -69,6 +69,14 @@ class LayerEnds:
         start, end = (self._snapshots[layer, short].energies_uj for layer in (earlier, later))
         time = self.until(later, short=short) - self.until(earlier, short=short)
         return replace(time, energy_uj=max(map(sub, end, start)))
+
+    def laps_between(self, earlier: int, later: int) -> Estimate:
+        """Returns what `between` would, if the later layer's lap were followed by another.
+
+        Earlier bands may also run ahead of the last, so whichever of the two takes longer sets the pace.
+        """
+        times = (self.between(earlier, later, short=short) for short in {False, self.laps_overlap})
+        return max(times, key=lambda each: each.rested_us)
 
 
 def _laps_overlap(launches: Sequence[Launch]) -> bool:

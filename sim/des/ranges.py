@@ -17,8 +17,9 @@ class RangeFlags:
         self._env, self._columns = env, columns
         self.count = len(dependencies.range_ends)
         """The number of K ranges in a row of tiles."""
-        self._shares = [end / dependencies.range_ends[-1] for end in (0, *dependencies.range_ends)]
-        """The fraction of K that lies in the first n ranges, by n."""
+        ends = (0, *dependencies.range_ends) if dependencies.waits is None else range(self.count + 1)
+        self._shares = [end / ends[-1] for end in ends]
+        """For a GEMM, the fraction of K that lies in the first n ranges, by n."""
         self.needed = None if dependencies.waits is None else dependencies.waits[..., 3].max(axis=1).tolist()
         """For a kernel that needs all its input at once, how many ranges of its row each tile waits for.
 

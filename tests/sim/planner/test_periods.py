@@ -244,8 +244,21 @@ def test_the_analytical_model_has_the_simulators_mechanisms(case):
         case_of(
             "phi-4", 16384, 2, "context", system="hgx-b200", where={"sms": 64, "io": "sharded"}, groups=2
         ),
+        case_of(
+            "llama-3.2-3b",
+            4096,
+            12,
+            "pipeline",
+            system="gb200-nvl72",
+            where={"timing": Timing(launch="eager")},
+            split="layers",
+            kernel="tuned",
+            tile=(128, 128, 64),
+            first_tile=PLAIN_TILE,
+            band=8,
+        ),
     ],
-    ids=["final laps end early", "partitions drift apart"],
+    ids=["final laps end early", "partitions drift apart", "early bands run ahead"],
 )
 def test_a_sample_that_looks_steady_does_not_mislead(case):
     assert abs(error(Trial(case))) < 0.005
