@@ -62,7 +62,7 @@ class TransposedScales:
 
     def __init__(self, _: Driver) -> None:
         self._written: set[tuple[str, Matrix, int]] = set()
-        """Each launch's operation and scales, and its run's size, as the copy's layout depends on its rows."""
+        """Each launch's operation, scales and size of run, as the copy's layout depends on its rows."""
 
     def written_by(self, buffers: Buffers, op: Operation, scales: Matrix, tokens: int) -> Matrix | None:
         if scales.columns != scales.pitch:

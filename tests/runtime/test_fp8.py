@@ -3,16 +3,15 @@
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from ctaflow.runtime.cuda.build import build
 from ctaflow.runtime.measurement.checking import tolerance
 from ctaflow.runtime.measurement.measuring import Subject
-from ctaflow.runtime.measurement.trial import TimingTrial
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import block_tiles
-from ctaflow.sim.hardware.timing import Timing
 
 from ..decoders import small_decoder
 from ..marks import sampled
@@ -39,12 +38,15 @@ def test_a_baseline_matches_the_reference_with_no_race(node, strategy, settings,
     assert driver.races() == []
 
 
-def test_a_chunk_never_reads_scales_that_a_shorter_run_transposed():
+def test_a_chunk_never_reads_scales_that_a_shorter_run_transposed(model_on_stand_in):
     """The first norm takes all rows at once, so only in a run of one chunk does its copy suit the GEMM."""
-    workload = narrow_decoder("fp8_block", 256, layers=1)
-    _, executor = load(StandIn(), make_case(workload, "microbatch", 1, chunk_rows=128))
-    executor.bind(128)
-    assert TimingTrial(executor, Timing()).error() < tolerance(workload)
+    workload, ids = (
+        narrow_decoder("fp8_block", 300, layers=1),
+        np.random.default_rng(0).integers(90, size=300),
+    )
+    whole = model_on_stand_in(make_case(workload, "single", 1))(ids).keys[0]
+    chunked = model_on_stand_in(make_case(workload, "microbatch", 1, chunk_rows=128))(ids).keys[0]
+    assert np.array_equal(chunked, whole)
 
 
 @each_type
