@@ -147,8 +147,13 @@ class Trial:
 
     @property
     def _is_chaotic(self) -> bool:
-        """Whether our kernels' bands interlock across devices, so the pace may change after steady layers."""
-        return self.layout.kernels is not None and self.layout.between == "layers" and self.layout.devices > 1
+        """Whether the pace may change after steady layers.
+
+        That happens where our kernels' bands interlock across devices, or chunks among a layer's stages.
+        """
+        layout = self.layout
+        interlocks = layout.kernels is not None or (layout.within == "stages" and layout.size > 1)
+        return interlocks and layout.between == "layers" and layout.devices > 1
 
     @cached_property
     def _samples(self) -> list[Sample]:
