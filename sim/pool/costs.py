@@ -101,7 +101,7 @@ class StepCosts:
     def scale(self, time_factor: float, energy_factor: float) -> None:
         """Makes the table from the analytical model's times and energies, multiplied by these factors."""
         trial = self._trial
-        self.logits_us = time_factor * self._logits_us
+        self.logits_us = float(time_factor * self._logits_us)
         """The part of every step that only the last stage has."""
         self._tables: list[list[list[Cost]]] = []
         for rested_us, energy_uj, host_us in self._analysed:

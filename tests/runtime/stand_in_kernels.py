@@ -34,7 +34,8 @@ def _output(driver, words, rows, vectors):
     def store(x, own=slice(None)):
         for layout in layouts:
             layout[own] = abs(x).reshape(rows, blocks, 128).max(2)[own] / 448
-        scaled = x / np.repeat(layouts[0], 128, 1) if layouts else x * inverse_scale
+        divisors = [np.where(layout > 0, layout, 1) for layout in layouts]  # A block of zeros stays zero.
+        scaled = x / np.repeat(divisors[0], 128, 1) if layouts else x * inverse_scale
         target[own] = np.clip(scaled[own], -448, 448).astype(FP8)
 
     return [target, *layouts], store

@@ -105,8 +105,8 @@ def test_the_activations_that_the_ptx_tests_leave_out_compile(pipeline_plan, act
 @pytest.mark.parametrize("name", sampled([TWO_CTAS, ONE_CTA, PORTABLE], every=3))
 def test_a_model_for_blackwell_launches_each_kernel_with_the_arguments_that_it_declares(name, monkeypatch):
     monkeypatch.setenv("CTAFLOW_GEMM", name)
-    driver = StandIn(2, name="NVIDIA B200", capability=(10, 0))
-    case = make_case(small_decoder(), "pipeline", system="hgx-b200", band=2, tile=HALF_TILE)
+    driver = StandIn(name="NVIDIA B200", capability=(10, 0))
+    case = make_case(small_decoder(), "pipeline", 1, system="hgx-b200", band=2, tile=HALF_TILE)
     _, executor = load(driver, case, None)
     driver.launches.clear()
     steps = [step for step in executor.bind(300).steps if step.launch.operation.name in executor.plan.tiled]

@@ -109,9 +109,9 @@ def test_a_lead_within_its_interval_is_not_sold_as_a_win(comparison):
 
 def test_a_tie_that_the_runtime_cannot_settle_says_what_it_lacks(comparison):
     case = comparison.results[0].case
-    cached = replace(case, workload=replace(case.workload, cached=128))
-    text = how_to_decide({"cold": case, "warm": cached})
-    assert "warm can be predicted but not run, as the runtime lacks: cached prefixes." in text
+    narrow = replace(case, workload=replace(case.workload, kv_dtype="fp8"))
+    text = how_to_decide({"wide": case, "narrow": narrow})
+    assert "narrow can be predicted but not run, as the runtime lacks: an FP8 KV cache" in text
 
 
 def test_a_wide_gap_is_no_tie_however_little_is_known(comparison):
