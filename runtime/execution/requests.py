@@ -61,7 +61,7 @@ def kind_of_results(requests: Sequence[Request]) -> Any:
 
 def _past_arrays(past: Any, layers: int) -> list[Any]:
     """Returns a past's keys and values, layer by layer."""
-    if not (isinstance(past, tuple) and hasattr(past, "logits")):
+    if getattr(past, "_fields", None) != ("logits", "keys", "values"):
         raise InputError(f"past must be a Prefill that a model returned, not a {type(past).__name__}")
     if (len(past.keys), len(past.values)) != (layers, layers):
         raise InputError(f"the past has {len(past.keys)} layers, and this model has {layers}")

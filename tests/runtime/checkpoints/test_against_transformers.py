@@ -28,7 +28,7 @@ def make_model(seed=0, width=64, **settings):
     sizes = {"hidden_size": width, "intermediate_size": 3 * width // 2, "head_dim": width // 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(
-        vocab_size=96, num_hidden_layers=2, initializer_range=width**-0.5, **sizes, **heads, **settings
+        vocab_size=96, num_hidden_layers=2, initializer_range=width**-0.5, **sizes | heads | settings
     )
     return transformers.LlamaForCausalLM(config).bfloat16()
 
@@ -142,7 +142,9 @@ def save_compressed(folder, **changes):
     compressors = pytest.importorskip("compressed_tensors.compressors")
     from compressed_tensors import quantization
 
-    model, scheme = make_model(width=256), quantization.preset_name_to_scheme("FP8_BLOCK", ["Linear"])
+    # Larger heads would go to our own attention kernel, which the stand-in doesn't compute.
+    model = make_model(width=256, head_dim=32, num_attention_heads=8, num_key_value_heads=8)
+    scheme = quantization.preset_name_to_scheme("FP8_BLOCK", ["Linear"])
     scheme.weights = scheme.weights.model_copy(update=changes)
     config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
     quantization.apply_quantization_config(model, config)
