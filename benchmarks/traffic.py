@@ -16,7 +16,7 @@ from ctaflow.sim.pool.replay import replay
 from ctaflow.sim.pool.results import PoolResult
 from ctaflow.sim.pool.traffic import Prompt, Traffic
 
-SECONDS = 12
+SECONDS = 10
 TARGETS = {0.5: 0.10, 0.8: 0.25}
 """The largest error of a predicted time, at each share of the capacity for a p99 of 500 ms."""
 STRATEGIES = ({"strategy": "pipeline"}, {"strategy": "tp"}, {"strategy": "microbatch", "split": "contiguous"})

@@ -133,7 +133,7 @@ def cautions(capacity: Capacity) -> Iterator[str]:
         )
     band = max(result.evidence.band for result in (best, capacity.baseline or best))
     yield (
-        f"This is predicted, and no replay has been measured. A step's time has an error band of ±{band:.0%}"
+        f"The verdict is predicted, and not measured. A step's time has an error band of ±{band:.0%}"
         f"{'' if best.evidence.validated else ' (unvalidated)'}. The intervals allow for how a queue "
         "magnifies that error, but not for errors of the scheduler's model."
     )
