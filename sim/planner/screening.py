@@ -72,7 +72,8 @@ def screen(case: Case, progress: Callable[[int, int], None]) -> list[Trial]:
         _descend(names, axes, range(len(axes)), rank, crossing=False)
     else:
         # A decoder's groups decide whether it fits in memory, so each number of them must be tried.
-        leading = (*_LEADING, "groups") if case.workload.decoder else _LEADING
+        # It has few tiles, and a smaller one may pay only in narrower bands.
+        leading = (*_LEADING, "groups", "tile") if case.workload.decoder else _LEADING
         for part in product(
             *([(v,) for v in axis] if n in leading else [axis] for n, axis in zip(names, axes, strict=True))
         ):

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from ctaflow.sim import Case, Settings, Workload, load_system
+from ctaflow.sim import Case, Settings, Workload, load_model, load_system
 from ctaflow.sim.planner import latency_us, resolve
 from ctaflow.sim.planner.search import best_trial
 from ctaflow.sim.strategies import candidates
@@ -59,3 +59,14 @@ def test_progress_rises_in_small_steps_to_a_total_that_never_changes(strategy):
     assert list(done) == sorted(done)
     assert set(totals) == {done[-1]}
     assert len(set(done)) > 10
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens", "split"),
+    [("llama-3.1-70b", 8192, "contiguous"), ("llama-3.1-8b", 4096, "interleaved")],
+)
+def test_a_decoders_search_finds_a_tile_that_pays_only_at_another_band(model, tokens, split):
+    workload = load_model(model, tokens, scope="model")
+    case = Case(workload, H200, devices=8, settings=Settings("pipeline", split=split))
+    least_us = min(latency_us(each, engine="analytic") for each in candidates(case))
+    assert latency_us(case, engine="analytic") == pytest.approx(least_us)
