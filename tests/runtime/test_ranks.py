@@ -90,7 +90,10 @@ def test_a_callers_stream_is_freed_when_a_rank_fails(monkeypatch, sent, message)
     assert_all_end(pids)
 
 
-def test_ctrl_c_ends_the_ranks():
+def test_ctrl_c_ends_the_ranks(request):
+    # A shell's background job starts with Ctrl-C ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     remote = worlds()
     threading.Timer(0.2, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
