@@ -39,16 +39,17 @@ def measure_capacity(
 
 
 def _measured(
-    result: PoolResult, most: int, seconds: float, progress: Callable[[str, int, int], None] | None
+    result: PoolResult, most_requests: int, seconds: float, progress: Callable[[str, int, int], None] | None
 ) -> MeasuredReplay:
     from ctaflow.runtime import machine  # A capacity that measures nothing never loads the runtime.
     from ctaflow.runtime.serving import measure_replay
 
-    deployment, rate = result.deployment, result.attainment.times.rate
-    stream = result.stream.first(min(max(round(seconds * min(rate, result.attainment.most_rate)), 1), most))
+    deployment, rate, most_rate = result.deployment, result.attainment.times.rate, result.attainment.most_rate
+    served = round(seconds * min(rate, most_rate))
+    stream = result.stream.first(min(max(served, 1), most_requests))
     predicted = replay(deployment, stream, rate, once=True)
     outcome = partial(MeasuredReplay, result=result, requests=len(stream.gaps), predicted=predicted)
-    if not (result.rate or result.attainment.times.rate > result.attainment.most_rate * IDLE_LOAD):
+    if not (result.rate or rate > most_rate * IDLE_LOAD):
         return outcome(notes=("It misses the objective even when idle, so it has no rate to replay.",))
     if reason := why_not_run(result.case, "It"):
         return outcome(notes=(reason,))

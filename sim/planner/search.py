@@ -136,10 +136,8 @@ def _may_win(rival: Trial, best: Trial) -> bool:
 
     Its probe gets the benefit of the doubt, unless the analytical model also puts it clearly behind.
     """
-    probe, is_behind = (
-        rival.probe(),
-        rival.latency_us("analytic") > best.latency_us("analytic") * (1 + _CLEAR),
-    )
+    probe = rival.probe()
+    is_behind = rival.latency_us("analytic") > best.latency_us("analytic") * (1 + _CLEAR)
     return bool(probe.latency_us - (0 if is_behind else probe.doubt_us) < best.latency_us("des"))
 
 
