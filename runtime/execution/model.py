@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence, Sized
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -139,7 +139,7 @@ class Model:
         for request, start in zip(requests, packing.starts, strict=True):
             ids[start : start + len(request.ids)] = request.ids
         pasts = np.array([request.past for request in requests])
-        if packing.cached.any():
+        if any(request.cached for request in requests):
             copies.copy_in(stream, packing, pasts)
         try:
             self._start(stream.handle, packing, ids)
@@ -166,12 +166,11 @@ class Model:
 
     def _empty_cache(self, tokens: int, like: Any) -> tuple[list[int], tuple[Any, ...]]:
         """Allocates one request's whole KV cache at once, and returns each tensor's address and its view."""
-        shapes = [(tokens, *heads) for heads in self._checker.heads]
-        *starts, size = accumulate(map(math.prod, shapes), initial=0)
-        flat = tensors.empty(self._driver, self._gpu, (size,), like=like)
-        views = (
-            flat[start : start + math.prod(shape)].reshape(shape).swapaxes(0, 1)
-            for start, shape in zip(starts, shapes, strict=True)
-        )
+        heads = self._checker.heads
+        *starts, size = accumulate((tokens * count * width for count, width in heads), initial=0)
+        flat, views = tensors.empty(self._driver, self._gpu, (size,), like=like), list[Any]()
+        for shape, alike in groupby(heads):  # One reshape for all layers saves most of the host's time here.
+            stacked = (len(list(alike)), tokens, *shape)
+            views.extend(flat[starts[len(views)] :][: math.prod(stacked)].reshape(stacked).swapaxes(1, 2))
         first = tensors.address_of(flat)
         return [first + BF16_BYTES * start for start in starts], tuple(views)

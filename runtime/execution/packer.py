@@ -31,6 +31,8 @@ class Packer:
     def __init__(self, case: Case, limits: StepLimits) -> None:
         layout, self._limits, self._sizes = layout_of(case), limits, sorted(chain(*limits.sizes))
         self._shares = [rows.own for rows in layout.rows] if layout.between == "requests" else [ALL_ROWS]
+        self._room = [[share.rows(size).size for size in self._sizes] for share in self._shares]
+        """The rows that each group has in a step of each size."""
 
     def steps(self, requests: Sequence[Extent]) -> Iterator[tuple[list[int], Packing]]:
         """Yields each step, with the numbers of its requests in the order of their rows."""
@@ -54,11 +56,7 @@ class Packer:
                 group = loads.index(min(loads))
             groups[group].append(number)
             loads[group] += requests[number].new
-
-        def holds_all(size: int) -> bool:
-            return all(share.rows(size).size >= load for share, load in zip(self._shares, loads, strict=True))
-
-        if (index := bisect_left(self._sizes, True, key=holds_all)) == len(self._sizes):
+        if (index := max(map(bisect_left, self._room, loads))) == len(self._sizes):
             return None
         size, ordered, starts = self._sizes[index], list(chain(*groups)), []
         for share, own in zip(self._shares, groups, strict=True):
@@ -66,6 +64,6 @@ class Packer:
             for number in own:
                 starts.append(top)
                 top += requests[number].new
-        counts, cached = np.array([requests[number][:2] for number in ordered]).T
-        packing = Packing(size, np.array(starts), counts, cached)
-        return (ordered, packing) if packing.past_rows <= self._limits.past_rows else None
+        counts, cached, _ = zip(*(requests[number] for number in ordered), strict=True)
+        packing = Packing(size, np.array(starts), np.array(counts), np.array(cached))
+        return (ordered, packing) if not any(cached) or packing.past_rows <= self._limits.past_rows else None

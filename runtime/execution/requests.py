@@ -87,8 +87,9 @@ def _checked_ids(ids: Any, vocabulary: int) -> NDArray[Any]:
             f"the ids of one prompt must have the shape (tokens,) or (1, tokens), not {host.shape}. "
             "`batch` takes a list of prompts"
         )
-    if not np.issubdtype(host.dtype, np.integer):
+    if host.dtype.kind not in "iu":
         raise InputError(f"ids must be integers, not {host.dtype}")
-    if (outside := host[(host < 0) | (host >= vocabulary)]).size:
+    if host.min() < 0 or host.max() >= vocabulary:
+        outside = host[(host < 0) | (host >= vocabulary)]
         raise InputError(f"the id {outside[0]} is not in the model's vocabulary of 0 to {vocabulary - 1}")
     return host.ravel()

@@ -4,12 +4,14 @@ A call's rows are padded up to the next size, so that no call has anything to pr
 """
 
 import multiprocessing
+from bisect import insort
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -20,8 +22,10 @@ from ctaflow.runtime.launchers.stages.split import partials_bytes
 from ctaflow.sim.arrays import Floats, ceil_div
 from ctaflow.sim.case import Case, Settings
 from ctaflow.sim.ops.attention import BLOCK
+from ctaflow.sim.ops.gemm_grid import GemmGrid
 from ctaflow.sim.plan.plan import Plan
 from ctaflow.sim.planner import latency_us, predict_array, resolve
+from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.processes import processes
 from ctaflow.sim.strategies import candidates, layout_of, make_plan
 
@@ -29,8 +33,10 @@ MOST_REQUESTS = BLOCK
 """The most requests in one step. Each has a row of logits, which uses one of the step's last rows."""
 _VENDOR_ROW_STEP = 16
 """The rows between two sizes under the vendor's kernels."""
-_FITTED_ROW_STEP = 32
-"""The rows between two sizes that are tried on tiles of a fitted height."""
+_HALF_BLOCK = BLOCK // 2
+"""Our kernels skip the second half of a tile that has no rows there."""
+_HEIGHT_STEP = 8
+"""The rows between two heights of a fitted tile, and so between two sizes that such tiles may fill."""
 _LEAST_FITTED_GAIN, _LEAST_FITTED_GAIN_US = 0.02, 100.0
 """Fitted tiles must save this share of a step and this time, as each height has kernels to compile."""
 _PADDING = 1 / 64
@@ -49,22 +55,20 @@ def for_any_step(loading: Loading, given: Settings, rows: int, past_rows: int) -
 
     Only the settings that `given` leaves open change with a step's size. The strategy never does.
     """
-    case, rows = loading.case, whole_blocks(rows)
-    sizes = _sizes(rows, BLOCK if layout_of(case).kernels else _VENDOR_ROW_STEP)
-    chosen, given = {case.settings: sizes}, replace(given, strategy=case.settings.strategy)
-    fitted: list[tuple[Settings, list[int]]] = []
-    if layout_of(case).between != "requests":  # Only groups that take whole requests need to know of any.
+    case, rows, layout = loading.case, whole_blocks(rows), layout_of(loading.case)
+    given = replace(given, strategy=case.settings.strategy)
+    if layout.between != "requests":  # Only groups that take whole requests need to know of any.
         case = replace(case, workload=replace(case.workload, requests=1))
-        if given != case.settings:
-            with _workers() as workers:
-                times = _predicted_us(workers, loading._replace(case=case), given, sizes)
-                chosen = _choose(times, sizes)
-                fitted = _fitted_sizes(workers, case, given, chosen, _best(times))
-    groups = [
-        (each, part)
-        for each, own in chosen.items()
-        for part in reversed(layout_of(_of_rows(case, each, own[-1])).sizes_by_plan(own))
-    ] + fitted
+    if layout.between == "requests" or given == case.settings:
+        chosen = {case.settings: _sizes(rows, _HALF_BLOCK if layout.kernels else _VENDOR_ROW_STEP)}
+        between = []
+    else:
+        sizes = _sizes(rows, BLOCK if layout.kernels else _VENDOR_ROW_STEP)
+        with _workers() as workers:
+            times = _predicted_us(workers, loading._replace(case=case), given, sizes)
+            chosen = _choose(times, sizes)
+            between = _between_blocks(workers, case, given, chosen, _best(times)) if layout.kernels else []
+    groups = _by_plan(case, chosen, between)
     plans = [make_plan(_of_rows(case, each, own[-1]), slots=MOST_REQUESTS) for each, own in groups]
     room = min(whole_blocks(past_rows), _room(loading, plans))
     limits = StepLimits(MOST_REQUESTS, room, [own for _, own in groups])
@@ -146,40 +150,70 @@ def _best(times: Mapping[Settings, Floats]) -> Floats:
     return best
 
 
-def _fitted_sizes(
+def _between_blocks(
     workers: Executor, case: Case, given: Settings, chosen: Mapping[Settings, list[int]], best_us: Floats
-) -> list[tuple[Settings, list[int]]]:
-    """Returns the sizes between whole blocks that tiles of a fitted height speed up, with their settings.
+) -> list[Case]:
+    """Returns the steps whose sizes lie between whole blocks, and are worth preparing too.
 
-    `best_us` has the time of each chosen size, in rising order. Sizes with the same tiles share a plan.
+    `best_us` has the time of each chosen size, in rising order.
     """
     blocks = sorted((size, settings) for settings, own in chosen.items() for size in own)
-    padded = [
-        _of_rows(case, settings, size - padding)
+    steps = [
+        _of_rows(case, settings, size)
         for (size, settings), time_us in zip(blocks[1:], best_us[1:], strict=True)
-        for padding in reversed(range(_FITTED_ROW_STEP, BLOCK, _FITTED_ROW_STEP))
-        if _pays(time_us * padding / size, time_us)
+        if _pays(time_us * BLOCK / size, time_us)
     ]
-    by_tiles: dict[Settings, dict[int, Settings]] = defaultdict(dict)
-    for step, settings in zip(padded, workers.map(partial(_fitted_settings, given), padded), strict=True):
-        if settings:
-            by_tiles[replace(settings, band=None)][step.workload.rows] = settings
-    return [(own[max(own)], sorted(own)) for own in by_tiles.values()]
+    return list(chain(*workers.map(partial(_smaller_steps, given), steps)))
 
 
-def _fitted_settings(given: Settings, padded: Case) -> Settings | None:
-    """Returns the best settings with fitted tiles, if they beat the step's own by enough.
+def _smaller_steps(given: Settings, step: Case) -> list[Case]:
+    """Returns the steps that end within this step's last block, and are each faster than the next larger one.
 
-    The new settings keep the step's `split`, so both plans share their weights.
+    Each ends at half of the block, or fills fitted tiles exactly. All keep the step's `split`, so their plans
+    share its weights.
     """
-    own = padded.settings
-    free = replace(padded, settings=replace(given, groups=own.groups, split=own.split))
-    if not any(layout_of(each).has_fitted_tiles for each in candidates(free)):
-        return None
-    best = resolve(free, "analytic")
-    best_us, padded_us = (latency_us(each, "analytic") for each in (best, padded))
-    is_worth_it = layout_of(best).has_fitted_tiles and _pays(padded_us - best_us, padded_us)
-    return best.settings if is_worth_it else None
+    given = replace(given, groups=step.settings.groups, split=step.settings.split)
+    found, rows, larger_us = dict[int, Case](), step.workload.rows, latency_us(step, "analytic")
+    for size in range(rows - _HEIGHT_STEP, rows - BLOCK, -_HEIGHT_STEP):
+        if size == rows - _HALF_BLOCK:  # This size has no kernels to compile, so any gain will do.
+            half = _of_rows(step, step.settings, size)
+            if (time_us := latency_us(half, "analytic")) <= larger_us:
+                found[size], larger_us = half, time_us
+        if any(map(_fills_fitted_tiles, candidates(free := _of_rows(step, given, size)))):
+            best = resolve(free, "analytic")
+            time_us = latency_us(best, "analytic")
+            if layout_of(best).has_fitted_tiles and _pays(larger_us - time_us, larger_us):
+                found[size], larger_us = best, time_us
+    return list(found.values())
+
+
+def _by_plan(
+    case: Case, chosen: Mapping[Settings, list[int]], between: Sequence[Case]
+) -> list[tuple[Settings, list[int]]]:
+    """Returns the settings and the sizes of each plan, starting with the plan of the largest size.
+
+    Steps with fitted tiles share a plan if their own plans would have the same kernels.
+    """
+    plain = {settings: list(sizes) for settings, sizes in chosen.items()}
+    fitted: dict[Hashable, dict[int, Settings]] = defaultdict(dict)
+    for step in between:
+        if step.settings in plain:
+            insort(plain[step.settings], step.workload.rows)
+        else:
+            gemms = (op for op in Trial(step).plans[0].tiled.values() if isinstance(op, GemmGrid))
+            kernels = tuple((op.tile, op.cluster) for op in gemms)
+            fitted[replace(step.settings, band=None), kernels][step.workload.rows] = step.settings
+    return [
+        (settings, part)
+        for settings, sizes in plain.items()
+        for part in reversed(layout_of(_of_rows(case, settings, sizes[-1])).sizes_by_plan(sizes))
+    ] + [(own[max(own)], sorted(own)) for own in fitted.values()]
+
+
+def _fills_fitted_tiles(case: Case) -> bool:
+    """Whether the case has a fitted tile, and its rows are a whole number of those."""
+    tiles = filter(None, (case.settings.tile, case.settings.first_tile))
+    return any(tile != tile.as_block and case.workload.rows % tile.m == 0 for tile in tiles)
 
 
 def _pays(saved_us: float, time_us: float) -> bool:

@@ -3,12 +3,12 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ctaflow.runtime.cuda.handles import Matrix, Stream
-from ctaflow.runtime.cuda.staging import Staging
 from ctaflow.runtime.execution.executor import Executor, Start
-from ctaflow.runtime.execution.handing_in import ShardView, shard_views
+from ctaflow.runtime.execution.handing_in import shard_views
 from ctaflow.runtime.execution.runs import StreamRun
 from ctaflow.runtime.launchers.packing import Packing
 from ctaflow.sim.collector import collection_paused
@@ -25,7 +25,8 @@ class _Prepared(NamedTuple):
     batch: Start
     """Starts a step of several requests. A graph holds the logits and cuDNN's kernel for only one."""
     run: StreamRun
-    inputs: list[ShardView]
+    id_copies: list[tuple[Matrix, Matrix]]
+    """The target of each device's ids, and their source in pinned host memory."""
 
 
 class Steps:
@@ -37,7 +38,8 @@ class Steps:
         self.executors, self._graphs = executors, graphs
         first = executors[0]
         self._world, self._driver, self._table = first.world, first.driver, first.context.step_table
-        self._ids = Staging(self._driver, self._world.gpu, _ID_BYTES * first.plan.workload.rows)
+        self._pinned_ids = self._driver.allocate_host(_ID_BYTES * first.plan.workload.rows)
+        self._ids = self._driver.host_view(self._pinned_ids, np.int32)
         self._warm: set[Hashable] = set()
         # Attention multiplies values that it masks by zero, so no buffer may start with a NaN.
         first.buffers.fill(0)
@@ -60,13 +62,15 @@ class Steps:
         return start
 
     def upload(self, stream: Stream, packing: Packing, ids: NDArray[Any]) -> StreamRun:
-        """Enqueues the upload of a step's requests and ids, and returns the run that computes them."""
+        """Enqueues the upload of a step's requests and ids, and returns the run that computes them.
+
+        The last upload must have ended.
+        """
         prepared = self._prepared[packing.rows]
         self._table.write(stream, packing)
-        self._ids.upload(stream, ids)
-        every_id = Matrix.over(self._ids.memory, packing.rows, 1, _ID_BYTES)
-        for shard in prepared.inputs:
-            self._driver.copy(stream, shard.view, every_id.cut(shard.rows))()
+        self._ids[: packing.rows] = ids
+        for target, source in prepared.id_copies:
+            self._driver.copy(stream, target, source)()
         return prepared.run
 
     def _prepare(self, executor: Executor, size: int) -> _Prepared:
@@ -77,7 +81,9 @@ class Steps:
         lone = executor.starter(run, graph=self._graphs and size <= _MOST_GRAPHED_ROWS)
         batch = executor.starter(run, graph=False)
         own = (region for region in plan.inputs if self._world.drives(region.device))
-        return _Prepared(lone, batch, run, shard_views(executor.buffers, own, size))
+        every_id = Matrix.over(self._pinned_ids, size, 1, _ID_BYTES)
+        copies = [(each.view, every_id.cut(each.rows)) for each in shard_views(executor.buffers, own, size)]
+        return _Prepared(lone, batch, run, copies)
 
     def _warm_cublas(self, run: StreamRun) -> None:
         """Calls cuBLAS once for each new shape, as it loads a kernel at the first call that needs it."""

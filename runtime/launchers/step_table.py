@@ -41,14 +41,17 @@ class StepTable:
         self._staging.upload(stream, self._entries(packing))
 
     def _entries(self, packing: Packing) -> NDArray[np.int32]:
-        """Lays the table out. It has whole tiles of rows, and an unused slot stands for row 0."""
-        count, rows = len(packing.starts), whole_blocks(packing.rows)
+        """Lays the table out. It has whole tiles of rows, and an unused slot stands for row 0.
+
+        The GPUs wait for this, and for a few requests a loop is quicker than NumPy's helpers.
+        """
+        rows, starts, counts = whole_blocks(packing.rows), packing.starts.tolist(), packing.counts.tolist()
         entries = np.zeros((1 + self.slots + rows, _FIELDS), np.int32)
         header, requests, by_row = entries[0], entries[1 : 1 + self.slots], entries[1 + self.slots :]
-        header[:3] = count, packing.has_gaps, packing.last_rows[-1] + 1
-        requests[:count].T[:] = packing.starts, packing.last_rows, packing.cached, packing.key_starts
-        past_stops = np.minimum(packing.key_starts + packing.cached, 0)
-        own = np.stack([packing.cached - packing.starts, packing.starts, packing.cached, past_stops], axis=1)
-        by_row[:] = np.repeat(own, np.diff(packing.starts, append=rows), axis=0)
+        header[:3] = len(starts), packing.has_gaps, starts[-1] + counts[-1]
+        fields = starts, [*starts[1:], rows], counts, packing.cached.tolist(), packing.key_starts.tolist()
+        for slot, (start, stop, count, cached, key_start) in enumerate(zip(*fields, strict=True)):
+            requests[slot] = start, start + count - 1, cached, key_start
+            by_row[start:stop] = cached - start, start, cached, min(key_start + cached, 0)
         by_row[:, 0] += np.arange(rows, dtype=np.int32)
         return entries

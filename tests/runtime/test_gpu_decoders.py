@@ -42,11 +42,15 @@ def test_logits_and_cache_are_as_close_as_bf16_in_transformers(checkpoint, famil
 def test_steps_on_fitted_tiles(checkpoint, monkeypatch):
     """So small a model gains too little from them, so it is given some."""
 
-    def fitted(tile, sizes):
-        return Settings("pipeline", split="interleaved", kernel="tuned", tile=tile, band=9), sizes
+    def fitted_steps(workers, case, *_):
+        own = Settings("pipeline", split="interleaved", kernel="tuned", band=9)
+        return [
+            step_sizes._of_rows(case, replace(own, tile=tile), size)
+            for tile, sizes in (((104, 256, 64), [208, 416]), ((160, 128, 64), [160, 480, 1120]))
+            for size in sizes
+        ]
 
-    sizes = [fitted((104, 256, 64), [160, 416]), fitted((160, 128, 64), [480, 1120])]
-    monkeypatch.setattr(step_sizes, "_fitted_sizes", lambda *_: sizes)
+    monkeypatch.setattr(step_sizes, "_between_blocks", fitted_steps)
     made = checkpoint("Llama")
     model = made.model("pipeline", 1, DELAYS, band=None)
     assert made.worst_ratio(model) < 2 and made.worst_ratio_with_pasts(model) < 2

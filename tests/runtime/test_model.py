@@ -140,7 +140,7 @@ def test_each_size_of_step_gets_settings_of_its_own():
         for plan, own in zip(job.plans, job.limits.sizes, strict=True)
         for size in own
     }
-    assert sorted(chunks) == list(range(128, 1537, 128))
+    assert sorted(chunks) == list(range(128, 1537, 64))
     assert chunks[256] == 128 < chunks[1536]
     (smallest,) = (plan for plan, own in zip(job.plans, job.limits.sizes, strict=True) if 128 in own)
     assert all(op.splitter for op in smallest.tiled.values())
@@ -150,7 +150,8 @@ def test_each_size_of_step_gets_settings_of_its_own():
 def test_each_doubling_of_one_launch_gets_a_plan_as_in_a_pool(model_on_stand_in, strategy, settings):
     case = make_case(replace(LONGER, tokens=600), strategy, 2, 32, band=5, tile=(128, 256, 64), **settings)
     job = for_any_step(planned(StandIn(), case), case.settings, rows=600, past_rows=0).job
-    assert job.limits.sizes == [[640], [384, 512], [256], [128]]
+    assert [sizes[-1] for sizes in job.limits.sizes] == [640, 512, 256, 128]
+    assert all(sizes[-1] < 2 * sizes[0] for sizes in job.limits.sizes)
     assert len({frozenset(w for op in plan.tiled.values() for w in op.weights) for plan in job.plans}) == 1
     model = model_on_stand_in(case, state_dict())
     for tokens in (600, 100, 300, 200):  # Only the GPU tests can check the values of our kernels.
@@ -166,8 +167,10 @@ def test_short_steps_between_whole_blocks_get_fitted_tiles():
         for plan, own in zip(job.plans, job.limits.sizes, strict=True)
         for size in own
     }
-    assert heights[288] == {128, 144}
     assert heights[128] == heights[256] == heights[384] == {128}
+    fitted = {size: own - {128} for size, own in heights.items() if own != {128}}
+    assert any(256 < size < 320 for size in fitted)
+    assert all(size % height == 0 for size, own in fitted.items() for height in own)
 
 
 def test_a_bad_past_or_batch_is_refused(prepared):
