@@ -19,9 +19,11 @@ from ctaflow.runtime.measurement.measuring import Subject, take_turns
 from ctaflow.sim import predict
 
 LLAMA_8B = {"model": "llama-3.1-8b", "scope": "model"}
-LENGTHS = (100, 333, 700, 1500, 3000, 7000, 15000)
+VENDOR_LENGTHS = (700, 1500, 3000, 7000, 15000)
+LENGTHS = (100, 333, 900, *VENDOR_LENGTHS)
 """No size that a model is prepared for is among these."""
-VENDOR_LENGTHS = LENGTHS[2:]
+FRESH_LENGTHS = 6
+"""Every run adds this many random lengths, so that no choice of sizes can be tuned to the benchmark."""
 REST_S = 0.3
 
 
@@ -30,7 +32,8 @@ def first_calls(bench: Bench) -> Iterator[Figure]:
 
     Each time is the median of the first calls at three neighbouring lengths.
     """
-    lengths = LENGTHS[:: bench.every]
+    fresh = np.exp(np.random.default_rng().uniform(np.log(100), np.log(16_000), FRESH_LENGTHS)).astype(int)
+    lengths = sorted({*LENGTHS[:: bench.every], *fresh[:: bench.every].tolist()})
     vendor = bench.picks([LLAMA_8B | {"tokens": n, "devices": 1, "strategy": "single"} for n in lengths])
     vendor_us = {n: bench.time([case])[0] for n, case in zip(lengths, vendor, strict=True)}
     for name, where, target in (

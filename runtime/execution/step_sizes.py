@@ -118,10 +118,14 @@ def _predicted_us(
 def _best_at(sizes: Sequence[int], case: Case, around: Sequence[int]) -> tuple[Settings, Floats]:
     """Returns the case's best settings, and their time at each size within the rungs `around` it.
 
-    The analytical model gives the curve, and the simulator its level at the smaller rungs.
+    The analytical model gives the curve, on the plan that would run each size, and the simulator gives its
+    level at the smaller rungs.
     """
     settings = resolve(case, "des" if case.workload.rows <= _MOST_SIMULATED_ROWS else "analytic").settings
-    curve = predict_array(_of_rows(case, settings, around[-1]), tokens=sizes)
+    parts = layout_of(_of_rows(case, settings, sizes[-1])).sizes_by_plan(sizes)
+    curve = np.concatenate(
+        [predict_array(_of_rows(case, settings, min(part[-1], around[-1])), tokens=part) for part in parts]
+    )
     simulated = [rung for rung in around if rung <= _MOST_SIMULATED_ROWS]
     levels = [
         latency_us(_of_rows(case, settings, rung)) / np.interp(rung, sizes, curve) for rung in simulated
