@@ -4,7 +4,7 @@ A launch ends with a part-empty wave. Its reader or the next band's launches tak
 free, and so win back some of its time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import takewhile
 from operator import and_
@@ -60,7 +60,7 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
         delay = _crowding_delay(costs, waves, rows, stream, slack)
         time, slack = time + delay, slack + delay
     if len(stream) > 1 and op is stream[-1]:
-        slack = slack + _window_gain(costs, stream, rows, Cost(time, slack=slack))
+        slack = slack + window_gain(costs, op, rows, Cost(time, slack=slack), _known_band_cost)
     # Overlapping launches leave no gaps in which the clock could rest, and bands side by side share cycles.
     clocked = time - slack * (1 - rows.size / costs.rows)
     return Cost(
@@ -84,25 +84,41 @@ def _crowding_delay(
     return delay
 
 
-def _window_gain(costs: Costs, stream: Sequence[Tiled | None], rows: Span, last: Cost) -> Quantity:
+def _known_band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
+    return costs.once(band_cost, op, rows, by_position=True)
+
+
+def window_gain(
+    costs: Costs,
+    last: Tiled,
+    rows: Span,
+    last_cost: Cost,
+    cost_of: Callable[[Costs, Tiled, Span], Cost],
+    least_period: Quantity = 0.0,
+) -> Quantity:
     """Returns the further slack of a band whose launches are all narrower than the device.
 
     A launch of the next band then runs at full speed as soon as its CTAs fit beside those that are left of
     this band and the one before. The launch that has to wait longest for that sets the bands' period.
-    `last` is the cost of the stream's last launch.
+    `last` ends the stream, and `cost_of` gives the costs of its other launches.
     """
-    ops = [op for op in stream if op and not op.stores_stripes]
-    is_narrow = reduce(and_, (op.grid_rows(rows) * op.grid_columns < op.sms for op in ops), True)
-    if len(ops) < len(stream) or not anywhere(is_narrow):
+    names = costs.streams[last.device, last.stream]
+    ops = [costs.plan.tiled[name] for name in names if name in costs.plan.tiled]
+    widths = (op.grid_rows(rows) * op.grid_columns < op.sms for op in ops if not op.flags_whole_rows)
+    is_narrow = reduce(and_, widths, True)
+    if len(ops) < len(names) or not anywhere(is_narrow):
         return 0.0
     waves = [costs.once(Waves, op, rows) for op in ops]
-    launches = [*(costs.once(band_cost, op, rows, by_position=True) for op in ops[:-1]), last]
-    held = [_held_share(costs, op, rows) for op in ops]
-    held[:-1] = (share + held[-1] for share in held[:-1])
-    period = sum(each.crowded for each in waves)
+    launches = [*(cost_of(costs, op, rows) for op in ops[:-1]), last_cost]
+    # Most of a sum's time is that of its GEMM, which then still holds its SMs.
+    held = [_held_share(costs, ops[index - op.flags_whole_rows], rows) for index, op in enumerate(ops)]
+    if not last.flags_whole_rows:
+        held[:-1] = (share + held[-1] for share in held[:-1])
+    period = np.maximum(sum(each.crowded for each in waves), least_period)
+    sms = max(op.sms for op in ops)
     for first, own in enumerate(waves):
         ahead = zip(launches[first:], held[first:], strict=True)
-        wait = sum(each.time * (share + own.width / own.op.sms > 1) for each, share in ahead)
+        wait = sum(each.time * (share + own.width / sms > 1) for each, share in ahead)
         period = np.maximum(period, wait)
     return is_narrow * np.maximum(sum(each.time - each.slack for each in launches) - period, 0.0)
 

@@ -28,7 +28,9 @@ def ring_totals(ring: Ring, schedules: Sequence[Schedule]) -> Totals:
     size = ring.size
     second, third = range(size, 2 * size), range(2 * size, 3 * size)
     handing_on = [_layer_times(each, second, ends_turn=True) for each in schedules]
-    keeping = [_layer_times(each, third, ends_turn=False) for each in schedules]
+    # The third layer's last sum has no reader, whereas the sum of a layer within a turn has one.
+    has_sums = any(op.flags_whole_rows for op in ring.samples[0].tiled.values())
+    keeping = [_layer_times(each, second if has_sums else third, ends_turn=False) for each in schedules]
     hop, lap = {}, {}
     for turn in {*ring.turns, (0,)}:
         layers = [*(keeping[kind] for kind in turn[:-1]), handing_on[turn[-1]]]

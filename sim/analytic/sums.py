@@ -5,18 +5,23 @@ sum's reader follows it, that starts on the first rows, and later rows stay abou
 launches. If the next band follows, that loses only the sum's SMs, unless the links set the pace.
 """
 
+from collections.abc import Iterator
 from functools import reduce
 
 import numpy as np
 
-from ctaflow.sim.analytic.bands import filling_time
+from ctaflow.sim.analytic.bands import band_cost, filling_time, window_gain
 from ctaflow.sim.analytic.costs import Cost, Costs
 from ctaflow.sim.analytic.energy import Energy
 from ctaflow.sim.analytic.links import Sending
 from ctaflow.sim.analytic.waves import Waves
-from ctaflow.sim.arrays import Floats, Quantity, ceil_div, choose, smaller
+from ctaflow.sim.arrays import Floats, Quantity, ceil_div, choose, larger, smaller
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.tiled import Tiled
+from ctaflow.sim.plan.plan import Plan
+
+_FIRST_WAVE_WAIT, _CROWDING_WAIT = 0.7, 1.5  # Chosen to agree with the simulator.
+"""These scale the share of a sum's rows for which its readers hold their SMs without work."""
 
 
 class _Sum:
@@ -24,6 +29,7 @@ class _Sum:
 
     def __init__(self, costs: Costs, op: Tiled, rows: Span) -> None:
         plan, system, levels = costs.plan, costs.system, costs.levels
+        self._plan = plan
         feeding = [plan.tiled[name] for name in plan.producers[op.name]] or [op]
         own = next((each for each in feeding if each.device == op.device), feeding[0])
         self.gemm = gemm = costs.once(Waves, own, rows)
@@ -75,17 +81,41 @@ class _Sum:
         )
         return reduce(np.maximum, ends)
 
-    def wait_of(self, reader: Waves, *, feeds_tiles: bool) -> Floats:
+    def wait_of(self, reader: Waves) -> Floats:
         """Returns how long a reader that follows the sum is held up, once the GEMM has left it the SMs.
 
-        A reader of one wave that `feeds_tiles` waits only for its first row. Any other needs the last row in
+        A reader of one wave that hands on tiles lets later rows stay behind. Any other needs the last row in
         time for its last wave.
         """
-        first = self.start + self.latency(1)
-        is_staggered = feeds_tiles & (reader.tiles <= reader.op.sms)
-        last = self.end() - is_staggered * self.busy(self.rows - 1) - (reader.total.work - reader.last_wave)
-        time: Floats = np.maximum(first, last) - self.gemm.holding
+        first, end = self.start + self.latency(1), self.end()
+        begun = first + self._awaited_share(reader) * np.maximum(end - first, 0.0)
+        is_staggered = bool(self._plan.consumers[reader.op.name]) & (reader.tiles <= reader.op.sms)
+        last = end - is_staggered * self.busy(self.rows - 1) - (reader.total.work - reader.last_wave)
+        time: Floats = np.maximum(begun, last) - self._early_stores() - self.gemm.holding
         return time
+
+    def _awaited_share(self, reader: Waves) -> Quantity:
+        """Returns the share of the rows that arrive while waiting CTAs keep all work off the SMs.
+
+        With several waves, those are the reader's first. With one, the next GEMM that feeds a sum gets no SM
+        until the launches ahead of it are down to one wave.
+        """
+        sms = reader.op.sms
+        ahead = sum(
+            op.grid_rows(reader.rows) * op.grid_columns for op in _up_to_next_sum(self._plan, reader.op)
+        )
+        crowding = _CROWDING_WAIT * larger(1 - sms / ahead, 0.0)
+        return choose(reader.tiles > sms, _FIRST_WAVE_WAIT * sms / reader.tiles, crowding)
+
+    def _early_stores(self) -> Quantity:
+        """Returns the part of a one-wave GEMM's stores and signals that the first rows don't wait for.
+
+        Our causal attention lets early rows get ahead, and nothing in a layer makes them wait for later ones.
+        """
+        gemm = self.gemm
+        if all(op.reads_whole_rows for op in self._plan.tiled.values()):
+            return 0.0
+        return (gemm.tiles <= gemm.op.sms) * (gemm.total.time - gemm.total.work) * (1 - 1 / self.rows) / 2
 
     def holding(self) -> Floats:
         """Returns how long the sum holds a mean SM of its device, from each CTA's start to its last signal.
@@ -109,21 +139,37 @@ class _Sum:
         return Energy(wave.work_nj * waves, cycles, running_us, wave.hbm_bytes * waves)
 
 
+def _up_to_next_sum(plan: Plan, op: Tiled) -> Iterator[Tiled]:
+    """Yields an operation and its readers in turn on its device, short of the GEMM that feeds a sum."""
+    yield op
+    for reader in map(plan.tiled.__getitem__, plan.consumers[op.name]):
+        if reader.device == op.device and not reader.stores_stripes:
+            yield from _up_to_next_sum(plan, reader)
+
+
 def sum_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
     """Returns the cost of a sum's launch on one band."""
     plan, own, stream = costs.plan, _Sum(costs, op, rows), costs.streams[op.device, op.stream]
     holding = own.holding()
     time = np.maximum(own.end() - own.gemm.holding, holding)
-    others = (plan.tiled[name] for name in stream if name in plan.tiled)
+    others = [plan.tiled[name] for name in stream if name in plan.tiled]
     hidden = sum(costs.once(Waves, each, rows).holding for each in others if not each.flags_whole_rows)
     lost = np.minimum(np.maximum(holding, own.link - hidden), time)
     lost = np.maximum(lost, time - filling_time(costs, op, rows))
     if readers := [plan.tiled[name] for name in plan.consumers[op.name]]:
         reader = next((each for each in readers if each.device == op.device), readers[0])
         is_local = reader.device == op.device
-        feeds_tiles = bool(plan.consumers[reader.name])
-        waited = np.maximum(own.wait_of(costs.once(Waves, reader, rows), feeds_tiles=feeds_tiles), holding)
+        waited = np.maximum(own.wait_of(costs.once(Waves, reader, rows)), holding)
         follows = is_local & ((reader.name in stream) | (rows.size >= costs.rows))
         time, lost = choose(follows | (not is_local), waited, time), choose(follows, waited, lost)
     sm_us = holding[-1] * plan.devices[op.device].sms
-    return Cost(time, costs.levels.zero, own.energy(lost), sm_us, slack=time - lost)
+    cost = Cost(time, costs.levels.zero, own.energy(lost), sm_us, slack=time - lost)
+    if op.name != stream[-1] or not plan.workload.decoder:
+        return cost
+    sums = sum(each.flags_whole_rows for each in others)
+    gain = window_gain(costs, op, rows, cost, _launch_cost, least_period=sums * own.link)
+    return cost._replace(slack=cost.slack + (rows.size < costs.rows) * gain)
+
+
+def _launch_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
+    return costs.once(sum_cost if op.flags_whole_rows else band_cost, op, rows, by_position=True)
