@@ -177,6 +177,24 @@ def test_the_models_agree_on_overlapped_sums(case):
     assert Trial(case).latency_us("analytic") == pytest.approx(Trial(case).latency_us("des"), rel=0.03)
 
 
+TILED_SUMS = {
+    "a reader of several waves": case_of("llama-3.1-8b", 4096, 8, "tp_tiles", tile=PLAIN_TILE, band=2),
+    "early rows stay ahead": case_of("llama-3.2-3b", 1024, 8, "tp_tiles", tile=PLAIN_TILE, band=8),
+    "narrow bands": case_of(
+        "llama-3.1-70b", 512, 8, "hybrid", split="interleaved", groups=2, **BANDS | {"band": 1}
+    ),
+    "a turn of several layers": case_of(
+        "llama-3.1-70b", 256, 4, "hybrid", system="hgx-b200", split="contiguous", groups=2, **BANDS
+    ),
+}
+
+
+@pytest.mark.parametrize("case", TILED_SUMS.values(), ids=TILED_SUMS)
+def test_the_models_agree_on_sums_by_tiles(case):
+    trial = Trial(case)
+    assert trial.latency_us("analytic") == pytest.approx(trial.probe().latency_us, rel=0.1)
+
+
 @pytest.mark.parametrize(
     "case",
     [
