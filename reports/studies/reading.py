@@ -15,7 +15,7 @@ from ctaflow.sim.inputs.cells import cell_text
 from ctaflow.sim.inputs.columns import CASE_COLUMNS
 from ctaflow.sim.inputs.files import PathLike, as_path, exists
 from ctaflow.sim.inputs.models import load_model
-from ctaflow.sim.inputs.pool_cells import POOL_COLUMNS
+from ctaflow.sim.inputs.pool_cells import POOL_COLUMNS, duration_us
 from ctaflow.sim.inputs.profiles import PRESETS, load_system
 from ctaflow.sim.inputs.toml import TomlFile, read_toml
 from ctaflow.sim.inputs.traffic import load_traffic
@@ -44,7 +44,7 @@ def load_study(path: PathLike) -> Study:
     _check_size(file, [*varied.values(), variants or [None]])
     strategies = _axis(file, STRATEGY, varied.pop(STRATEGY))
     conditions = [_axis(file, name, items) for name, items in varied.items()]
-    return Study(
+    study = Study(
         title=str(file.data.get("title", Path(file.path).stem)),
         description=_one_line(file.data.get("description", "")),
         engine=engine,
@@ -53,6 +53,13 @@ def load_study(path: PathLike) -> Study:
         names_strategies=names_strategies,
         text=file.text,
     )
+    if study.is_of_capacity and study.given_names.isdisjoint(("p99", "rate", "traffic")):
+        option = min(study.given_names & POOL_COLUMNS.keys())
+        raise InputError(
+            f"{file.path} gives {option}, so it is a study of capacity. That needs an objective, a rate or a "
+            'trace, such as p99 = "2s"'
+        )
+    return study
 
 
 def _check_size(file: TomlFile, axes: Iterable[Sized]) -> None:
@@ -106,14 +113,21 @@ def _varied(file: TomlFile, fixed: Mapping[str, str]) -> dict[str, list[Any]]:
         with file.at("axes", key):
             name = _name(key, {**fixed, **varied})
             if isinstance(given, dict):
-                parameter = _parameter(name)
-                whole = parameter.kind is int if parameter else _PARSERS[name] is values.count
-                given = expand(name, given, whole=whole)
+                given = _range(name, given)
             varied[name] = given if isinstance(given, list) and not _is_one_value(name, given) else [given]
             if not varied[name]:
                 raise InputError(f"the axis {name} has no values")
         _check_size(file, varied.values())
     return varied
+
+
+def _range(name: str, table: Mapping[str, object]) -> list[Any]:
+    """Returns a range's values, written as a list of that axis would have them."""
+    if name == "p99":
+        return [f"{time_us:.12g}us" for time_us in expand(name, table, duration_us)]
+    parameter = _parameter(name)
+    is_whole = parameter.kind is int if parameter else _PARSERS[name] is values.count
+    return expand(name, table, values.integer if is_whole else values.number)
 
 
 def _axis(file: TomlFile, name: str, items: list[Any]) -> StudyAxis:

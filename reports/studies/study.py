@@ -88,10 +88,14 @@ class Study:
         return [level.label for level in self.axes[-1].levels]
 
     @cached_property
+    def given_names(self) -> set[str]:
+        """The name of every value that the study fixes or varies."""
+        return {*self.cells, *(name for axis in self.axes for level in axis.levels for name in level.cells)}
+
+    @property
     def is_of_capacity(self) -> bool:
         """Whether each point is a pool under traffic, and not one step."""
-        varied = (name for axis in self.axes for level in axis.levels for name in level.cells)
-        return not POOL_COLUMNS.keys().isdisjoint((*self.cells, *varied))
+        return not self.given_names.isdisjoint(POOL_COLUMNS)
 
     @cached_property
     def scopes(self) -> set[str]:

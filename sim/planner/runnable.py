@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from ctaflow.sim.case import Case
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.decoder_spec import ExpertMlp, GroupedHeads
+from ctaflow.sim.graph.elementwise import GATED
 from ctaflow.sim.graph.linear import Linear
-from ctaflow.sim.hardware.kernels import built_tiles
+from ctaflow.sim.hardware.kernels import HALF_TILE, built_tiles, is_ping_pong
 from ctaflow.sim.planner.evidence.kinds import LINKED, link_of
 from ctaflow.sim.strategies import layout_of
 
@@ -28,6 +29,16 @@ def _unbuilt_kernels(case: Case) -> Iterator[str]:
     for tile in (own.tile, own.first_tile):
         if tile not in built:
             yield f"a {own.kind} kernel with {tile} tiles"
+    # A decoder's gated projection takes a block tile in place of such a one.
+    first, workload = own.first_tile, case.workload
+    is_narrow_and_fitted = first in built and first != first.as_block and first.n == HALF_TILE.n
+    if (
+        is_narrow_and_fitted
+        and not is_ping_pong(first)
+        and workload.activation in GATED
+        and not workload.decoder
+    ):
+        yield f"a gated layer in tiles of {first}"
 
 
 def _unsupported_hardware(case: Case) -> Iterator[str]:

@@ -24,6 +24,8 @@ def labels(path):
         ("devices = { from = 1, to = 3, factor = 1.2 }", ["1", "2", "3"]),
         ("devices = { from = 2, to = 7, step = 2 }", ["2", "4", "6"]),
         ("link.latency_us = { from = 0.1, to = 0.3, step = 0.1 }", ["0.1", "0.2", "0.3"]),
+        ("p99 = { from = '500ms', to = '2s', factor = 2 }", ["0.5s", "1s", "2s"]),
+        ("p99 = { from = '1s', to = '2s', step = '500 ms' }", ["1s", "1.5s", "2s"]),
         ("'link.latency_us' = ['2x', '0.5X']", ["0.5x", "2x"]),
         ("link.switch_reduction = [true, false]", ["true", "false"]),
         ("dims = [[64, 128], '64-64']", ["64-128", "64-64"]),
@@ -76,6 +78,8 @@ def test_a_variant_changes_several_values_and_wins_over_the_top(study_file):
         ("[axes]\ntokens = { from = 1, to = 9, factor = 1 }", "above 1"),
         ("[axes]\ntokens = { from = 1, to = 9, stepp = 1 }", "Did you mean 'step'"),
         ("[axes]\ntokens = [1]\n[variants]\na = { tokens = 2 }", "line 4.*can't set tokens"),
+        ("[axes]\np99 = { from = 1, to = 2, step = 1 }", "from of p99 must be a time with its unit"),
+        ("gpu_hour = 3\n[axes]\ndevices = [1, 2]", "gives gpu_hour.*needs an objective"),
         ("[variants]\na = 2", "must be a table"),
     ],
 )

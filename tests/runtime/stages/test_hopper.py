@@ -1,6 +1,7 @@
 """The Hopper kernel: every variant compiles cleanly anywhere, and is right on a GPU."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import get_args
 
@@ -9,10 +10,14 @@ import pytest
 from ctaflow.runtime.cuda.build import build
 from ctaflow.runtime.cuda.driver import get_driver
 from ctaflow.runtime.launchers.stages.hopper import hopper_kernel
+from ctaflow.sim import Case, Settings, load_system
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.elementwise import ActivationKind
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.kernels import PLAIN_TILE, KernelKind, Tile, shipped_tiles
+from ctaflow.sim.planner import resolve
+from ctaflow.sim.planner.runnable import why_not_run
+from ctaflow.sim.strategies import make_plan
 
 from ...marks import sampled
 
@@ -103,3 +108,19 @@ class TestOnGpu:
     def test_eight_targets(self, rig, pipeline_plan, io):
         plan = pipeline_plan(Workload(700, (136, 264)), 8, 8, io=io)
         rig(plan).assert_right()
+
+
+@pytest.mark.parametrize(
+    "tile", [(168, 128, 64), (168, 256, 64), (192, 128, 64), (104, 128, 64), (128, 128, 64)]
+)
+def test_a_prediction_says_which_tiles_of_a_gated_mlp_can_not_run(tile):
+    settings = Settings("pipeline", tile=tile, band=1)
+    case = resolve(
+        Case(
+            Workload(336, (512, 1024, 512), "swiglu"), load_system("hgx-h200"), devices=1, settings=settings
+        ),
+        "analytic",
+    )
+    gated, _ = make_plan(case).tiled.values()
+    with pytest.raises(InputError, match="256 wide") if why_not_run(case) else nullcontext():
+        hopper_kernel(gated)
