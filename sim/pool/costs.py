@@ -220,8 +220,7 @@ class StepCosts:
         The typical request needs its own plan, or else the table's level would take up the gap between two.
         """
         case, layout, sizes = self._trial.case, self._trial.layout, self._rows
-        has_one_chunk = layout.kernels and not (layout.has_bands or case.settings.chunk_rows)
-        if layout.is_sized_by_step or has_one_chunk:  # The runtime groups its sizes in the same way.
+        if layout.kernels:  # The runtime groups its sizes in the same way.
             groups = layout_of(self._made_for(sizes[-1], requests)).sizes_by_plan(sizes)
             cases = [
                 _Choice(self._made_for(own[-1], requests), own) for own in ([case.workload.rows], *groups)
