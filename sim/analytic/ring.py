@@ -1,7 +1,7 @@
 """Times a Ring from the schedules of its samples, which have three layers each.
 
 A sample's second layer is handed its input and hands on its output, as the last layer of a turn does. Its
-third keeps its output, as the other layers of a turn do.
+third keeps its output, as the other layers of a turn do. With sums by tiles, the second stands for those too.
 """
 
 from collections import defaultdict
