@@ -23,7 +23,7 @@ _SIMULATION_BUDGET = 40_000
 Large cases therefore get fewer simulations, but their ramps also matter less.
 """
 _BANDED_BUDGET, _BANDED_FINALISTS = 160_000, 3
-"""The budget in CTAs and the most finalists for a decoder on our kernels.
+"""The budget in CTAs and the most finalists for a decoder on our kernels. TP by tiles has only the budget.
 
 The analytical model misses how the waves of its bands interlock. That is a few percent where launches have
 few tiles, and about one where they have many.
@@ -115,10 +115,13 @@ def _confirmed(screened: Sequence[Trial], engine: Engine, progress: Progress) ->
     if is_banded:  # On partitions the model also misses the clock that a ramp's idle devices leave to others.
         budget = _BANDED_BUDGET * (3 if first.case.sms else 1)
     margin = _LIBRARY_MARGIN if first.case.workload.decoder and not (is_banded or first.case.sms) else _MARGIN
+    # Under TP by tiles, early rows get ahead with some settings and not with others, as only a probe shows.
+    is_tp_by_tiles = first.layout.sums == "tiles" and not first.layout.is_ring
+    most = _BANDED_FINALISTS if is_banded and not is_tp_by_tiles else len(screened)
     for trial in fitting:
         spent += trial.probe_cost
         is_close = trial.latency_us("analytic") <= first.latency_us("analytic") * (1 + margin)
-        if spent > budget or not is_close or (is_banded and len(finalists) == _BANDED_FINALISTS):
+        if spent > budget or not is_close or len(finalists) == most:
             break
         finalists.append(trial)
     if len(finalists) == 1:

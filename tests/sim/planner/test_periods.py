@@ -19,7 +19,8 @@ from ctaflow.sim.des import simulate
 from ctaflow.sim.hardware.kernels import PLAIN_TILE
 from ctaflow.sim.inputs.cells import command_line
 from ctaflow.sim.plan.memory import memory_bytes
-from ctaflow.sim.planner.search import omission
+from ctaflow.sim.planner.screening import screen
+from ctaflow.sim.planner.search import best_trial, omission
 from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.strategies import STRATEGIES, make_plan, open_options, with_values
 
@@ -193,6 +194,12 @@ TILED_SUMS = {
 def test_the_models_agree_on_sums_by_tiles(case):
     trial = Trial(case)
     assert trial.latency_us("analytic") == pytest.approx(trial.probe().latency_us, rel=0.1)
+
+
+def test_the_planner_finds_the_settings_in_which_early_rows_get_ahead():
+    case = case_of("llama-3.1-8b", 512, 4, "tp_tiles")
+    best_us = min(trial.probe().latency_us for trial in screen(case, lambda *_: None))
+    assert best_trial(case, "des").probe().latency_us == best_us
 
 
 @pytest.mark.parametrize(
