@@ -60,7 +60,7 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
         delay = _crowding_delay(costs, waves, rows, stream, slack)
         time, slack = time + delay, slack + delay
     if len(stream) > 1 and op is stream[-1]:
-        slack = slack + window_gain(costs, op, rows, Cost(time, slack=slack), _known_band_cost)
+        slack = slack + window_gain(costs, op, rows, Cost(time, slack=slack))
     # Overlapping launches leave no gaps in which the clock could rest, and bands side by side share cycles.
     clocked = time - slack * (1 - rows.size / costs.rows)
     return Cost(
@@ -84,23 +84,20 @@ def _crowding_delay(
     return delay
 
 
-def _known_band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
-    return costs.once(band_cost, op, rows, by_position=True)
-
-
 def window_gain(
     costs: Costs,
     last: Tiled,
     rows: Span,
     last_cost: Cost,
-    cost_of: Callable[[Costs, Tiled, Span], Cost],
+    sum_cost: Callable[[Costs, Tiled, Span], Cost] = band_cost,
     least_period: Quantity = 0.0,
 ) -> Quantity:
     """Returns the further slack of a band whose launches are all narrower than the device.
 
     A launch of the next band then runs at full speed as soon as its CTAs fit beside those that are left of
     this band and the one before. The launch that has to wait longest for that sets the bands' period.
-    `last` ends the stream, and `cost_of` gives the costs of its other launches.
+    `last` is the stream's last operation. `sum_cost` prices any sums by tiles ahead of it, and `least_period`
+    is the time for which a band's transfers occupy the links.
     """
     names = costs.streams[last.device, last.stream]
     ops = [costs.plan.tiled[name] for name in names if name in costs.plan.tiled]
@@ -109,7 +106,10 @@ def window_gain(
     if len(ops) < len(names) or not anywhere(is_narrow):
         return 0.0
     waves = [costs.once(Waves, op, rows) for op in ops]
-    launches = [*(cost_of(costs, op, rows) for op in ops[:-1]), last_cost]
+    launches = [
+        costs.once(sum_cost if op.flags_whole_rows else band_cost, op, rows, by_position=True)
+        for op in ops[:-1]
+    ] + [last_cost]
     # Most of a sum's time is that of its GEMM, which then still holds its SMs.
     held = [_held_share(costs, ops[index - op.flags_whole_rows], rows) for index, op in enumerate(ops)]
     if not last.flags_whole_rows:

@@ -10,12 +10,12 @@ from functools import reduce
 
 import numpy as np
 
-from ctaflow.sim.analytic.bands import band_cost, filling_time, window_gain
+from ctaflow.sim.analytic.bands import filling_time, window_gain
 from ctaflow.sim.analytic.costs import Cost, Costs
 from ctaflow.sim.analytic.energy import Energy
 from ctaflow.sim.analytic.links import Sending
 from ctaflow.sim.analytic.waves import Waves
-from ctaflow.sim.arrays import Floats, Quantity, ceil_div, choose, larger, smaller
+from ctaflow.sim.arrays import Floats, Quantity, anywhere, ceil_div, choose, larger, smaller
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.plan import Plan
@@ -97,8 +97,8 @@ class _Sum:
     def _awaited_share(self, reader: Waves) -> Quantity:
         """Returns the share of the rows that arrive while waiting CTAs keep all work off the SMs.
 
-        With several waves, those are the reader's first. With one, the next GEMM that feeds a sum gets no SM
-        until the launches ahead of it are down to one wave.
+        A reader of several waves waits for the rows of its first wave. Behind a reader of one wave, the next
+        GEMM that feeds a sum gets no SM until the launches ahead of it are down to one wave.
         """
         sms = reader.op.sms
         ahead = sum(
@@ -164,12 +164,9 @@ def sum_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
         time, lost = choose(follows | (not is_local), waited, time), choose(follows, waited, lost)
     sm_us = holding[-1] * plan.devices[op.device].sms
     cost = Cost(time, costs.levels.zero, own.energy(lost), sm_us, slack=time - lost)
-    if op.name != stream[-1] or not plan.workload.decoder:
+    has_next_band = rows.size < costs.rows
+    if op.name != stream[-1] or not plan.workload.decoder or not anywhere(has_next_band):
         return cost
     sums = sum(each.flags_whole_rows for each in others)
-    gain = window_gain(costs, op, rows, cost, _launch_cost, least_period=sums * own.link)
-    return cost._replace(slack=cost.slack + (rows.size < costs.rows) * gain)
-
-
-def _launch_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
-    return costs.once(sum_cost if op.flags_whole_rows else band_cost, op, rows, by_position=True)
+    gain = window_gain(costs, op, rows, cost, sum_cost, least_period=sums * own.link)
+    return cost._replace(slack=cost.slack + has_next_band * gain)

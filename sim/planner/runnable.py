@@ -29,7 +29,7 @@ def _unbuilt_kernels(case: Case) -> Iterator[str]:
     for tile in (own.tile, own.first_tile):
         if tile not in built:
             yield f"a {own.kind} kernel with {tile} tiles"
-    # A decoder's gated projection takes a block tile in place of such a one.
+    # A narrow fitted tile can't hold a gate. Only an MLP is affected, as a decoder then takes a block tile.
     first, workload = own.first_tile, case.workload
     is_narrow_and_fitted = first in built and first != first.as_block and first.n == HALF_TILE.n
     if (

@@ -72,7 +72,7 @@ def test_a_ring_splits_the_keys_of_a_few_rows_behind_a_long_prefix(pool_case):
     case = pool_case("pipeline", 8, tokens=8192, model="llama-3.1-70b", split="interleaved", band=6)
     costs = StepCosts(trial := best_trial(case, "analytic"), 16_384)
     own_us = Trial(with_batch(trial.case, 128, 65_536)).analytic.rested_us
-    assert costs.of_request(128, 65_536).real == pytest.approx(own_us, rel=0.1)
+    assert costs.of_request(128, 65_536).real == pytest.approx(own_us, rel=0.02)
 
 
 def test_a_mixed_step_adds_up_its_chunks_attention(pool_case):
