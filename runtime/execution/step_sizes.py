@@ -59,11 +59,12 @@ def for_any_step(loading: Loading, given: Settings, rows: int, past_rows: int) -
     given = replace(given, strategy=case.settings.strategy)
     if layout.between != "requests":  # Only groups that take whole requests need to know of any.
         case = replace(case, workload=replace(case.workload, requests=1))
+    sizes = _sizes(rows, BLOCK if layout.kernels else _VENDOR_ROW_STEP)
     if layout.between == "requests" or given == case.settings:
-        chosen = {case.settings: _sizes(rows, _HALF_BLOCK if layout.kernels else _VENDOR_ROW_STEP)}
-        between = []
+        # A step of several launches would have to pack all of them again for such a size.
+        most = min(rows, layout.chunk_rows or rows, int(_HALF_BLOCK / _PADDING)) if layout.kernels else 0
+        chosen, between = {case.settings: sorted({*sizes, *range(BLOCK + _HALF_BLOCK, most, BLOCK)})}, []
     else:
-        sizes = _sizes(rows, BLOCK if layout.kernels else _VENDOR_ROW_STEP)
         with _workers() as workers:
             times = _predicted_us(workers, loading._replace(case=case), given, sizes)
             chosen = _choose(times, sizes)
@@ -201,12 +202,12 @@ def _by_plan(
     plain = {settings: list(sizes) for settings, sizes in chosen.items()}
     fitted: dict[Hashable, dict[int, Settings]] = defaultdict(dict)
     for step in between:
-        if step.settings in plain:
-            insort(plain[step.settings], step.workload.rows)
-        else:
+        if layout_of(step).has_fitted_tiles:
             gemms = (op for op in Trial(step).plans[0].tiled.values() if isinstance(op, GemmGrid))
             kernels = tuple((op.tile, op.cluster) for op in gemms)
             fitted[replace(step.settings, band=None), kernels][step.workload.rows] = step.settings
+        else:
+            insort(plain[step.settings], step.workload.rows)
     return [
         (settings, part)
         for settings, sizes in plain.items()

@@ -172,6 +172,16 @@ def is_ping_pong(tile: Tile) -> bool:
     return tile.m % 64 == 0 and tile.m * tile.n <= 128 * 192 and not (_is_small(tile) and tile.m % 128 == 0)
 
 
+def swaps_operands(tile: Tile, takes_turns: bool) -> bool:
+    """Whether Hopper multiplies the weights by the rows, as two warpgroups can't halve the tile's height."""
+    return not takes_turns and tile.m % 128 != 0
+
+
+def holds_gate(tile: Tile, takes_turns: bool) -> bool:
+    """Whether a gated layer can run in this tile. Swapped operands need a whole tile's width for a gate."""
+    return not swaps_operands(tile, takes_turns) or tile.n == PLAIN_TILE.n
+
+
 def _is_small(tile: Tile) -> bool:
     """Whether an SM of Hopper takes longer to load this tile's operands than to multiply them."""
     return tile.m * tile.n < 64 * (tile.m + tile.n)

@@ -7,7 +7,7 @@ from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.decoder_spec import ExpertMlp, GroupedHeads
 from ctaflow.sim.graph.elementwise import GATED
 from ctaflow.sim.graph.linear import Linear
-from ctaflow.sim.hardware.kernels import HALF_TILE, built_tiles, is_ping_pong
+from ctaflow.sim.hardware.kernels import built_tiles, holds_gate, is_ping_pong
 from ctaflow.sim.planner.evidence.kinds import LINKED, link_of
 from ctaflow.sim.strategies import layout_of
 
@@ -29,15 +29,9 @@ def _unbuilt_kernels(case: Case) -> Iterator[str]:
     for tile in (own.tile, own.first_tile):
         if tile not in built:
             yield f"a {own.kind} kernel with {tile} tiles"
-    # A narrow fitted tile can't hold a gate. Only an MLP is affected, as a decoder then takes a block tile.
-    first, workload = own.first_tile, case.workload
-    is_narrow_and_fitted = first in built and first != first.as_block and first.n == HALF_TILE.n
-    if (
-        is_narrow_and_fitted
-        and not is_ping_pong(first)
-        and workload.activation in GATED
-        and not workload.decoder
-    ):
+    # Only an MLP can have a tile that holds no gate, as a decoder then takes a block tile.
+    first, is_gated_mlp = own.first_tile, case.workload.activation in GATED and not case.workload.decoder
+    if is_gated_mlp and first in built and not holds_gate(first, is_ping_pong(first)):
         yield f"a gated layer in tiles of {first}"
 
 

@@ -173,6 +173,29 @@ def test_short_steps_between_whole_blocks_get_fitted_tiles():
     assert all(size % height == 0 for size, own in fitted.items() for height in own)
 
 
+def test_a_given_fitted_tile_runs_the_sizes_that_it_fills():
+    workload, tile = replace(load_model("llama-3.1-8b", 512, scope="model"), blocks=8), (104, 256, 64)
+    given = Settings("pipeline", tile=tile, first_tile=tile)
+    job = for_any_step(
+        planned(StandIn(), Case(workload, load_system("hgx-h200"), devices=1, settings=given)), given, 512, 0
+    ).job
+    heights = {
+        size: min(op.tile_shape[0] for op in plan.tiled.values())
+        for plan, own in zip(job.plans, job.limits.sizes, strict=True)
+        for size in own
+    }
+    assert (heights[128], heights[416], heights[512]) == (128, 104, 128)
+
+
+def test_given_settings_have_half_blocks_only_in_steps_of_one_launch():
+    case = make_case(
+        replace(LONGER, tokens=900), "pipeline", 2, 32, band=3, tile=(128, 256, 64), split="interleaved"
+    )
+    loading = planned(StandIn(), case)
+    sizes = for_any_step(loading, loading.case.settings, rows=900, past_rows=0).job.limits.sizes
+    assert sizes == [[512, 640, 768, 896, 1024], [128, 192, 256, 320, 384]]
+
+
 def test_a_bad_past_or_batch_is_refused(prepared):
     model = prepared(None)
     past = model([1] * 30)

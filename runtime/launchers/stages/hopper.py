@@ -5,11 +5,11 @@ from ctaflow.runtime.launchers.stages.gemm import SHARED_BYTES, GemmLayout
 from ctaflow.runtime.launchers.stages.kernel import StageKernel
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.graph.attention import Rotary
-from ctaflow.sim.graph.elementwise import Add
+from ctaflow.sim.graph.elementwise import GATED, Add
 from ctaflow.sim.graph.linear import Bias
 from ctaflow.sim.graph.quantise import Quantise
 from ctaflow.sim.graph.tensors import BF16, ElementType
-from ctaflow.sim.hardware.kernels import built_tiles, shipped_tiles
+from ctaflow.sim.hardware.kernels import built_tiles, holds_gate, shipped_tiles, swaps_operands
 from ctaflow.sim.ops.gemm import TiledGemm
 
 THREADS = 384
@@ -23,8 +23,8 @@ def hopper_kernel(op: TiledGemm) -> StageKernel:
             f"run. It has: {', '.join(map(str, tiles))}"
         )
     pingpong = op.takes_turns
-    swap_ab = not pingpong and op.tile.m % 128 != 0
-    if swap_ab and op.tile_shape[1] % 128:
+    swap_ab = swaps_operands(op.tile, pingpong)
+    if op.activation in GATED and not holds_gate(op.tile, pingpong):
         raise InputError(
             f"a gated layer can't run in tiles of {op.tile}: at that height they must be 256 wide"
         )
