@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from ctaflow.sim.plan.ring import Ring
 
 _CASES_AT_ONCE = 2048
 """The number of cases that are worked out together, which bounds the memory that a long array takes."""
-_LEVELS = {itemised: Levels(itemised) for itemised in (False, True)}
+_levels = cache(Levels)
 
 
 def estimate(
@@ -50,7 +50,7 @@ def estimate(
         values = {key: _part(each, shape, cases) for key, each in varied.items()}
         own = system.varied(values) if values else system
         lengths = _part(tokens, shape, cases), _part(cached, shape, cases)
-        results = _terms_and_energy(plan, own, timing, *lengths, itemised)
+        results = _terms_and_energy(plan, own, timing, *lengths, itemised, is_one_case=not shape)
         for row, result in zip(table, results, strict=True):
             row[cases] = result
     *terms_us, energy_uj = table.reshape(len(table), *shape)
@@ -66,14 +66,20 @@ def _part(values: Quantity, shape: tuple[int, ...], cases: slice) -> Quantity:
 
 
 def _terms_and_energy(
-    plan: Plan | Ring, system: System, timing: Timing, tokens: Quantity, cached: Quantity, itemised: bool
+    plan: Plan | Ring,
+    system: System,
+    timing: Timing,
+    tokens: Quantity,
+    cached: Quantity,
+    itemised: bool,
+    *,
+    is_one_case: bool,
 ) -> list[Quantity]:
     """Schedules the Plan, and returns each of `TERMS` in order and then the busiest GPU's energy."""
-    levels = _LEVELS[itemised]
     batch = plan.samples[0].workload.batch._replace(tokens=tokens, cached=cached)
+    levels = _levels(itemised, is_one_case)
 
     if isinstance(plan, Ring):
-        is_one_case = not (system.arrays() or isinstance(batch.rows + cached, np.ndarray))
         schedule = _remembered if is_one_case else _scheduled
         totals = ring_totals(
             plan, [schedule(sample, system, timing, batch, levels) for sample in plan.samples]

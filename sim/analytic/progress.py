@@ -18,18 +18,19 @@ from ctaflow.sim.arrays import Floats, Quantity
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.tiled import Tiled
 
-_BANDS_FROM_THE_END = np.array([6, 3, 2, 1, 0]).reshape(-1, 1, 1)
+_BANDS_FROM_THE_END = np.array([6, 3, 2, 1, 0])
 
 
-def marks_of(stages: Sequence[Tiled], step_rows: Quantity) -> Span:
+def marks_of(stages: Sequence[Tiled], costs: Costs) -> Span:
     """Returns the marks, which are the spans of rows at which the stages' progress is worked out.
 
     They are the first rows to be released, the first rows of some of the last bands, and the last rows.
     """
-    height = max(op.tile_shape[0] for op in stages)
+    step_rows, height = costs.rows, max(op.tile_shape[0] for op in stages)
+    from_the_end = _BANDS_FROM_THE_END.reshape(-1, *[1] * costs.levels.zero.ndim)
     band_rows = height * stages[0].band
     size = band_rows if stages[0].release == "band" else height
-    late = np.maximum((step_rows - 1) // band_rows - _BANDS_FROM_THE_END, 0) * band_rows
+    late = np.maximum((step_rows - 1) // band_rows - from_the_end, 0) * band_rows
     tops = np.concatenate([0 * late[:1], late, 0 * late[:1] + (step_rows - 1) // size * size])
     return Span(tops.astype(float), np.minimum(tops + size, step_rows).astype(float))
 

@@ -168,7 +168,7 @@ class Schedule:
             self._run_chunks(phase.operations, phase.chunk_rows)
             return
         stages = [op for op in phase.operations if isinstance(op, Tiled)]
-        marks = marks_of(stages, self._costs.rows) if stages else Span(0, 0)
+        marks = marks_of(stages, self._costs) if stages else Span(0, 0)
         reached: dict[str, Progress] = {}
         for op in phase.operations:
             if isinstance(op, Tiled):

@@ -18,11 +18,14 @@ WORK = LEVELS.index("waiting")
 class Levels:
     """Makes times that have a value for each level."""
 
-    def __init__(self, itemised: bool) -> None:
-        """Unless `itemised`, there is only the last level."""
-        counted = np.tri(len(LEVELS))[0 if itemised else -1 :]
-        self._counted = {term: counted[:, [index]] for index, term in enumerate(LEVELS)}
-        self.zero = 0.0 * counted[:, :1]
+    def __init__(self, itemised: bool, is_one_case: bool) -> None:
+        """Unless `itemised`, there is only the last level.
+
+        One case has no axis of cases. Each level is then a plain number, which is much faster to work with.
+        """
+        counted = np.tri(len(LEVELS))[0 if itemised else -1 :].T.copy()
+        self._counted = dict(zip(LEVELS, counted if is_one_case else counted[..., None], strict=True))
+        self.zero = 0.0 * self._counted["compute"]
 
     def __call__(self, **costs_us: Quantity) -> Floats:
         """Returns the sum of these costs, in which each counts from its own level on."""
