@@ -1,5 +1,7 @@
 """The time that no strategy can beat."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from functools import lru_cache
 
 import numpy as np
@@ -27,16 +29,22 @@ def floor_us(case: Case) -> Quantity:
 
 def peak_us(case: Case) -> float:
     """Returns the time for all FLOP at the peak of all the case's SMs, at the top clock."""
-    gpu, batch = case.system.gpu, case.workload.batch
-    sm_cycles = batch.requests * sum(
-        node.flop(Span(batch.cached, batch.tokens)) / gpu.peak_flop_per_cycle(node.operand_bytes)
-        for node in case.workload.graph.nodes
-    )
+    gpu = case.system.gpu
+    sm_cycles = sum(flop / gpu.peak_flop_per_cycle(size) for size, flop in _all_flop(case.workload).items())
     sms = sum(device.sms for device in case.placement)
     return float(sm_cycles / sms / case.system.power.top_clock_ghz / 1e3)
 
 
 @lru_cache(maxsize=4)  # Every strategy of a comparison asks for the same workload's.
+def _all_flop(workload: Workload) -> Mapping[float, float]:
+    """Returns the workload's FLOP by the size of their operands."""
+    batch, flop = workload.batch, defaultdict[float, float](float)
+    for node in workload.graph.nodes:
+        flop[node.operand_bytes] += batch.requests * node.flop(Span(batch.cached, batch.tokens))
+    return flop
+
+
+@lru_cache(maxsize=4)
 def _all_read_bytes(workload: Workload) -> float:
     batch = workload.batch
     return sum(_read_bytes(node, batch) for node in workload.graph.nodes)

@@ -65,6 +65,7 @@ class KnownLoads(NamedTuple):
     """A cache of the Division for each load, since waves and layers repeat. GPUs of one speed share it."""
 
     kinds: dict[object, int]
+    demands: dict[tuple[int, ...], list[Demand]]
     divisions: dict[tuple[object, ...], Division]
 
 
@@ -85,7 +86,7 @@ class Chip(Arbiter[KernelLane]):
         self._divided: list[KernelLane] = []
         """The lanes for which the rates were last set. `_load` is the load that they had then."""
         self.is_partitioned = plan.devices[0].partition
-        self.known = known.setdefault(self._speed, KnownLoads({}, {}))
+        self.known = known.setdefault(self._speed, KnownLoads({}, {}, {}))
 
     def energy_so_far_uj(self) -> float:
         """Returns the energy used up to now. `energy_uj` counts only up to the last change of load."""
@@ -129,10 +130,8 @@ class Chip(Arbiter[KernelLane]):
     def _division(self) -> Division:
         """Divides the SMs among the lanes, finds the clock under that load, and then divides HBM."""
         lanes, power = self.lanes, self.system.power
-        # The launches of one stream take turns on the SMs of the widest of them.
-        widest_last = sorted(lanes, key=attrgetter("held_sms"))
-        held_sms = sum({(lane.device, lane.stream): lane.held_sms for lane in widest_last}.values())
-        demands = [lane.demand(max(held_sms / max(lane.held_sms, 1), 1.0)) for lane in lanes]
+        if (demands := self.known.demands.get(kinds := tuple([lane.kind for lane in lanes]))) is None:
+            demands = self.known.demands[kinds] = self._demands()
         shares = self._sm_shares(demands)
         load_nj, has_copies = 0.0, False
         for lane, share, (cycles, sms, work_nj, _) in zip(lanes, shares, demands, strict=True):
@@ -153,6 +152,13 @@ class Chip(Arbiter[KernelLane]):
             done = rate * demand.cycles
             result.append((rate, done / (power.top_clock_ghz * 1e3), done / cycles_per_us))
         return Division(power_w, result)
+
+    def _demands(self) -> list[Demand]:
+        """Returns the Demand of a job of each lane, beside the SMs that the other lanes hold."""
+        # The launches of one stream take turns on the SMs of the widest of them.
+        widest_last = sorted(self.lanes, key=attrgetter("held_sms"))
+        held_sms = sum({(lane.device, lane.stream): lane.held_sms for lane in widest_last}.values())
+        return [lane.demand(max(held_sms / max(lane.held_sms, 1), 1.0)) for lane in self.lanes]
 
     def _sm_shares(self, demands: list[Demand]) -> list[float]:
         """Returns the share of its wanted SMs that each lane gets. A device's kernels all get the same."""

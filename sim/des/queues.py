@@ -11,7 +11,7 @@ import numpy as np
 import simpy
 
 from ctaflow.sim.arrays import Ints
-from ctaflow.sim.des.critical_path import START, Milestone, later
+from ctaflow.sim.des.critical_path import START, Milestone
 from ctaflow.sim.plan.dependencies import InEdge, TileDependencies
 
 Release: TypeAlias = Callable[[int, Milestone], None]
@@ -109,27 +109,27 @@ class Scoreboard:
         # Views index about as fast as lists, and leave the garbage collector nothing to walk.
         self._offsets, self._groups = edge.offsets.data, edge.groups.data
         self._release, self._delay_us = release, delay_us
-        self._latest: dict[int, Milestone] = {}
+        self._latest = [START] * len(self.counts)
         self._is_direct = max(self.counts, default=0) == 1 and bool((np.diff(edge.offsets) == 1).all())
         """Whether each tile is a group of its own, as the tiles that make a GEMM's K ranges are."""
 
-    def count(self, tile: int, signalled: Milestone) -> None:
+    def count(self, tile: int, signalled_us: float, stored: Milestone) -> None:
         """Counts a tile towards its groups, and releases any group that is then complete.
 
-        This happens ahead of the time of `signalled`, so that only a group's last tile needs a timer.
+        This happens ahead of `signalled_us`, so that only a group's last tile needs a timer.
         """
-        counts, latest = self.counts, self._latest
+        counts, seen = self.counts, (signalled_us + self._delay_us, "fences", stored)
         if self._is_direct:
             counts[group := self._groups[tile]] = 0
-            self._release(group, (signalled[0] + self._delay_us, "fences", signalled))
+            self._release(group, seen)
             return
         for group in self._groups[self._offsets[tile] : self._offsets[tile + 1]]:
-            left = counts[group] = counts[group] - 1
-            last = later(signalled, latest.pop(group)) if group in latest else signalled
-            if left:
-                latest[group] = last
-            else:
-                self._release(group, (last[0] + self._delay_us, "fences", last))
+            counts[group] -= 1
+            if seen[0] >= self._latest[group][0]:
+                self._latest[group] = seen
+            if not counts[group]:
+                self._release(group, self._latest[group])
+                self._latest[group] = START  # This frees the milestone's chain of causes.
 
     def count_unseen(self, tiles: list[int]) -> None:
         """Counts tiles that are complete before the consumer starts, so that their times don't matter."""
@@ -138,4 +138,4 @@ class Scoreboard:
                 self.counts[group := self._groups[tile]] = 0
                 self._release(group, START)
             else:
-                self.count(tile, START)
+                self.count(tile, 0.0, START)

@@ -1,7 +1,7 @@
 """Runs a Plan's launches in the order that their streams and dependencies allow."""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -101,7 +101,7 @@ def _awaited(launches: list[Launch]) -> list[list[int]]:
 
 
 class _Host:
-    """Starts each launch as a process of its own, once all that it waits for has ended."""
+    """Starts each launch in a process, once all that it waits for has ended."""
 
     def __init__(self, world: World, timing: Timing, launch_ended: Callable[[], None] | None) -> None:
         launches = launches_of(world.plan)
@@ -134,14 +134,19 @@ class _Host:
 
     def run(self) -> Milestone:
         """Runs the simulation, and returns the milestone at which the last launch ends."""
-        env = self._world.env
-        for position, pending in enumerate(self._pending):
-            if not pending:
-                env.process(self._launch(position))
-        env.run()
+        self._start(position for position, pending in enumerate(self._pending) if not pending)
+        self._world.env.run()
         if len(self._ends) < len(self._launches):
             raise self._stall()
         return max(self._ends.values(), key=lambda milestone: milestone[0], default=START)
+
+    def _launch_in_turn(self, position: int) -> Generator[simpy.Event, Any, None]:
+        """Runs a launch, and then each that is the only one which the last has made ready."""
+        ready = [position]
+        while len(ready) == 1:
+            yield from self._launch(position := ready[0])
+            ready = self._released(position, False, self._ends[position])
+        self._start(ready)
 
     def _launch(self, position: int) -> Generator[simpy.Event, Any, None]:
         world, launch, cause = self._world, self._launches[position], self._causes[position]
@@ -150,24 +155,32 @@ class _Host:
         start: Milestone = (world.env.now, "launches", cause)
         self._begun.add(position)
         if launch.overlaps or (position, True) in self._followers:
-            ending = self._stages[op.name].run(start, launch.rows, partial(self._release, position, True))
+            ending = self._stages[op.name].run(start, launch.rows, partial(self._resident, position))
         else:
             ending = self._runners[op.name].run(start, launch.rows)
         self._ends[position] = yield from ending
         if world.recorder:
             world.recorder.launch(op, start[0], world.env.now)
         self.layer_ends.launch_ended(launch, self._ends[position])
-        self._release(position, False, self._ends[position])
         if self._launch_ended:
             self._launch_ended()
 
-    def _release(self, position: int, resident: bool, cause: Milestone) -> None:
-        """Tells a launch's followers that it is resident or has ended, and starts any that are ready."""
+    def _resident(self, position: int, cause: Milestone) -> None:
+        self._start(self._released(position, True, cause))
+
+    def _start(self, positions: Iterable[int]) -> None:
+        for position in positions:
+            self._world.env.process(self._launch_in_turn(position))
+
+    def _released(self, position: int, resident: bool, cause: Milestone) -> list[int]:
+        """Tells a launch's followers that it is resident or has ended, and returns those that are ready."""
+        ready = []
         for follower in self._followers.get((position, resident), ()):
             self._causes[follower] = later(self._causes[follower], cause)
             self._pending[follower] -= 1
             if not self._pending[follower]:
-                self._world.env.process(self._launch(follower))
+                ready.append(follower)
+        return ready
 
     def _delay_us(self, launch: Launch) -> float:
         """Returns the time from when a launch's last dependency ends until the launch starts.

@@ -16,7 +16,7 @@ from ctaflow.sim.plan.dependencies import InEdge
 class TileStores:
     def __init__(self, world: World, op: Tiled) -> None:
         plan, system, step_rows = world.plan, world.system, world.plan.workload.rows
-        self._world, self._op = world, op
+        self._world, self._op, self._recorder = world, op, world.recorder
         rows = op.share.rows(step_rows)
         held = [(target.device, target.share.rows(step_rows)) for target in plan.linked_targets(op, system)]
         self.flows = [self._row_flows(top, held) for top in range(*rows, op.tile_shape[0])]
@@ -76,13 +76,12 @@ class TileStores:
 
     def signal(self, tile: int, signal_us: float, cause: Milestone) -> None:
         """Counts a tile on its consumers' scoreboards, `signal_us` after its last byte has left its SM."""
-        signalled = (cause[0] + signal_us, "fences", cause)
-        if signalled[0] > self.last_signal[0]:
-            self.last_signal = signalled
+        if (signalled_us := cause[0] + signal_us) > self.last_signal[0]:
+            self.last_signal = signalled_us, "fences", cause
         for scoreboard in self._scoreboards:
-            scoreboard.count(tile, signalled)
-        if recorder := self._world.recorder:
-            recorder.signalled(self._op, tile, signalled[0])
+            scoreboard.count(tile, signalled_us, cause)
+        if self._recorder:
+            self._recorder.signalled(self._op, tile, signalled_us)
 
     def signal_unseen(self, tiles: list[int]) -> None:
         """Counts tiles as if they had always been there. No consumer may look until they are complete."""
@@ -94,7 +93,7 @@ class TileStores:
     ) -> None:
         now_us = self._world.env.now
         self.signal(tile, signal_us, (now_us, self.term, sent))
-        if recorder := self._world.recorder:
+        if recorder := self._recorder:
             for flow in flows:
                 recorder.transfer(self._op, self._op.device, flow.targets, sent[0], now_us, self._bytes)
 

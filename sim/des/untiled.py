@@ -20,7 +20,6 @@ class KernelRunner:
         linked = world.plan.linked_targets(op, world.system)
         self._flows = world.fabric.flows(op.device, [target.device for target in linked], "sm")
         self._lanes = world.kernel_lanes[world.plan.likeness[op.name], op.device, op.stream, self._site[3:]]
-        self._row_bytes = op.sent_row_bytes
 
     def run(self, cause: Milestone, rows: Span) -> Process:
         world, op, site, env = self._world, self._op, self._site, self._world.env
@@ -28,11 +27,11 @@ class KernelRunner:
             cost = partial(op.work, site, rows)
             self._lanes[key] = KernelLane(world.chips[op.device], op.device, op.stream, site.device.sms, cost)
         lane = self._lanes[key]
-        work, sent_bytes = lane.work(1.0), rows.size * self._row_bytes
+        work, sent_bytes, exposed = lane.work(1.0), 0, 0.0
         fixed_us = float(work.fixed_us)
-        exposed = (
-            float(exposed_bytes(sent_bytes, work, world.system.link.store_buffer_kb)) if self._flows else 0
-        )
+        if self._flows:
+            sent_bytes = rows.size * op.sent_row_bytes
+            exposed = float(exposed_bytes(sent_bytes, work, world.system.link.store_buffer_kb))
         yield env.timeout(fixed_us)
         computed = lane.serve(1.0)
         compute_us, clocked_us = lane.compute_us - fixed_us, lane.clocked_us - fixed_us

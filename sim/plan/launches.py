@@ -48,9 +48,10 @@ def launches_of(plan: Plan, rows: int | None = None) -> list[Launch]:
     last_was_band: dict[tuple[int, str], bool] = {}
     for phase in plan.phases:
         step = phase.chunk_rows or count
-        shares = [(op, op.share.rows(count)) for op in phase.operations]
-        for start, (op, share) in product(range(0, count, step), shares):
-            if not (own := share.overlap(Span(start, start + step))).size:
+        shares = {op.share for op in phase.operations}
+        chunks = {share: _chunks(share.rows(count), count, step) for share in shares}
+        for start, op in product(range(0, count, step), phase.operations):
+            if (own := chunks[op.share].get(start)) is None:
                 continue
             # An operation's launches end in order, so it is enough to wait for the last on these rows.
             after = [
@@ -66,6 +67,12 @@ def launches_of(plan: Plan, rows: int | None = None) -> list[Launch]:
             first_rows[op.name].append(own.start)
             launches.append(Launch(op, own, tuple(after), overlaps))
     return launches
+
+
+def _chunks(share: Span, count: int, step: int) -> dict[int, Span]:
+    """Returns a share's rows in each chunk that has any of them, by the chunk's first row."""
+    rows = {start: share.overlap(Span(start, start + step)) for start in range(0, count, step)}
+    return {start: own for start, own in rows.items() if own.size}
 
 
 def may_overlap(plan: Plan, op: Operation) -> bool:

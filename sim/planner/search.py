@@ -23,10 +23,15 @@ _SIMULATION_BUDGET = 40_000
 Large cases therefore get fewer simulations, but their ramps also matter less.
 """
 _BANDED_BUDGET, _BANDED_FINALISTS = 160_000, 3
-"""The budget in CTAs and the most finalists for a decoder on our kernels. TP by tiles has only the budget.
+"""The budget in CTAs and the most finalists for a decoder on our kernels.
 
 The analytical model misses how the waves of its bands interlock. That is a few percent where launches have
 few tiles, and about one where they have many.
+"""
+_TP_BY_TILES_BUDGET = 120_000
+"""The budget for TP by tiles, which may have any number of finalists. A third more gains under 0.1%.
+
+Early rows get ahead with some of its settings and not with others, as only a probe shows.
 """
 
 Progress = Callable[[int, int], None]
@@ -112,11 +117,10 @@ def _confirmed(screened: Sequence[Trial], engine: Engine, progress: Progress) ->
         return first or screened[0]
     finalists, spent, budget = [first], first.probe_cost, _SIMULATION_BUDGET
     is_banded = bool(first.case.workload.decoder and first.layout.kernels)
-    if is_banded:  # On partitions the model also misses the clock that a ramp's idle devices leave to others.
-        budget = _BANDED_BUDGET * (3 if first.case.sms else 1)
-    margin = _LIBRARY_MARGIN if first.case.workload.decoder and not (is_banded or first.case.sms) else _MARGIN
-    # Under TP by tiles, early rows get ahead with some settings and not with others, as only a probe shows.
     is_tp_by_tiles = first.layout.sums == "tiles" and not first.layout.is_ring
+    if is_banded:  # On partitions the model also misses the clock that a ramp's idle devices leave to others.
+        budget = (_TP_BY_TILES_BUDGET if is_tp_by_tiles else _BANDED_BUDGET) * (3 if first.case.sms else 1)
+    margin = _LIBRARY_MARGIN if first.case.workload.decoder and not (is_banded or first.case.sms) else _MARGIN
     most = _BANDED_FINALISTS if is_banded and not is_tp_by_tiles else len(screened)
     for trial in fitting:
         spent += trial.probe_cost
