@@ -93,9 +93,7 @@ class Share(NamedTuple):
 
     def meets(self, other: "Share") -> bool:
         """Whether the two shares have rows in common, for some number of rows."""
-        if self is other is ALL_ROWS:
-            return True
-        return not self._is_cut_like(other) or -self.length < self.first - other.first < other.length
+        return -self.length < self.first - other.first < other.length or not self._is_cut_like(other)
 
     def covers(self, other: "Share") -> bool:
         """Whether this share is known to hold all of the other's rows, whatever the step's row count.

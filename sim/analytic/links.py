@@ -59,6 +59,8 @@ def shared_us(own_us: Quantity, loads_us: Iterable[Quantity]) -> Quantity:
 def port_us(op: Operation, phase: Phase, plan: Plan, system: System) -> tuple[dict[Port, Quantity], Quantity]:
     """Returns how long a mean row of the operation occupies each port, and the latency of its links."""
     link, source, copies = system.link, plan.devices[op.device], isinstance(op, Copy)
+    if not (linked := plan.linked_targets(op, system)) and not copies:
+        return {}, 0.0
     multicast = link.multicasts and not (copies or source.partition or op.stores_stripes)
     times_us: dict[Port, Quantity] = defaultdict(float)
     latency_us, step_rows = 0.0, plan.workload.rows
@@ -67,7 +69,6 @@ def port_us(op: Operation, phase: Phase, plan: Plan, system: System) -> tuple[di
         if isinstance(op, Tiled)
         else (phase.chunk_rows or step_rows) / step_rows
     )
-    linked = plan.linked_targets(op, system)
     for target in op.targets:
         end = plan.devices[target.device]
         route = link.route(source, end, system.node.gpus) if target in linked else None

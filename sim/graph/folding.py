@@ -7,6 +7,7 @@ GEMM applies the norm's weights while it quantises.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -82,7 +83,8 @@ def fold_norms(nodes: Sequence[Node]) -> list[Node]:
     return folded
 
 
-def _folded(norm: Norm, layer: Linear) -> list[Node]:
+@lru_cache(maxsize=256)  # Each setting that the planner tries then gets the same nodes, with their shards.
+def _folded(norm: Norm, layer: Linear) -> tuple[Node, ...]:
     """Returns the nodes that replace the norm, any quantising, and the linear layer."""
     x, dtype = norm.inputs[0], layer.inputs[0].dtype
     sums = replace(x, name=f"{x.name} squares", dtype=FP32, parts=(Part(group=SQUARED_COLUMNS),))
@@ -92,4 +94,4 @@ def _folded(norm: Norm, layer: Linear) -> list[Node]:
     values, *scales = (x,) if dtype == BF16 else ahead[-1].outputs
     normed = replace(values, name=layer.inputs[0].name)
     scaling = FoldedNorm(name=norm.name, inputs=(values, sums), outputs=(normed,), norm=norm)
-    return [*ahead, scaling, replace(layer, inputs=(normed, *scales))]
+    return *ahead, scaling, replace(layer, inputs=(normed, *scales))

@@ -37,7 +37,7 @@ class Graph:
     def cache(self) -> tuple[Tensor, ...]:
         return tuple(tensor for node in self.nodes for tensor in node.outputs if tensor.cached)
 
-    @property
+    @cached_property
     def operand_type(self) -> ElementType:
         """The type that the first linear layer multiplies. A checkpoint may give later ones another."""
         return next(node.inputs[0].dtype for node in self.blocks[0] if node.contracts)

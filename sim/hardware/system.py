@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -78,10 +79,7 @@ class System:
     def specs(self) -> Iterator[tuple[str, Spec]]:
         """Yields every parameter's key, with its unit, description and range."""
         for section in fields(self):
-            if is_dataclass(values := getattr(self, section.name)):
-                for item in fields(values):
-                    if "spec" in item.metadata:
-                        yield f"{section.name}.{item.name}", item.metadata["spec"]
+            yield from _specs_of(section.name, type(getattr(self, section.name)))
 
     def __getitem__(self, key: str) -> Any:
         section, name = self._locate(key)
@@ -120,3 +118,10 @@ class System:
         if name not in getattr(getattr(self, section, None), "__dataclass_fields__", ()):
             raise unknown("parameter", key, dict(self.specs()))
         return section, name
+
+
+@cache
+def _specs_of(section: str, kind: Any) -> list[tuple[str, Spec]]:
+    """Returns the key and the Spec of each parameter of a section, or none if the field is no section."""
+    items = fields(kind) if is_dataclass(kind) else ()
+    return [(f"{section}.{item.name}", item.metadata["spec"]) for item in items if "spec" in item.metadata]

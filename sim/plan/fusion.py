@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from ctaflow.sim.errors import InputError
 from ctaflow.sim.geometry import ALL_ROWS
@@ -86,12 +87,11 @@ def fuse(sections: Sequence[PlacedSection]) -> list[list[Group]]:
 
 def _groups(placed: Placed) -> Iterator[Group]:
     """Cuts placed nodes into groups. Each goes to the first kind of operation that can fuse its nodes."""
-    kinds = [FusedAllReduce] if placed.with_sum else OPERATIONS
+    kinds = (FusedAllReduce,) if placed.with_sum else tuple(OPERATIONS)
     nodes = placed.nodes
     while nodes:
-        kind, count = next(
-            ((kind, n) for kind in kinds if (n := kind.fusable(nodes, placed.tiling))), (None, 0)
-        )
+        counts = ((kind, kind.fusable(nodes, placed.tiling)) for kind in _fusing(type(nodes[0]), kinds))
+        kind, count = next((each for each in counts if each[1]), (None, 0))
         if kind is None:
             raise InputError(
                 f"no operation {'' if placed.tiling else 'outside a pipeline '}computes {nodes[0].name!r} "
@@ -99,3 +99,9 @@ def _groups(placed: Placed) -> Iterator[Group]:
             )
         yield Group(kind, nodes[:count], placed, [Task(nodes[:count], shard) for shard in placed.shards])
         nodes = nodes[count:]
+
+
+@cache
+def _fusing(node: type[Node], kinds: tuple[type[Operation], ...]) -> list[type[Operation]]:
+    """Returns the kinds of operation whose pattern has this kind of node."""
+    return [kind for kind in kinds if issubclass(node, kind.pattern)]

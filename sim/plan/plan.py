@@ -134,10 +134,18 @@ class Plan:
         return self.operations_between(last - self.period.layers, last)
 
     @cached_property
+    def busy_devices(self) -> set[int]:
+        """The devices that hold weights."""
+        busy: set[int] = set()
+        for op in self.operations.values():
+            if op.device not in busy and op.weights:
+                busy.add(op.device)
+        return busy
+
+    @property
     def busy_gpus(self) -> int:
         """The number of GPUs that hold weights, which are the ones that wait for one another."""
-        gpus = {self.devices[op.device].gpu for op in self.operations.values() if op.weights}
-        return len(gpus) * self.fold or 1
+        return len({self.devices[device].gpu for device in self.busy_devices}) * self.fold or 1
 
     @property
     def ctas(self) -> int:

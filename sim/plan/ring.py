@@ -35,10 +35,8 @@ class Ring(NamedTuple):
     @property
     def busy_gpus(self) -> int:
         """The number of GPUs that hold weights. A layer that is cut into stages may leave some idle."""
-        first_group = (
-            op for plan in self.samples for op in plan.operations.values() if op.device < self.size
-        )
-        working = len({op.device for op in first_group if op.weights}) * self.samples[0].fold
+        first_group = {device for plan in self.samples for device in plan.busy_devices if device < self.size}
+        working = len(first_group) * self.samples[0].fold
         return min(len(self.turns), self.groups) * working
 
     def kinds_on(self, group: int) -> list[int]:
