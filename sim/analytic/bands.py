@@ -6,7 +6,7 @@ free, and so win back some of its time.
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from itertools import takewhile
+from itertools import accumulate
 from operator import and_
 
 import numpy as np
@@ -21,6 +21,8 @@ from ctaflow.sim.plan.plan import Plan
 
 _CROWDING = 0.3  # Chosen to agree with the simulator.
 """A last wave beside the next band's launches is slowed by this share of what a full GPU would add."""
+_EARLIER_BANDS = 4
+"""Launches of up to this many earlier bands may still hold SMs. Counting more changes next to nothing."""
 
 
 def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
@@ -51,7 +53,9 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
     else:  # Only the next band can use the SMs that this launch leaves free, so this band gains nothing.
         time, work, most_slack = time + waves.tail, work + waves.tail, most_slack + waves.tail
         won_back = work - waves.evenly + np.minimum(waves.evenly, _narrow_launches(costs, op, rows, stream))
-        won_back = np.minimum(won_back, filling_time(costs, op, rows))
+        free, lead = op.sms - (waves.tiles - 1) % op.sms - 1, waves.last_wave + cost.time - cost.work
+        if (early := gain_ahead_of_library(costs, op, rows, free, lead)) is not None:
+            won_back = early
     held = _held_share(costs, op, rows)
     if len(stream) == 1:  # Narrow bands then run side by side, and share the GPU's power and HBM.
         most_slack = np.minimum(most_slack, np.maximum(time - waves.crowded, 0.0))
@@ -110,17 +114,31 @@ def window_gain(
         costs.once(sum_cost if op.flags_whole_rows else band_cost, op, rows, by_position=True)
         for op in ops[:-1]
     ] + [last_cost]
-    # Most of a sum's time is that of its GEMM, which then still holds its SMs.
-    held = [_held_share(costs, ops[index - op.flags_whole_rows], rows) for index, op in enumerate(ops)]
-    if not last.flags_whole_rows:
-        held[:-1] = (share + held[-1] for share in held[:-1])
-    period = np.maximum(sum(each.crowded for each in waves), least_period)
-    sms = max(op.sms for op in ops)
-    for first, own in enumerate(waves):
-        ahead = zip(launches[first:], held[first:], strict=True)
-        wait = sum(each.time * (share + own.width / sms > 1) for each, share in ahead)
-        period = np.maximum(period, wait)
+    ends = list(accumulate(each.time for each in launches))
+    starts = [costs.levels.zero, *ends[:-1]]
+    for index, own in enumerate(waves):
+        if own.op.stores_stripes and not own.op.flags_whole_rows:  # Its sum's time has most of its own.
+            ends[index] = starts[index] + own.total.time
+    fitting = _fitting_period(starts, ends, [each.width for each in waves], max(op.sms for op in ops))
+    period = reduce(np.maximum, (fitting, sum(each.crowded for each in waves), least_period))
     return is_narrow * np.maximum(sum(each.time - each.slack for each in launches) - period, 0.0)
+
+
+def _fitting_period(
+    starts: Sequence[Floats], ends: Sequence[Floats], widths: Sequence[Quantity], sms: int
+) -> Floats:
+    """Returns the least time between bands at which each launch finds free SMs for its CTAs as it starts.
+
+    CTAs get their SMs in order, so all launches of earlier bands hold theirs until they end.
+    """
+    start, end, width = np.split(np.stack(np.broadcast_arrays(*starts, *ends, *widths)), 3)
+    # With any shorter period, a launch of one of the earlier bands is still there as another starts.
+    periods = np.concatenate([(end - start[:, None]) / (back + 1) for back in range(_EARLIER_BANDS)], axis=1)
+    order = np.argsort(-periods, axis=1)
+    held = np.take_along_axis(np.concatenate([width] * _EARLIER_BANDS)[None], order, axis=1).cumsum(axis=1)
+    is_in_the_way = held + width[:, None] > sms
+    period: Floats = (np.take_along_axis(periods, order, axis=1) * is_in_the_way).max(axis=(0, 1))
+    return period
 
 
 def _follows_attention(plan: Plan, op: Tiled) -> bool:
@@ -150,16 +168,33 @@ def _relaunch_us(costs: Costs, waves: Waves) -> Quantity:
     return choose(waves.width + held_sms <= op.sms, poll_us, relaunch_us)
 
 
-def filling_time(costs: Costs, op: Tiled, rows: Span) -> Quantity:
-    """Returns the most time for which the next band can use the SMs that a launch leaves free.
+def gain_ahead_of_library(costs: Costs, op: Tiled, rows: Span, free: Quantity, lead: Floats) -> Floats | None:
+    """Returns what the next band gains from `free` SMs for the time `lead`, if it has a library's kernel.
 
-    A library's kernel waits for all earlier launches, so only the launches ahead of that kernel can.
+    That kernel waits for all earlier launches, so only the band's first launch can start early.
     """
-    stream = [costs.plan.tiled.get(name) for name in costs.streams[op.device, op.stream]]
-    ahead = list(filter(None, takewhile(bool, stream)))
-    if len(ahead) == len(stream) or any(each is op for each in ahead):
-        return np.inf
-    return sum(_held_share(costs, each, rows) * costs.once(Waves, each, rows).evenly for each in ahead)
+    names, tiled = costs.streams[op.device, op.stream], costs.plan.tiled
+    if names[0] not in tiled or all(name in tiled for name in names):
+        return None
+    first = costs.once(Waves, tiled[names[0]], rows)
+    whole = first.total.time + costs.levels(launches=costs.system.launch.relaunch_us)
+    gain: Floats = choose(first.tiles <= free, np.minimum(whole, lead), _whole_waves_gain(first, free, lead))
+    return gain
+
+
+def _whole_waves_gain(waves: Waves, free: Quantity, lead: Floats, least_left: int = 0) -> Floats:
+    """Returns the time that a launch gains by having `free` SMs for the time `lead`, before it has them all.
+
+    Nothing fills its own last wave, so it gains only if those SMs can take all of that wave. At least
+    `least_left` of its tiles can't end within the lead.
+    """
+    sms, tile = waves.op.sms, waves.full.time
+    whole_tiles = np.floor(lead[-1] / tile[-1])
+    left = larger(waves.tiles - whole_tiles * free, least_left)
+    count = np.ceil(left / sms)
+    after = count * tile - (left - (count - 1) * sms <= free) * (lead - whole_tiles * tile)
+    gain: Floats = ceil_div(waves.tiles, sms) * tile - after
+    return gain
 
 
 def _held_share(costs: Costs, op: Tiled, rows: Span) -> Quantity:
@@ -207,12 +242,8 @@ def _reader_gain(producer: Waves, reader: Waves, overlap: Overlap) -> Quantity:
     lead = np.minimum(last_wave, begun + reader.evenly * complete / producer.tiles)
     if overlap.is_filled:
         return np.minimum(lead * free / sms, producer.idle)
-    # Nothing fills the reader's own last wave, so it gains only if the free SMs can take all of that wave.
-    whole_tiles = np.floor(lead[-1] / tile[-1])
-    left = larger(reader.tiles - whole_tiles * free, 1)
-    waves = np.ceil(left / sms)
-    after = waves * tile - (left - (waves - 1) * sms <= free) * (lead - whole_tiles * tile)
-    return ceil_div(reader.tiles, sms) * tile - np.maximum(after, (1 - ready) * tile)
+    most = (ceil_div(reader.tiles, sms) - 1 + ready) * tile
+    return np.minimum(_whole_waves_gain(reader, free, lead, least_left=1), most)
 
 
 def band_head_start(reader: Waves, producer: Tiled, lead: Quantity) -> Quantity:

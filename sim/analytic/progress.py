@@ -14,7 +14,7 @@ import numpy as np
 
 from ctaflow.sim.analytic.costs import Costs
 from ctaflow.sim.analytic.waves import Waves
-from ctaflow.sim.arrays import Floats, Quantity
+from ctaflow.sim.arrays import Floats
 from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.tiled import Tiled
 

@@ -10,7 +10,7 @@ from functools import reduce
 
 import numpy as np
 
-from ctaflow.sim.analytic.bands import filling_time, window_gain
+from ctaflow.sim.analytic.bands import gain_ahead_of_library, window_gain
 from ctaflow.sim.analytic.costs import Cost, Costs
 from ctaflow.sim.analytic.energy import Energy
 from ctaflow.sim.analytic.links import Sending
@@ -20,8 +20,10 @@ from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.plan import Plan
 
-_FIRST_WAVE_WAIT, _CROWDING_WAIT = 0.7, 1.5  # Chosen to agree with the simulator.
+_FIRST_WAVE_WAIT, _CROWDING_WAIT = 0.4, 1.5  # Chosen to agree with the simulator.
 """These scale the share of a sum's rows for which its readers hold their SMs without work."""
+_HELD_SHARE = 0.85  # Chosen to agree with the simulator.
+"""A reader loses this share of the time for which the sum and its GEMM hold SMs beside it."""
 
 
 class _Sum:
@@ -88,10 +90,18 @@ class _Sum:
         time for its last wave.
         """
         first, end = self.start + self.latency(1), self.end()
+        is_local = reader.op.device == self._op.device
         begun = first + self._awaited_share(reader) * np.maximum(end - first, 0.0)
+        begun = begun + _HELD_SHARE * is_local * (reader.tiles > reader.op.sms) * self._held_after(begun, end)
         is_staggered = bool(self._plan.consumers[reader.op.name]) & (reader.tiles <= reader.op.sms)
         last = end - is_staggered * self.busy(self.rows - 1) - (reader.total.work - reader.last_wave)
         time: Floats = np.maximum(begun, last) - self._early_stores() - self.gemm.holding
+        return time
+
+    def _held_after(self, start: Floats, end: Floats) -> Floats:
+        """Returns how long the sum and its GEMM hold a mean SM from `start` until the sum's `end`."""
+        summing, multiplying = (np.maximum(each - start, 0.0) for each in (end, end - self.latency(1)))
+        time: Floats = (summing * self._width + self._is_beside * multiplying * self.gemm.width) / self._sms
         return time
 
     def _awaited_share(self, reader: Waves) -> Quantity:
@@ -155,7 +165,9 @@ def sum_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
     others = [plan.tiled[name] for name in stream if name in plan.tiled]
     hidden = sum(costs.once(Waves, each, rows).holding for each in others if not each.flags_whole_rows)
     lost = np.minimum(np.maximum(holding, own.link - hidden), time)
-    lost = np.maximum(lost, time - filling_time(costs, op, rows))
+    free = plan.devices[op.device].sms * (1 - holding[-1] / time[-1])
+    if (early := gain_ahead_of_library(costs, op, rows, free, time)) is not None:
+        lost = np.maximum(lost, time - early)
     if readers := [plan.tiled[name] for name in plan.consumers[op.name]]:
         reader = next((each for each in readers if each.device == op.device), readers[0])
         is_local = reader.device == op.device

@@ -12,6 +12,9 @@ from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.split import WHOLE, Exchange
 from ctaflow.sim.ops.tiled import Tiled, inequality
 
+_SENT_EARLY = 0.75  # Chosen to agree with the simulator.
+"""The share of the earlier rows' stores that have left by the time that a band's last row is computed."""
+
 
 class Waves:
     """The pace of one tiled operation on some rows."""
@@ -141,11 +144,11 @@ class Waves:
     def early_stores(self) -> Floats:
         """Returns the part of a decoder's last burst that is sent before the last row of tiles is computed.
 
-        Causal attention lets earlier rows get ahead, so that about half of their stores have left by then.
+        Causal attention lets earlier rows get ahead, so that most of their stores have left by then.
         """
         rows = smaller(self.op.grid_rows(self.rows), self.band_tiles // self.op.grid_columns)
         burst_us = self._tile_us * ((self.tiles - 1) % self.op.sms + 1)
-        return self._costs.levels.transfer(self.op, burst_us * (1 - 1 / rows) / 2)
+        return self._costs.levels.transfer(self.op, burst_us * (1 - 1 / rows) * _SENT_EARLY)
 
     @cached_property
     def evenly(self) -> Floats:

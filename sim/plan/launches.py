@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from itertools import product, takewhile
+from itertools import product
 from typing import NamedTuple
 
 from ctaflow.sim import limits
@@ -113,10 +113,6 @@ def overlaps_in(plan: Plan, phase: Phase) -> dict[str, Overlap]:
         if early[0] and not all(tiled):
             for op in filter(None, tiled):
                 overlaps[op.name] = overlaps[op.name]._replace(ctas_per_row=math.inf)
-            for op in filter(None, takewhile(bool, tiled)):
-                overlaps[op.name] = Overlap(
-                    overlaps[op.name].is_early, True, op.grid_columns / op.tile_shape[0]
-                )
     return overlaps
 
 

@@ -33,6 +33,11 @@ from ctaflow.sim.strategies.units import pairs_of
 
 _HEADROOM = 1.25
 """A kernel gets this many times the SMs that would just keep pace at their peak rate."""
+_SPARE_SMS = 8
+"""Between GPUs, a summing GEMM gets this many more SMs.
+
+With a short K it seems to need few, but runs far below its peak, and so would leave the link idle.
+"""
 _FED_BANDS, _SUMMING_BANDS = 4, 8
 """A decoder's GEMM cuts its launch into at least this many bands: if it reads a sum, and if it feeds one."""
 _LEAST_FED_BAND = 4
@@ -152,5 +157,6 @@ def _shared_sms(case: Case, tiling: Tiling, layer: Node, row: _RowCycles) -> tup
         following = min(1 << (following - 1).bit_length(), sms)
     beside = at_most(following, headroom * row.sum, (row.gemm + row.sum) / sms)
     gemm = at_most(sms - beside, headroom * row.gemm, 2 * row.link)
+    gemm = min(gemm + _SPARE_SMS * (case.sms is None), sms - beside)
     has_early_rows = rows > tiling.band and waves > 1 and gemm >= SM_STEP
     return (gemm, beside) if has_early_rows else (sms, following)
