@@ -81,6 +81,8 @@ def _noise(row: MeasuredCase) -> float:
     is_cudnn = row.part == "attention" and not row.other_kernel
     if not (row.is_plain or is_cudnn) and case.settings.tile is None:
         return ENGINE_NOISE
+    if is_cudnn and row.is_plain and case.workload.rows >= _MANY_WAVES_ROWS:
+        return DECODER_NOISE  # Otherwise the many rows of layers would outweigh attention's own.
     if case.sms is None and case.workload.decoder and not row.part:
         return DECODER_NOISE if case.workload.rows >= _MANY_WAVES_ROWS else CASE_NOISE
     return (

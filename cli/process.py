@@ -29,12 +29,13 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def _run(arguments: list[str]) -> NoReturn:
     # Imported here, so that Ctrl-C during start-up ends as cleanly as it does later.
     gc.disable()  # Imports make many objects that stay to the end, so no collection needs to walk them.
-    from ctaflow.cli.app import app
-    from ctaflow.reports.words import printable
-    from ctaflow.sim.errors import CtaflowError, HardwareError, InputError
-
-    gc.freeze()
-    gc.enable()
+    try:
+        from ctaflow.cli.app import app
+        from ctaflow.reports.words import printable
+        from ctaflow.sim.errors import CtaflowError, HardwareError, InputError
+    finally:
+        gc.freeze()
+        gc.enable()
 
     try:
         app(arguments, prog_name="ctaflow", obj=arguments)

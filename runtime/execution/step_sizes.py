@@ -61,8 +61,9 @@ def for_any_step(loading: Loading, given: Settings, rows: int, past_rows: int) -
         case = replace(case, workload=replace(case.workload, requests=1))
     sizes = _sizes(rows, BLOCK if layout.kernels else _VENDOR_ROW_STEP)
     if layout.between == "requests" or given == case.settings:
-        # A step of several launches would have to pack all of them again for such a size.
-        most = min(rows, layout.chunk_rows or rows, int(_HALF_BLOCK / _PADDING)) if layout.kernels else 0
+        # Only steps of one launch get sizes that end halfway through a block. A longer step would have to
+        # pack all its launches again.
+        most = min(rows, layout.chunk_rows or rows, int(BLOCK / _PADDING)) if layout.kernels else 0
         chosen, between = {case.settings: sorted({*sizes, *range(BLOCK + _HALF_BLOCK, most, BLOCK)})}, []
     else:
         with _workers() as workers:

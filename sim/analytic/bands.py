@@ -34,7 +34,7 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
     cost, overlap = waves.total, costs.overlaps[op.name]
     # A step's only band has no earlier one to start beside.
     is_early = overlap.is_early & (bool(costs.plan.producers[op.name]) | (rows.size < costs.rows))
-    starting_us = choose(is_early, _relaunch_us(costs, waves), launch.gap_us + kernel.start_us)
+    starting_us = choose(is_early, _relaunch_us(costs, waves, rows), launch.gap_us + kernel.start_us)
     time = cost.time + costs.levels(launches=starting_us)
     if costs.plan.signalled(op).flags_whole_rows:  # `sum_cost` adds what the last wave and its stores take.
         return Cost(time - cost.time + waves.holding, waves.evenly, waves.energy(waves.evenly), cost.sm_us)
@@ -98,8 +98,7 @@ def window_gain(
 ) -> Quantity:
     """Returns the further slack of a band whose launches are all narrower than the device.
 
-    A launch of the next band then runs at full speed as soon as its CTAs fit beside those that are left of
-    this band and the one before. The launch that has to wait longest for that sets the bands' period.
+    A launch then runs at full speed once its CTAs fit beside those of earlier bands, which sets the period.
     `last` is the stream's last operation. `sum_cost` prices any sums by tiles ahead of it, and `least_period`
     is the time for which a band's transfers occupy the links.
     """
@@ -117,7 +116,8 @@ def window_gain(
     ends = list(accumulate(each.time for each in launches))
     starts = [costs.levels.zero, *ends[:-1]]
     for index, own in enumerate(waves):
-        if own.op.stores_stripes and not own.op.flags_whole_rows:  # Its sum's time has most of its own.
+        # A sum's cost includes most of its GEMM's time, so that GEMM's end is set here.
+        if own.op.stores_stripes and not own.op.flags_whole_rows:
             ends[index] = starts[index] + own.total.time
     fitting = _fitting_period(starts, ends, [each.width for each in waves], max(op.sms for op in ops))
     period = reduce(np.maximum, (fitting, sum(each.crowded for each in waves), least_period))
@@ -132,7 +132,7 @@ def _fitting_period(
     CTAs get their SMs in order, so all launches of earlier bands hold theirs until they end.
     """
     start, end, width = np.split(np.stack(np.broadcast_arrays(*starts, *ends, *widths)), 3)
-    # With any shorter period, a launch of one of the earlier bands is still there as another starts.
+    # Each entry is the period below which one launch of an earlier band still runs when another starts.
     periods = np.concatenate([(end - start[:, None]) / (back + 1) for back in range(_EARLIER_BANDS)], axis=1)
     order = np.argsort(-periods, axis=1)
     held = np.take_along_axis(np.concatenate([width] * _EARLIER_BANDS)[None], order, axis=1).cumsum(axis=1)
@@ -149,7 +149,7 @@ def _follows_attention(plan: Plan, op: Tiled) -> bool:
     return False
 
 
-def _relaunch_us(costs: Costs, waves: Waves) -> Quantity:
+def _relaunch_us(costs: Costs, waves: Waves, rows: Span) -> Quantity:
     """Returns how long after its producer ends an overlapping launch starts to work.
 
     CTAs that fit beside the producer's last tiles are already waiting for their flags. The last CTAs to
@@ -162,16 +162,17 @@ def _relaunch_us(costs: Costs, waves: Waves) -> Quantity:
         return 0.0
     if (producer := next((each for each in producers if each.device == op.device), None)) is None:
         return relaunch_us
-    last_tiles = (producer.grid_rows(waves.rows) * producer.grid_columns - 1) % producer.sms + 1
+    last_tiles = (producer.grid_rows(rows) * producer.grid_columns - 1) % producer.sms + 1
     # Of unequal tiles, only the few longest still hold their SMs at the end.
-    held_sms = last_tiles * (1 - inequality(producer.longest_share(costs.site(producer), waves.rows)))
+    held_sms = last_tiles * (1 - inequality(producer.longest_share(costs.site(producer), rows)))
     return choose(waves.width + held_sms <= op.sms, poll_us, relaunch_us)
 
 
 def gain_ahead_of_library(costs: Costs, op: Tiled, rows: Span, free: Quantity, lead: Floats) -> Floats | None:
-    """Returns what the next band gains from `free` SMs for the time `lead`, if it has a library's kernel.
+    """Returns the time that the next band gains by having `free` SMs during `lead`.
 
-    That kernel waits for all earlier launches, so only the band's first launch can start early.
+    Returns None unless the stream starts with a tiled launch and also has a library's kernel. That kernel
+    waits for all earlier launches, so only the first launch can start early.
     """
     names, tiled = costs.streams[op.device, op.stream], costs.plan.tiled
     if names[0] not in tiled or all(name in tiled for name in names):

@@ -1,7 +1,7 @@
 """Names the terms of a latency: each is what the latency gains as one more kind of cost is counted.
 
 So every time in this model is an array with an axis of *levels* ahead of its cases. Level 0 counts only the
-first of `LEVELS`, level 1 the first two, and the last level all of them.
+first of `LEVELS`, level 1 the first two, and the last level all of them. One case has only that axis.
 """
 
 import numpy as np

@@ -141,7 +141,7 @@ class _Host:
         return max(self._ends.values(), key=lambda milestone: milestone[0], default=START)
 
     def _launch_in_turn(self, position: int) -> Generator[simpy.Event, Any, None]:
-        """Runs a launch, and then each that is the only one which the last has made ready."""
+        """Runs a launch. If its end makes just one other ready, that runs in the same process, and so on."""
         ready = [position]
         while len(ready) == 1:
             yield from self._launch(position := ready[0])

@@ -178,7 +178,7 @@ def swaps_operands(tile: Tile, takes_turns: bool) -> bool:
 
 
 def holds_gate(tile: Tile, takes_turns: bool) -> bool:
-    """Whether a gated layer can run in this tile. Swapped operands need a whole tile's width for a gate."""
+    """Whether a gated layer can run in this tile. With swapped operands, it must be 256 columns wide."""
     return not swaps_operands(tile, takes_turns) or tile.n == PLAIN_TILE.n
 
 

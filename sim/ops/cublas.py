@@ -77,15 +77,25 @@ def gemm_work(
     # On Hopper, the tiles that no CTA owns wait in a queue, which a memset clears first.
     has_queue = (gpu.architecture == "hopper") & (tiling.tiles > 2 * ctas)
     clearing_us = has_queue * (system.launch.gap_us + system.launch.small_kernel_us)
+    cycles = waves * tile_cycles + ceil_div(ctas, usable_sms) * cublas.start_cycles + summing_cycles
+    hbm_bytes = _hbm_bytes(system, tiling, (m, n, k), usable_sms, linear, contention, cold)
+    fixed_us = clearing_us + split * cublas.split_us + (dtype != BF16) * system.narrow.launch_us
     return Work(
-        cycles=waves * tile_cycles + ceil_div(ctas, usable_sms) * cublas.start_cycles + summing_cycles,
+        cycles=cycles,
         sms=busy_sms,
         tensor_cycles=2.0 * m * n * k / flop_per_cycle * energy_ratio(system, dtype),
         l2_bytes=tiling.tiles * loaded_bytes * cublas.l2_share + m * n * BF16.itemsize + 2 * partial_bytes,
-        hbm_bytes=_hbm_bytes(system, tiling, (m, n, k), usable_sms, linear, contention, cold),
-        fixed_us=clearing_us + split * cublas.split_us + (dtype != BF16) * system.narrow.launch_us,
+        hbm_bytes=hbm_bytes,
+        fixed_us=fixed_us + _exposed_start_us(system, cycles, hbm_bytes * contention),
         waves=larger(tiling.tiles / usable_sms, 1.0),
     )
+
+
+def _exposed_start_us(system: System, cycles: Quantity, hbm_bytes: Quantity) -> Quantity:
+    """Returns what a GEMM's start adds where HBM is the limit, since no weights stream until it is over."""
+    start_cycles, cycles_per_us = system.cublas.start_cycles, system.power.top_clock_ghz * 1e3
+    hbm_cycles = hbm_bytes / system.gpu.hbm_bytes_per_us * cycles_per_us
+    return smaller(larger(start_cycles + hbm_cycles - cycles, 0.0), start_cycles) / cycles_per_us
 
 
 def _waves(tiles: Quantity, ctas: Quantity, sms: Quantity) -> Quantity:

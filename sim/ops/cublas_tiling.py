@@ -1,8 +1,8 @@
 """The tiling that cuBLAS picks for a GEMM.
 
 cuBLAS does not publish its rule. This one takes the cheapest tile of its menu by a rough count of cycles,
-with weights inferred from the names of the kernels that cuBLAS 13 launched on an H200. It depends on no
-parameter that a fit would change, just as cuBLAS knows nothing of them.
+with weights inferred from the names of the kernels that cuBLAS 13 launched on an H100 and an H200. It depends
+on no parameter that a fit would change, just as cuBLAS knows nothing of them.
 """
 
 from functools import cache, lru_cache
@@ -29,6 +29,8 @@ _EPILOGUE_STEPS = 4.8
 _CYCLES_A_LOADED_ROW = {PAIR: 1.34, 1: 0.9}
 """By the CTAs in a cluster. Beside the slower tensor cores of GPUs without clusters, loads weigh less."""
 _CYCLES_A_PARTIAL_RESULT = 0.0072
+_SPLIT_CYCLES = 1800
+"""The second kernel, which sums a split K, costs this much however few its results are."""
 
 
 class CublasTiling(NamedTuple):
@@ -124,7 +126,7 @@ def _costs(
     if not may_split or waves.min() > 1 / 2:
         return _Costs(whole_cycles, 1)
     splits = np.maximum(np.floor(1 / waves + 1e-4), 1)
-    split_cycles = cycles(splits) + splits * (m * n * _CYCLES_A_PARTIAL_RESULT)
+    split_cycles = cycles(splits) + _SPLIT_CYCLES + splits * (m * n * _CYCLES_A_PARTIAL_RESULT)
     return _Costs(np.minimum(whole_cycles, split_cycles), np.where(split_cycles < whole_cycles, splits, 1))
 
 
@@ -144,6 +146,7 @@ def _menu(instruction: str, narrow: bool) -> NDArray[np.float32]:
         shapes = {(m, n) for n in (64, 128) for m in range(16, 257, 16)}
     else:
         shapes = {(m, n) for n in (128, 192, 256) for m in range(32, 273, 8) if m * n <= 320 * 128}
-        shapes |= {(m, 64) for m in range(32, 153, 8)}
+        shapes |= {(m, 64) for m in range(8, 153, 8)}
         shapes |= {(m, n) for m in (64, 128) for n in (48, 80, 96, 112, 144, 168, 176, 320)}
+        shapes |= {(64, n) for n in (16, 24, 32, 40, 56, 72, 88)}
     return np.array(sorted(shapes), np.float32).T

@@ -18,11 +18,12 @@ from ctaflow.sim.hardware.work import Work
 from ctaflow.sim.ops.narrow import quantising_launches
 from ctaflow.sim.ops.operation import Kernel, Operation, Site
 
-_HANDED_L2_SHARE = 0.72
+_HANDED_L2_SHARE = 0.3
 """The share of L2 by which a kernel between two GEMMs has less HBM traffic.
 
 It finds some of its input still in L2, and leaves some output there to be written back during the next GEMM.
-The rest of L2 holds each half's copies of the other half's lines. Partitions evict one another's data.
+The share comes from such kernels' times in traces of whole layers. Partitions evict one another's data, so
+they get no such saving.
 """
 
 

@@ -95,7 +95,7 @@ def overlaps_in(plan: Plan, phase: Phase) -> dict[str, Overlap]:
     """Returns the Overlap of each operation of a chunked phase, as it holds from the second chunk on.
 
     A library's kernel amid tiled ones, such as cuDNN's attention, waits for all earlier launches to end. Of
-    the next band, only the launches ahead of that kernel can then run beside this band.
+    the next band, only the first launch can then start beside this band.
     """
     streams: dict[tuple[int, str], list[Operation]] = defaultdict(list)
     for op in phase.operations if phase.chunk_rows else ():

@@ -134,13 +134,13 @@ class Plan:
         return self.operations_between(last - self.period.layers, last)
 
     @cached_property
-    def busy_devices(self) -> set[int]:
+    def busy_devices(self) -> frozenset[int]:
         """The devices that hold weights."""
         busy: set[int] = set()
         for op in self.operations.values():
             if op.device not in busy and op.weights:
                 busy.add(op.device)
-        return busy
+        return frozenset(busy)
 
     @property
     def busy_gpus(self) -> int:

@@ -29,7 +29,7 @@ def _unbuilt_kernels(case: Case) -> Iterator[str]:
     for tile in (own.tile, own.first_tile):
         if tile not in built:
             yield f"a {own.kind} kernel with {tile} tiles"
-    # Only an MLP can have a tile that holds no gate, as a decoder then takes a block tile.
+    # Only an MLP is checked, because a decoder's gated layer falls back to a block tile.
     first, is_gated_mlp = own.first_tile, case.workload.activation in GATED and not case.workload.decoder
     if is_gated_mlp and first in built and not holds_gate(first, is_ping_pong(first)):
         yield f"a gated layer in tiles of {first}"

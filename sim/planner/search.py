@@ -29,9 +29,9 @@ The analytical model misses how the waves of its bands interlock. That is a few 
 few tiles, and about one where they have many.
 """
 _TP_BY_TILES_BUDGET = 120_000
-"""The budget for TP by tiles, which may have any number of finalists. A third more gains under 0.1%.
+"""The budget in CTAs for TP by tiles. A budget a third larger finds settings less than 0.1% faster.
 
-Early rows get ahead with some of its settings and not with others, as only a probe shows.
+It may have any number of finalists, since only a probe shows with which settings early rows get ahead.
 """
 
 Progress = Callable[[int, int], None]

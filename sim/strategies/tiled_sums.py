@@ -36,7 +36,7 @@ _HEADROOM = 1.25
 _SPARE_SMS = 8
 """Between GPUs, a summing GEMM gets this many more SMs.
 
-With a short K it seems to need few, but runs far below its peak, and so would leave the link idle.
+With a short K it runs far below its peak rate, so the SMs that suffice at that rate leave the link idle.
 """
 _FED_BANDS, _SUMMING_BANDS = 4, 8
 """A decoder's GEMM cuts its launch into at least this many bands: if it reads a sum, and if it feeds one."""

@@ -75,7 +75,7 @@ def test_a_profile(folder):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "dims", "released_us"), [(128, (1024, 4096), 6.848), (64, (512, 512), 5.491)]
+    ("tokens", "dims", "released_us"), [(128, (1024, 4096), 6.848), (512, (512, 512), 5.491)]
 )
 def test_a_profile_predicts_a_tiny_gemm_as_its_release_did(tokens, dims, released_us):
     case = Case(

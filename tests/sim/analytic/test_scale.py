@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from ctaflow.sim import limits
+from ctaflow.sim import Case, Settings, limits, load_model, load_system
 from ctaflow.sim.analytic import estimate
 from ctaflow.sim.des import simulate
 from ctaflow.sim.errors import LimitError
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.hardware.timing import Timing
+from ctaflow.sim.planner.trial import Trial
 
 MICROBATCH = {"strategy": "microbatch", "chunk_rows": 128, "handoff": "copy"}
 
@@ -46,3 +47,12 @@ def test_a_stack_costs_its_blocks(planned):
         for blocks in (1, 80)
     )
     assert many_us == approx(80 * one_us)
+
+
+def test_a_band_alone_is_placed_where_an_array_places_it():
+    """Equal bands share their waves, but the attention ahead of each has its own length."""
+    settings = Settings("pipeline", split="interleaved", tile=(128, 256, 64), band=4)
+    workload = load_model("qwen3-30b-a3b", 4817, scope="model")
+    trial = Trial(Case(workload, load_system("hgx-h200"), devices=8, settings=settings))
+    (in_array_us,) = trial.analyse(trial.case.system, tokens=np.array([4817])).latency_us
+    assert trial.latency_us("analytic") == approx(in_array_us)

@@ -1,7 +1,8 @@
 """cuBLAS's tiling and work.
 
 cublas_picks.csv is every tenth of the shapes that the tiling's rule was inferred from, with the kernel that
-cuBLAS 13 picked on an H200.
+cuBLAS 13 picked on an H200. cublas_short_picks.csv is the same for every eighth of the GEMMs that took an
+H100 under 20 µs.
 """
 
 from pathlib import Path
@@ -14,6 +15,7 @@ from pytest import approx
 
 from ctaflow.sim.graph.precision import LinearType
 from ctaflow.sim.graph.tensors import FP8
+from ctaflow.sim.hardware.roofline import elapsed
 from ctaflow.sim.hardware.system import System
 from ctaflow.sim.ops.cublas import gemm_work
 from ctaflow.sim.ops.cublas_tiling import pick_tiling
@@ -41,6 +43,13 @@ def test_the_rule_finds_most_of_the_recorded_picks():
     assert np.mean((tiling.cluster > 2) == (picks["cluster"] > 2)) > 0.85
 
 
+def test_the_rule_knows_which_short_gemms_split_k():
+    path = Path(__file__).with_name("cublas_short_picks.csv")
+    picks = np.genfromtxt(path, delimiter=",", names=True, dtype=int)
+    tiling = pick_tiling(picks["m"], picks["n"], picks["k"], "hopper", 132)
+    assert np.mean((tiling.splits > 1) == picks["split"]) > 0.93
+
+
 @pytest.mark.parametrize(
     ("m", "sms", "waves"),
     [
@@ -64,9 +73,19 @@ def test_a_partition_pays_for_each_round_of_ctas_that_it_starts():
     assert gemm_work(started, 512, 8192, 8192, sms=16).cycles == approx(8 * (TILE_CYCLES + 1000))
 
 
+def test_streaming_the_weights_does_not_hide_the_start():
+    def time_us(start_cycles):
+        system = H200.varied({"cublas.start_cycles": start_cycles})
+        work = gemm_work(system, 32, 28672, 8192, sms=132, cold=True)
+        return work.fixed_us + elapsed(system, work).total_us
+
+    assert time_us(5000.0) - time_us(0.0) == approx(5 / H200.power.top_clock_ghz, rel=0.01)
+
+
 def test_a_deep_and_narrow_gemm_splits_k_and_pays_for_the_sum():
     assert pick_tiling(128, 1024, 28672, "hopper", 132).splits > 1
-    deep, shallow = (gemm_work(H200, 128, 1024, k, sms=132) for k in (28672, 512))
+    started = H200.varied({"cublas.start_cycles": 0.0})
+    deep, shallow = (gemm_work(started, 128, 1024, k, sms=132) for k in (28672, 512))
     assert deep.fixed_us - shallow.fixed_us == approx(H200.cublas.split_us)
 
 

@@ -382,6 +382,15 @@ MECHANISMS = {
     "the next group starts on a sum's first rows": case_of(
         "phi-4", 2048, 8, "hybrid", system="hgx-h100", groups=4, split="interleaved", band=8, **TILES
     ),
+    "a sum and its GEMM hold SMs beside their reader": case_of(
+        "qwen3-32b", 3766, 16, "tp_tiles", system="gb200-nvl72", band=8, kernel="tuned", tile=(128, 128, 64)
+    ),
+    "three bands hold SMs at once": case_of(
+        "llama-3.2-1b", 2259, 8, "hybrid", groups=2, split="interleaved", band=2, **TILES
+    ),
+    "ahead of cuDNN a band gains whole waves": case_of(
+        "qwen3-32b", 948, 2, "pipeline", system="hgx-b200", split="balanced", band=4, **HALF_TILES
+    ),
     "an eager host falls behind": case_of(
         "llama-3.1-70b",
         510,
