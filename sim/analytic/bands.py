@@ -47,6 +47,7 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
 
     stream = [costs.plan.tiled.get(name) for name in costs.streams[op.device, op.stream]]
     consumers, work = costs.plan.consumers[op.name], cost.work
+    won_back: Quantity
     if reader := next((each for each in stream if each and each.name in consumers), None):
         gain = _reader_gain(waves, costs.once(Waves, reader, rows), costs.overlaps[reader.name])
         time, work, most_slack, won_back = time - gain, work - gain, most_slack - gain, 0.0

@@ -25,7 +25,7 @@ class Levels:
         """
         counted = np.tri(len(LEVELS))[0 if itemised else -1 :].T.copy()
         self._counted = dict(zip(LEVELS, counted if is_one_case else counted[..., None], strict=True))
-        self.zero = 0.0 * self._counted["compute"]
+        self.zero: Floats = 0.0 * self._counted["compute"]
 
     def __call__(self, **costs_us: Quantity) -> Floats:
         """Returns the sum of these costs, in which each counts from its own level on."""

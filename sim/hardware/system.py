@@ -79,7 +79,8 @@ class System:
     def specs(self) -> Iterator[tuple[str, Spec]]:
         """Yields every parameter's key, with its unit, description and range."""
         for section in fields(self):
-            yield from _specs_of(section.name, type(getattr(self, section.name)))
+            kind: type = type(getattr(self, section.name))
+            yield from _specs_of(section.name, kind)
 
     def __getitem__(self, key: str) -> Any:
         section, name = self._locate(key)
