@@ -53,10 +53,10 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
         time, work, most_slack, won_back = time - gain, work - gain, most_slack - gain, 0.0
     else:  # Only the next band can use the SMs that this launch leaves free, so this band gains nothing.
         time, work, most_slack = time + waves.tail, work + waves.tail, most_slack + waves.tail
-        won_back = work - waves.evenly + np.minimum(waves.evenly, _narrow_launches(costs, op, rows, stream))
         free, lead = op.sms - (waves.tiles - 1) % op.sms - 1, waves.last_wave + cost.time - cost.work
-        if (early := gain_ahead_of_library(costs, op, rows, free, lead)) is not None:
-            won_back = early
+        if (won_back := gain_ahead_of_library(costs, op, rows, free, lead)) is None:
+            narrow = _narrow_launches(costs, op, rows, stream)
+            won_back = work - waves.evenly + np.minimum(waves.evenly, narrow)
     held = _held_share(costs, op, rows)
     if len(stream) == 1:  # Narrow bands then run side by side, and share the GPU's power and HBM.
         most_slack = np.minimum(most_slack, np.maximum(time - waves.crowded, 0.0))

@@ -11,7 +11,7 @@ import numpy as np
 import simpy
 
 from ctaflow.sim.arrays import Ints
-from ctaflow.sim.des.critical_path import START, Milestone
+from ctaflow.sim.des.critical_path import START, Milestone, later
 from ctaflow.sim.plan.dependencies import InEdge, TileDependencies
 
 Release: TypeAlias = Callable[[int, Milestone], None]
@@ -125,8 +125,7 @@ class Scoreboard:
             return
         for group in self._groups[self._offsets[tile] : self._offsets[tile + 1]]:
             counts[group] -= 1
-            if seen[0] >= self._latest[group][0]:
-                self._latest[group] = seen
+            self._latest[group] = later(seen, self._latest[group])
             if not counts[group]:
                 self._release(group, self._latest[group])
                 self._latest[group] = START  # This frees the milestone's chain of causes.
