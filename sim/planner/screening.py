@@ -3,22 +3,30 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
-from math import inf, prod
+from math import inf, log, prod
 from typing import Any
 
 from ctaflow.sim.case import Case
 from ctaflow.sim.collector import collection_paused
+from ctaflow.sim.ops.attention import BLOCK
 from ctaflow.sim.planner.trial import Trial
 from ctaflow.sim.strategies import Layout, open_options, with_values
 
 _ENUMERATE_UP_TO = 400
-"""All settings are tried if their number times a Plan's operations is at most this. Else a descent runs."""
+"""An MLP tries all settings if their number times a Plan's operations is at most this."""
 _MANY_DEVICES = 16
 """On more devices than this, an MLP gets one plain descent."""
 _LEADING = ("split", "first_tile")
 """These settings change what suits all others, so each of their values gets a descent of its own."""
-_SIZES = ("band", "chunk_rows")
-"""These settings have many values, in a natural order. The search walks along them from its best so far."""
+_SIZES = {"chunk_rows": 1, "band": BLOCK}
+"""These settings have many values in a natural order, each of which counts units of this many rows.
+
+The search walks along them from its best so far.
+"""
+_SHORT_LINE = 5
+"""A walk tries all of this few sizes, as the last band is then much of a step, and the time jumps about."""
+_BANDS_PER_STAGE = 1.1
+"""An interleaved ring is fastest with about this many bands for each stage, which just keep it full."""
 _PATIENCE = 3
 """Whole waves make the time jagged along a size, so a walk goes on past this many values that don't gain."""
 _FAR_WORSE = 1.15
@@ -39,22 +47,15 @@ def screen(case: Case, progress: Callable[[int, int], None]) -> list[Trial]:
     """Returns a Trial for each layout that was tried, fastest first by the analytical model."""
     search = _Search(case, progress)
     axes, order = search.axes, range(len(search.axes))
-    guess = search.trial(_first(axes))
     if search.size == 1:
-        return [guess]
-    if search.size * len(guess.plans[0].operations) <= _ENUMERATE_UP_TO:
-        for values in product(*axes):
-            search.trial(values)
-    elif case.workload.decoder:
+        return [search.trial(_first(axes))]
+    if case.workload.decoder:
         # A decoder's groups decide whether it fits in memory, so each number of them must be tried.
         for part in search.parts(axes, (*_LEADING, "groups")):
-            # A smaller tile may pay only in narrower bands, so each gets a descent from the last one's best.
-            best = _first(part)
-            for own in search.parts(part, ("tile",)):
-                start = tuple(
-                    value if value in axis else axis[0] for value, axis in zip(best, own, strict=True)
-                )
-                best = search.descend(own, order, start, crossing=False)
+            search.descend_with_each_tile(part)
+    elif search.size * len(search.trial(_first(axes)).plans[0].operations) <= _ENUMERATE_UP_TO:
+        for values in product(*axes):
+            search.trial(values)
     elif search.is_wide_mlp:
         search.descend(axes, order, _first(axes), crossing=False)
     else:
@@ -87,9 +88,12 @@ class _Search:
         """Returns the Trial of these values. Values that give the same Layout share the first one's."""
         if values not in self._by_values:
             self._progress(len(self._by_layout), self.size)
-            own = Trial(with_values(self._case, dict(zip(self.names, values, strict=True))))
+            own = self._untried(values)
             self._by_values[values] = self._by_layout.setdefault(own.layout, own)
         return self._by_values[values]
+
+    def _untried(self, values: Values) -> Trial:
+        return Trial(with_values(self._case, dict(zip(self.names, values, strict=True))))
 
     def time_us(self, values: Values) -> float:
         return self._time_us(self.trial(values))
@@ -101,6 +105,30 @@ class _Search:
         """Yields the axes once for each combination of the `leading` settings, with those held fixed."""
         named = zip(self.names, axes, strict=True)
         return product(*([(v,) for v in axis] if name in leading else [axis] for name, axis in named))
+
+    def descend_with_each_tile(self, axes: Sequence[Values]) -> None:
+        """Runs a descent for each of a decoder's tiles, as a smaller tile may pay only in narrower bands.
+
+        Each starts from the best of the one before, and is left out if both tiles are out of reach there.
+        """
+        best, order = self._guess(axes), range(len(axes))
+        for own in self.parts(axes, ("tile",)):
+            start = tuple(value if value in axis else axis[0] for value, axis in zip(best, own, strict=True))
+            if start == best or not (self._is_out_of_reach(start) and self._is_out_of_reach(best)):
+                best = self.descend(own, order, start, crossing=False)
+
+    def _guess(self, axes: Sequence[Values]) -> Values:
+        """Returns each setting's first value, but for an interleaved ring the size that just fills it."""
+        values, layout = list(_first(axes)), self._untried(_first(axes)).layout
+        if layout.is_interleaved:
+            name = next(name for name in _SIZES if name in self.names)
+            size = self._case.workload.rows / (_BANDS_PER_STAGE * layout.stages * _SIZES[name])
+            index = self.names.index(name)
+            values[index] = min(axes[index], key=lambda each: abs(log(each / size)))
+        return tuple(values)
+
+    def _is_out_of_reach(self, values: Values) -> bool:
+        return self.time_us(values) > _OUT_OF_REACH * self._best_us[self.trial(values).layout.is_deployed]
 
     def descend(self, axes: Sequence[Values], order: range, best: Values, *, crossing: bool) -> Values:
         """Runs a coordinate descent: it varies one setting at a time, in `order`, until no change helps.
@@ -132,11 +160,11 @@ class _Search:
             misses, previous = 0, self.time_us(line[start])
             for values in onward:
                 yield values
-                time = self.time_us(values)
+                if (time := self.time_us(values)) == previous:  # Both sizes give one layout.
+                    continue
                 misses = 0 if time < least else misses + 1
-                rival_us = self._best_us[self.trial(values).layout.is_deployed]
-                is_hopeless = time > min(_FAR_WORSE * least, _OUT_OF_REACH * rival_us)
-                if time >= previous and (misses >= _PATIENCE or is_hopeless):
+                is_hopeless = time > _FAR_WORSE * least or self._is_out_of_reach(values)
+                if time > previous and (misses >= _PATIENCE or is_hopeless) and len(line) > _SHORT_LINE:
                     break
                 least, previous = min(least, time), time
 

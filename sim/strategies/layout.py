@@ -81,6 +81,11 @@ class Layout:
         return self.is_ring and self.split != "contiguous"
 
     @property
+    def stages(self) -> int:
+        """The number of stages in a ring, each of which can work on a band of its own."""
+        return self.groups * (self.size if self.within == "stages" else 1)
+
+    @property
     def pipelines_tiles(self) -> bool:
         return self.kernels is not None and self.kernels.feeds_links
 
