@@ -89,6 +89,11 @@ class Builder:
             self._unawaited_copies[op.device].append(op)
         self._phases[-1][0].append(op)
 
+    def stand_in_for_writer(self, region: Region) -> None:
+        """Makes a region's readers wait for the last operation, as a rank that is folded away writes it."""
+        writer = _Access(self._phases[-1][0][-1], len(self._phases) - 1, region, writes=True)
+        self._accesses[region.buffer].append(writer)
+
     def plan(self, workload: Workload, inputs: tuple[Region, ...], outputs: tuple[Region, ...]) -> Plan:
         phases = tuple(Phase(tuple(ops), chunk_rows) for ops, chunk_rows in self._phases if ops)
         return Plan(workload, self._devices, phases, inputs, outputs, self._after, self._producers)

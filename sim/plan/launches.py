@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ctaflow.sim import limits
 from ctaflow.sim.errors import LimitError
 from ctaflow.sim.geometry import Span
+from ctaflow.sim.ops.elementwise import SumKernel
 from ctaflow.sim.ops.operation import Operation
 from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.plan import Phase, Plan
@@ -54,10 +55,12 @@ def launches_of(plan: Plan, rows: int | None = None) -> list[Launch]:
             if (own := chunks[op.share].get(start)) is None:
                 continue
             # An operation's launches end in order, so it is enough to wait for the last on these rows.
+            # In a folded Plan, the copies that a sum waits for have other ranks' rows.
+            stop = count if isinstance(op, SumKernel) else own.stop
             after = [
                 positions[name][started - 1]
                 for name in plan.after[op.name]
-                if (started := bisect_left(first_rows[name], own.stop))
+                if (started := bisect_left(first_rows[name], stop))
             ]
             is_band = bool(phase.chunk_rows) and op.name in plan.tiled
             overlaps = is_band and last_was_band.get((op.device, op.stream), False) and may_overlap(plan, op)

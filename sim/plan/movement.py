@@ -16,6 +16,7 @@ from ctaflow.sim.ops.operation import Copy
 from ctaflow.sim.ops.regions import Region
 from ctaflow.sim.plan.builder import Builder
 from ctaflow.sim.plan.placement import Shard, Transport, whole
+from ctaflow.sim.plan.striping import unfolded
 
 Regions = tuple[Region, ...]
 """The regions that hold a tensor: each value at least once."""
@@ -51,7 +52,13 @@ class Mover:
             held[region.device].append(region)
         wanted = tuple(_in_held_buffer(need, held[need.device]) for need in needs)
         missing = [r for r in dict.fromkeys(wanted) if not _is_held(r, held[r.device])]
-        if missing and not (transport in ("collective", "rooted") and self._replicate(wanted, for_io)):
+        if (
+            missing
+            and self._fold > 1
+            and [each.share for each in self.holders[name]] == [Share(0, self._fold)]
+        ):
+            self._gather_from_folded_ranks(self.holders[name][0], missing, stream)
+        elif missing and not (transport in ("collective", "rooted") and self._replicate(wanted, for_io)):
             self._copy(missing, held, stream, for_io, one_by_one=transport == "async")
         self._copies[name] += tuple(missing)
         return wanted
@@ -76,15 +83,16 @@ class Mover:
 
     def sum_by_copies(self, partials: Sequence[Region]) -> None:
         """Copies each partial sum of share i of the rows to rank i once it exists, and adds them there."""
-        owners = list(dict.fromkeys(region.device for region in partials))
+        owners = unfolded(list(dict.fromkeys(region.device for region in partials)), self._fold)
         kept = {region.device: region for region in partials if owners[region.share.first] == region.device}
         arrived: dict[int, list[Region]] = defaultdict(list)
         for region in partials:
             if (owner := owners[region.share.first]) != region.device:
-                name = f"{region.buffer.tensor} of device {region.device}"
-                buffer = region.buffer._replace(tensor=name, device=owner, rows=region.share)
-                arrived[owner].append(region._replace(buffer=buffer))
+                arrived[owner].append(_inbox(region, region.device, owner))
                 self._add_copy(region, arrived[owner][-1:], "copy", for_io=False)
+                if self._fold > 1:
+                    arrived[region.device].append(_inbox(kept[region.device], owner, region.device))
+                    self._builder.stand_in_for_writer(arrived[region.device][-1])
         for device, own in kept.items():
             sources = (own, *arrived[device])
             tensors = tuple(Tensor(region.buffer.tensor, Axis("", own.columns.size)) for region in sources)
@@ -113,6 +121,20 @@ class Mover:
                 experts=experts,
             )
         )
+
+    def _gather_from_folded_ranks(self, own: Region, missing: Sequence[Region], stream: str) -> None:
+        """Sends the first rank's rows to each peer in turn, and lets those copies stand for the ones it gets.
+
+        The logits read their rows as one region, so there one copy serves all peers.
+        """
+        source = own._replace(share=own.share.overlap(missing[0].share)) if missing[0].meets(own) else own
+        peers = [
+            source._replace(buffer=source.buffer._replace(device=device))
+            for device in unfolded([own.device], self._fold)[1:]
+        ]
+        for turn, arriving in enumerate(missing):
+            self._add_copy(source, peers[turn :: len(missing)], stream, for_io=False)
+            self._builder.stand_in_for_writer(arriving)
 
     def _replicate(self, wanted: Regions, for_io: bool) -> bool:
         """Adds all-gathers or a broadcast that fill the wanted regions. Returns False if neither fits."""
@@ -218,6 +240,12 @@ class Mover:
         # A strided copy is a kernel. On its own stream it would wait for SMs behind the next chunk's GEMM.
         needs_sms = copy.is_strided and self._devices[source.device].partition and self._builder.chunked
         self._builder.add(replace(copy, stream="main") if needs_sms and stream == "copy" else copy)
+
+
+def _inbox(partial: Region, sender: int, owner: int) -> Region:
+    """Returns where the owner of a partial sum's rows receives the sender's part of that sum."""
+    name = f"{partial.buffer.tensor} of device {sender}"
+    return partial._replace(buffer=partial.buffer._replace(tensor=name, device=owner, rows=partial.share))
 
 
 def _is_held(region: Region, held: Sequence[Region]) -> bool:

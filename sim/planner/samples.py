@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from ctaflow.sim.arrays import ceil_div
 from ctaflow.sim.case import Case, Settings
+from ctaflow.sim.geometry import Share
 from ctaflow.sim.graph.decoder_spec import DecoderLayer, ExpertMlp
 from ctaflow.sim.graph.workload import Workload
 from ctaflow.sim.plan.device_share import device_share
@@ -135,7 +136,7 @@ def _on_part_of_the_ring(case: Case, layout: Layout) -> Iterator[Sample]:
             for turns in takewhile(lambda each: each < groups, (_GROWTH**depth for depth in count(1))):
                 turns += turn == 1
                 yield Sample(turns * turn, turns, Period(0, turn, groups - turns, workload.blocks))
-    elif bands <= groups * (layout.size if layout.within == "stages" else 1):
+    elif bands <= layout.stages:
         # The bands are too few to fill the ring, so the last one sets the pace as it travels on.
         # Several bands hinder one another for some layers, until they have spread out. With one band for each
         # group, they also meet their own tail, which only whole laps show.
@@ -254,8 +255,12 @@ def _plan(case: Case, layout: Layout, workload: Workload, folds: bool) -> Plan:
         phases = (each._replace(chunk_rows=each.chunk_rows and layout.chunk_rows) for each in plan.phases)
         return replace(plan, phases=tuple(phases))
     placement = place(case, layout, workload)
-    sums_in_groups = layout.within == "tensor" and layout.sums != "async" and not layout.exchanges_tokens
-    folds = folds and not _shares_uplinks(case, layout)
+    sums_in_groups = layout.within == "tensor" and not layout.exchanges_tokens
+    # Under async TP, a rank that gets no rows has nothing to hide its first and last copies behind.
+    has_idle_rank = (
+        layout.sums == "async" and not Share(layout.size - 1, layout.size).rows(workload.rows).size
+    )
+    folds = folds and not (_shares_uplinks(case, layout) or has_idle_rank)
     if folds and sums_in_groups and _groups_are_alike(case) and case.io_in_effect == "native":
         placement = folded(placement, layout.size) or placement
     plan = lower(workload, case.first_devices(layout.devices), placement)

@@ -59,6 +59,15 @@ class Trial:
         """The few layers from which the analytical model works out all of them."""
         return samples.lowered(self.case, self.layout, samples.for_analysis(self.case, self.layout))
 
+    @cached_property
+    def stand_in_for_any_rows(self) -> Plan | Ring:
+        """The same layers for other numbers of rows, some of which may leave a rank of async TP with none."""
+        if self.layout.sums != "async":
+            return self.stand_in
+        return samples.lowered(
+            self.case, self.layout, samples.for_analysis(self.case, self.layout), folds=False
+        )
+
     @property
     def plans(self) -> tuple[Plan, ...]:
         """Small Plans that between them have every kind of operation that the whole Plan has."""
@@ -70,7 +79,8 @@ class Trial:
 
     def analyse(self, system: System, *, tokens: Quantity | None = None, itemised: bool = False) -> Estimate:
         """Runs the analytical model, which takes arrays of tokens and of the system's values."""
-        return analytic.estimate(self.stand_in, system, self.case.timing, tokens=tokens, itemised=itemised)
+        stand_in = self.stand_in if tokens is None else self.stand_in_for_any_rows
+        return analytic.estimate(stand_in, system, self.case.timing, tokens=tokens, itemised=itemised)
 
     def estimate(self, engine: Engine) -> Estimate:
         return self.simulate() if engine == "des" else self.analytic

@@ -202,7 +202,7 @@ class StepCosts:
         results = np.full((len(choices), 3, len(self._rows), len(cached)), np.inf)
         for result, (case, sizes) in zip(results, choices, strict=True):
             rows: Ints = np.array(sizes)[:, None]
-            stand_in = self._trial.stand_in if case is self._trial.case else Trial(case).stand_in
+            stand_in = (self._trial if case is self._trial.case else Trial(case)).stand_in_for_any_rows
             each = analytic.estimate(
                 stand_in, case.system, case.timing, tokens=rows + cached, cached=cached, itemised=False
             )

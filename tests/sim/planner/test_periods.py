@@ -125,6 +125,7 @@ FP8_CACHE = case_of("llama-3.2-1b", 1024, 2, "pipeline", split="interleaved", **
 CASES = {
     "tp": small(2048, 4, "tp"),
     "tp with overlap": small(2048, 4, "tp_overlap", chunk_rows=1024),
+    "async TP": small(16383, 4, "tp_async"),
     "a full ring": small(3072, 3, "pipeline", split="interleaved", layers=31, **BANDS),
     "a ring with few bands": small(512, 4, "pipeline", split="interleaved", layers=27, **BANDS),
     "a wide ring": small(512, 12, "pipeline", split="interleaved", layers=80, **BANDS),
@@ -151,12 +152,22 @@ def test_the_memory_of_a_sample_is_that_of_the_whole_plan(case):
     assert sampled == pytest.approx(whole, rel=0.05) and max(sampled) >= 0.999 * max(whole)
 
 
-@pytest.mark.parametrize("name", ["tp", "tp with overlap", "a ring of groups", "context over TP groups"])
+@pytest.mark.parametrize(
+    "name", ["tp", "tp with overlap", "async TP", "a ring of groups", "context over TP groups"]
+)
 def test_one_rank_of_each_group_takes_as_long_as_all_of_them(name):
     case = replace(CASES[name], workload=replace(CASES[name].workload, blocks=3))
     trial = Trial(case)
     assert trial.plans[0].fold > 1
     assert trial.latency_us("des") == pytest.approx(whole_us(case), rel=1e-3)
+
+
+def test_a_rank_of_async_tp_that_gets_no_rows_is_modelled_alone_and_in_an_array():
+    """Five rows leave the last of four ranks with none, so that its copies are exposed."""
+    short = small(5, 4, "tp_async", layers=3)
+    assert Trial(short).latency_us("des") == pytest.approx(whole_us(short), rel=1e-3)
+    in_an_array = Trial(small(2048, 4, "tp_async", layers=3)).analyse(short.system, tokens=5)
+    assert in_an_array.latency_us == pytest.approx(Trial(short).latency_us("analytic"), rel=1e-3)
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
