@@ -122,6 +122,7 @@ class Costs:
     ) -> Made:
         """Returns `make(self, op, rows)`, which is worked out once for all launches that cost the same.
 
+        So any operation that the result holds may be an equal one of another layer or device.
         `by_position` says that the result may differ from chunk to chunk, even if the launch's work doesn't.
         """
         if op.name not in self.likeness:  # The operation is of a later phase.

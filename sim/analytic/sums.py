@@ -16,7 +16,7 @@ from ctaflow.sim.analytic.energy import Energy
 from ctaflow.sim.analytic.links import Sending
 from ctaflow.sim.analytic.waves import Waves
 from ctaflow.sim.arrays import Floats, Quantity, anywhere, ceil_div, choose, larger, smaller
-from ctaflow.sim.geometry import Span
+from ctaflow.sim.geometry import STRIPE_PERIOD, Span
 from ctaflow.sim.ops.tiled import Tiled
 from ctaflow.sim.plan.plan import Plan
 
@@ -83,14 +83,13 @@ class _Sum:
         )
         return reduce(np.maximum, ends)
 
-    def wait_of(self, reader: Waves) -> Floats:
+    def wait_of(self, reader: Waves, *, is_local: bool) -> Floats:
         """Returns how long a reader that follows the sum is held up, once the GEMM has left it the SMs.
 
         A reader of one wave that hands on tiles lets later rows stay behind. Any other needs the last row in
         time for its last wave.
         """
         first, end = self.start + self.latency(1), self.end()
-        is_local = reader.op.device == self._op.device
         begun = first + self._awaited_share(reader) * np.maximum(end - first, 0.0)
         begun = begun + _HELD_SHARE * is_local * (reader.tiles > reader.op.sms) * self._held_after(begun, end)
         is_staggered = bool(self._plan.consumers[reader.op.name]) & (reader.tiles <= reader.op.sms)
@@ -121,11 +120,21 @@ class _Sum:
         """Returns the part of a one-wave GEMM's stores and signals that the first rows don't wait for.
 
         Our causal attention lets early rows get ahead, and nothing in a layer makes them wait for later ones.
+        Tiles of a fitted height do, since each straddles two rows of the sum's grid.
         """
-        gemm = self.gemm
-        if all(op.reads_whole_rows for op in self._plan.tiled.values()):
+        gemm, tiled = self.gemm, self._plan.tiled.values()
+        if all(op.reads_whole_rows for op in tiled) or gemm.op.tile_shape[0] != STRIPE_PERIOD:
             return 0.0
         return (gemm.tiles <= gemm.op.sms) * (gemm.total.time - gemm.total.work) * (1 - 1 / self.rows) / 2
+
+    def after_its_gemm(self) -> tuple[Quantity, Floats]:
+        """Returns the SMs that are free once the GEMM has ended, and for how long the sum goes on after that.
+
+        A GEMM beside its sum shares the link with it, and so ends only just ahead of the sum's last row.
+        """
+        end = self.end()
+        gemm_end = np.maximum(self.gemm.total.time, self._is_beside * (end - self.latency(1)))
+        return self._sms - self._width, end - gemm_end
 
     def holding(self) -> Floats:
         """Returns how long the sum holds a mean SM of its device, from each CTA's start to its last signal.
@@ -165,13 +174,14 @@ def sum_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
     others = [plan.tiled[name] for name in stream if name in plan.tiled]
     hidden = sum(costs.once(Waves, each, rows).holding for each in others if not each.flags_whole_rows)
     lost = np.minimum(np.maximum(holding, own.link - hidden), time)
-    free = plan.devices[op.device].sms * (1 - holding[-1] / time[-1])
-    if (early := gain_ahead_of_library(costs, op, rows, free, time)) is not None:
-        lost = np.maximum(lost, time - early)
+    if len(others) < len(stream):
+        free, lead = own.after_its_gemm()
+        if (early := gain_ahead_of_library(costs, op, rows, free, np.minimum(lead, time))) is not None:
+            lost = np.maximum(lost, time - early)
     if readers := [plan.tiled[name] for name in plan.consumers[op.name]]:
         reader = next((each for each in readers if each.device == op.device), readers[0])
         is_local = reader.device == op.device
-        waited = np.maximum(own.wait_of(costs.once(Waves, reader, rows)), holding)
+        waited = np.maximum(own.wait_of(costs.once(Waves, reader, rows), is_local=is_local), holding)
         follows = is_local & ((reader.name in stream) | (rows.size >= costs.rows))
         time, lost = choose(follows | (not is_local), waited, time), choose(follows, waited, lost)
     sm_us = holding[-1] * plan.devices[op.device].sms

@@ -285,6 +285,27 @@ MECHANISMS = {
         band=6,
         **TILES,
     ),
+    "a sum holds SMs beside its reader in every group": case_of(
+        "llama-3.1-70b",
+        5429,
+        16,
+        "hybrid",
+        system="gb200-nvl72",
+        groups=2,
+        split="interleaved",
+        band=12,
+        **HALF_TILES,
+    ),
+    "fitted tiles keep all rows together": case_of(
+        "llama-3.2-3b",
+        416,
+        8,
+        "tp_tiles",
+        kernel="tuned",
+        tile=(104, 128, 64),
+        first_tile=(104, 256, 64),
+        band=1,
+    ),
     "early rows send their stores early": case_of(
         "llama-3.2-1b", 512, 8, "pipeline", split="layers", band=3, **TILES
     ),
