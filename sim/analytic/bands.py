@@ -7,7 +7,7 @@ free, and so win back some of its time.
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import accumulate
-from operator import and_
+from operator import add, and_
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
     # However launches overlap, the next band's stores have to wait for this band's.
     most_slack = time - costs.levels.transfer(op, rows.size * waves.sending.row_us)
     if not overlap.is_filled:
-        return cost._replace(time=time + waves.tail, slack=np.minimum(most_slack, 0.0), lead=waves.lead)
+        return cost._replace(time=time + waves.tail, slack=np.minimum(most_slack, 0.0), leads=waves.leads)
 
     stream = [costs.plan.tiled.get(name) for name in costs.streams[op.device, op.stream]]
     consumers, work = costs.plan.consumers[op.name], cost.work
@@ -74,7 +74,7 @@ def band_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
         waves.energy(clocked),
         cost.sm_us,
         slack=slack,
-        lead=waves.lead,
+        leads=waves.leads,
     )
 
 
@@ -248,16 +248,18 @@ def _reader_gain(producer: Waves, reader: Waves, overlap: Overlap) -> Quantity:
     return np.minimum(_whole_waves_gain(reader, free, lead, least_left=1), most)
 
 
-def band_head_start(reader: Waves, producer: Tiled, lead: Quantity) -> Quantity:
+def band_head_start(reader: Waves, producer: Tiled, leads: tuple[Quantity, Quantity]) -> Quantity:
     """Returns how long before a producer ends a band that a GEMM can start on it, and never wait again.
 
-    The GEMM first uses the columns that lie ahead of the producer's, and then those of the producer's earlier
-    waves, the first of which has a `lead`. If its tiles are split, their last parts get all late columns.
+    The GEMM needs each of the producer's waves only once it has used the columns before that wave's. Those
+    that matter are the first and the last but one, which have `leads`, and the last. If the GEMM's tiles are
+    split, their last parts get all late columns.
     """
     rows, wave = reader.rows, reader.first_wave
     source, tiles = reader.op.sources[0].columns, producer.grid_rows(rows) * producer.grid_columns
     earlier_waves = ceil_div(tiles, producer.sms) - 1
     own = earlier_waves * producer.sms / tiles * producer.columns.size / source.size
     ahead = max(producer.columns.start - source.start, 0) / source.size
-    late = wave * (1 - ahead) - np.minimum(wave * own, lead)
-    return np.maximum(wave - reader.parts_at_once * late, 0.0)
+    befores = ahead, ahead + own * (1 - 1 / larger(earlier_waves, 1)), ahead + own
+    done = (wave * larger(1 - reader.parts_at_once * (1 - before), 0.0) for before in befores)
+    return reduce(np.minimum, map(add, (*leads, 0.0), done))

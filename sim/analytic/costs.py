@@ -42,8 +42,8 @@ class Cost(NamedTuple):
     """The time by which the launch delays kernels on other streams of its devices."""
     slack: Quantity = 0.0
     """The part of `time` that later chunks win back, on the SMs that the launch leaves idle."""
-    lead: Quantity = 0.0
-    """How long before its end a tiled operation's launch on one band has signalled its first wave."""
+    leads: tuple[Quantity, Quantity] = (0.0, 0.0)
+    """How long before its end a band's launch has signalled its first wave, and its last but one."""
 
 
 class Costs:

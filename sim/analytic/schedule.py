@@ -260,7 +260,7 @@ class Schedule:
         return {
             name: costs.levels(launches=costs.system.launch.relaunch_us)
             + band_head_start(
-                costs.once(Waves, tiled[op.name], rows), tiled[name], self.launches[name][-1].cost.lead
+                costs.once(Waves, tiled[op.name], rows), tiled[name], self.launches[name][-1].cost.leads
             )
             for name in self.plan.producers[op.name]
             if tiled[name].device != op.device and tiled[op.name].starts_by_ranges

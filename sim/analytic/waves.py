@@ -135,10 +135,13 @@ class Waves:
         return choose(split.tiles >= self.tiles, split.parts / larger(split.rounds(self.op.sms), 1), 1)
 
     @cached_property
-    def lead(self) -> Floats:
-        """Returns how long before the last wave the first is signalled. A full wave's stores take longer."""
-        time: Floats = np.maximum(self.total.time - self.time(self.width, self.tiles), 0.0)
-        return time
+    def leads(self) -> tuple[Floats, Floats]:
+        """Returns how long before the last wave the first is signalled, and the last but one.
+
+        A full wave's stores take longer than the last wave's, which shortens both.
+        """
+        first = np.maximum(self.total.time - self.time(self.width, self.tiles), 0.0)
+        return first, np.maximum(first - larger(ceil_div(self.tiles, self.op.sms) - 2, 0) * self._period, 0.0)
 
     @cached_property
     def early_stores(self) -> Floats:
