@@ -252,14 +252,12 @@ def band_head_start(reader: Waves, producer: Tiled, leads: tuple[Quantity, Quant
     """Returns how long before a producer ends a band that a GEMM can start on it, and never wait again.
 
     The GEMM needs each of the producer's waves only once it has used the columns before that wave's. Those
-    that matter are the first and the last but one, which have `leads`, and the last. If the GEMM's tiles are
-    split, their last parts get all late columns.
+    that matter are the first and the last but one, which have `leads`, and the last.
     """
-    rows, wave = reader.rows, reader.first_wave
+    rows = reader.rows
     source, tiles = reader.op.sources[0].columns, producer.grid_rows(rows) * producer.grid_columns
     earlier_waves = ceil_div(tiles, producer.sms) - 1
     own = earlier_waves * producer.sms / tiles * producer.columns.size / source.size
     ahead = max(producer.columns.start - source.start, 0) / source.size
     befores = ahead, ahead + own * (1 - 1 / larger(earlier_waves, 1)), ahead + own
-    done = (wave * larger(1 - reader.parts_at_once * (1 - before), 0.0) for before in befores)
-    return reduce(np.minimum, map(add, (*leads, 0.0), done))
+    return reduce(np.minimum, map(add, (*leads, 0.0), map(reader.done_with, befores)))

@@ -128,11 +128,17 @@ class Waves:
         time: Floats = np.minimum(self.full.time, self.total.work - self._costs.levels(fences=adding_us))
         return time
 
-    @property
-    def parts_at_once(self) -> Quantity:
-        """Returns how many parts of each of the first wave's tiles work side by side."""
-        split = self._split
-        return choose(split.tiles >= self.tiles, split.parts / larger(split.rounds(self.op.sms), 1), 1)
+    def done_with(self, ready: Quantity) -> Floats:
+        """Returns how much of `first_wave` can pass while only this leading share of K is ready.
+
+        Split tiles go through K in rounds. The parts of a round work side by side, so its last one decides.
+        """
+        split, is_split = self._split, self._split.tiles >= self.tiles
+        rounds = choose(is_split, larger(split.rounds(self.op.sms), 1), 1)
+        whole, begun = divmod(ready * rounds, 1)
+        begun = larger(1 - choose(is_split, split.parts / rounds, 1) * (1 - begun), 0.0)
+        time: Floats = self.first_wave * (whole + begun) / rounds
+        return time
 
     @cached_property
     def leads(self) -> tuple[Floats, Floats]:
