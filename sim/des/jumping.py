@@ -62,8 +62,10 @@ def over_periods(run: SimulatedRun, period: Period, event_us: float, issue_us: f
         steps_us += (now[device] - before[device] for device in now)
     # A host that takes longer than the GPUs for a period holds them up once it has lost its lead.
     steps_us.append(max(issue_us * run.plan.launch_count * step / run.plan.workload.blocks, *steps_us))
-    # The first period starts on idle devices, so alone it is no proof of a steady pace.
-    is_unsettled = seen == 1 or shares_gpu
+    # The first period starts on idle devices, so alone it is no proof of a steady pace. A ring's chunks may
+    # need one more lap to fall into step.
+    is_lap = period.ring_layers is None and ends.by_device[last].keys() != ends.by_device[last - 1].keys()
+    is_unsettled = seen <= 1 + is_lap or shares_gpu
     doubt_us = period.repeats * (max(steps_us) - min(steps_us)) * (_UNSETTLED if is_unsettled else 1)
 
     if period.ring_layers is None:

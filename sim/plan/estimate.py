@@ -41,7 +41,7 @@ class Estimate:
     host_wait_us: Quantity = 0.0
     """The time that a serving engine's host adds to that, if it can't keep up with the launches."""
     doubt_us: float = 0.0
-    """How far the latency may be from that of a full simulation, if the simulator jumped over layers."""
+    """How far the rested time may be from that of a full simulation, if the simulator jumped over layers."""
     trace: Trace | None = None
 
     @property
@@ -57,6 +57,11 @@ class Estimate:
     @property
     def latency_us(self) -> Quantity:
         return self.rested_us + self.throttled_us + self.host_wait_us
+
+    @property
+    def doubt(self) -> float:
+        """The doubt as a share of the latency. Throttling lengthens both alike."""
+        return float(self.doubt_us / self.rested_us)
 
     def under(
         self, system: System, timing: Timing, plan: Plan | Ring, batch: Batch | None = None

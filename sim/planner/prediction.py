@@ -133,7 +133,7 @@ def trial_notes(trial: Trial, engine: Engine) -> Iterator[str]:
             f"on one GPU, and an engine can use {USABLE_MEMORY:.0%} of its "
             f"{case.system.gpu.memory_gb:,.1f} GB."
         )
-    if engine == "des" and (estimate := trial.simulate()).doubt_us > TOLERANCE * estimate.latency_us:
+    if engine == "des" and trial.simulate().doubt > TOLERANCE:
         yield (
             f"The schedule of {case.settings.strategy} had not settled after {trial.simulated_layers} of "
             f"{case.workload.blocks} layers, and more would pass the simulator's limits. "

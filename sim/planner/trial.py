@@ -26,8 +26,8 @@ USABLE_MEMORY = 0.9
 
 The rest is for libraries, graphs and fragmentation.
 """
-TOLERANCE = 0.005
-"""The simulator takes more layers until its doubt is below this share of the latency."""
+TOLERANCE = 0.004
+"""The simulator takes more layers until its doubt is below this share, which keeps its error within 0.5%."""
 
 _FAR_FROM_SETTLED = 0.2
 """With a doubt above this share, a few more periods won't do, so the simulator goes to its deepest sample."""
@@ -97,7 +97,7 @@ class Trial:
         estimate, last = self.probe(), self._samples[0]
         with suppress(LimitError):
             for sample in self._samples[1:]:
-                doubt = estimate.doubt_us / estimate.latency_us
+                doubt = estimate.doubt
                 if doubt > _FAR_FROM_SETTLED and last.repeats_in_time and sample not in self._samples[-2:]:
                     continue
                 is_worth_it = self._is_chaotic and self._layer_cost * sample.all_layers <= _AFFORDABLE

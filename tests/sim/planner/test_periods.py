@@ -540,6 +540,38 @@ def test_both_models_follow_devices_that_drift_apart(case):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "case",
+    [
+        case_of(
+            "qwen2.5-7b",
+            9566,
+            8,
+            "microbatch",
+            where={"io": "first"},
+            split="interleaved",
+            groups=2,
+            chunk_rows=512,
+        ),
+        case_of(
+            "gemma-3-27b",
+            4096,
+            2,
+            "microbatch",
+            where={"io": "sharded", "timing": Timing(launch="eager")},
+            split="interleaved",
+            groups=2,
+            chunk_rows=1536,
+            handoff="direct",
+        ),
+    ],
+    ids=["the third lap is slower", "throttling adds to the doubt"],
+)
+def test_a_small_doubt_that_understates_the_error_still_gets_more_layers(case):
+    assert abs(error(Trial(case))) < 0.005
+
+
+@pytest.mark.exhaustive
 def test_a_device_with_all_the_global_layers_sets_the_pace():
     case = case_of(
         "gemma-3-27b",
