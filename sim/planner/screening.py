@@ -31,7 +31,7 @@ _PATIENCE = 3
 """Whole waves make the time jagged along a size, so a walk goes on past this many values that don't gain."""
 _FAR_WORSE = 1.15
 """A walk also ends once the time has risen to this many times the best that it has seen."""
-_OUT_OF_REACH = 1.1
+_OUT_OF_REACH = 1.05
 """For a decoder it also ends at this many times the best of any walk, among layouts that could replace it."""
 _VALUES_PER_RUNNER_UP = 3
 """An MLP's descent also combines the best values of all settings, with one runner-up for this many tried.
