@@ -182,6 +182,12 @@ __device__ inline void store_tile(const SumParams &params, const Desk &desk, u32
   tma_store_wait_complete();
 }
 
+// Returns the bytes whose time on the host's link must pass between two tiles. Those are all that a tile
+// stores, unless its loads would then take under three sevenths of the link, which never blocks it.
+__device__ inline u32 paced_bytes(const SumParams &params) {
+  return min(RECEIVED_BYTES + params.result_bytes, u32(RECEIVED_BYTES * 7 / 3));
+}
+
 // Takes tiles, and follows the protocol for each. An aborted run goes on without waiting.
 __device__ inline void run_steward(const Stage &stage, const SumParams &params, Desk &desk, u32 steward) {
   Taker<> taker(stage, steward * gridDim.x + blockIdx.x, STEWARDS * gridDim.x);
@@ -192,7 +198,7 @@ __device__ inline void run_steward(const Stage &stage, const SumParams &params, 
       KRangePoller poller(stage, period, taker.epoch);
       while (period != arrived && poller.await_more(aborted) != KRangePoller::WHOLE_ROW) {}
       arrived = period;
-      if (lane_id() == 0) stage.sum_pace.await_turn(RECEIVED_BYTES + params.result_bytes);
+      if (lane_id() == 0) stage.sum_pace.await_turn(paced_bytes(params));
       if (lane_id() == 0) trace_taken(stage, tile);
     }
     if (lane_id() == 0) desk.tile = tile, desk.ready.arrive();

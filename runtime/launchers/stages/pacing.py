@@ -4,7 +4,7 @@ from ctaflow.runtime.ranks.world import Need, World
 
 _STORE_SHARE = 0.97
 """The share of the link's rate that stores get. The requests for a sum's loads go the same way."""
-_SUM_LEAD = 1.1
+_SUM_LEAD = 1.03
 """Sums take tiles at most this much faster than the link can carry all that is stored for those tiles.
 
 Rows reach them a band at a time, and a burst of their loads would block the link as stores do.
