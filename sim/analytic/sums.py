@@ -22,6 +22,8 @@ from ctaflow.sim.plan.plan import Plan
 
 _FIRST_WAVE_WAIT, _CROWDING_WAIT = 0.4, 1.5  # Chosen to agree with the simulator.
 """These scale the share of a sum's rows for which its readers hold their SMs without work."""
+_REMOTE_WAIT = 0.5  # Chosen to agree with the simulator.
+"""A reader on another device has all its SMs from the start, and so waits only this share as long."""
 _HELD_SHARE = 0.85  # Chosen to agree with the simulator.
 """A reader loses this share of the time for which the sum and its GEMM hold SMs beside it."""
 
@@ -90,7 +92,8 @@ class _Sum:
         time for its last wave.
         """
         first, end = self.start + self.latency(1), self.end()
-        begun = first + self._awaited_share(reader) * np.maximum(end - first, 0.0)
+        awaited = self._awaited_share(reader) * (1 if is_local else _REMOTE_WAIT)
+        begun = first + awaited * np.maximum(end - first, 0.0)
         begun = begun + _HELD_SHARE * is_local * (reader.tiles > reader.op.sms) * self._held_after(begun, end)
         is_staggered = bool(self._plan.consumers[reader.op.name]) & (reader.tiles <= reader.op.sms)
         last = end - is_staggered * self.busy(self.rows - 1) - (reader.total.work - reader.last_wave)

@@ -12,9 +12,6 @@ from ctaflow.sim.geometry import Span
 from ctaflow.sim.ops.split import WHOLE, Exchange
 from ctaflow.sim.ops.tiled import Tiled, inequality
 
-_SENT_EARLY = 0.75  # Chosen to agree with the simulator.
-"""The share of the earlier rows' stores that have left by the time that a band's last row is computed."""
-
 
 class Waves:
     """The pace of one tiled operation on some rows."""
@@ -153,11 +150,11 @@ class Waves:
     def early_stores(self) -> Floats:
         """Returns the part of a decoder's last burst that is sent before the last row of tiles is computed.
 
-        Causal attention lets earlier rows get ahead, so that most of their stores have left by then.
+        Causal attention lets earlier rows get ahead, so that about half of the stores have left by then.
         """
         rows = smaller(self.op.grid_rows(self.rows), self.band_tiles // self.op.grid_columns)
         burst_us = self._tile_us * ((self.tiles - 1) % self.op.sms + 1)
-        return self._costs.levels.transfer(self.op, burst_us * (1 - 1 / rows) * _SENT_EARLY)
+        return self._costs.levels.transfer(self.op, burst_us * (rows > 1) / 2)
 
     @cached_property
     def evenly(self) -> Floats:
@@ -184,11 +181,15 @@ class Waves:
     def crowded(self) -> Floats:
         """Returns how long the launch holds a mean SM, if other launches like it fill the other SMs.
 
-        Each CTA also keeps its SM while it starts, and until it has stored and signalled its last tile.
+        Each CTA also keeps its SM while it starts, and until it has stored and signalled its last tile. One
+        with no tile of the last wave waits for a full wave's stores, or half as long once launches overlap.
         """
-        starting = self._costs.levels(launches=self._costs.system.launch.relaunch_us)
+        levels, leaving = self._costs.levels, (self.tiles > self.op.sms) * (-self.tiles % self.op.sms)
+        stall = self._period - self.full.time
+        draining = np.maximum(levels.transfer(self.op, self._tile_us * leaving) - stall, 0.0) / 2
+        starting = levels(launches=self._costs.system.launch.relaunch_us)
         ends = starting + self.total.time - self.total.work
-        time: Floats = (self.crowded_wave * self.tiles + ends * self.width) / self.op.sms
+        time: Floats = (self.crowded_wave * self.tiles + ends * self.width + draining * leaving) / self.op.sms
         return time
 
     @cached_property

@@ -306,6 +306,12 @@ MECHANISMS = {
         first_tile=(104, 256, 64),
         band=1,
     ),
+    "CTAs that leave early still wait for their stores": case_of(
+        "qwen2.5-7b", 1024, 4, "pipeline", system="hgx-h100", split="layers", band=2, **HALF_TILES
+    ),
+    "split tiles start their first rounds early": case_of(
+        "qwen3-32b", 512, 8, "pipeline", split="balanced", band=4, **TILES
+    ),
     "early rows send their stores early": case_of(
         "llama-3.2-1b", 512, 8, "pipeline", split="layers", band=3, **TILES
     ),
@@ -438,10 +444,8 @@ MECHANISMS = {
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("case", MECHANISMS.values(), ids=MECHANISMS)
 def test_the_analytical_model_has_the_simulators_mechanisms(case):
-    """The model's waits for a sum are too long in one case, which is 9% slow and so has the wider bound."""
     trial = Trial(case)
-    bound = 0.1 if case is MECHANISMS["the next group starts on a sum's first rows"] else 0.08
-    assert trial.latency_us("analytic") == pytest.approx(trial.latency_us("des"), rel=bound)
+    assert trial.latency_us("analytic") == pytest.approx(trial.latency_us("des"), rel=0.08)
 
 
 @pytest.mark.exhaustive

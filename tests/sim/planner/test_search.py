@@ -37,6 +37,32 @@ def test_the_descent_escapes_a_small_tile_that_only_suits_a_poor_band():
     assert latency_us(case, "analytic") == min(latency_us(each, "analytic") for each in candidates(case))
 
 
+@pytest.mark.parametrize(
+    ("model", "system", "tokens", "devices", "settings"),
+    [
+        ("llama-3.2-1b", "gb200-nvl72", 616, 16, Settings("pipeline", split="interleaved")),
+        (
+            "qwen3-32b",
+            "gb200-nvl72",
+            796,
+            32,
+            Settings("microbatch", split="interleaved", groups=32, kernel="tuned"),
+        ),
+        ("qwen3-32b", "hgx-h200", 9295, 4, Settings("tp_overlap", kernel="tuned", chunk_rows=4736)),
+    ],
+    ids=["a jagged line", "a ring that only narrow bands fill", "a prime number of rows of tiles"],
+)
+def test_a_decoders_screen_finds_the_best_of_all_its_settings(model, system, tokens, devices, settings):
+    case = Case(
+        load_model(model, tokens, scope="model"),
+        load_system(system),
+        devices=devices,
+        settings=settings,
+    )
+    best_us = min(latency_us(each, "analytic") for each in candidates(case))
+    assert latency_us(case, "analytic") == pytest.approx(best_us, rel=0.005)
+
+
 def test_given_settings_are_kept_and_the_rest_filled_in():
     case = Case(Workload(1024, (1024,) * 3), H200, settings=Settings("pipeline", band=5, chunk_rows=64))
     settings = resolve(case).settings
