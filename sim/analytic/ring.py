@@ -13,6 +13,7 @@ import numpy as np
 
 from ctaflow.sim.analytic.energy import Energy
 from ctaflow.sim.analytic.schedule import Schedule, Stream, Totals
+from ctaflow.sim.analytic.terms import ordered
 from ctaflow.sim.arrays import Floats, Quantity
 from ctaflow.sim.plan.ring import Ring, first_starts, last_end
 
@@ -39,10 +40,7 @@ def ring_totals(ring: Ring, schedules: Sequence[Schedule]) -> Totals:
         lap[turn] = reduce(np.maximum, (sum(layer.busy[each] for layer in layers) for each in streams))
 
     # The embedding, the logits and io are what a sample takes beyond its own lap and two hops.
-    ends = np.maximum(schedules[0].end - lap[0,] - 2 * hop[0,], 0.0)
-    # Each level adds a kind of cost to the level before. If one were longer than the next, that kind's term
-    # would come out negative.
-    ends = np.minimum.accumulate(ends[::-1])[::-1]
+    ends = ordered(np.maximum(schedules[0].end - lap[0,] - 2 * hop[0,], 0.0))
 
     totals = Totals(last_end(ring.turns, ring.groups, hop, lap) + ends, {}, {}, {})
     for group, start in enumerate(first_starts(ring.turns, ring.groups, hop)[: len(ring.turns)]):

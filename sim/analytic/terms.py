@@ -40,14 +40,20 @@ class Levels:
         return time
 
 
+def ordered(time: Floats) -> Floats:
+    """Lowers any level that is longer than a later one, whose term would otherwise come out negative."""
+    return np.minimum.accumulate(time[::-1])[::-1]
+
+
 def named(end: Floats, steady: Floats, lead: Floats) -> dict[str, Quantity]:
     """Splits a run's `end` into terms, given its busiest stream's work (`steady`) and start (`lead`)."""
     if len(end) == 1:
         return {**dict.fromkeys(TERMS, 0.0), "compute": end[0]}
-    steady = np.minimum(steady, end[WORK])
+    end = ordered(end)
+    steady = ordered(np.minimum(steady, end[WORK])[: WORK + 1])
     ends_us = end[WORK] - steady[WORK]
     ramp_us = np.minimum(lead[WORK], ends_us)
     terms = dict(zip(LEVELS, np.diff(end, axis=0, prepend=0), strict=True))
-    terms |= zip(LEVELS[: WORK + 1], np.diff(steady, axis=0, prepend=0), strict=False)
+    terms |= zip(LEVELS[: WORK + 1], np.diff(steady, axis=0, prepend=0), strict=True)
     terms |= {"ramp": ramp_us, "drain": ends_us - ramp_us}
     return {term: np.maximum(terms[term], 0.0) for term in TERMS}

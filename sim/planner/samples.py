@@ -214,6 +214,18 @@ def _shares_uplinks(case: Case, layout: Layout) -> bool:
     return case.system.link.topology == "pcie" and layout.groups > 1
 
 
+def _ranks_keep_one_time(case: Case, layout: Layout, rows: int) -> bool:
+    """Whether the ranks of each TP group keep the same time, given that their shards are equal."""
+    if layout.within != "tensor" or layout.exchanges_tokens or case.io_in_effect != "native":
+        return False
+    # On a PCIe tree, ranks that send to one another without a collective compete for some uplinks.
+    if case.system.link.topology == "pcie" and (layout.groups > 1 or layout.sums in ("async", "tiles")):
+        return False
+    # Under async TP, a rank that gets no rows has nothing to hide its first and last copies behind.
+    has_idle_rank = layout.sums == "async" and not Share(layout.size - 1, layout.size).rows(rows).size
+    return _groups_are_alike(case) and not has_idle_rank
+
+
 def lowered(case: Case, layout: Layout, sample: Sample, *, folds: bool = True) -> Plan | Ring:
     """Lowers the sampled layers to a Plan or, if the sample has `kinds`, to a Ring of one Plan for each.
 
@@ -255,13 +267,7 @@ def _plan(case: Case, layout: Layout, workload: Workload, folds: bool) -> Plan:
         phases = (each._replace(chunk_rows=each.chunk_rows and layout.chunk_rows) for each in plan.phases)
         return replace(plan, phases=tuple(phases))
     placement = place(case, layout, workload)
-    sums_in_groups = layout.within == "tensor" and not layout.exchanges_tokens
-    # Under async TP, a rank that gets no rows has nothing to hide its first and last copies behind.
-    has_idle_rank = (
-        layout.sums == "async" and not Share(layout.size - 1, layout.size).rows(workload.rows).size
-    )
-    folds = folds and not (_shares_uplinks(case, layout) or has_idle_rank)
-    if folds and sums_in_groups and _groups_are_alike(case) and case.io_in_effect == "native":
+    if folds and _ranks_keep_one_time(case, layout, workload.rows):
         placement = folded(placement, layout.size) or placement
     plan = lower(workload, case.first_devices(layout.devices), placement)
     return plan if case.as_device is None else device_share(plan, case.as_device)

@@ -162,6 +162,32 @@ def test_one_rank_of_each_group_takes_as_long_as_all_of_them(name):
     assert trial.latency_us("des") == pytest.approx(whole_us(case), rel=1e-3)
 
 
+@pytest.mark.parametrize("strategy", ["tp_async", "tp_tiles"])
+def test_ranks_that_send_to_one_another_share_the_uplinks_of_a_pcie_tree(strategy):
+    workload = load_model("llama-3.2-1b", 512, scope="layer")
+    trial = best_trial(
+        Case(workload, preset("pcie-l40s"), devices=8, settings=Settings(strategy)), "analytic"
+    )
+    assert trial.latency_us("des") == pytest.approx(whole_us(trial.case), rel=1e-3)
+
+
+def test_a_latency_is_the_same_with_its_terms_and_without():
+    """In this case, counting the launches lets more of the bands' work overlap."""
+    case = case_of(
+        "llama-3.2-1b",
+        504,
+        4,
+        "pipeline",
+        system="h100-direct",
+        split="balanced",
+        band=3,
+        tile=(128, 128, 64),
+        first_tile=PLAIN_TILE,
+    )
+    trial = Trial(replace(case, workload=replace(case.workload, cached=500, requests=3)))
+    assert trial.latency_us("analytic") == pytest.approx(trial.analyse(case.system).latency_us)
+
+
 def test_a_rank_of_async_tp_that_gets_no_rows_is_modelled_alone_and_in_an_array():
     """Five rows leave the last of four ranks with none, so that its copies are exposed."""
     short = small(5, 4, "tp_async", layers=3)
