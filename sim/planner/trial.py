@@ -27,7 +27,7 @@ USABLE_MEMORY = 0.9
 The rest is for libraries, graphs and fragmentation.
 """
 TOLERANCE = 0.004
-"""The simulator takes more layers until its doubt is below this share, which keeps its error within 0.5%."""
+"""The simulator takes more layers until its doubt is below this share of the latency."""
 
 _FAR_FROM_SETTLED = 0.2
 """With a doubt above this share, a few more periods won't do, so the simulator goes to its deepest sample."""
