@@ -6,7 +6,7 @@ launches. If the next band follows, that loses only the sum's SMs, unless the li
 """
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -73,8 +73,9 @@ class _Sum:
         time: Floats = self._fences + np.maximum(computing, wave + rows * self._row_link)
         return time
 
+    @cached_property
     def end(self) -> Floats:
-        """Returns when the readers have all rows."""
+        """The time at which the readers have all rows."""
         gemm, op = self.gemm, self.gemm.op
         early_rows = (ceil_div(gemm.tiles, op.sms) - 1) * op.sms // gemm.band_tiles * op.band
         ends = (
@@ -91,7 +92,7 @@ class _Sum:
         A reader of one wave that hands on tiles lets later rows stay behind. Any other needs the last row in
         time for its last wave.
         """
-        first, end = self.start + self.latency(1), self.end()
+        first, end = self.start + self.latency(1), self.end
         awaited = self._awaited_share(reader) * (1 if is_local else _REMOTE_WAIT)
         begun = first + awaited * np.maximum(end - first, 0.0)
         begun = begun + _HELD_SHARE * is_local * (reader.tiles > reader.op.sms) * self._held_after(begun, end)
@@ -123,7 +124,7 @@ class _Sum:
         """Returns the part of a one-wave GEMM's stores and signals that the first rows don't wait for.
 
         Our causal attention lets early rows get ahead, and nothing in a layer makes them wait for later ones.
-        Tiles of a fitted height do, since each straddles two rows of the sum's grid.
+        With tiles of a fitted height no row gets ahead, since each tile straddles two rows of the sum's grid.
         """
         gemm, tiled = self.gemm, self._plan.tiled.values()
         if all(op.reads_whole_rows for op in tiled) or gemm.op.tile_shape[0] != STRIPE_PERIOD:
@@ -135,9 +136,8 @@ class _Sum:
 
         A GEMM beside its sum shares the link with it, and so ends only just ahead of the sum's last row.
         """
-        end = self.end()
-        gemm_end = np.maximum(self.gemm.total.time, self._is_beside * (end - self.latency(1)))
-        return self._sms - self._width, end - gemm_end
+        gemm_end = np.maximum(self.gemm.total.time, self._is_beside * (self.end - self.latency(1)))
+        return self._sms - self._width, self.end - gemm_end
 
     def holding(self) -> Floats:
         """Returns how long the sum holds a mean SM of its device, from each CTA's start to its last signal.
@@ -145,7 +145,7 @@ class _Sum:
         Beside its GEMM it also waits there. That matters as far as the two leave no SMs to later launches.
         """
         busy, full = self.busy(self.rows), smaller((self.gemm.tiles + self._width) / self._sms, 1)
-        waiting = self._is_beside * full * np.maximum(self.end() - self._fences - busy, 0)
+        waiting = self._is_beside * full * np.maximum(self.end - self._fences - busy, 0)
         # CTAs that don't all fit beside the GEMM's last wave keep later launches out until that wave ends.
         gemm = self.gemm
         overflows = (gemm.tiles - 1) % gemm.op.sms + 1 + self._width > self._sms
@@ -173,14 +173,13 @@ def sum_cost(costs: Costs, op: Tiled, rows: Span) -> Cost:
     """Returns the cost of a sum's launch on one band."""
     plan, own, stream = costs.plan, _Sum(costs, op, rows), costs.streams[op.device, op.stream]
     holding = own.holding()
-    time = np.maximum(own.end() - own.gemm.holding, holding)
+    time = np.maximum(own.end - own.gemm.holding, holding)
     others = [plan.tiled[name] for name in stream if name in plan.tiled]
     hidden = sum(costs.once(Waves, each, rows).holding for each in others if not each.flags_whole_rows)
     lost = np.minimum(np.maximum(holding, own.link - hidden), time)
-    if len(others) < len(stream):
-        free, lead = own.after_its_gemm()
-        if (early := gain_ahead_of_library(costs, op, rows, free, np.minimum(lead, time))) is not None:
-            lost = np.maximum(lost, time - early)
+    free, lead = own.after_its_gemm()
+    if (early := gain_ahead_of_library(costs, op, rows, free, np.minimum(lead, time))) is not None:
+        lost = np.maximum(lost, time - early)
     if readers := [plan.tiled[name] for name in plan.consumers[op.name]]:
         reader = next((each for each in readers if each.device == op.device), readers[0])
         is_local = reader.device == op.device

@@ -41,7 +41,7 @@ class Levels:
 
 
 def ordered(time: Floats) -> Floats:
-    """Lowers any level that is longer than a later one, whose term would otherwise come out negative."""
+    """Returns the time with no level longer than a later one, so that no term comes out negative."""
     return np.minimum.accumulate(time[::-1])[::-1]
 
 

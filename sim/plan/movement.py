@@ -52,11 +52,7 @@ class Mover:
             held[region.device].append(region)
         wanted = tuple(_in_held_buffer(need, held[need.device]) for need in needs)
         missing = [r for r in dict.fromkeys(wanted) if not _is_held(r, held[r.device])]
-        if (
-            missing
-            and self._fold > 1
-            and [each.share for each in self.holders[name]] == [Share(0, self._fold)]
-        ):
+        if missing and self._lies_on_folded_ranks(name):
             self._gather_from_folded_ranks(self.holders[name][0], missing, stream)
         elif missing and not (transport in ("collective", "rooted") and self._replicate(wanted, for_io)):
             self._copy(missing, held, stream, for_io, one_by_one=transport == "async")
@@ -121,6 +117,10 @@ class Mover:
                 experts=experts,
             )
         )
+
+    def _lies_on_folded_ranks(self, tensor: str) -> bool:
+        """Whether a tensor's rows are sharded over a TP group of which the Plan has only the first rank."""
+        return self._fold > 1 and [each.share for each in self.holders[tensor]] == [Share(0, self._fold)]
 
     def _gather_from_folded_ranks(self, own: Region, missing: Sequence[Region], stream: str) -> None:
         """Sends the first rank's rows to each peer in turn, and lets those copies stand for the ones it gets.

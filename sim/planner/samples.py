@@ -218,8 +218,9 @@ def _ranks_keep_one_time(case: Case, layout: Layout, rows: int) -> bool:
     """Whether the ranks of each TP group keep the same time, given that their shards are equal."""
     if layout.within != "tensor" or layout.exchanges_tokens or case.io_in_effect != "native":
         return False
-    # On a PCIe tree, ranks that send to one another without a collective compete for some uplinks.
-    if case.system.link.topology == "pcie" and (layout.groups > 1 or layout.sums in ("async", "tiles")):
+    # On a PCIe tree, ranks that send to one another without a collective also compete for some uplinks.
+    sends_over_pcie = case.system.link.topology == "pcie" and layout.sums in ("async", "tiles")
+    if _shares_uplinks(case, layout) or sends_over_pcie:
         return False
     # Under async TP, a rank that gets no rows has nothing to hide its first and last copies behind.
     has_idle_rank = layout.sums == "async" and not Share(layout.size - 1, layout.size).rows(rows).size

@@ -24,7 +24,10 @@ _SIZES = {"chunk_rows": 1, "band": BLOCK}
 The search walks along them from its best so far.
 """
 _SHORT_LINE = 5
-"""A walk tries all of this few sizes, as the last band is then much of a step, and the time jumps about."""
+"""If a setting has at most this many sizes, a walk tries them all.
+
+The step is then so short that its last band is much of it, which makes the time jump from size to size.
+"""
 _BANDS_PER_STAGE = 1.1
 """An interleaved ring is fastest with about this many bands for each stage, which just keep it full."""
 _PATIENCE = 3
